@@ -1,0 +1,1 @@
+"""An HTTP server for hybrid language models that gives the same bits every time."""

@@ -1,0 +1,1 @@
+"""Chats to tokens and anchors, and tokens back to text."""

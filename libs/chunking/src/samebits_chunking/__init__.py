@@ -1,0 +1,1 @@
+"""Where a prefill may be cut and where snapshots go."""

@@ -1,0 +1,1 @@
+"""A bit-reproducible inference engine for hybrid language models."""

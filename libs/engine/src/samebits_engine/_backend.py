@@ -1,0 +1,103 @@
+"""The seam between the scheduler, which decides, and a back end, which computes.
+
+The scheduler deals in integers alone: pages of KV, running slots and snapshot slots. What they hold is the back
+end's business. A position counts tokens: the snapshot at position p is the state after tokens [0, p).
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from ._events import Token
+from ._requests import Sampling
+
+
+@attrs.frozen(kw_only=True)
+class Traits:
+    """What a back end with a loaded model declares."""
+
+    fingerprint: str
+    vocabulary: int
+    context: int
+    end_tokens: frozenset[int]
+    page_tokens: int
+    cut_grid: int
+    snapshot_grid: int
+    decode_equals_prefill: bool
+    page_bytes: int
+    snapshot_bytes: int
+    """0 for a model without recurrent layers, which needs no snapshots."""
+
+
+@attrs.frozen(kw_only=True)
+class Pools:
+    """How many of each slot there are. Each kind is numbered from 0."""
+
+    pages: int
+    running: int
+    snapshots: int
+    step_tokens: int
+    """The most rows that one step holds."""
+
+
+@attrs.frozen(kw_only=True)
+class Draw:
+    """Choose the token at the end of a span."""
+
+    sampling: Sampling
+    seed: int
+    choice: int
+    prompt: Sequence[int]
+    output: Sequence[int]
+    allowed: NDArray[np.int32] | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Span:
+    """Consecutive tokens of one sequence, to be computed in this step."""
+
+    slot: int
+    """The running slot, whose state is at `start` now and at the span's end afterwards."""
+    start: int
+    tokens: Sequence[int]
+    pages: Sequence[int]
+    """The sequence's KV pages from position 0 to at least the span's end."""
+    snapshots: Sequence[tuple[int, int]] = ()
+    """(position, snapshot slot) pairs to write in passing, at distinct positions with start < position <= end."""
+    targets: Sequence[int] = ()
+    """Tokens to score: targets[i] is the one that follows tokens[i]."""
+    draw: Draw | None = None
+    top_logprobs: int = 0
+
+
+@attrs.frozen
+class Outcome:
+    """The result of one span."""
+
+    scores: Sequence[Token] = ()
+    drawn: Token | None = None
+    error: str | None = None
+    """Why nothing could be drawn: the mask allows no token, or the logits are not finite."""
+
+
+class Backend(Protocol):
+    @property
+    def traits(self) -> Traits: ...
+
+    def free_bytes(self) -> int:
+        """The memory that is free for pools."""
+
+    def allocate(self, pools: Pools) -> None:
+        """Make the pools. Called once, before the methods below."""
+
+    def begin(self, slot: int, snapshot: int | None) -> None:
+        """Set a running slot to a copy of a snapshot, or to the state before any token."""
+
+    def forward(self, spans: Sequence[Span]) -> list[Outcome]:
+        """Compute the spans in one pass. Each has its own running slot, and writes no page that another reads."""
+
+    def close(self) -> None:
+        """Release threads and memory."""

@@ -1,0 +1,21 @@
+"""Settings of an engine."""
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class EngineOptions:
+    """None stands for a default that follows the machine: its cores and its free memory."""
+
+    device: str | None = None
+    threads: int | None = None
+    chunk_tokens: int = 512
+    """The token budget of one step."""
+    max_running: int | None = None
+    kv_tokens: int | None = None
+    """The size of the KV pool. A pool smaller than the model's context lowers the context limit."""
+    snapshots: int | None = None
+    """Cached recurrent states, beside those of running requests."""
+    prefix_cache: bool = True
+    fork_token: int | None = None
+    """A request with no `fork` forks before this token's last occurrence among its final 16 ids."""

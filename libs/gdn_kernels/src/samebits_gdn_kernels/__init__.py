@@ -1,0 +1,1 @@
+"""Causal convolution and the gated delta rule, with FP32 snapshots."""

@@ -1,0 +1,1 @@
+"""A prefix tree for KV and recurrent-state snapshots."""

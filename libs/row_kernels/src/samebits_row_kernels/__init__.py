@@ -1,0 +1,1 @@
+"""Transformer kernels whose bits do not depend on the batch."""
