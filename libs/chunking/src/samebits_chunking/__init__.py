@@ -1,1 +1,7 @@
 """Where a prefill may be cut and where snapshots go."""
+
+from ._anchors import Anchor, fork_before, place_anchors, rolling_anchor
+from ._budget import Budget, Shares
+from ._grid import Grid
+
+__all__ = ["Anchor", "Budget", "Grid", "Shares", "fork_before", "place_anchors", "rolling_anchor"]

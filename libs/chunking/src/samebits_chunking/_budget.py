@@ -1,0 +1,52 @@
+"""Dividing one step's tokens between decode rows and prefill chunks.
+
+The budget is never exceeded and nothing starves. Decode rows come first, but where they leave less than a grid
+step, they yield one on every second turn. Prefills are served oldest first for two turns, which bounds every wait,
+and shortest first for the next two, so that a short prompt does not sit out a long one.
+"""
+
+from collections.abc import Sequence
+
+import attrs
+
+from ._grid import Grid
+
+
+@attrs.frozen
+class Shares:
+    """What one step computes."""
+
+    decodes: int
+    """How many of the decode rows run."""
+    stops: tuple[int, ...]
+    """The position that each prefill reaches; its start if it waits."""
+
+
+@attrs.frozen
+class Budget:
+    """The most tokens that one step computes."""
+
+    tokens: int
+    grid: Grid
+
+    def __attrs_post_init__(self) -> None:
+        if self.tokens < self.grid.step:
+            raise ValueError(
+                f"a budget of {self.tokens} tokens a step is below the grid of {self.grid.step}, "
+                "so a long prompt could never advance"
+            )
+
+    def divide(self, turn: int, decodes: int, prefills: Sequence[tuple[int, int]]) -> Shares:
+        """Share out step number `turn`. `prefills` holds the (start, end) of the work that is left, oldest first."""
+        left = max(self.tokens - decodes, self.grid.step if turn % 2 == 0 else 0)
+        order = list(range(len(prefills)))
+        if turn % 4 >= 2:
+            order.sort(key=lambda index: prefills[index][1] - prefills[index][0])
+
+        stops = [0] * len(prefills)
+        taken = 0
+        for index in order:
+            start, end = prefills[index]
+            stops[index] = self.grid.cut(start, end, left - taken)
+            taken += stops[index] - start
+        return Shares(min(decodes, self.tokens - taken), tuple(stops))
