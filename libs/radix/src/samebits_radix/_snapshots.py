@@ -1,0 +1,151 @@
+"""Snapshots of recurrent state, each of which belongs to the end of one node.
+
+A split leaves the snapshot with the tail, and dropping a snapshot leaves the node. A pin covers one snapshot, and
+needs a lock on its node for as long as it lasts.
+
+Superseded snapshots are evicted first. Among the others the victim has the greatest age for its worth, which is the
+logarithm of the tokens that it saves over the next snapshot above. There is one queue for each worth, so a choice
+looks at a few heads, however many snapshots there are.
+"""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Container, Iterator, Set
+
+import attrs
+
+from ._audit import require
+from ._component import Component
+from ._node import Node
+
+_SUPERSEDED = 0
+
+
+@attrs.define
+class _Snapshot:
+    slot: int
+    lasting: bool
+    worth: int = _SUPERSEDED
+    last_used: int = 0
+    hits: int = 0
+    pins: int = 0
+
+
+class Snapshots(Component):
+    """At most one slot number for each node. Refuses with `no_snapshot`."""
+
+    def __init__(self, free: Callable[[int], None]) -> None:
+        self._free = free
+        self._held: dict[Node, _Snapshot] = {}
+        self._queues: defaultdict[int, OrderedDict[Node, _Snapshot]] = defaultdict(OrderedDict)
+        self._clock = 0
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def __iter__(self) -> Iterator[int]:
+        return (snapshot.slot for snapshot in self._held.values())
+
+    def attach(self, node: Node, slot: int, *, lasting: bool = False) -> None:
+        """Hand over the state at the end of `node`. If there is one already, it wins and `slot` is freed.
+
+        A lasting snapshot serves many chats, as one after a system prompt does, and is never superseded.
+        """
+        if node.parent is None:
+            raise ValueError("the root stands for no tokens, and takes no snapshot")
+        if node in self._held:
+            self._free(slot)
+        self._held.setdefault(node, _Snapshot(slot, lasting)).lasting |= lasting
+        self._refresh(node)
+
+    def use(self, node: Node) -> int:
+        """The slot at `node`, for a hit. It alone is refreshed, and a second hit makes it lasting."""
+        snapshot = self._held[node]
+        snapshot.hits += 1
+        snapshot.lasting |= snapshot.hits > 1
+        self._refresh(node)
+        return snapshot.slot
+
+    def supersede_above(self, node: Node, keep: Container[int] = ()) -> None:
+        """A chat has gone on from `node`: evict its earlier snapshots first, but for those at positions in `keep`."""
+        for ancestor in node.path():
+            snapshot = self._held.get(ancestor)
+            if snapshot is None or ancestor is node:
+                continue
+            if ancestor.end in keep:
+                if snapshot.worth == _SUPERSEDED:
+                    self._refresh(ancestor)
+                snapshot.lasting = True
+            elif not snapshot.lasting and snapshot.worth != _SUPERSEDED:
+                self._file(ancestor, _SUPERSEDED)
+
+    def pin(self, node: Node) -> None:
+        """Keep the snapshot at a locked node from eviction."""
+        if not node.locks:
+            raise ValueError("lock a node before pinning its snapshot")
+        snapshot = self._held[node]
+        snapshot.pins += 1
+        self._queues[snapshot.worth].pop(node, None)
+
+    def unpin(self, node: Node) -> None:
+        snapshot = self._held[node]
+        if not snapshot.pins:
+            raise ValueError("the snapshot is not pinned")
+        snapshot.pins -= 1
+        self._refresh(node)
+
+    def evict(self) -> Node | None:
+        """Free the least useful snapshot that is not pinned, and return its node; None if there is none."""
+        victim = next(iter(self._queues[_SUPERSEDED]), None) or self._stalest()
+        if victim is not None:
+            self.remove(victim)
+        return victim
+
+    def _stalest(self) -> Node | None:
+        while heads := [next(iter(queue)) for queue in self._queues.values() if queue]:
+            node = max(heads, key=self._age_for_worth)
+            worth = self._worth(node)
+            if worth <= self._held[node].worth:
+                return node
+            # The snapshot above it has gone, so it saves more than when it was filed.
+            self._file(node, worth)
+            self._queues[worth].move_to_end(node, last=False)
+        return None
+
+    def _age_for_worth(self, node: Node) -> float:
+        snapshot = self._held[node]
+        return (self._clock - snapshot.last_used + 1) / snapshot.worth
+
+    def _worth(self, node: Node) -> int:
+        above = (ancestor.end for ancestor in node.path() if ancestor is not node and ancestor in self._held)
+        return (node.end - next(above, 0)).bit_length()
+
+    def _refresh(self, node: Node) -> None:
+        self._clock += 1
+        self._held[node].last_used = self._clock
+        self._file(node, self._worth(node))
+
+    def _file(self, node: Node, worth: int) -> None:
+        snapshot = self._held[node]
+        self._queues[snapshot.worth].pop(node, None)
+        snapshot.worth = worth
+        if not snapshot.pins:
+            self._queues[worth][node] = snapshot
+
+    def refusal(self, node: Node) -> str | None:
+        return None if node in self._held else "no_snapshot"
+
+    def remove(self, leaf: Node) -> None:
+        if (snapshot := self._held.get(leaf)) is None:
+            return
+        if snapshot.pins:
+            raise ValueError("a node was unlocked while its snapshot was pinned")
+        del self._held[leaf], self._queues[snapshot.worth][leaf]
+        self._free(snapshot.slot)
+
+    def audit(self, nodes: Set[Node]) -> None:
+        require(self._held.keys() <= nodes, "snapshots belong to nodes of the tree")
+        require(len(set(self)) == len(self), "no snapshot slot is held twice")
+        require(all(node.locks for node, held in self._held.items() if held.pins), "a pinned snapshot's node is locked")
+        queued = {(worth, node) for worth, queue in self._queues.items() for node in queue}
+        unpinned = {(held.worth, node) for node, held in self._held.items() if not held.pins}
+        require(queued == unpinned, "exactly the unpinned snapshots are queued, each under its worth")
