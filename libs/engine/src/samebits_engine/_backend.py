@@ -71,6 +71,8 @@ class Span:
     """Tokens to score: targets[i] is the one that follows tokens[i]."""
     draw: Draw | None = None
     top_logprobs: int = 0
+    decode: bool = False
+    """The span is one output token. Where decode differs from prefill, this alone says which arithmetic to use."""
 
 
 @attrs.frozen

@@ -2,6 +2,8 @@
 
 import attrs
 
+from ._checks import checked, instance, integer, optional
+
 
 @attrs.frozen(kw_only=True)
 class EngineOptions:
@@ -19,3 +21,17 @@ class EngineOptions:
     prefix_cache: bool = True
     fork_token: int | None = None
     """A request with no `fork` forks before this token's last occurrence among its final 16 ids."""
+
+    def __attrs_post_init__(self) -> None:
+        checked(
+            self,
+            ValueError,
+            device=optional(instance(str)),
+            threads=optional(integer(1)),
+            chunk_tokens=integer(1),
+            max_running=optional(integer(1)),
+            kv_tokens=optional(integer(1)),
+            snapshots=optional(integer(0)),
+            prefix_cache=instance(bool),
+            fork_token=optional(integer(0)),
+        )

@@ -1,11 +1,13 @@
 """What callers hand to the engine. Values are checked when they are made."""
 
-from collections.abc import Callable, Mapping
-from typing import Protocol
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
+
+from ._checks import INT32_MAX, checked, instance, integer, naturals, number, optional, refuse
 
 
 class RequestError(ValueError):
@@ -19,6 +21,16 @@ class PromptTooLongError(RequestError):
         super().__init__(f"the prompt has {tokens} tokens, but the context holds {limit}, the output included")
         self.tokens = tokens
         self.limit = limit
+
+
+def _biases(value: Any, name: str) -> dict[int, float]:
+    token, bias = integer(0, INT32_MAX), number(-100, 100)
+    items = instance(Mapping)(value, name).items()
+    return {token(key, f"a key of {name}"): bias(amount, f"{name}[{key}]") for key, amount in items}
+
+
+def _prompt(value: Any, name: str) -> tuple[int, ...]:
+    return naturals(value, name) or refuse(name, "at least one token", value)
 
 
 @attrs.frozen(kw_only=True)
@@ -44,9 +56,29 @@ class Sampling:
     n: int = 1
     top_logprobs: int = 0
     """How many of the likeliest tokens are listed beside each token."""
-    stop_token_ids: frozenset[int] = attrs.field(factory=frozenset, converter=frozenset[int])
+    stop_token_ids: Collection[int] = frozenset()
     ignore_eos: bool = False
     """Run on past the model's own end tokens, though not past `stop_token_ids`."""
+
+    def __attrs_post_init__(self) -> None:
+        checked(
+            self,
+            RequestError,
+            max_tokens=optional(integer(0)),
+            temperature=number(0, 1000),
+            top_p=number(0, 1),
+            top_k=integer(0, INT32_MAX),
+            min_p=number(0, 1),
+            presence_penalty=number(-2, 2),
+            frequency_penalty=number(-2, 2),
+            repetition_penalty=number(0.001, 1000),
+            logit_bias=_biases,
+            seed=optional(integer()),
+            n=integer(1, 1024),
+            top_logprobs=integer(0, INT32_MAX),
+            stop_token_ids=lambda value, name: frozenset(naturals(value, name)),
+            ignore_eos=instance(bool),
+        )
 
 
 class Constraint(Protocol):
@@ -66,11 +98,12 @@ class Constraint(Protocol):
 class Request:
     """A prompt, and what to do with it."""
 
-    prompt: tuple[int, ...] = attrs.field(converter=tuple[int, ...])
+    prompt: Sequence[int]
+    """Token ids, kept as a tuple."""
     sampling: Sampling = attrs.field(factory=Sampling)
     fork: int | None = attrs.field(default=None, kw_only=True)
     """How many leading tokens the next turn will repeat: the position just before the generation prompt."""
-    anchors: tuple[int, ...] = attrs.field(default=(), converter=tuple[int, ...], kw_only=True)
+    anchors: Sequence[int] = attrs.field(default=(), kw_only=True)
     """Other positions from which later prompts will branch, such as the end of the system prompt."""
     cache_salt: str = attrs.field(default="", kw_only=True)
     """Requests share cached state only if their salts are equal."""
@@ -78,3 +111,17 @@ class Request:
     """Report the log-probability of each prompt token after the first. The whole prompt is computed."""
     constraint: Callable[[], Constraint] | None = attrs.field(default=None, kw_only=True)
     """Makes a fresh constraint for each choice."""
+
+    def __attrs_post_init__(self) -> None:
+        checked(self, RequestError, prompt=_prompt)
+        position = integer(0, len(self.prompt))
+        checked(
+            self,
+            RequestError,
+            sampling=instance(Sampling),
+            fork=optional(position),
+            anchors=lambda value, name: tuple(position(anchor, "an anchor") for anchor in naturals(value, name)),
+            cache_salt=instance(str),
+            score_prompt=instance(bool),
+            constraint=optional(lambda value, name: value if callable(value) else refuse(name, "callable", value)),
+        )

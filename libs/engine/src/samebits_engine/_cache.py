@@ -1,0 +1,208 @@
+"""The prefix cache: who owns each KV page and each snapshot slot.
+
+A page is free, or the tree's, or private to one lease. A lease writes only its private pages and locks the path of
+those that it shares. A snapshot slot is free, or the tree's, or reserved by a lease for the current step, or a lease's
+rolling slot. The tree's and the reserved ones count against the `snapshots` option; rolling slots are beside it, so a
+running request never has to find room for one.
+
+Every prefix enters through `publish` and leaves through the `remove` of the tree's components.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Container, Sequence
+
+import attrs
+
+from samebits_radix import AuditError, Match, Node, Pages, Snapshots, Tree
+
+from ._events import CacheReport
+from ._layout import Layout
+from ._misses import History
+from ._slots import Slots
+from ._stats import Tally
+
+Tokens = Callable[[int, int], Sequence[int]]
+"""Gives a sequence's tokens from one position to another."""
+
+
+@attrs.define(eq=False)
+class Lease:
+    """What one running choice holds."""
+
+    salt: str
+    node: Node
+    """Locked. The pages up to its end are the tree's, and the rest are private."""
+    pages: list[int]
+    reserved: dict[int, int] = attrs.field(factory=dict)
+    """Snapshot slots that the current step writes, by position."""
+    rolling_slot: int | None = None
+    rolling_position: int = 0
+    pinned: Node | None = None
+
+
+class PrefixCache:
+    def __init__(self, layout: Layout, tally: Tally) -> None:
+        self._layout = layout
+        self._tally = tally
+        self._page_tokens = layout.traits.page_tokens
+        self._hybrid = layout.traits.snapshot_bytes > 0
+        self._page_slots = Slots(layout.pools.pages)
+        self._snapshot_slots = Slots(layout.pools.snapshots)
+        self._rolling = 0
+        self._pages = Pages(self._page_tokens, self._page_slots.give_all)
+        self._snapshots = Snapshots(self._snapshot_slots.give)
+        self._tree = Tree(layout.grid.step, [self._pages, self._snapshots] if self._hybrid else [self._pages])
+        self._history = History(layout.grid)
+
+    def match(self, tokens: Sequence[int], salt: str) -> Match:
+        return self._tree.match(tokens, salt)
+
+    def explain(self, prompt: Sequence[int], salt: str, match: Match) -> CacheReport:
+        return self._history.explain(prompt, salt, match)
+
+    def remember(self, tokens: Sequence[int], salt: str) -> None:
+        """Note that these tokens were computed, so that a later miss on them is not called new."""
+        self._history.record(tokens, salt)
+
+    def lease(self, node: Node, salt: str, tokens: int, spare_pages: int) -> Lease | None:
+        """Share the pages up to `node` and add private ones up to `tokens`, if that leaves `spare_pages` to be had."""
+        self._tree.lock(node)
+        if self._pages_for(tokens - node.end) + spare_pages > self._obtainable_pages():
+            self._tree.unlock(node)
+            return None
+        lease = Lease(salt, node, self._pages.table(node))
+        self.grow(lease, tokens)
+        return lease
+
+    def grow(self, lease: Lease, tokens: int) -> bool:
+        """Add pages until the lease covers `tokens`, evicting if need be. False if they cannot be had."""
+        missing = self._pages_for(tokens) - len(lease.pages)
+        if missing <= 0:
+            return True
+        if missing > self._obtainable_pages():
+            return False
+        if missing > self._page_slots.free:
+            snapshots = len(self._snapshots)
+            evicted = self._tree.evict((missing - self._page_slots.free) * self._page_tokens)
+            self._tally.counts["pages_evicted"] += evicted // self._page_tokens
+            self._tally.counts["snapshots_evicted"] += snapshots - len(self._snapshots)
+        lease.pages += [self._page_slots.take() for _ in range(missing)]
+        return True
+
+    def resume(self, lease: Lease) -> int | None:
+        """The snapshot from which a new lease starts, if it needs one. Copy it before the step writes any."""
+        return self._snapshots.use(lease.node) if self._has_snapshot(lease) else None
+
+    def supersede(self, lease: Lease, keep: Container[int]) -> None:
+        """The lease is a later turn of a chat, whose snapshots before the one that it resumes are now spare."""
+        self._snapshots.supersede_above(lease.node, keep)
+
+    def pin(self, lease: Lease) -> None:
+        """Keep the snapshot at the lease's node, if there is one, until the lease ends."""
+        if self._has_snapshot(lease):
+            self._snapshots.pin(lease.node)
+            lease.pinned = lease.node
+
+    def reserve(self, lease: Lease, position: int) -> None:
+        """Find a slot for the snapshot at `position`, unless all are in use."""
+        if self._hybrid and self._make_room_for_snapshot():
+            lease.reserved[position] = self._snapshot_slots.take()
+
+    def roll(self, lease: Lease, position: int) -> int | None:
+        """The slot to which the current step writes the lease's rolling snapshot, if snapshots are kept."""
+        if lease.rolling_slot is None and self._layout.cached_snapshots:
+            lease.rolling_slot = self._snapshot_slots.take()
+            self._rolling += 1
+        lease.rolling_position = position
+        return lease.rolling_slot
+
+    def publish(self, lease: Lease, tokens: Tokens, position: int, *, lasting: bool = False) -> None:
+        """Give the tree the pages up to the grid point `position`, and the snapshot that was reserved there."""
+        if position > lease.node.end:
+            node = self._tree.insert(tokens(lease.node.end, position), lease.salt, after=lease.node)
+            self._tree.lock(node, instead_of=lease.node)
+            self._pages.attach(node, lease.pages)
+            lease.node = node
+        if position in lease.reserved:
+            self._snapshots.attach(lease.node, lease.reserved.pop(position), lasting=lasting)
+
+    def publish_rolling(self, lease: Lease, tokens: Tokens) -> None:
+        """Move the rolling snapshot into the tree, unless it has one there already or has no room."""
+        if lease.rolling_slot is None:
+            return
+        self.publish(lease, tokens, lease.rolling_position)
+        if not self._has_snapshot(lease) and self._make_room_for_snapshot():
+            self._snapshots.attach(lease.node, lease.rolling_slot)
+            lease.rolling_slot = None
+            self._rolling -= 1
+
+    def release(self, lease: Lease) -> None:
+        """Free all that the lease has not published."""
+        self._page_slots.give_all(lease.pages[lease.node.end // self._page_tokens :])
+        self._snapshot_slots.give_all(list(lease.reserved.values()))
+        if lease.rolling_slot is not None:
+            self._snapshot_slots.give(lease.rolling_slot)
+            self._rolling -= 1
+        if lease.pinned is not None:
+            self._snapshots.unpin(lease.pinned)
+        self._tree.unlock(lease.node)
+
+    def flush(self) -> None:
+        """Forget everything but the KV and the pinned snapshots of running requests."""
+        self._tree.evict(self._tree.tokens)
+        while self._snapshots.evict():
+            pass
+        self._history = History(self._layout.grid)
+
+    def gauges(self) -> dict[str, int]:
+        return {
+            "pages_total": self._page_slots.total,
+            "pages_used": self._page_slots.used,
+            "pages_evictable": self._tree.evictable_tokens // self._page_tokens,
+            "snapshots_total": self._layout.cached_snapshots,
+            "snapshots_used": len(self._snapshots),
+        }
+
+    def audit(self, leases: Collection[Lease]) -> None:
+        """Recount every ledger, given all the leases. Raises `AuditError` on a difference."""
+        self._tree.audit()
+        private = [page for lease in leases for page in lease.pages[lease.node.end // self._page_tokens :]]
+        self._page_slots.audit([*self._pages, *private], "page")
+        rolling = [lease.rolling_slot for lease in leases if lease.rolling_slot is not None]
+        reserved = [slot for lease in leases for slot in lease.reserved.values()]
+        self._snapshot_slots.audit([*self._snapshots, *rolling, *reserved], "snapshot slot")
+
+        paths = [node for lease in leases for node in lease.node.path()]
+        invariants = {
+            "the count of rolling slots is right": self._rolling == len(rolling),
+            "cached snapshots keep to their limit": len(self._snapshots) + len(reserved)
+            <= self._layout.cached_snapshots,
+            "leases read the tree's pages": all(
+                lease.pages[: lease.node.end // self._page_tokens] == self._pages.table(lease.node) for lease in leases
+            ),
+            "each lock is a lease's": all(node.locks == paths.count(node) for node in paths)
+            and self._tree.tokens - self._tree.evictable_tokens == sum(node.end - node.start for node in set(paths)),
+        }
+        for invariant, holds in invariants.items():
+            if not holds:
+                raise AuditError(f"broken invariant: {invariant}")
+
+    def _has_snapshot(self, lease: Lease) -> bool:
+        return self._snapshots.refusal(lease.node) is None
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._page_tokens)
+
+    def _obtainable_pages(self) -> int:
+        return self._page_slots.free + self._tree.evictable_tokens // self._page_tokens
+
+    def _make_room_for_snapshot(self) -> bool:
+        self._tally.counts["snapshots_attempted"] += 1
+        if self._snapshot_slots.used - self._rolling < self._layout.cached_snapshots:
+            return True
+        if self._snapshots.evict():
+            self._tally.counts["snapshots_evicted"] += 1
+            return True
+        self._tally.counts["snapshots_refused"] += 1
+        self._tally.notice(logging.WARNING, "A snapshot was not kept: running requests hold every slot for one")
+        return False

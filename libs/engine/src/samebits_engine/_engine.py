@@ -1,0 +1,108 @@
+"""The engine as callers see it. Every method is safe to call from any thread."""
+
+import os
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Self
+
+from ._backend import Backend
+from ._choice import make_choices
+from ._completion import Completion, gather
+from ._events import Event, Finished
+from ._layout import lay_out
+from ._options import EngineOptions
+from ._requests import Request
+from ._stats import Stats
+from ._worker import Job, Worker
+
+
+class Engine:
+    """A model, its cache and the thread that runs them. `model` is a hub name or a folder.
+
+    Raises `ValueError` for options that cannot work, and `CheckpointError` for a model that cannot be loaded.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], options: EngineOptions | None = None) -> None:
+        options = options or EngineOptions()
+        backend = self._load(model, options)
+        try:
+            self._layout = lay_out(backend.traits, options, backend.free_bytes())
+            backend.allocate(self._layout.pools)
+        except BaseException:
+            backend.close()
+            raise
+        self._worker = Worker(backend, self._layout)
+
+    def _load(self, model: str | os.PathLike[str], options: EngineOptions) -> Backend:
+        if options.device not in (None, "cpu"):
+            raise ValueError(f"device is {options.device!r}, but this build has no CUDA back end: use 'cpu'")
+        # torch and numba take seconds to import, and the request types should not wait for them.
+        from ._checkpoint import fetch_checkpoint
+        from ._cpu import CpuBackend
+
+        return CpuBackend(fetch_checkpoint(model), options.threads)
+
+    @property
+    def fingerprint(self) -> str:
+        """Names all that may change a bit of the output: the weights, their configuration and the arithmetic."""
+        return self._layout.traits.fingerprint
+
+    @property
+    def context_limit(self) -> int:
+        """The most tokens that a prompt and its output can have together."""
+        return self._layout.context_limit
+
+    @property
+    def vocabulary(self) -> int:
+        return self._layout.traits.vocabulary
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        return self._layout.traits.end_tokens
+
+    @property
+    def healthy(self) -> bool:
+        """False once the engine has stopped, and while its last three steps have all failed."""
+        return self._worker.healthy
+
+    def submit(self, requests: Sequence[Request], listener: Callable[[Sequence[Event]], None]) -> Job:
+        """Queue the requests for the same step, or raise `RequestError` and queue none.
+
+        The engine's thread calls `listener` with their events after each step that has any, so it must be quick.
+        If it raises, the requests are cancelled.
+        """
+        return self._worker.submit(make_choices(requests, self._layout), listener)
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        """Wait for a completion of every choice, ordered by request and choice. Ctrl-C cancels them."""
+        self._worker.refuse_own_thread("generate")
+        inbox: SimpleQueue[Sequence[Event]] = SimpleQueue()
+        job = self.submit(requests, inbox.put)
+        events: list[Event] = []
+        try:
+            unfinished = sum(request.sampling.n for request in requests)
+            while unfinished:
+                arrived = inbox.get()
+                events += arrived
+                unfinished -= sum(isinstance(event, Finished) for event in arrived)
+        except BaseException:
+            job.cancel()
+            raise
+        return gather(events)
+
+    def flush_cache(self) -> None:
+        """Forget every cached prefix, except what running requests still use, and wait until that is done."""
+        self._worker.flush()
+
+    def stats(self) -> Stats:
+        return self._worker.stats
+
+    def close(self) -> None:
+        """Finish the current step, end open requests with an error, and release the model."""
+        self._worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,248 @@
+"""The step function: plan a batch, run it, commit.
+
+It has no thread, no clock and no I/O, and only `step` calls the back end. Between steps every ledger balances, so
+choices may be added and cancelled there. When pages run out, the youngest running choice is preempted; the oldest
+always fits, so it always advances. No work in a decode step depends on the length of a context or the size of the tree.
+"""
+
+import logging
+from collections.abc import Iterable
+
+from samebits_chunking import Anchor, rolling_anchor
+
+from ._admission import Admission
+from ._backend import Backend, Outcome, Span
+from ._cache import PrefixCache
+from ._choice import Choice, Run
+from ._events import Event, Finished, FinishReason, Generated, Started
+from ._layout import Layout
+from ._slots import Slots
+from ._stats import Stats, Tally
+
+_log = logging.getLogger(__package__)
+
+_LASTING = (Anchor.BRANCH, Anchor.HINT, Anchor.PERIODIC)
+_NOTABLE_MISSES = ("no_snapshot", "evicted")
+
+
+class Scheduler:
+    def __init__(self, backend: Backend, layout: Layout) -> None:
+        self._backend = backend
+        self._layout = layout
+        self._tally = Tally()
+        self._slots = Slots(layout.pools.running)
+        self._cache = PrefixCache(layout, self._tally)
+        self._admission = Admission(layout, self._cache, self._slots, self._tally)
+        self._running: dict[Choice, Run] = {}
+        self._events: list[tuple[Choice, Event]] = []
+        self.failures_in_a_row = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._admission.waiting)
+
+    def add(self, choices: Iterable[Choice]) -> None:
+        for choice in choices:
+            self._admission.enqueue(choice)
+
+    def finish(self, choice: Choice, reason: FinishReason, error: str | None = None) -> None:
+        """End a choice, and cache what it computed. One that has ended already is left alone."""
+        if choice in self._running:
+            self._vacate(choice)
+        elif choice in self._admission.waiting:
+            del self._admission.waiting[choice]
+            self._admission.wake()
+        else:
+            return
+        self._report_end(choice, reason, error)
+
+    def flush(self) -> None:
+        self._cache.flush()
+
+    def step(self) -> None:
+        """Compute one batch. If the back end raises, the choices in that batch fail and the others go on."""
+        self._grow()
+        begins = self._admission.admit(self._running)
+        batch = self._plan()
+        self._tally.counts["steps"] += 1
+        try:
+            for begin in begins:
+                self._backend.begin(begin.slot, begin.snapshot)
+            outcomes = self._backend.forward(list(batch.values())) if batch else []
+        except Exception as error:
+            slots = {begin.slot for begin in begins}
+            self._fail([choice for choice, run in self._running.items() if choice in batch or run.slot in slots], error)
+            return
+        self.failures_in_a_row = 0
+        for (choice, span), outcome in zip(batch.items(), outcomes, strict=True):
+            self._commit(choice, span, outcome)
+
+    def take_events(self) -> list[tuple[Choice, Event]]:
+        events, self._events = self._events, []
+        return events
+
+    def stats(self) -> Stats:
+        gauges = self._cache.gauges()
+        return self._tally.freeze(running=len(self._running), waiting=len(self._admission.waiting), **gauges)
+
+    def audit(self) -> None:
+        """Recount every ledger. Raises `AuditError` on a difference."""
+        self._slots.audit((run.slot for run in self._running.values()), "running slot")
+        self._cache.audit([run.lease for run in self._running.values()])
+
+    def _grow(self) -> None:
+        """Give each running choice, oldest first, a page for its newest token."""
+        for choice, run in list(self._running.items()):
+            while choice in self._running and not self._cache.grow(run.lease, choice.length):
+                self._preempt(next(reversed(self._running)))
+
+    def _preempt(self, choice: Choice) -> None:
+        choice.reached = self._running[choice].computed
+        self._vacate(choice)
+        self._admission.enqueue(choice, first=True)
+        self._tally.counts["preemptions"] += 1
+        self._tally.notice(logging.WARNING, "A request was preempted: the KV pool is full")
+
+    def _plan(self) -> dict[Choice, Span]:
+        turn = self._tally.counts["steps"]
+        decoding = [(choice, run) for choice, run in self._running.items() if run.computed >= run.prefill_end]
+        prefilling = [(choice, run) for choice, run in self._running.items() if run.computed < run.prefill_end]
+        shares = self._layout.budget.divide(turn, len(decoding), [(r.computed, r.prefill_end) for _, r in prefilling])
+        if shares.decodes < len(decoding):
+            decoding.sort(key=lambda decoder: decoder[1].last_step)
+
+        stops = {choice: run.computed + 1 for choice, run in decoding[: shares.decodes]}
+        for (choice, run), stop in zip(prefilling, shares.stops, strict=True):
+            if stop > run.computed:
+                stops[choice] = stop
+        return {choice: span for choice, stop in stops.items() if (span := self._span(choice, stop))}
+
+    def _span(self, choice: Choice, stop: int) -> Span | None:
+        run = self._running[choice]
+        start = run.computed
+        try:
+            draw = choice.draw(self._layout.traits.vocabulary) if stop == choice.length and choice.max_tokens else None
+        except BaseException as error:
+            self._constraint_failed(choice, error)
+            return None
+        return Span(
+            slot=run.slot,
+            start=start,
+            tokens=choice.tokens(start, stop),
+            pages=run.lease.pages,
+            snapshots=self._snapshots(choice, run, stop),
+            targets=choice.prompt[start + 1 : stop + 1] if choice.scoring else (),
+            draw=draw,
+            top_logprobs=choice.request.sampling.top_logprobs,
+            decode=start >= run.prefill_end,
+        )
+
+    def _snapshots(self, choice: Choice, run: Run, stop: int) -> list[tuple[int, int]]:
+        """Find slots for the anchors that a span passes, the most useful first, and for its rolling snapshot."""
+        for position in sorted(run.anchors, key=run.anchors.__getitem__):
+            if position <= stop:
+                self._cache.reserve(run.lease, position)
+        snapshots = sorted(run.lease.reserved.items())
+        rolling = rolling_anchor(
+            self._layout.grid,
+            len(choice.prompt),
+            run.computed,
+            stop,
+            decode_equals_prefill=self._layout.traits.decode_equals_prefill,
+        )
+        if rolling is None or rolling in run.anchors:
+            return snapshots
+        slot = self._cache.roll(run.lease, rolling)
+        return snapshots if slot is None else [*snapshots, (rolling, slot)]
+
+    def _commit(self, choice: Choice, span: Span, outcome: Outcome) -> None:
+        run = self._running[choice]
+        run.computed += len(span.tokens)
+        run.last_step = self._tally.counts["steps"]
+        self._tally.counts["computed_tokens"] += len(span.tokens)
+        if not span.decode:
+            choice.scores[span.start : span.start + len(outcome.scores)] = outcome.scores
+            self._publish_prefill(choice, run)
+        if not choice.started and run.computed == len(choice.prompt) and (outcome.error is None or span.draw):
+            self._report_start(choice)
+
+        if outcome.error is not None:
+            self.finish(choice, FinishReason.ERROR, outcome.error)
+        elif outcome.drawn is not None:
+            self._events.append((choice, Generated(choice.request_index, choice.index, outcome.drawn)))
+            self._tally.counts["generated_tokens"] += 1
+            self._accept(choice, outcome.drawn.id)
+        elif choice.started and not choice.max_tokens:
+            self.finish(choice, FinishReason.LENGTH)
+
+    def _publish_prefill(self, choice: Choice, run: Run) -> None:
+        """Make a chunk and its snapshots reusable at once: most siblings arrive while this choice still runs."""
+        self._tally.counts["prefill_cuts"] += run.computed < run.prefill_end
+        if not self._layout.options.prefix_cache:
+            return
+        passed = sorted(position for position in run.anchors if position <= run.computed)
+        for position in passed:
+            self._cache.publish(run.lease, choice.tokens, position, lasting=run.anchors.pop(position) in _LASTING)
+            if position == self._layout.grid.floor(choice.next_turn):
+                self._cache.pin(run.lease)
+        self._cache.publish(run.lease, choice.tokens, self._layout.grid.floor(run.computed))
+        if run.computed == run.prefill_end:
+            self._cache.remember(choice.prompt, run.lease.salt)
+        if passed or run.computed == run.prefill_end:
+            self._admission.wake()
+
+    def _accept(self, choice: Choice, token: int) -> None:
+        try:
+            reason = choice.accept(token)
+        except BaseException as error:
+            self._constraint_failed(choice, error)
+            return
+        if reason is not None:
+            self.finish(choice, reason)
+
+    def _constraint_failed(self, choice: Choice, error: BaseException) -> None:
+        """Grammar libraries are often written in Rust, whose panics are not an `Exception`."""
+        self.finish(choice, FinishReason.ERROR, f"the constraint failed: {type(error).__name__}: {error}")
+
+    def _vacate(self, choice: Choice) -> None:
+        """Stop running a choice, and cache all that it computed and that a prompt could use."""
+        run = self._running[choice]
+        if self._layout.options.prefix_cache:
+            reusable = run.computed if self._layout.traits.decode_equals_prefill else min(run.computed, run.prefill_end)
+            self._cache.publish_rolling(run.lease, choice.tokens)
+            self._cache.publish(run.lease, choice.tokens, self._layout.grid.floor(reusable))
+            self._cache.remember(choice.tokens(0, reusable), run.lease.salt)
+        self._release(choice)
+
+    def _release(self, choice: Choice) -> None:
+        run = self._running.pop(choice)
+        self._cache.release(run.lease)
+        self._slots.give(run.slot)
+        self._admission.wake()
+
+    def _fail(self, choices: list[Choice], error: Exception) -> None:
+        """Nothing that a failed step may have written reaches the cache."""
+        _log.error("A step failed, and with it %d choices", len(choices), exc_info=error)
+        self._tally.counts["failed_steps"] += 1
+        self.failures_in_a_row += 1
+        for choice in choices:
+            self._release(choice)
+            self._report_end(choice, FinishReason.ERROR, f"the step failed: {type(error).__name__}: {error}")
+
+    def _report_start(self, choice: Choice) -> None:
+        report = choice.report
+        assert report is not None
+        choice.started = True
+        self._events.append(
+            (choice, Started(choice.request_index, choice.index, choice.seed, report, tuple(choice.scores)))
+        )
+        self._tally.counts["prompt_tokens"] += len(choice.prompt)
+        self._tally.reused.update(report.reused)
+        self._tally.recomputed.update(report.recomputed)
+        for reason in _NOTABLE_MISSES:
+            if report.recomputed.get(reason):
+                self._tally.notice(logging.INFO, f"A prompt was computed again in part, for the reason {reason}")
+
+    def _report_end(self, choice: Choice, reason: FinishReason, error: str | None) -> None:
+        self._tally.finished[reason.value] += 1
+        self._events.append((choice, Finished(choice.request_index, choice.index, reason, error)))

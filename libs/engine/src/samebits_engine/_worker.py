@@ -1,0 +1,152 @@
+"""The one thread that drives the scheduler.
+
+Other threads touch the scheduler only through commands, which run in order between steps. Every choice that was
+accepted gets its `Finished`, whether the engine is closed or its thread dies, so no caller waits for ever.
+"""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+
+from ._backend import Backend
+from ._choice import Choice
+from ._events import Event, Finished, FinishReason
+from ._layout import Layout
+from ._scheduler import Scheduler
+
+_log = logging.getLogger(__package__)
+
+Listener = Callable[[Sequence[Event]], None]
+
+_FAILURES_UNTIL_UNHEALTHY = 3
+
+
+class Job:
+    """The requests of one call of `Engine.submit`."""
+
+    def __init__(self, worker: "Worker", choices: Sequence[Choice], listener: Listener) -> None:
+        self._worker = worker
+        self._choices = choices
+        self._listener: Listener | None = listener
+
+    def cancel(self, request: int | None = None, choice: int | None = None) -> None:
+        """End the choices with these indices before the next step; None stands for all. Safe from any thread."""
+        self._worker.cancel(
+            [each for each in self._choices if request in (None, each.request_index) and choice in (None, each.index)]
+        )
+
+    def _deliver(self, events: Sequence[Event]) -> None:
+        if self._listener is None:
+            return
+        try:
+            self._listener(events)
+        except BaseException:
+            _log.exception("A listener failed; its requests are cancelled")
+            self._listener = None
+            self.cancel()
+
+
+class Worker:
+    def __init__(self, backend: Backend, layout: Layout) -> None:
+        self._backend = backend
+        self._scheduler = Scheduler(backend, layout)
+        self.stats = self._scheduler.stats()
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._jobs: dict[Choice, Job] = {}
+        """The choices that have not finished."""
+        self._flushes: list[threading.Event] = []
+        self._open = True
+        self._lock = threading.Lock()
+        """Makes sure that nothing joins `_jobs` or `_flushes` once `_open` is false."""
+        self._thread = threading.Thread(target=self._run, name="samebits-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def healthy(self) -> bool:
+        return self._open and self._scheduler.failures_in_a_row < _FAILURES_UNTIL_UNHEALTHY
+
+    def submit(self, choices: Sequence[Choice], listener: Listener) -> Job:
+        job = Job(self, choices, listener)
+        with self._lock:
+            self._require_open()
+            self._jobs.update(dict.fromkeys(choices, job))
+            self._commands.put(lambda: self._scheduler.add(choices))
+        return job
+
+    def cancel(self, choices: Sequence[Choice]) -> None:
+        def command() -> None:
+            for choice in choices:
+                self._scheduler.finish(choice, FinishReason.CANCELLED)
+
+        self._commands.put(command)
+
+    def flush(self) -> None:
+        self.refuse_own_thread("flush_cache")
+        done = threading.Event()
+
+        def command() -> None:
+            self._scheduler.flush()
+            self.stats = self._scheduler.stats()
+            self._flushes.remove(done)
+            done.set()
+
+        with self._lock:
+            self._require_open()
+            self._flushes.append(done)
+            self._commands.put(command)
+        done.wait()
+
+    def close(self) -> None:
+        with self._lock:
+            self._open = False
+        self._commands.put(lambda: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def refuse_own_thread(self, call: str) -> None:
+        if threading.current_thread() is self._thread:
+            raise RuntimeError(f"{call} waits for the engine's thread, so a listener or a constraint cannot call it")
+
+    def _require_open(self) -> None:
+        if not self._open:
+            raise RuntimeError("the engine is closed")
+
+    def _run(self) -> None:
+        cause = "the engine was closed"
+        try:
+            while self._open:
+                self._turn()
+        except BaseException as error:
+            _log.critical("The engine stopped", exc_info=error)
+            cause = f"the engine stopped: {type(error).__name__}: {error}"
+        self._shut_down(cause)
+
+    def _turn(self) -> None:
+        if not self._scheduler.busy:
+            self._commands.get()()
+        for _ in range(self._commands.qsize()):
+            self._commands.get()()
+        if self._scheduler.busy and self._open:
+            self._scheduler.step()
+        self.stats = self._scheduler.stats()
+        self._deliver(self._scheduler.take_events())
+
+    def _deliver(self, events: Sequence[tuple[Choice, Event]]) -> None:
+        by_job: defaultdict[Job, list[Event]] = defaultdict(list)
+        for choice, event in events:
+            by_job[self._jobs.pop(choice) if isinstance(event, Finished) else self._jobs[choice]].append(event)
+        for job, own in by_job.items():
+            job._deliver(own)
+
+    def _shut_down(self, cause: str) -> None:
+        with self._lock:
+            self._open = False
+        self._deliver(self._scheduler.take_events())
+        self._deliver(
+            [(each, Finished(each.request_index, each.index, FinishReason.ERROR, cause)) for each in self._jobs]
+        )
+        for done in self._flushes:
+            done.set()
+        self._backend.close()

@@ -1,0 +1,115 @@
+"""A back end that hashes tokens through its pages and states, so that any wrong page or snapshot changes the answer."""
+
+import attrs
+
+from samebits_engine import Engine, EngineOptions, Token
+from samebits_engine._backend import Outcome, Traits
+
+TRAITS = Traits(
+    fingerprint="fake",
+    vocabulary=100,
+    context=4096,
+    end_tokens=frozenset({0}),
+    page_tokens=16,
+    cut_grid=1,
+    snapshot_grid=1,
+    decode_equals_prefill=True,
+    page_bytes=1024,
+    snapshot_bytes=4096,
+)
+
+
+class FakeBackend:
+    """Keyword arguments replace traits. Set `before_forward` to watch, hold up or break a step."""
+
+    def __init__(self, free_bytes=2**30, **traits):
+        self.traits = attrs.evolve(TRAITS, **traits)
+        self.before_forward = lambda spans: None
+        self.closed = False
+        self._free_bytes = free_bytes
+        self._kv = {}
+        self._states = {}
+        self._snapshots = {}
+
+    def free_bytes(self):
+        return self._free_bytes
+
+    def allocate(self, pools):
+        self.pools = pools
+
+    def begin(self, slot, snapshot):
+        assert 0 <= slot < self.pools.running
+        self._states[slot] = 0 if snapshot is None else self._snapshots[snapshot]
+
+    def forward(self, spans):
+        self.before_forward(spans)
+        self._check(spans)
+        return [self._compute(span) for span in spans]
+
+    def close(self):
+        self.closed = True
+
+    def _check(self, spans):
+        """The scheduler's side of the contract."""
+        size = self.traits.page_tokens
+        assert 0 < sum(len(span.tokens) for span in spans) <= self.pools.step_tokens
+        assert len({span.slot for span in spans}) == len(spans)
+        slots = [slot for span in spans for _, slot in span.snapshots]
+        assert len(set(slots)) == len(slots)
+        assert all(0 <= slot < self.pools.snapshots for slot in slots)
+        for span in spans:
+            end = span.start + len(span.tokens)
+            assert span.start < end <= min(len(span.pages) * size, self.traits.context)
+            assert all(0 <= page < self.pools.pages for page in span.pages)
+            assert len(span.tokens) == 1 if span.decode else span.start % self.traits.cut_grid == 0
+            assert len(dict(span.snapshots)) == len(span.snapshots)
+            assert all(span.start < at <= end and at % self.traits.snapshot_grid == 0 for at, _ in span.snapshots)
+            written = set(span.pages[span.start // size :])
+            assert all(written.isdisjoint(other.pages) for other in spans if other is not span)
+
+    def _compute(self, span):
+        size = self.traits.page_tokens
+        arithmetic = span.decode and not self.traits.decode_equals_prefill
+        attended = 0
+        for position in range(span.start):
+            attended = hash((attended, self._kv[span.pages[position // size], position % size]))
+
+        state, snapshots, hidden = self._states[span.slot], dict(span.snapshots), []
+        for position, token in enumerate(span.tokens, span.start):
+            if self.traits.snapshot_bytes:
+                state = hash((state, token, arithmetic))
+            entry = hash((attended, state, token, position, arithmetic))
+            self._kv[span.pages[position // size], position % size] = entry
+            attended = hash((attended, entry))
+            hidden.append(attended)
+            if position + 1 in snapshots:
+                self._snapshots[snapshots[position + 1]] = state
+        self._states[span.slot] = state
+
+        scores = [_scored(row, target) for row, target in zip(hidden, span.targets, strict=False)]
+        return Outcome(scores) if span.draw is None else self._draw(span.draw, hidden[-1], scores)
+
+    def _draw(self, draw, hidden, scores):
+        tokens = range(self.traits.vocabulary)
+        if draw.allowed is not None:
+            tokens = [token for token in tokens if draw.allowed[token // 32] >> token % 32 & 1]
+        if not tokens:
+            return Outcome(scores, error="the mask allows no token")
+        noise = (draw.seed, draw.choice) if draw.sampling.temperature else ()
+        penalties = (len(draw.prompt), *draw.output) if draw.sampling.presence_penalty else ()
+        return Outcome(scores, _scored(hidden, tokens[hash((hidden, noise, penalties)) % len(tokens)]))
+
+
+def _scored(hidden, token):
+    return Token(token, -(hash((hidden, token)) % 2**40) / 2**36)
+
+
+class FakeEngine(Engine):
+    """The real engine on a `FakeBackend`."""
+
+    def __init__(self, options=None, **traits):
+        self.backend = FakeBackend(**traits)
+        super().__init__("fake", options or EngineOptions())
+
+    def _load(self, model, options):
+        return self.backend

@@ -1,0 +1,128 @@
+"""A seeded simulation of the scheduler: random arrivals, cancellations, flushes and faults on small pools.
+
+Every ledger is audited after each step, and every answer is compared with a cold run.
+Run a long one with `python tests/support/simulation.py FIRST_SEED SEEDS`.
+"""
+
+import logging
+import random
+import sys
+from collections import Counter
+
+import attrs
+
+from fake_backend import FakeBackend
+from samebits_engine import Finished, FinishReason, Started
+from stepping import Stepper, bits, request
+
+
+class InjectedError(Exception):
+    pass
+
+
+def simulate(seed, requests=40):
+    """Returns the final `Stats`, so that the caller can check that the interesting things happened."""
+    chance = random.Random(seed)
+    traits = {
+        "page_tokens": chance.choice([2, 4]),
+        "snapshot_grid": chance.choice([1, 1, 8]),
+        "cut_grid": chance.choice([1, 1, 4]),
+        "snapshot_bytes": chance.choice([0, 64, 64, 64]),
+        "decode_equals_prefill": chance.random() < 0.75,
+    }
+    stepper = Stepper(
+        FakeBackend(**traits),
+        chunk_tokens=chance.choice([8, 9, 20, 64, 512]),
+        max_running=chance.choice([1, 3, 6, 12]),
+        kv_tokens=chance.choice([160, 240, 400, 4000]),
+        snapshots=chance.choice([0, 1, 2, 6, 40]),
+        prefix_cache=chance.random() < 0.9,
+        fork_token=chance.choice([None, 3]),
+    )
+
+    def sometimes_fail(spans):
+        if chance.random() < 0.003:
+            raise InjectedError
+
+    stepper.backend.before_forward = sometimes_fail
+    tickets, known = [], [[]]
+    while len(tickets) < requests:
+        action = chance.random()
+        if action < 0.3:
+            tickets.append(stepper.submit(_random_request(chance, known)))
+        elif action < 0.33 and tickets:
+            stepper.cancel(chance.choice(tickets[-6:]))
+        elif action < 0.335:
+            stepper.scheduler.flush()
+        elif action < 0.45 and tickets:
+            choice = chance.choice(chance.choice(tickets).choices)
+            known.append([*choice.prompt, *choice.output])
+        else:
+            stepper.step(chance.randint(1, 4))
+    stepper.drain()
+
+    for ticket in tickets:
+        _check(ticket, Stepper(FakeBackend(**traits), prefix_cache=False, max_running=1))
+    stats = stepper.stats
+    stepper.scheduler.flush()
+    assert (stepper.stats.pages_used, stepper.stats.snapshots_used) == (0, 0)
+    return stats
+
+
+def _random_request(chance, known):
+    head = chance.choice(known[-8:])
+    head = head[: chance.choice([110, 110, chance.randint(0, 110)])]
+    prompt = head + [chance.randrange(1, 6) for _ in range(chance.choice([0, 1, 7, 20, 40]))] or [1]
+    known.append(prompt)
+    return request(
+        prompt,
+        chance.choice([0, 1, 3, 9, 9, 30]) if len(prompt) <= 130 else 9,
+        sampling={
+            "n": chance.choice([1, 1, 1, 3]),
+            "temperature": chance.choice([0, 1]),
+            "presence_penalty": chance.choice([0, 1]),
+            "ignore_eos": chance.random() < 0.5,
+            "seed": chance.randrange(2),
+        },
+        fork=chance.choice([None, chance.randint(0, len(prompt))]),
+        anchors=[chance.randint(0, len(prompt)) for _ in range(chance.randrange(3))],
+        cache_salt=chance.choice(["", "", "", "other"]),
+        score_prompt=chance.random() < 0.15,
+    )
+
+
+def _check(ticket, cold):
+    asked = ticket.choices[0].request
+    assert sum(isinstance(event, Finished) for event in ticket.events) == asked.sampling.n
+    assert sum(isinstance(event, Started) for event in ticket.events) <= asked.sampling.n
+    for got, expected in zip(ticket.completions, cold.run(asked), strict=True):
+        if got.finish_reason in (FinishReason.CANCELLED, FinishReason.ERROR):
+            assert got.error is None or "InjectedError" in got.error, got.error
+            assert got.tokens == expected.tokens[: len(got.tokens)]
+        else:
+            assert bits([got]) == bits([expected])
+        if got.cache_report is not None:
+            counts = [*got.cache_report.reused.values(), *got.cache_report.recomputed.values()]
+            assert min(counts) >= 0
+            assert sum(counts) == len(asked.prompt)
+
+
+def totals(seeds):
+    """The counters of several simulations, added up."""
+    total = Counter()
+    for seed in seeds:
+        try:
+            stats = simulate(seed)
+        except Exception as error:
+            error.add_note(f"in the simulation with seed {seed}")
+            raise
+        for name, value in attrs.asdict(stats).items():
+            total.update(value if isinstance(value, dict) else {name: value})
+    return total
+
+
+if __name__ == "__main__":
+    logging.disable()
+    first, count = map(int, sys.argv[1:])
+    for name, value in totals(range(first, first + count)).items():
+        print(f"{name:20}{value:>12,}")

@@ -1,0 +1,90 @@
+"""The scheduler without its thread, so that a test decides what arrives before which step."""
+
+import random
+
+from samebits_engine import EngineOptions, FinishReason, Request, Sampling
+from samebits_engine._choice import make_choices
+from samebits_engine._completion import gather
+from samebits_engine._layout import lay_out
+from samebits_engine._scheduler import Scheduler
+
+
+def text(seed, length):
+    """Token ids that any test model has, none of them an end token. Different seeds differ in the first."""
+    chance = random.Random(seed)
+    return [10 + seed % 90, *(chance.randrange(10, 100) for _ in range(length - 1))]
+
+
+def request(prompt, max_tokens=4, *, sampling=None, **fields):
+    """A greedy request that runs to `max_tokens`."""
+    settings = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "seed": 0} | (sampling or {})
+    return Request(prompt, Sampling(**settings), **fields)
+
+
+def bits(completions):
+    """All of an answer that must not depend on how it was computed."""
+    return [(each.tokens, each.prompt_scores, each.finish_reason) for each in completions]
+
+
+class Ticket:
+    """Requests that arrived together, and their events so far."""
+
+    def __init__(self, choices):
+        self.choices = choices
+        self.events = []
+
+    @property
+    def completions(self):
+        return gather(self.events)
+
+
+class Stepper:
+    """Audits every ledger after each step. Keyword arguments are engine options."""
+
+    def __init__(self, backend, **options):
+        self.backend = backend
+        self.layout = lay_out(backend.traits, EngineOptions(**options), backend.free_bytes())
+        backend.allocate(self.layout.pools)
+        self.scheduler = Scheduler(backend, self.layout)
+        self._tickets = {}
+
+    @property
+    def stats(self):
+        return self.scheduler.stats()
+
+    def submit(self, *requests):
+        ticket = Ticket(make_choices(requests, self.layout))
+        self._tickets |= dict.fromkeys(ticket.choices, ticket)
+        self.scheduler.add(ticket.choices)
+        return ticket
+
+    def cancel(self, ticket):
+        for choice in ticket.choices:
+            self.scheduler.finish(choice, FinishReason.CANCELLED)
+        self._collect()
+
+    def step(self, times=1):
+        for _ in range(times):
+            self.scheduler.step()
+            self._collect()
+
+    def drain(self):
+        while self.scheduler.busy:
+            before = self.stats
+            self.step()
+            after = self.stats
+            assert (after.computed_tokens, after.finished) != (before.computed_tokens, before.finished), "stalled"
+
+    def run(self, *requests):
+        ticket = self.submit(*requests)
+        self.drain()
+        return ticket.completions
+
+    def one(self, request):
+        (completion,) = self.run(request)
+        return completion
+
+    def _collect(self):
+        self.scheduler.audit()
+        for choice, event in self.scheduler.take_events():
+            self._tickets[choice].events.append(event)
