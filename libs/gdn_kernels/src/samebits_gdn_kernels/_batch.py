@@ -1,0 +1,45 @@
+"""The table that says which state each packed sequence continues, and where snapshots go."""
+
+import attrs
+import torch
+
+from samebits_row_kernels._simd.checks import check
+from samebits_row_kernels._simd.kernel import Argument
+from samebits_row_kernels._simd.memory import Ints
+from samebits_row_kernels._simd.packing import covers
+from samebits_row_kernels._simd.vector import inline
+
+
+@attrs.frozen(eq=False)
+class StateBatch:
+    """Sequences whose new rows are packed one after another. All three tensors are int32.
+
+    Sequence s owns the rows starts[s]:starts[s + 1], and advances the state in slots[s] in place. Where snapshots[r]
+    is not -1, the state just after row r is also written to that slot. No slot may be named twice.
+    """
+
+    starts: torch.Tensor
+    slots: torch.Tensor
+    snapshots: torch.Tensor
+
+    def __attrs_post_init__(self) -> None:
+        check("slots", self.slots, None, dtype=torch.int32)
+        check("starts", self.starts, len(self.slots) + 1, dtype=torch.int32)
+        check("snapshots", self.snapshots, None, dtype=torch.int32)
+
+
+def batch_arguments(batch: StateBatch, rows: int, states: torch.Tensor) -> tuple[Argument, ...]:
+    check("snapshots", batch.snapshots, rows, dtype=torch.int32)
+    if rows and not len(batch.slots):
+        raise ValueError(f"the batch has no sequence for its {rows} rows")
+    return states, len(states), batch.starts, batch.slots, batch.snapshots, len(batch.slots), rows
+
+
+@inline
+def in_range(sequence: int, pool: int, starts: Ints, slots: Ints, snapshots: Ints, sequences: int, rows: int) -> bool:
+    if not (covers(starts, sequences, rows) and 0 <= slots[sequence] < pool):
+        return False
+    valid = True
+    for r in range(starts[sequence], starts[sequence + 1]):
+        valid &= -1 <= snapshots[r] < pool
+    return valid

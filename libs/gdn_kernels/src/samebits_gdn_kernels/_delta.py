@@ -1,0 +1,157 @@
+"""The gated delta rule in its recurrent form, which can be cut at any token without changing a bit.
+
+With a = exp(g), and the factors nk and nq that normalise k and q, a token does
+
+    u = nk * beta * (v - a * nk * S'k);    S = a * S + k u';    o = nq * S'q
+
+Sums over the key dimension run in rising order. Columns of S never meet, so a task keeps a *slab* of them in the
+first-level cache, and one sweep over it updates S, reads the output and takes S'k for the next token.
+"""
+
+import math
+
+import torch
+
+from samebits_row_kernels import Graph, Team
+from samebits_row_kernels._simd import target
+from samebits_row_kernels._simd.checks import check, output
+from samebits_row_kernels._simd.elementary import exp, inverse_root, sum_of_squares
+from samebits_row_kernels._simd.kernel import Kernel
+from samebits_row_kernels._simd.memory import FloatRows, Floats, Ints, copy, loader, prefetch, row, store
+from samebits_row_kernels._simd.team import submit
+from samebits_row_kernels._simd.vector import LANES, Vector, fma, inline, lane, splat
+
+from ._batch import StateBatch, batch_arguments, in_range
+
+_SLAB = 64 if target.AVX512 else 32
+_LARGEST_KEY = 1024
+_EPS = 1e-6
+_ROWS_AHEAD = 3
+_load_slab = loader(_SLAB)
+
+
+def gated_delta_rule(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    states: torch.Tensor,
+    batch: StateBatch,
+    *,
+    out: torch.Tensor | None = None,
+    on: Team | Graph | None = None,
+) -> torch.Tensor:
+    """The outputs, shaped like v. q and k are L2-normalised here, and q is scaled by 1 / sqrt(K).
+
+    q and k are [rows, key heads, K]; v is [rows, heads, V]; g (the log of the decay) and beta are [rows, heads];
+    `states` is [slots, heads, K, V]. Head h uses the key head h // (heads // key heads).
+    """
+    check("q", q, None, None, None)
+    rows, key_heads, key_size = q.shape
+    check("k", k, *q.shape)
+    check("v", v, rows, None, None)
+    _, heads, value_size = v.shape
+    check("g", g, rows, heads)
+    check("beta", beta, rows, heads)
+    check("states", states, None, heads, key_size, value_size)
+    if not key_heads or heads % key_heads:
+        raise ValueError(f"{heads} value heads do not form equal groups on {key_heads} key heads")
+    if not 0 < key_size <= _LARGEST_KEY:
+        raise ValueError(f"a key's size must be from 1 to {_LARGEST_KEY}, not {key_size}")
+    out = output(out, *v.shape)
+    sizes = heads, heads // key_heads, key_size, value_size, 1 / math.sqrt(key_size)
+    tasks = len(batch.slots) * heads
+    submit(on, _delta_rule.launch(tasks, q, k, v, g, beta, *sizes, out, *batch_arguments(batch, rows, states)))
+    return out
+
+
+@Kernel
+def _delta_rule(
+    task: int,
+    scratch: Floats,
+    q: FloatRows,
+    k: FloatRows,
+    v: FloatRows,
+    g: FloatRows,
+    beta: FloatRows,
+    heads: int,
+    group: int,
+    key_size: int,
+    value_size: int,
+    scale: float,
+    out: FloatRows,
+    states: FloatRows,
+    pool: int,
+    starts: Ints,
+    slots: Ints,
+    snapshots: Ints,
+    sequences: int,
+    rows: int,
+) -> int:
+    sequence, head = divmod(task, heads)
+    if not in_range(sequence, pool, starts, slots, snapshots, sequences, rows):
+        return 1
+    start, end, key_column = starts[sequence], starts[sequence + 1], head // group * key_size
+    if start == end:
+        return 0
+    staging, slab = scratch, scratch + _SLAB  # Rows pass through `staging`, since the last slab may be narrower.
+    for first in range(0, value_size, _SLAB):
+        width, column = min(_SLAB, value_size - first), head * value_size + first
+        place = head * key_size * value_size + first
+        state = row(states, slots[sequence]) + place
+        _copy_slab((slab, _SLAB), (state, value_size), key_size, width)
+        recalled = _recall(slab, row(k, start) + key_column, key_size)
+        for r in range(start, end):
+            query, key = row(q, r) + key_column, row(k, r) + key_column
+            for i in range(0, key_size, LANES):
+                prefetch(row(q, r + _ROWS_AHEAD) + key_column + i)
+                prefetch(row(k, r + _ROWS_AHEAD) + key_column + i)
+            for i in range(0, width, LANES):
+                prefetch(row(v, r + _ROWS_AHEAD) + column + i)
+                prefetch(row(out, r + _ROWS_AHEAD) + column + i)
+            decay = lane(exp(splat(row(g, r)[head])), 0)
+            key_norm = inverse_root(sum_of_squares(key, key_size) + _EPS)
+            query_norm = inverse_root(sum_of_squares(query, key_size) + _EPS) * scale
+            copy(staging, row(v, r) + column, width)
+            update = (_load_slab(staging) - recalled * (decay * key_norm)) * (row(beta, r)[head] * key_norm)
+            next_key = row(k, min(r + 1, end - 1)) + key_column
+            read, recalled = _sweep(slab, decay, update, key, query, next_key, key_size)
+            store(staging, read * query_norm)
+            copy(row(out, r) + column, staging, width)
+            if snapshots[r] >= 0:
+                _copy_slab((row(states, snapshots[r]) + place, value_size), (slab, _SLAB), key_size, width)
+        _copy_slab((state, value_size), (slab, _SLAB), key_size, width)
+    return 0
+
+
+@inline
+def _copy_slab(target: FloatRows, source: FloatRows, rows: int, width: int) -> None:
+    for i in range(rows):
+        if width == _SLAB:
+            store(row(target, i), _load_slab(row(source, i)))
+        else:
+            copy(row(target, i), row(source, i), width)
+
+
+@inline
+def _recall(slab: Floats, key: Floats, key_size: int) -> Vector:
+    recalled = _load_slab(slab) * key[0]
+    for i in range(1, key_size):
+        recalled = fma(_load_slab(slab + i * _SLAB), key[i], recalled)
+    return recalled
+
+
+@inline
+def _sweep(
+    slab: Floats, decay: float, update: Vector, key: Floats, query: Floats, next_key: Floats, key_size: int
+) -> tuple[Vector, Vector]:
+    """Update the slab, and give S'q and S'k for the next key, the latter summed exactly as `_recall` sums it."""
+    state = fma(update, key[0], _load_slab(slab) * decay)
+    store(slab, state)
+    read, recalled = state * query[0], state * next_key[0]
+    for i in range(1, key_size):
+        state = fma(update, key[i], _load_slab(slab + i * _SLAB) * decay)
+        store(slab + i * _SLAB, state)
+        read, recalled = fma(state, query[i], read), fma(state, next_key[i], recalled)
+    return read, recalled

@@ -1,0 +1,64 @@
+"""RMS normalisation in FP32. Squares are summed lane by lane in rising order, and then across the lanes."""
+
+import torch
+
+from ._simd.checks import check, output
+from ._simd.elementary import inverse_root, silu, sum_of_squares
+from ._simd.kernel import Kernel
+from ._simd.memory import FloatRows, Floats, load_some, row, store_some
+from ._simd.team import Runner, submit
+from ._simd.vector import LANES
+
+_ROWS_PER_TASK = 8
+
+
+def rms_norm(
+    x: torch.Tensor,
+    scale: torch.Tensor,
+    eps: float,
+    *,
+    gate: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    on: Runner = None,
+) -> torch.Tensor:
+    """Normalise each run of len(scale) columns (a whole row, or one head), then scale it, and by SiLU(gate) if given.
+
+    `out` may be `x`.
+    """
+    check("x", x, None, None)
+    check("scale", scale, None)
+    rows, width = x.shape
+    if not len(scale) or width % len(scale):
+        raise ValueError(f"the {width} columns of x do not divide into runs of {len(scale)}, the length of scale")
+    if gate is not None:
+        check("gate", gate, rows, width)
+    out = output(out, rows, width)
+    gating = (False, x) if gate is None else (True, gate)
+    submit(on, _rms_norm.launch(-(-rows // _ROWS_PER_TASK), x, rows, width, scale, len(scale), eps, *gating, out))
+    return out
+
+
+@Kernel
+def _rms_norm(
+    task: int,
+    scratch: Floats,
+    x: FloatRows,
+    rows: int,
+    width: int,
+    scale: Floats,
+    run: int,
+    eps: float,
+    gated: int,
+    gate: FloatRows,
+    out: FloatRows,
+) -> int:
+    for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
+        for first in range(0, width, run):
+            source, target = row(x, r) + first, row(out, r) + first
+            factor = inverse_root(sum_of_squares(source, run) / run + eps)
+            for i in range(0, run, LANES):
+                value = load_some(source + i, run - i, 0.0) * factor * load_some(scale + i, run - i, 0.0)
+                if gated:
+                    value *= silu(load_some(row(gate, r) + first + i, run - i, 0.0))
+                store_some(target + i, value, run - i)
+    return 0

@@ -1,0 +1,107 @@
+"""Pages of keys and values, and the table that says where a packed batch's rows belong in them.
+
+A page holds 16 tokens of one head as blocks of `_simd.tiles`. For keys the depth of a block runs over dimensions and
+its columns are tokens; for values it is the other way round. So attention multiplies pages as they lie.
+"""
+
+import attrs
+import torch
+
+from ._simd.checks import check
+from ._simd.elementary import round_to_bf16
+from ._simd.kernel import Argument, Kernel
+from ._simd.memory import FloatRows, Floats, HalfRows, IntRows, Ints, as_halves, as_ints, load, row, store_halves
+from ._simd.packing import sequence_of
+from ._simd.team import Runner, submit
+from ._simd.tiles import BLOCK
+from ._simd.vector import LANES
+
+PAGE_TOKENS = LANES
+LARGEST_HEAD = 512
+_ROWS_PER_TASK = PAGE_TOKENS
+
+
+@attrs.frozen(eq=False)
+class PagedBatch:
+    """Sequences whose new rows are packed one after another. All three tensors are int32.
+
+    Sequence s owns the rows starts[s]:starts[s + 1], the first of which is at positions[s]. Its token t lies in the
+    page pages[s, t // PAGE_TOKENS].
+    """
+
+    starts: torch.Tensor
+    positions: torch.Tensor
+    pages: torch.Tensor
+
+    def __attrs_post_init__(self) -> None:
+        check("positions", self.positions, None, dtype=torch.int32)
+        check("starts", self.starts, len(self.positions) + 1, dtype=torch.int32)
+        check("pages", self.pages, len(self.positions), None, dtype=torch.int32)
+
+
+def batch_arguments(batch: PagedBatch) -> tuple[Argument, ...]:
+    return batch.starts, batch.positions, batch.pages, *batch.pages.shape
+
+
+def check_cache(cache: torch.Tensor, size: int) -> None:
+    if not 0 < size <= LARGEST_HEAD or size % LANES:
+        raise ValueError(f"a head's size must be a multiple of {LANES} up to {LARGEST_HEAD}, not {size}")
+    check("cache", cache, 2, None, None, PAGE_TOKENS * size, dtype=torch.bfloat16)
+
+
+def store_kv(k: torch.Tensor, v: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, *, on: Runner = None) -> None:
+    """Round k and v of [rows, heads, size] to bfloat16 and write them to their pages.
+
+    `cache` is bfloat16 of [2, heads, pages, PAGE_TOKENS * size]. What a page holds elsewhere may be anything, even NaN.
+    """
+    check("k", k, None, None, None)
+    check("v", v, *k.shape)
+    rows, heads, size = k.shape
+    check_cache(cache, size)
+    check("cache", cache, 2, heads, None, None, dtype=torch.bfloat16)
+    tasks = -(-rows // _ROWS_PER_TASK)
+    submit(
+        on,
+        _store_kv.launch(tasks, k, v, rows, heads, size, cache[0], cache[1], cache.shape[2], *batch_arguments(batch)),
+    )
+
+
+@Kernel
+def _store_kv(
+    task: int,
+    scratch: Floats,
+    k: FloatRows,
+    v: FloatRows,
+    rows: int,
+    heads: int,
+    size: int,
+    keys: HalfRows,
+    values: HalfRows,
+    pool: int,
+    starts: Ints,
+    positions: Ints,
+    pages: IntRows,
+    sequences: int,
+    width: int,
+) -> int:
+    halves, pairs = as_halves(scratch), as_ints(scratch)
+    for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
+        sequence = sequence_of(r, starts, sequences)
+        if sequence < 0:
+            return 1
+        index, token = divmod(positions[sequence] + r - starts[sequence], PAGE_TOKENS)
+        if not (0 <= index < width and 0 <= row(pages, sequence)[index] < pool):
+            return 1
+        page = row(pages, sequence)[index] * PAGE_TOKENS * size
+        for head in range(heads):
+            for block in range(size // LANES):
+                column = head * size + block * LANES
+                store_halves(halves, round_to_bf16(load(row(k, r) + column)))
+                key = as_ints(row(keys, head) + page + block * BLOCK) + token
+                for pair in range(LANES // 2):
+                    key[pair * LANES] = pairs[pair]
+                store_halves(halves, round_to_bf16(load(row(v, r) + column)))
+                value = row(values, head) + page + block * BLOCK + token // 2 * 2 * LANES + token % 2
+                for i in range(LANES):
+                    value[2 * i] = halves[i]
+    return 0

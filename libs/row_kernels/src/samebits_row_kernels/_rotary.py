@@ -1,0 +1,86 @@
+"""Rotary position embedding. Sines come from our own series in FP64, so no table depends on a maths library."""
+
+import decimal
+import math
+
+import torch
+
+from ._simd.checks import check, output
+from ._simd.kernel import Kernel
+from ._simd.memory import FloatRows, Floats, Ints, load_some, row, store_some
+from ._simd.team import Runner, submit
+from ._simd.vector import LANES, inline
+
+_ROWS_PER_TASK = 8
+_SINE_TERMS = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7, -1, -1))
+
+
+def rotary_frequencies(dimensions: int, base: float) -> torch.Tensor:
+    """base ** (-2i / dimensions) for each of the dimensions / 2 pairs, in FP32."""
+    if dimensions < 2 or dimensions % 2 or not base > 0:
+        raise ValueError(f"rotary dimensions must be even and the base positive, not {dimensions} and {base}")
+    exact = decimal.Context(prec=40)
+    powers = [exact.power(decimal.Decimal(base), exact.divide(-i, dimensions)) for i in range(0, dimensions, 2)]
+    return torch.tensor([float(power) for power in powers], dtype=torch.float32, device="cpu")
+
+
+def rotary_angles(
+    positions: torch.Tensor, frequencies: torch.Tensor, *, out: torch.Tensor | None = None, on: Runner = None
+) -> torch.Tensor:
+    """[rows, 2, pairs]: the cosines and sines of int32 positions times frequencies. All layers can share them."""
+    check("positions", positions, None, dtype=torch.int32)
+    check("frequencies", frequencies, None)
+    rows, pairs = len(positions), len(frequencies)
+    out = output(out, rows, 2, pairs)
+    submit(on, _rotary_angles.launch(-(-rows // _ROWS_PER_TASK), positions, rows, frequencies, pairs, out))
+    return out
+
+
+def rotate(x: torch.Tensor, angles: torch.Tensor, *, on: Runner = None) -> None:
+    """Rotate, in place, the first 2 * pairs columns of each head of x [rows, heads, size]: i with i + pairs."""
+    check("x", x, None, None, None)
+    rows, heads, size = x.shape
+    check("angles", angles, rows, 2, None)
+    pairs = angles.shape[2]
+    if 2 * pairs > size:
+        raise ValueError(f"{pairs} rotary pairs do not fit a head of {size}")
+    submit(on, _rotate.launch(-(-rows // _ROWS_PER_TASK), x, rows, heads, size, angles, pairs))
+
+
+@inline
+def _sine_of_turns(turns: float) -> float:
+    halves = math.floor(2 * turns + 0.5)
+    angle = (2 * turns - halves) * math.pi
+    series = 0.0
+    for term in _SINE_TERMS:
+        series = series * angle * angle + term
+    return -angle * series if halves & 1 else angle * series
+
+
+@Kernel
+def _rotary_angles(
+    task: int, scratch: Floats, positions: Ints, rows: int, frequencies: Floats, pairs: int, out: FloatRows
+) -> int:
+    for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
+        for i in range(pairs):
+            scratch[0] = positions[r] * frequencies[i]  # Models are trained on angles that are rounded to FP32.
+            turns = scratch[0] / math.tau
+            row(out, r)[i] = _sine_of_turns(turns + 0.25)
+            row(out, r)[pairs + i] = _sine_of_turns(turns)
+    return 0
+
+
+@Kernel
+def _rotate(
+    task: int, scratch: Floats, x: FloatRows, rows: int, heads: int, size: int, angles: FloatRows, pairs: int
+) -> int:
+    for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
+        for i in range(0, pairs, LANES):
+            count = pairs - i
+            cosine, sine = load_some(row(angles, r) + i, count, 0.0), load_some(row(angles, r) + pairs + i, count, 0.0)
+            for head in range(heads):
+                place = row(x, r) + head * size + i
+                low, high = load_some(place, count, 0.0), load_some(place + pairs, count, 0.0)
+                store_some(place, low * cosine - high * sine, count)
+                store_some(place + pairs, high * cosine + low * sine, count)
+    return 0

@@ -1,0 +1,163 @@
+"""Kernels: functions of a task number, compiled once for each machine and kept on disk.
+
+A kernel's first two parameters are its task and its thread's scratch memory; the annotations of the others say how
+they are passed. It returns 0, or 1 to refuse an index that is out of range. Tasks must write disjoint memory.
+"""
+
+import functools
+import hashlib
+import inspect
+import logging
+import struct
+import sys
+import tempfile
+import threading
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import attrs
+import llvmlite
+import numba
+import platformdirs
+import torch
+from llvmlite import binding, ir
+from numba import types
+
+from . import target
+from .memory import Floats, Longs
+from .vector import I64, inline, instruction
+
+SCRATCH_FLOATS = 1 << 18
+_SCALARS = {int: types.int64, float: types.float32}
+_log = logging.getLogger(__name__)
+
+Argument = torch.Tensor | int | float
+
+
+@attrs.frozen(eq=False)
+class Launch:
+    """A kernel with its arguments, whose tensors it keeps alive."""
+
+    kernel: "Kernel"
+    tasks: int
+    words: list[int]
+    arguments: tuple[Argument, ...]
+
+
+class Kernel:
+    def __init__(self, body: Callable[..., int]) -> None:
+        self._body = body
+        self._lock = threading.Lock()
+        self._code: Any = None
+        self.name = body.__name__.strip("_")
+        self._kinds = [
+            _SCALARS.get(parameter.annotation) or typing.get_args(parameter.annotation)[1]
+            for parameter in list(inspect.signature(body).parameters.values())[2:]
+        ]
+
+    def launch(self, tasks: int, *arguments: Argument) -> Launch:
+        words = []
+        for kind, argument in zip(self._kinds, arguments, strict=True):
+            if isinstance(argument, torch.Tensor):
+                words.append(argument.data_ptr())
+                if isinstance(kind, types.BaseTuple):
+                    words.append(argument.stride(0))
+            elif kind is types.float32:
+                words.append(struct.unpack("q", struct.pack("d", argument))[0])
+            else:
+                words.append(int(argument))
+        return Launch(self, tasks, words, arguments)
+
+    @functools.cached_property
+    def address(self) -> int:
+        """Of a C function (task, scratch, words) -> status."""
+        with self._lock:
+            if self._code is None:
+                self._code = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+                self._code.add_object_file(binding.ObjectFileRef.from_data(self._object_code()))
+                self._code.finalize_object()
+            return int(self._code.get_function_address(self._symbol))
+
+    @property
+    def _symbol(self) -> str:
+        return f"samebits_{self.name}"
+
+    def _object_code(self) -> bytes:
+        package = self._body.__module__.partition(".")[0]
+        path = platformdirs.user_cache_path("samebits") / "kernels" / _digest(package) / f"{self.name}.o"
+        if path.exists():
+            return path.read_bytes()
+        _log.info("compiling the kernel %s for this processor; later starts will reuse it", self.name)
+        code = self._compile()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
+                partial.write(code)
+            Path(partial.name).replace(path)
+        except OSError as error:
+            _log.warning("the compiled kernel cannot be kept for later starts: %s", error)
+        return code
+
+    def _compile(self) -> bytes:
+        body, unpack = inline(self._body), _unpacker(self._kinds)
+
+        def entry(task: int, scratch: Floats, words: Longs) -> int:
+            return body(task, scratch, *unpack(words))
+
+        signature = types.int64(types.int64, types.CPointer(types.float32), types.CPointer(types.int64))
+        compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(entry)
+        module = binding.parse_assembly(compiled.inspect_llvm())
+        # Everything else is dropped: it would refer to numba's runtime, which a later start need not load.
+        for value in (*module.functions, *module.global_variables):
+            if value.name == compiled.native_name:
+                value.name = self._symbol
+            elif not value.is_declaration and value.linkage != binding.Linkage.appending:
+                value.linkage = binding.Linkage.internal
+        machine = _machine()
+        passes = binding.create_new_module_pass_manager()
+        passes.add_global_dead_code_eliminate_pass()
+        passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+        return bytes(machine.emit_object(module))
+
+
+def _machine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding.Target.from_triple(target.TRIPLE).create_target_machine(
+        cpu=target.NAME, features=target.FEATURES, opt=3, jit=True
+    )
+
+
+@functools.cache
+def _digest(package: str) -> str:
+    """Covers every source that a kernel can call. numba's own cache misses a change to a callee in another file."""
+    digest = hashlib.sha256(repr((numba.__version__, llvmlite.__version__, target.NAME, target.FEATURES)).encode())
+    for name in sorted({package, __name__.partition(".")[0]}):
+        for source in sorted(Path(sys.modules[name].__path__[0]).rglob("*.py")):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def _unpacker(kinds: list[Any]) -> Callable[..., Any]:
+    result = types.Tuple(kinds)
+    data_models = numba.core.datamodel.default_manager
+
+    def emit(builder: Any, words: Any) -> Any:
+        places = iter(range(2 * len(kinds)))
+
+        def read(kind: Any) -> Any:
+            if isinstance(kind, types.BaseTuple):
+                value = data_models[kind].get_value_type()(None)
+                for i, part in enumerate(kind):
+                    value = builder.insert_value(value, read(part), i)
+                return value
+            word = builder.load(builder.gep(words, [I64(next(places))]))
+            if kind is types.float32:
+                return builder.fptrunc(builder.bitcast(word, ir.DoubleType()), ir.FloatType())
+            return word if kind is types.int64 else builder.inttoptr(word, data_models[kind].get_value_type())
+
+        return read(result)
+
+    return instruction(result, emit)

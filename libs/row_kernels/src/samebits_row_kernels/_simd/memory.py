@@ -1,0 +1,137 @@
+"""Pointers in compiled code, and aligned tensors outside it. Nothing here checks bounds."""
+
+import math
+import mmap
+import operator
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import overload
+
+from .vector import I32, LANES, Vector, VectorType, call, first_lanes, inline, instruction, splat
+
+CACHE_LINE = 64
+
+# A kernel's parameters are annotated with these, which tells it how to receive them.
+Floats: TypeAlias = Annotated[Any, types.CPointer(types.float32)]
+Halves: TypeAlias = Annotated[Any, types.CPointer(types.uint16)]
+"""bfloat16 values, as their bits."""
+Ints: TypeAlias = Annotated[Any, types.CPointer(types.int32)]
+Longs: TypeAlias = Annotated[Any, types.CPointer(types.int64)]
+FloatRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.float32), types.int64])]
+"""A pointer and the stride of the tensor's first dimension."""
+HalfRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.uint16), types.int64])]
+IntRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.int32), types.int64])]
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """A zeroed, page-aligned CPU tensor that takes memory only where it is written, in huge pages if it can."""
+    size = math.prod(shape) * dtype.itemsize
+    pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)[:size].view(dtype).view(shape)
+
+
+_advance = instruction(lambda pointer, _: pointer, lambda builder, pointer, count: builder.gep(pointer, [count]))
+
+
+@overload(operator.add, jit_options={"forceinline": True})
+def _add(pointer, count):  # type: ignore[no-untyped-def]  # numba wants the signatures of the two to be equal
+    return (lambda pointer, count: _advance(pointer, count)) if isinstance(pointer, types.CPointer) else None
+
+
+def pointer_cast(element: Any) -> Callable[..., Any]:
+    kind = ir.FloatType() if element == types.float32 else ir.IntType(element.bitwidth)
+    return instruction(types.CPointer(element), lambda builder, pointer: builder.bitcast(pointer, kind.as_pointer()))
+
+
+as_halves, as_ints, as_longs = (pointer_cast(element) for element in (types.uint16, types.int32, types.int64))
+address = instruction(types.int64, lambda builder, pointer: builder.ptrtoint(pointer, ir.IntType(64)))
+
+
+def fetch(builder: Any, pointer: Any) -> None:
+    """Ask for a cache line early. Any address is allowed."""
+    pointer = builder.bitcast(pointer, ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
+prefetch = instruction(types.void, fetch)
+
+
+def loader(lanes: int) -> Callable[..., Vector]:
+    """Loads vectors of FP32 that have another width, for work in which lanes never meet."""
+    kind = ir.VectorType(ir.FloatType(), lanes).as_pointer()
+    return instruction(
+        VectorType(types.float32, lanes), lambda builder, pointer: builder.load(builder.bitcast(pointer, kind), align=4)
+    )
+
+
+def _store(builder: Any, pointer: Any, x: Any) -> None:
+    builder.store(x, builder.bitcast(pointer, x.type.as_pointer()), align=4)
+
+
+def _store_halves(builder: Any, pointer: Any, x: Any) -> None:
+    words = ir.VectorType(I32, LANES)
+    upper = builder.lshr(builder.bitcast(x, words), words([16] * LANES))
+    halves = builder.trunc(upper, ir.VectorType(ir.IntType(16), LANES))
+    builder.store(halves, builder.bitcast(pointer, halves.type.as_pointer()), align=2)
+
+
+def _load_halves(builder: Any, pointer: Any) -> Any:
+    words = ir.VectorType(I32, LANES)
+    halves = builder.load(builder.bitcast(pointer, ir.VectorType(ir.IntType(16), LANES).as_pointer()), align=2)
+    return builder.bitcast(
+        builder.shl(builder.zext(halves, words), words([16] * LANES)), ir.VectorType(ir.FloatType(), LANES)
+    )
+
+
+load = loader(LANES)
+store = instruction(types.void, _store)
+load_halves = instruction(VectorType(types.float32), _load_halves)
+store_halves = instruction(types.void, _store_halves)
+"""Stores values that are already rounded to bfloat16."""
+
+
+@inline
+def row(rows: Any, index: int) -> Any:
+    return rows[0] + index * rows[1]
+
+
+@inline
+def copy(target: Floats, source: Floats, count: int) -> None:
+    for i in range(0, count, LANES):
+        store_some(target + i, load_some(source + i, count - i, 0.0), count - i)
+
+
+@inline
+def load_some(pointer: Floats, count: int, filler: float) -> Vector:
+    """Reads at most `count` values, and puts `filler` in the other lanes."""
+    if count >= LANES:
+        return load(pointer)
+    return _load_masked(pointer, first_lanes(count), splat(filler))
+
+
+@inline
+def store_some(pointer: Floats, x: Vector, count: int) -> None:
+    if count >= LANES:
+        store(pointer, x)
+    else:
+        _store_masked(x, pointer, first_lanes(count))
+
+
+_load_masked = instruction(
+    VectorType(types.float32),
+    lambda builder, pointer, mask, filler: call(
+        builder, "llvm.masked.load.v16f32.p0", filler.type, pointer, I32(4), mask, filler
+    ),
+)
+_store_masked = instruction(
+    types.void,
+    lambda builder, x, pointer, mask: call(
+        builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), x, pointer, I32(4), mask
+    ),
+)

@@ -1,0 +1,17 @@
+"""The processor that kernels are compiled for. It decides tile shapes and instructions, never results.
+
+NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override the host, which is how other instruction sets are tested.
+"""
+
+import numba
+from llvmlite import binding
+
+TRIPLE: str = binding.get_process_triple()
+NAME: str = numba.config.CPU_NAME or binding.get_host_cpu_name()
+FEATURES: str = (
+    binding.get_host_cpu_features().flatten() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+)
+
+X86 = TRIPLE.startswith("x86_64")
+AVX512 = "+avx512f" in FEATURES.split(",")
+BF16_DOT = "+avx512bf16" in FEATURES.split(",")

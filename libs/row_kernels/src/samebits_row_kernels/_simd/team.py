@@ -1,0 +1,197 @@
+"""Threads that run a list of launches without returning to Python between them.
+
+Threads claim a launch's tasks from a shared counter and move on once all its tasks are done. No thread is waited for
+unless it holds a task, so a late or absent helper costs time and nothing else.
+"""
+
+import ctypes
+import functools
+import os
+import queue
+import threading
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numpy.typing import NDArray
+
+from . import target
+from .kernel import SCRATCH_FLOATS, Kernel, Launch
+from .memory import Floats, Longs, allocate
+from .vector import I32, I64, call, inline, instruction
+
+_COUNTERS = 16  # Words of each launch: tasks claimed, and on the next cache line tasks done and tasks refused.
+_DONE, _REFUSED = 8, 9
+_SPINS_BEFORE_YIELDING = 2000
+_DEFAULT_MXCSR = 0x1F80
+
+
+def _emit_task(builder: Any, function: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(I64, [argument.type for argument in arguments])
+    return builder.call(builder.inttoptr(function, signature.as_pointer()), arguments)
+
+
+def _emit_pause(builder: Any) -> None:
+    if target.X86:
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+def _emit_swap_mode(builder: Any, mode: Any) -> Any:
+    """Another library may have told this thread to flush subnormals, which would change results."""
+    if not target.X86:
+        return mode
+    place = builder.alloca(I32)
+    call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), place)
+    before = builder.load(place)
+    builder.store(builder.trunc(mode, I32), place)
+    call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), place)
+    return builder.zext(before, I64)
+
+
+_run_task = instruction(types.int64, _emit_task)
+_add = instruction(types.int64, lambda builder, place, amount: builder.atomic_rmw("add", place, amount, "acq_rel"))
+_read = instruction(types.int64, lambda builder, place: builder.load_atomic(place, "acquire", 8))
+_pause = instruction(types.void, _emit_pause)
+_yield = instruction(types.void, lambda builder: call(builder, "sched_yield", I32))
+_swap_mode = instruction(types.int64, _emit_swap_mode)
+
+
+@inline
+def _wait(place: Longs, value: int) -> None:
+    spins = 0
+    while _read(place) < value:
+        spins += 1
+        if spins < _SPINS_BEFORE_YIELDING:
+            _pause()
+        else:
+            _yield()
+
+
+@Kernel
+def _work(launches: int, scratch: Floats, table: Longs, counters: Longs) -> int:
+    """Returns the number of the first launch that refused its input, counted from 1, or 0."""
+    mode, refused = _swap_mode(_DEFAULT_MXCSR), 0
+    for index in range(launches):
+        function, tasks, words = table[3 * index], table[3 * index + 1], table + table[3 * index + 2]
+        counter, done = counters + index * _COUNTERS, 0
+        task = _add(counter, 1)
+        while task < tasks:
+            if _run_task(function, task, scratch, words):
+                _add(counter + _REFUSED, 1)
+            task, done = _add(counter, 1), done + 1
+        _add(counter + _DONE, done)
+        _wait(counter + _DONE, tasks)
+        if _read(counter + _REFUSED):
+            refused = index + 1
+            break
+    _swap_mode(mode)
+    return refused
+
+
+def _tabulate(launches: Sequence[Launch]) -> NDArray[np.int64]:
+    """(function, tasks, offset of the arguments) for each launch, then the arguments."""
+    heads: list[int] = []
+    words: list[int] = []
+    for launch in launches:
+        heads += launch.kernel.address, launch.tasks, 3 * len(launches) + len(words)
+        words += launch.words
+    return np.array(heads + words, np.int64)
+
+
+def _available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Team:
+    """Threads that run kernels: the caller's and `threads - 1` helpers. Their number changes no result."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        if threads is not None and threads < 1:
+            raise ValueError(f"a team needs at least 1 thread, not {threads}")
+        self.threads = threads or _available_cores()
+        self._work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(_work.address)
+        self._turn = threading.Lock()
+        self._scratch = allocate((SCRATCH_FLOATS,))
+        self._workspace = allocate((0,), torch.uint8)
+        self._inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(self.threads - 1)]
+        for inbox in self._inboxes:
+            threading.Thread(target=self._help, args=(inbox,), name="samebits-kernels", daemon=True).start()
+
+    def close(self) -> None:
+        """Let the helpers end. Later work runs on the caller's thread."""
+        while self._inboxes:
+            self._inboxes.pop().put(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _help(self, inbox: queue.SimpleQueue[Any]) -> None:
+        scratch = allocate((SCRATCH_FLOATS,))
+        while (job := inbox.get()) is not None:
+            self._work(job[0], scratch.data_ptr(), job[1])
+
+    def _borrow(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """Memory in which launches that are submitted together hand values on. Its contents do not outlast them."""
+        size, workspace = count * dtype.itemsize, self._workspace
+        if size > len(workspace):
+            workspace = self._workspace = allocate((2 * size,), torch.uint8)
+        return workspace[:size].view(dtype)
+
+    def _submit(self, *launches: Launch) -> None:
+        self._run(launches, _tabulate(launches))
+
+    def _run(self, launches: Sequence[Launch], table: NDArray[np.int64]) -> None:
+        # The counters are fresh, so a helper that wakes after the run finds every task taken and touches no tensor.
+        counters = np.zeros(len(launches) * _COUNTERS, np.int64)
+        job = len(launches), (ctypes.c_int64 * 2)(table.ctypes.data, counters.ctypes.data), table, counters
+        with self._turn:
+            for inbox in self._inboxes[: max((launch.tasks for launch in launches), default=0) - 1]:
+                inbox.put(job)
+            refused = self._work(job[0], self._scratch.data_ptr(), job[1])
+        if refused:
+            raise IndexError(f"{launches[refused - 1].kernel.name}: an index tensor holds a value that is out of range")
+
+
+class Graph:
+    """Records kernel calls, to be replayed on the same tensors as one call that never takes the GIL."""
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._launches: list[Launch] = []
+        self._table: NDArray[np.int64] | None = None
+
+    def replay(self) -> None:
+        if self._table is None:
+            self._table = _tabulate(self._launches)
+        self._team._run(self._launches, self._table)
+
+    def _submit(self, *launches: Launch) -> None:
+        self._launches += launches
+        self._table = None
+
+
+Runner = Team | Graph | None
+"""Where a kernel runs: now on a team, later from a graph, or now on a shared team with a thread for each core."""
+
+
+@functools.cache
+def _shared_team() -> Team:
+    return Team()
+
+
+def team_of(on: Runner) -> Team:
+    return on._team if isinstance(on, Graph) else on or _shared_team()
+
+
+def submit(on: Runner, *launches: Launch) -> None:
+    (on or _shared_team())._submit(*launches)
+
+
+def borrow(on: Runner, count: int, dtype: torch.dtype) -> torch.Tensor:
+    return team_of(on)._borrow(count, dtype)
