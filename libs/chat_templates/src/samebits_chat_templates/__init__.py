@@ -1,1 +1,42 @@
-"""Chats to tokens and anchors, and tokens back to text."""
+"""Chats to tokens and anchors; tokens back to text, reasoning and tool calls."""
+
+from ._anthropic import from_anthropic
+from ._chat import Chat, Message, Tool, ToolCall
+from ._deltas import CallArguments, CallStart, Delta, ReasoningDelta, TextDelta
+from ._detokenizer import Detokenizer
+from ._errors import ChatError, LoadError
+from ._openai_chat import from_openai_chat
+from ._openai_responses import from_openai_responses
+from ._parser import OutputParser
+from ._requests import from_request
+from ._sealing import seal_reasoning
+from ._syntax import Syntax
+from ._template import ChatTemplate, Fingerprint, Prompt, RenderOptions
+from ._tokenizer import Tokenizer
+
+__all__ = [
+    "CallArguments",
+    "CallStart",
+    "Chat",
+    "ChatError",
+    "ChatTemplate",
+    "Delta",
+    "Detokenizer",
+    "Fingerprint",
+    "LoadError",
+    "Message",
+    "OutputParser",
+    "Prompt",
+    "ReasoningDelta",
+    "RenderOptions",
+    "Syntax",
+    "TextDelta",
+    "Tokenizer",
+    "Tool",
+    "ToolCall",
+    "from_anthropic",
+    "from_openai_chat",
+    "from_openai_responses",
+    "from_request",
+    "seal_reasoning",
+]

@@ -1,0 +1,138 @@
+"""Anthropic's Messages request as a `Chat`.
+
+A string and a list with one text block are the same content. The attribution line that Claude Code puts before the
+system prompt changes between conversations, and is dropped. A tool with `defer_loading` belongs to the message that
+announces it, wherever it stands in `tools`. Tools that Anthropic defines or hosts have no schema, and are left out.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from . import _conversion as convert
+from ._chat import Chat, Message, Role, Tool, ToolCall, ToolChoice
+from ._fields import Field
+from ._sealing import unseal_reasoning
+
+_ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_ROLES: tuple[Role, ...] = ("user", "assistant", "system")
+_TOOL_CHOICES: Mapping[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+
+
+def from_anthropic(body: object) -> Chat:
+    """Convert the parsed body of a request to `/v1/messages` or `/v1/messages/count_tokens`."""
+    request = Field(body)
+    entries = [entry for entry in request["tools"].items() if _runs_on_client(entry)]
+    tools = [_tool(entry) for entry in entries]
+    reader = _MessageReader({tool.name: tool for tool in tools})
+    messages = (*_system_prompt(request["system"]), *reader.read(request["messages"].required_items()))
+    choice = request["tool_choice"]
+    mode = choice["type"].choice(tuple(_TOOL_CHOICES)) if choice.given else "auto"
+    output = request["output_config"]
+    output_format = output["format"] if output["format"].given else request["output_format"]
+    chat = Chat(
+        messages=messages,
+        tools=tuple(tool for tool, entry in zip(tools, entries, strict=True) if not entry["defer_loading"].flag()),
+        thinking=request["thinking"]["type"].text() != "disabled" if request["thinking"].given else None,
+        effort=convert.effort(output["effort"]),
+        template_kwargs=convert.template_kwargs(request),
+        prefill=messages[-1].role == "assistant" and not messages[-1].calls,
+        tool_choice=_TOOL_CHOICES[mode],
+        forced_tool=choice["name"].name() if mode == "tool" else None,
+        parallel_calls=not choice["disable_parallel_tool_use"].flag(),
+        output_schema=convert.output_schema(output_format, output_format["schema"]),
+    )
+    return convert.checked(chat, request)
+
+
+def _system_prompt(system: Field) -> list[Message]:
+    blocks = [system] if isinstance(system.value, str) else convert.parts(system)
+    text = convert.joined(_ATTRIBUTION.sub("", convert.part_text(block)) for block in blocks)
+    return [Message("system", text)] if text else []
+
+
+def _runs_on_client(entry: Field) -> bool:
+    return entry["type"].optional_text() in (None, "custom")
+
+
+def _tool(entry: Field) -> Tool:
+    return Tool(entry["name"].name(), entry["description"].optional_text(), entry["input_schema"].optional_mapping())
+
+
+def _kind(block: Field) -> str:
+    return "text" if isinstance(block.value, str) else block["type"].text()
+
+
+class _MessageReader:
+    """Reads messages in order, since a tool defined in one can be named in a later one."""
+
+    def __init__(self, tools: dict[str, Tool]) -> None:
+        self._tools = tools
+
+    def read(self, messages: list[Field]) -> Iterator[Message]:
+        newest = convert.unanswered_user_message(messages)
+        for message in messages:
+            role = message["role"].choice(_ROLES)
+            content = message["content"]
+            if isinstance(content.value, str):
+                yield Message(role, content.value)
+            elif not isinstance(content.value, list):
+                raise content.mismatch("a string or a list")
+            elif role == "assistant":
+                yield _reply(content.items())
+            else:
+                yield from self._results_then_rest(role, content.items(), newest=message is newest)
+
+    def _results_then_rest(self, role: Role, blocks: list[Field], *, newest: bool) -> Iterator[Message]:
+        rest = []
+        for block in blocks:
+            if _kind(block) == "tool_result":
+                content = block["content"]
+                inner = [content] if isinstance(content.value, str) else convert.parts(content)
+                yield self._message("tool", inner, call_id=block["tool_use_id"].text())
+            else:
+                rest.append(block)
+        if rest or not blocks:
+            yield self._message(role, rest, newest=newest)
+
+    def _message(self, role: Role, blocks: list[Field], *, newest: bool = False, call_id: str | None = None) -> Message:
+        texts: list[str] = []
+        added: dict[str, Tool] = {}
+        removed: list[str] = []
+        for block in blocks:
+            kind = _kind(block)
+            if kind in ("tool_reference", "tool_addition"):
+                if tool := self._announced(block):
+                    added[tool.name] = tool
+            elif kind == "tool_removal":
+                if name := block["tool"]["name"].optional_text():
+                    added.pop(name, None)
+                    removed.append(name)
+            else:
+                texts.append(convert.part_text(block, newest=newest))
+        text = convert.joined(texts)
+        return Message(role, text, call_id=call_id, added_tools=tuple(added.values()), removed_tools=tuple(removed))
+
+    def _announced(self, block: Field) -> Tool | None:
+        """The tool that a block announces; none if it is hosted, or the client has since lost it."""
+        definition = block["tool"]["definition"]
+        if not definition.given:
+            name = block["tool_name"] if block["tool_name"].given else block["tool"]["name"]
+            return self._tools.get(name.optional_text() or "")
+        if not _runs_on_client(definition):
+            return None
+        tool = _tool(definition)
+        self._tools[tool.name] = tool
+        return tool
+
+
+def _reply(blocks: list[Field]) -> Message:
+    texts, thoughts, calls = [], [], []
+    for block in blocks:
+        match _kind(block):
+            case "text":
+                texts.append(convert.part_text(block))
+            case "thinking":
+                thoughts.append(block["thinking"].text() or unseal_reasoning(block["signature"].optional_text()))
+            case "tool_use":
+                calls.append(ToolCall(block["id"].text(), block["name"].name(), convert.call_arguments(block["input"])))
+    return Message("assistant", "".join(texts), convert.joined(thoughts) or None, tuple(calls))

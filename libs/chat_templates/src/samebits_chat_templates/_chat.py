@@ -1,0 +1,95 @@
+"""The one model of a chat that every API is converted to.
+
+A chat records what the client said, in the client's order. It knows no template: where an inline system message
+or a tool announcement ends up is decided when the chat is rendered.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import attrs
+
+Role = Literal["system", "user", "assistant", "tool"]
+ToolChoice = Literal["auto", "none", "required"]
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+NAMESPACE_SEPARATOR = "__"
+
+
+@attrs.frozen
+class Tool:
+    """A function that the model may call, under the `name` that the model sees."""
+
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None
+    namespace: str | None = None
+    freeform: bool = False
+    """The client wants raw text, which the model passes as the one parameter `input`."""
+    as_sent: Mapping[str, Any] | None = attrs.field(default=None, eq=False, repr=False)
+    """The client's own entry, where it had the shape that templates read. They print it key by key."""
+
+    @property
+    def local_name(self) -> str:
+        """The name within the namespace."""
+        return self.name.removeprefix(self.namespace + NAMESPACE_SEPARATOR) if self.namespace else self.name
+
+    @property
+    def definition(self) -> Mapping[str, Any]:
+        """The entry of `tools` that a template receives."""
+        if self.as_sent is not None:
+            return self.as_sent
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+@attrs.frozen
+class ToolCall:
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+
+
+@attrs.frozen
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str | None = None
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str | None = None
+    """The call that a tool message answers."""
+    added_tools: tuple[Tool, ...] = ()
+    removed_tools: tuple[str, ...] = ()
+    name: str | None = None
+
+
+@attrs.frozen
+class Chat:
+    """Everything in a request that decides the prompt, or the form of the reply."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    """The tools known from the start. Later ones are in the message that announces them."""
+    thinking: bool | None = None
+    effort: str | None = attrs.field(default=None, validator=attrs.validators.in_((None, *EFFORTS)))
+    template_kwargs: Mapping[str, Any] = attrs.field(factory=dict)
+    prefill: bool = False
+    """The last message is the start of the reply, and the model continues it."""
+    add_generation_prompt: bool = True
+    tool_choice: ToolChoice = "auto"
+    forced_tool: str | None = None
+    parallel_calls: bool = True
+    output_schema: Mapping[str, Any] | None = None
+
+    @property
+    def callable_tools(self) -> tuple[Tool, ...]:
+        """What the reply may call: the tools on offer after the last message, narrowed by the tool choice."""
+        if self.tool_choice == "none":
+            return ()
+        offered = {tool.name: tool for tool in self.tools}
+        for message in self.messages:
+            for name in message.removed_tools:
+                offered.pop(name, None)
+            for tool in message.added_tools:
+                offered[tool.name] = tool
+        return tuple(tool for tool in offered.values() if self.forced_tool in (None, tool.name))

@@ -1,0 +1,13 @@
+"""The two ways to fail: a request that cannot be served, and a model that cannot be loaded."""
+
+
+class ChatError(ValueError):
+    """A bad request. `field` is the path of the value at fault, where there is one, and opens the message."""
+
+    def __init__(self, problem: str, field: str | None = None) -> None:
+        super().__init__(f"{field}: {problem}" if field else problem)
+        self.field = field
+
+
+class LoadError(Exception):
+    """A model's tokenizer or template is missing or unreadable."""

@@ -1,0 +1,84 @@
+"""Typed access to a request's JSON, where every value knows its own path.
+
+A missing key and a null are the same. A value of the wrong type raises a `ChatError` that names its path.
+Keys that nobody asks for are ignored.
+"""
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from ._errors import ChatError
+
+T = TypeVar("T")
+Word = TypeVar("Word", bound=str)
+
+
+class Field:
+    __slots__ = ("_key", "_parent", "value")
+
+    def __init__(self, value: Any, parent: "Field | None" = None, key: str | int = "") -> None:
+        self.value = value
+        self._parent = parent
+        self._key = key
+
+    def __getitem__(self, key: str) -> "Field":
+        return Field(None if self.value is None else self.mapping().get(key), self, key)
+
+    @property
+    def given(self) -> bool:
+        return self.value is not None
+
+    @property
+    def path(self) -> str:
+        if self._parent is None:
+            return ""
+        step = f"[{self._key}]" if isinstance(self._key, int) else f".{self._key}"
+        return (self._parent.path + step).removeprefix(".")
+
+    def error(self, problem: str) -> ChatError:
+        return ChatError(problem, self.path) if self.path else ChatError(f"the request {problem}")
+
+    def mismatch(self, expected: str) -> ChatError:
+        found = f"not {reprlib.repr(self.value)}" if self.given else "but is missing"
+        return self.error(f"must be {expected}, {found}")
+
+    def text(self) -> str:
+        return self._of_type(str, "a string")
+
+    def optional_text(self) -> str | None:
+        return self.text() if self.given else None
+
+    def name(self) -> str:
+        if not self.text():
+            raise self.error("must not be empty")
+        return self.text()
+
+    def mapping(self) -> dict[str, Any]:
+        return self._of_type(dict, "an object")
+
+    def optional_mapping(self) -> dict[str, Any] | None:
+        return self.mapping() if self.given else None
+
+    def flag(self, default: bool = False) -> bool:
+        return self._of_type(bool, "true or false") if self.given else default
+
+    def choice(self, options: Sequence[Word]) -> Word:
+        if self.value not in options:
+            raise self.mismatch("one of " + ", ".join(options))
+        return options[options.index(self.value)]
+
+    def items(self) -> list["Field"]:
+        """The elements of a list; a missing list has none."""
+        values = self._of_type(list, "a list") if self.given else []
+        return [Field(value, self, index) for index, value in enumerate(values)]
+
+    def required_items(self) -> list["Field"]:
+        if not (items := self.items()):
+            raise self.mismatch("a list that is not empty")
+        return items
+
+    def _of_type(self, kind: type[T], expected: str) -> T:
+        if not isinstance(self.value, kind):
+            raise self.mismatch(expected)
+        return self.value

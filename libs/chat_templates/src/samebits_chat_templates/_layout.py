@@ -1,0 +1,106 @@
+"""From a chat to the messages and tools that its template is given.
+
+A chat that the template can show as it is stays as it is. Otherwise, what becomes of a message depends only on the
+messages before it and on whether a query comes next, so a longer chat is laid out like the shorter one it grew from.
+Everything but the assistant's own words is guarded here, before any wrapper of ours is put around it.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, takewhile
+from typing import Any
+
+import attrs
+
+from ._chat import Chat, Message, Role
+from ._habits import Habits
+from ._markup import Markup
+from ._notes import Spot, Turns, is_reminder
+from ._writer import Writer
+
+
+@attrs.frozen
+class Layout:
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]]
+    opening: Message | None
+    """The system prompt, or the start of the first user turn where the template takes none."""
+    loop_start: int | None
+    """The index of the first reply of the tool loop that the chat ends in."""
+
+
+def lay_out(chat: Chat, writer: Writer, habits: Habits, markup: Markup, *, hoist: bool) -> Layout:
+    leading = list(takewhile(lambda message: message.role == "system", chat.messages))
+    tools = [*chat.tools, *(tool for message in leading for tool in message.added_tools if tool not in chat.tools)]
+    head = [attrs.evolve(message, added_tools=()) for message in leading if message.content or not message.added_tools]
+    body = list(_results_in_call_order(chat.messages[len(leading) :]))
+    if hoist:
+        head += [message for message in body if message.role == "system"]
+        body = [message for message in body if message.role != "system"]
+    opening = None
+    if head:
+        text = "\n\n".join(filter(None, (_guarded(message, markup).content for message in head)))
+        opening = Message("system" if habits.takes_system else "user", text)
+    turns = Turns(writer, habits.alternates, [opening] if opening else [])
+    loop_start = _add_body(turns, [_guarded(message, markup) for message in body])
+    return Layout(turns.messages, [markup.guard_json(tool.definition) for tool in tools], opening, loop_start)
+
+
+def _results_in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
+    """Templates show no call ids, so a result belongs to a call only by its place. Notes follow the results."""
+    order: dict[str | None, int] = {}
+    for answers_calls, group in groupby(messages, key=lambda message: message.role in ("tool", "system")):
+        run = list(group)
+        if answers_calls:
+            run.sort(key=lambda message: (message.role == "system", order.get(message.call_id, len(order))))
+        else:
+            order = {call.id: index for index, call in enumerate(run[-1].calls)}
+        yield from run
+
+
+def _guarded(message: Message, markup: Markup) -> Message:
+    """The message with its tool announcements spelled out, and the text that others wrote guarded."""
+    if message.role == "assistant":
+        return message
+    text = message.content
+    if message.added_tools or message.removed_tools:
+        text = "\n\n".join(filter(None, [text, *_announcements(message)]))
+    call_id, name = (label and markup.guard(label) for label in (message.call_id, message.name))
+    return Message(message.role, markup.guard(text), call_id=call_id, name=name)
+
+
+def _announcements(message: Message) -> Iterator[str]:
+    if message.removed_tools:
+        yield "These tools are no longer available: " + ", ".join(message.removed_tools)
+    if message.added_tools:
+        definitions = "\n".join(json.dumps(tool.definition, ensure_ascii=False) for tool in message.added_tools)
+        yield f"These tools are now available too:\n<tools>\n{definitions}\n</tools>"
+
+
+def _add_body(turns: Turns, messages: Sequence[Message]) -> int | None:
+    """Add the messages after the head, and return where the last tool loop starts if the chat ends in one."""
+    first_reply: int | None = None
+    in_loop = False
+    after: Role = "user"
+    notes: list[Message] = []
+    for message in [*messages, None]:
+        if message and (message.role == "system" or (in_loop and _is_user_reminder(message))):
+            notes.append(message)
+            continue
+        if message and message.role == "user":
+            in_loop, first_reply = False, None
+        for note in notes:
+            if note.content:
+                turns.add_note(note.content, Spot(note.role, after, in_loop))
+        notes.clear()
+        if message:
+            if message.calls and first_reply is None:
+                first_reply = len(turns.messages)
+            turns.add(message)
+            after = message.role
+            in_loop = in_loop or after == "tool"
+    return first_reply
+
+
+def _is_user_reminder(message: Message) -> bool:
+    return message.role == "user" and is_reminder(message.content)

@@ -1,0 +1,131 @@
+"""Telling a template's markup from the same characters in a user's text.
+
+Before rendering, `guard` puts a run of digits inside every added token that untrusted text spells, so neither the
+template nor the tokenizer sees that token. `encode` cuts the rendered text at the added tokens that remain, takes the
+digits out, and tokenises what lies between with a tokenizer that has no added tokens.
+
+The digits are random so that no text can hold them, and they never reach a result. Digits survive whatever
+templates do to strings: trimming, changing case, JSON and `repr`.
+"""
+
+import re
+import secrets
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import attrs
+import tokenizers
+
+from ._prefixes import common_length
+
+
+@attrs.frozen
+class Encoded:
+    """A rendered text's tokens. It is made of segments, each but the first opened by an added token."""
+
+    text: str
+    token_ids: list[int]
+    text_starts: Sequence[int]
+    token_starts: Sequence[int]
+
+    def segment_at(self, offset: int) -> tuple[int, int]:
+        """Where the segment that holds this offset starts, in the text and in the tokens."""
+        index = bisect_right(self.text_starts, offset) - 1
+        return self.text_starts[index], self.token_starts[index]
+
+
+class Markup:
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        added = tokenizer.get_added_tokens_decoder()
+        self._ids = {token.content: token_id for token_id, token in added.items()}
+        self._strips_before = {token.content for token in added.values() if token.lstrip}
+        self._strips_after = {token.content for token in added.values() if token.rstrip}
+        self._guard = unguessable_digits()
+        # Some vocabularies add runs of white space as tokens. Those are ordinary text, and stay tokens.
+        self._spelled = re.compile(_any_of(token for token in self._ids if not token.isspace()))
+        self._markup = re.compile(f"{_any_of(self._ids)}(?!{self._guard})")
+        self._plain = tokenizers.Tokenizer(tokenizer.model)
+        self._plain.normalizer = tokenizer.normalizer
+        self._plain.pre_tokenizer = tokenizer.pre_tokenizer
+        # Text after an added token is tokenised differently from text at the very start, so this stands in for one.
+        self._stand_in = f"<{self._guard}>"
+        self._plain.add_tokens([tokenizers.AddedToken(self._stand_in, normalized=False)])
+
+    def guard(self, text: str) -> str:
+        pieces, done = [], 0
+        while spelled := self._spelled.search(text, done):
+            pieces.append(text[done : spelled.start() + 1])
+            done = spelled.start() + 1
+        return self._guard.join([*pieces, text[done:]]) if pieces else text
+
+    def guard_json(self, value: Any) -> Any:
+        """A copy of a JSON value with every string guarded, keys included."""
+        if isinstance(value, str):
+            return self.guard(value)
+        if isinstance(value, Mapping):
+            return {self.guard_json(key): self.guard_json(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.guard_json(item) for item in value]
+        return value
+
+    def unguard(self, text: str) -> str:
+        return text.replace(self._guard, "")
+
+    def encode(self, text: str) -> Encoded:
+        matches = list(self._markup.finditer(text))
+        openers = ["", *(match[0] for match in matches)]
+        starts = [0, *(match.start() for match in matches)]
+        bodies = [
+            self._plain_text(opener, text[start + len(opener) : end], closer)
+            for opener, closer, start, end in zip(
+                openers, [*openers[1:], ""], starts, [*starts[1:], len(text)], strict=True
+            )
+        ]
+        # Role names and line ends come up again in every turn, and are tokenised once.
+        distinct = list(dict.fromkeys(bodies))
+        encodings = dict(zip(distinct, self._plain.encode_batch_fast(distinct, add_special_tokens=False), strict=True))
+        token_ids: list[int] = []
+        token_starts = []
+        for opener, body in zip(openers, bodies, strict=True):
+            token_starts.append(len(token_ids))
+            token_ids += encodings[body].ids
+            if opener:
+                token_ids[token_starts[-1]] = self._ids[opener]
+        return Encoded(text, token_ids, starts, token_starts)
+
+    def tokens_before(self, encoded: Encoded, offset: int) -> int:
+        """How many of the tokens are also those of the text up to `offset`."""
+        text_start, token_start = encoded.segment_at(offset)
+        if offset == len(encoded.text):
+            return len(encoded.token_ids)
+        if offset == text_start:
+            return token_start
+        partial = self.encode(encoded.text[text_start:offset]).token_ids
+        return token_start + common_length(partial, encoded.token_ids[token_start : token_start + len(partial)])
+
+    def _plain_text(self, opener: str, body: str, closer: str) -> str:
+        if opener in self._strips_after:
+            body = body.lstrip()
+        if closer in self._strips_before:
+            body = body.rstrip()
+        return self._stand_in + self.unguard(body) if opener else self.unguard(body)
+
+
+def unguessable_digits() -> str:
+    return f"{secrets.randbelow(10**30):030}"
+
+
+def _any_of(words: Iterable[str]) -> str:
+    """A pattern for the longest of the words. It is a trie, since some vocabularies add thousands."""
+    ordered = sorted(words)
+    if not ordered:
+        return "(?!)"
+    if len(ordered) == 1:
+        return re.escape(ordered[0])
+    branches = [
+        re.escape(letter) + _any_of(word[1:] for word in group) if letter else ""
+        for letter, group in groupby(ordered, key=lambda word: word[:1])
+    ]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(reversed(branches))})"

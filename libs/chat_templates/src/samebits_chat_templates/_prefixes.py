@@ -1,0 +1,31 @@
+"""Where two sequences part, and where a text may be running into a marker."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_BLOCK = 4096
+
+
+def common_length(first: Sequence[T], second: Sequence[T]) -> int:
+    """The length of the longest common prefix. Whole slices are compared, which is far quicker than a loop."""
+    limit = min(len(first), len(second))
+    start = 0
+    while start + _BLOCK <= limit and first[start : start + _BLOCK] == second[start : start + _BLOCK]:
+        start += _BLOCK
+    ends = range(start + 1, min(start + _BLOCK, limit) + 1)
+    return start + bisect_left(ends, True, key=lambda end: first[start:end] != second[start:end])
+
+
+def unfinished_marker(text: str, markers: Iterable[str], start: int = 0) -> int:
+    """The first offset from `start` where the rest of the text begins a marker; the text's length if there is none."""
+    first = len(text)
+    for marker in markers:
+        offset = text.find(marker[0], max(start, len(text) - len(marker) + 1), first)
+        while offset >= 0 and not marker.startswith(text[offset:]):
+            offset = text.find(marker[0], offset + 1, first)
+        if offset >= 0:
+            first = offset
+    return first

@@ -1,0 +1,150 @@
+"""Running a chat template, which is code from a stranger.
+
+The dialect is that of `transformers`. A template cannot change its input, reach Python's internals or read a file.
+It sees a fixed date and no source of chance. Its loop steps, its calls and the size of what it builds are bounded by
+counting and not by a timer, so a request is refused every time or never.
+"""
+
+import datetime
+import json
+from collections.abc import Callable, Iterable, Mapping, Sized
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ._errors import LoadError
+
+BASE_STEPS = 1_000_000
+MAX_SIZE = 1 << 26
+_MAX_INTEGER_BITS = 4096
+_BUDGET = "steps left"  # Not an identifier, so no template can name it.
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class TemplateFailure(Exception):
+    """The template refused its input, failed on it, or went past a bound."""
+
+
+class Sandbox:
+    def __init__(self, source: str, date: datetime.date) -> None:
+        environment = _Environment(date)
+        try:
+            self._template = environment.from_string(_metered(environment.parse(source), environment))
+        except jinja2.TemplateSyntaxError as error:
+            raise LoadError(f"the chat template has an error on line {error.lineno}: {error.message}") from error
+        except (SyntaxError, RecursionError) as error:
+            raise LoadError("the chat template is nested too deeply") from error
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        # Several published templates scan the whole chat once for each message.
+        budget = _Budget(BASE_STEPS + len(variables["messages"]) ** 2)
+        try:
+            return self._template.render({**variables, _BUDGET: budget})
+        except Exception as error:  # A template can provoke any of Python's exceptions.
+            raise TemplateFailure(str(error) or type(error).__name__) from None
+
+
+class _Budget:
+    def __init__(self, steps: int) -> None:
+        self._limit = self._left = steps
+
+    def spend(self, steps: int) -> None:
+        self._left -= steps
+        if self._left < 0:
+            raise TemplateFailure(f"it took more than {self._limit:,} steps")
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_SIZE:
+        raise TemplateFailure(f"it built a value longer than {MAX_SIZE:,}")
+
+
+@jinja2.pass_context
+def _counted(context: Context, values: Iterable[Any]) -> Iterable[Any]:
+    values = values if isinstance(values, Sized) else list(values)
+    context.parent[_BUDGET].spend(len(values))
+    return values
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, str | list | tuple):
+        _check_size(len(value))
+    return value
+
+
+def _metered(tree: nodes.Template, environment: jinja2.Environment) -> nodes.Template:
+    """Count what each loop runs over, and check each assignment, through which a value could keep doubling."""
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
+    for assignment in list(tree.find_all(nodes.Assign)):
+        assignment.node = nodes.Filter(assignment.node, "bounded", [], [], None, None, lineno=assignment.lineno)
+    tree.set_environment(environment)
+    return tree
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja declares this as an instance variable.
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        lineno = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=lineno)
+
+
+def _raise_exception(message: object) -> NoReturn:
+    raise TemplateFailure(str(message))
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _concatenate(pieces: Iterable[str]) -> str:
+    pieces = list(pieces)
+    _check_size(sum(map(len, pieces)))
+    return "".join(pieces)
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+    concat = staticmethod(_concatenate)  # type: ignore[assignment]
+
+    def __init__(self, date: datetime.date) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+        self.filters.update(tojson=_to_json, counted=_counted, bounded=_bounded)
+        self.globals.update(raise_exception=_raise_exception, strftime_now=lambda pattern: date.strftime(pattern))
+        del self.filters["random"], self.globals["lipsum"]
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `message.role` is most of a template's work, and Jinja reaches it by way of an AttributeError.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        context.parent[_BUDGET].spend(1)
+        for argument in args:
+            _bounded(argument)
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            if bits > _MAX_INTEGER_BITS:
+                raise TemplateFailure(f"it built a number of more than {_MAX_INTEGER_BITS} bits")
+        for sequence, count in ((left, right), (right, left)):
+            if isinstance(sequence, Sized) and isinstance(count, int):
+                _check_size(len(sequence) * count)
+        return super().call_binop(context, operator, left, right)

@@ -1,0 +1,21 @@
+"""The markup in which a template's model writes reasoning and tool calls."""
+
+from typing import Literal
+
+import attrs
+
+CallFormat = Literal["xml", "json"]
+
+REASONING_OPEN, REASONING_CLOSE = "<think>", "</think>"
+CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+
+
+@attrs.frozen
+class Syntax:
+    """What is `None` here, the model either does not write, or writes in a form that stays text."""
+
+    reasoning_open: str | None = None
+    reasoning_close: str | None = None
+    calls: CallFormat | None = None
+    call_open: str = CALL_OPEN
+    call_close: str = CALL_CLOSE

@@ -1,0 +1,191 @@
+"""A model's tokenizer and chat template together: chats in, tokens and anchors out.
+
+Rendering is a pure function of the chat and the options. A `ChatTemplate` never changes, and threads may share it.
+"""
+
+import datetime
+import functools
+import hashlib
+from pathlib import Path
+from typing import Literal
+
+import attrs
+
+from . import _anchors as anchors
+from ._chat import Chat
+from ._errors import ChatError
+from ._files import ModelFiles, read_model, read_text
+from ._habits import probe
+from ._layout import Layout, lay_out
+from ._markup import Markup, unguessable_digits
+from ._parser import OutputParser
+from ._sandbox import Sandbox, TemplateFailure
+from ._syntax import Syntax
+from ._tokenizer import Tokenizer, well_formed
+from ._writer import Writer
+
+RENDERING_VERSION = 1
+"""Part of the fingerprint. It rises whenever a release gives other tokens for the same request."""
+
+
+@attrs.frozen
+class RenderOptions:
+    inline_system: Literal["in-place", "hoist"] = attrs.field(
+        default="in-place", validator=attrs.validators.in_(("in-place", "hoist"))
+    )
+    date: datetime.date = datetime.date(2026, 1, 1)
+    """What a template that asks for today's date is told."""
+
+
+@attrs.frozen
+class Prompt:
+    """A rendered chat. Positions count tokens, and are not rounded to any grid."""
+
+    text: str
+    token_ids: list[int]
+    fork: int | None
+    """Just before the generation prompt, or before a reply that is continued."""
+    head_end: int | None
+    """The end of the system prompt and tools."""
+    loop_start: int | None
+    """Before the first call of the tool loop that the chat ends in."""
+    reasoning_open: bool
+    """The text ends inside a reasoning block."""
+
+    @property
+    def anchors(self) -> tuple[int, ...]:
+        """The positions besides the fork at which a snapshot is worth having, in order."""
+        return tuple(sorted({anchor for anchor in (self.head_end, self.loop_start) if anchor and anchor != self.fork}))
+
+
+@attrs.frozen
+class Fingerprint:
+    """Equal fingerprints give equal tokens for every request. The parts say what differs."""
+
+    tokenizer: str
+    template: str
+    options: str
+
+    @property
+    def digest(self) -> str:
+        return _digest(self.tokenizer, self.template, self.options)
+
+    def as_json(self) -> dict[str, str]:
+        return {"digest": self.digest, **attrs.asdict(self)}
+
+
+class ChatTemplate:
+    """Make one with `load`."""
+
+    def __init__(self, files: ModelFiles, options: RenderOptions) -> None:
+        self._files = files
+        self._options = options
+        self._markup = Markup(files.tokenizer)
+        writer = Writer(Sandbox(files.template or "", options.date), files.named_tokens)
+        self._habits = probe(writer)
+        self._writer = attrs.evolve(writer, shape=self._habits.shape)
+        self.tokenizer = Tokenizer(files.tokenizer, files.named_tokens.get("eos_token"))
+        self.syntax: Syntax = self._habits.syntax
+        closing = self._markup.encode(self._habits.after_reply.lstrip()).token_ids[:1]
+        eos = [] if self.tokenizer.eos_id is None else [self.tokenizer.eos_id]
+        self.stop_ids: frozenset[int] = self.tokenizer.special_ids.intersection(closing).union(eos)
+
+    @classmethod
+    def load(
+        cls, model: str | Path, *, template: str | Path | None = None, options: RenderOptions | None = None
+    ) -> "ChatTemplate":
+        """Load from a folder or a hub name. `template` is a file that replaces the model's own template."""
+        files = read_model(model)
+        if template is not None:
+            files = attrs.evolve(files, template=read_text(Path(template)))
+        return cls(files, options or RenderOptions())
+
+    @functools.cached_property
+    def fingerprint(self) -> Fingerprint:
+        options = self._options
+        return Fingerprint(
+            tokenizer=_digest(self.tokenizer.json, repr(sorted(self._files.named_tokens.items()))),
+            template=_digest((self._files.template or "").replace("\r\n", "\n").removesuffix("\n")),
+            options=f"version={RENDERING_VERSION} inline_system={options.inline_system} date={options.date}",
+        )
+
+    def render(self, chat: Chat) -> Prompt:
+        if not self._files.template:
+            raise ChatError("this model has no chat template")
+        try:
+            return self._render(chat)
+        except TemplateFailure as failure:
+            reason = well_formed(self._markup.unguard(str(failure)))
+            raise ChatError(f"the model's chat template did not render this chat: {reason}", "messages") from None
+        except RecursionError:
+            raise ChatError("the request is nested too deeply") from None
+
+    def parser(self, chat: Chat, prompt: Prompt) -> OutputParser:
+        """A parser for one reply to this chat."""
+        is_json = chat.output_schema is not None and chat.tool_choice != "required"
+        return OutputParser(
+            self.syntax,
+            () if is_json else chat.callable_tools,
+            in_reasoning=prompt.reasoning_open,
+            continues=chat.prefill and bool(chat.messages[-1].content or chat.messages[-1].reasoning),
+        )
+
+    def _render(self, chat: Chat) -> Prompt:
+        habits, markup = self._habits, self._markup
+        variables = {
+            **habits.reasoning_variables(chat.thinking, chat.effort),
+            **markup.guard_json(chat.template_kwargs),
+        }
+        writer = attrs.evolve(self._writer, variables={**self._writer.variables, **variables})
+        layout = lay_out(chat, writer, habits, markup, hoist=self._options.inline_system == "hoist")
+        writer = writer.using(tools=layout.tools or None)
+        if chat.prefill:
+            text = _continued(layout, writer)
+        else:
+            text = writer.write(layout.messages, ask_reply=chat.add_generation_prompt)
+        encoded = markup.encode(well_formed(text))
+        history = len(layout.messages) - chat.prefill
+        loop = layout.loop_start
+        return Prompt(
+            text=markup.unguard(encoded.text),
+            token_ids=encoded.token_ids,
+            fork=anchors.before_message(history, layout, writer, encoded, markup) or None,
+            head_end=anchors.end_of_head(layout, writer, habits, encoded, markup) or None,
+            loop_start=(loop and anchors.before_message(loop, layout, writer, encoded, markup)) or None,
+            reasoning_open=self._ends_in_reasoning(text, layout, chat),
+        )
+
+    def _ends_in_reasoning(self, text: str, layout: Layout, chat: Chat) -> bool:
+        opener, closer = self.syntax.reasoning_open, self.syntax.reasoning_close
+        if opener is None or closer is None:
+            return False
+        if not chat.prefill:
+            return text.rstrip().endswith(opener)
+        reply = layout.messages[-1]
+        tail = text[-len(reply.content or reply.reasoning or "") - 2 * len(opener) :]
+        return tail.rfind(opener) > tail.rfind(closer)
+
+
+def _continued(layout: Layout, writer: Writer) -> str:
+    """The text up to the last word of the last message: of its content, or else of its reasoning."""
+    *history, reply = layout.messages
+    end = unguessable_digits()
+    # The space shows whether the template trims the message; if so, the reply must not end in white space either.
+    if reply.content:
+        reply = attrs.evolve(reply, content=f"{reply.content}{end} ")
+    elif reply.reasoning:
+        reply = attrs.evolve(reply, reasoning=f"{reply.reasoning}{end} ")
+    else:
+        return writer.write(history)
+    text, found, rest = writer.write([*history, reply], ask_reply=False).partition(end)
+    if not found:
+        raise TemplateFailure("it leaves out the message that is to be continued")
+    return text if rest.startswith(" ") else text.rstrip()
+
+
+def _digest(*texts: str) -> str:
+    digest = hashlib.sha256()
+    for text in texts:
+        digest.update(text.encode())
+        digest.update(b"\0")
+    return digest.hexdigest()[:32]

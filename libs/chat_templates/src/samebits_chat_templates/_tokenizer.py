@@ -1,0 +1,63 @@
+"""A model's tokenizer, for raw text: added tokens that the text spells are recognised.
+
+Encoding releases the GIL. Ids beyond the vocabulary, which a padded embedding can produce, have no bytes.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+
+import tokenizers
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def well_formed(text: str) -> str:
+    """The text with U+FFFD for each lone surrogate, which JSON can spell and clients make by cutting strings."""
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+class Tokenizer:
+    def __init__(self, tokenizer: tokenizers.Tokenizer, eos_token: str | None = None) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self._added_bytes: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
+        self._is_byte_level = tokenizer.decoder is not None and tokenizer.decoder.decode(["aĠb"]) == "a b"
+        self._byte_of_letter = _byte_level_alphabet()
+        self.added_tokens: Mapping[str, int] = {token.content: token_id for token_id, token in added.items()}
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.eos_id: int | None = tokenizer.token_to_id(eos_token) if eos_token else None
+        self.size: int = max(tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
+
+    @property
+    def json(self) -> str:
+        """The tokenizer in the format of `tokenizer.json`."""
+        return str(self._tokenizer.to_str())
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        # Of the library's calls, only those for batches release the GIL.
+        [encoding] = self._tokenizer.encode_batch_fast([well_formed(text)], add_special_tokens=add_special_tokens)
+        token_ids: list[int] = encoding.ids
+        return token_ids
+
+    def decode(self, token_ids: Iterable[int], *, skip_special: bool = False) -> str:
+        skipped = self.special_ids if skip_special else frozenset()
+        pieces = (self.token_bytes(token_id) for token_id in token_ids if token_id not in skipped)
+        return b"".join(pieces).decode(errors="replace")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to the text; it may be part of a character."""
+        if token_id in self._added_bytes:
+            return self._added_bytes[token_id]
+        piece: str = (self._tokenizer.id_to_token(token_id) or "") if 0 <= token_id < self.size else ""
+        if self._is_byte_level:
+            return b"".join([self._byte_of_letter.get(letter) or letter.encode() for letter in piece])
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
+
+
+def _byte_level_alphabet() -> dict[str, bytes]:
+    """Byte-level vocabularies spell a visible byte as itself, and the others as the letters from U+0100 on."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(code): bytes([byte]) for code, byte in [*zip(visible, visible, strict=True), *enumerate(others, 256)]}

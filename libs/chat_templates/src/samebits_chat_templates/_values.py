@@ -1,0 +1,129 @@
+"""From the bare text of an XML parameter to JSON, by the type that the tool's schema gives it.
+
+Text is a string unless the schema allows another type and the text is exactly a value of that type. Templates show
+the model Python's `True` and `None`, so those are read too. Text that fits no allowed type stays a string, for the
+client to refuse. A string streams; any other value is sent when it is whole, since only then is it known to parse.
+"""
+
+import ast
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ._stream import Sink
+from ._tokenizer import well_formed
+
+_TYPE_NAMES = {
+    str: "string",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+_ANY_TYPE = frozenset(_TYPE_NAMES.values())
+_LONGEST_SCALAR = 48
+
+
+def parameter_types(parameters: Mapping[str, Any], key: str) -> frozenset[str]:
+    """The JSON types that the schema allows for a parameter; all of them where it does not say."""
+    types: set[str] = set()
+    for whole in _alternatives(parameters, parameters):
+        properties = whole.get("properties")
+        described = isinstance(properties, Mapping) and properties.get(key)
+        for schema in _alternatives(described or whole.get("additionalProperties"), parameters):
+            types |= _own_types(schema)
+    if "integer" in types:
+        types.add("number")
+    return _ANY_TYPE & types or _ANY_TYPE
+
+
+def _own_types(schema: Mapping[str, Any]) -> set[str]:
+    declared = schema.get("type")
+    types = set(map(str, declared if isinstance(declared, list) else [declared]))
+    constants = [schema["const"]] if "const" in schema else schema.get("enum")
+    if isinstance(constants, list):
+        types.update(_TYPE_NAMES.get(type(value), "") for value in constants)
+    return types | {"null"} if schema.get("nullable") is True else types
+
+
+def _alternatives(schema: object, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The schema and all that it refers to or combines, each once."""
+    found: dict[int, Mapping[str, Any]] = {}
+    waiting = [schema]
+    while waiting:
+        current = waiting.pop()
+        if isinstance(current, list):
+            waiting += current
+        elif isinstance(current, Mapping) and id(current) not in found:
+            found[id(current)] = current
+            waiting += [current.get("anyOf"), current.get("oneOf"), current.get("allOf"), _target(current, root)]
+    return list(found.values())
+
+
+def _target(schema: Mapping[str, Any], root: Mapping[str, Any]) -> object:
+    reference = schema.get("$ref")
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    target: object = root
+    for step in reference.split("/")[1:]:
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+    return target
+
+
+class ValueWriter:
+    """Takes one value's text in pieces, and gives its JSON to the sink. A last line end is framing."""
+
+    def __init__(self, types: frozenset[str], sink: Sink) -> None:
+        self._types = types
+        self._sink = sink
+        self._held = ""
+        self._streaming = False
+
+    def write(self, text: str) -> None:
+        self._held += text
+        if not self._streaming and self._must_be_string(self._held):
+            self._streaming = True
+            self._sink('"')
+        if self._streaming:
+            ready = self._held.removesuffix("\n")
+            self._held = self._held[len(ready) :]
+            self._sink(json.dumps(ready, ensure_ascii=False)[1:-1])
+
+    def close(self) -> None:
+        if self._streaming:
+            self._sink('"')
+            return
+        text = self._held.removesuffix("\n")
+        self._sink(self._typed(text) or json.dumps(text, ensure_ascii=False))
+
+    def _must_be_string(self, start: str) -> bool:
+        """Once this holds for the start of a value, it holds for every longer start."""
+        if "string" not in self._types or self._types == {"string"}:
+            return "string" in self._types
+        start = start.lstrip()
+        container = {"{": "object", "[": "array"}.get(start[:1])
+        return len(start) > _LONGEST_SCALAR and container not in self._types
+
+    def _typed(self, text: str) -> str | None:
+        """The text as JSON of an allowed type other than string, if it is that."""
+        for parse in (_json_value, _python_value):
+            try:
+                value = parse(text.strip())
+                if _TYPE_NAMES.get(type(value)) in self._types - {"string"}:
+                    return well_formed(json.dumps(value, ensure_ascii=False, allow_nan=False))
+            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                continue
+        return None
+
+
+def _json_value(text: str) -> object:
+    return json.loads(text, strict=False)
+
+
+def _python_value(text: str) -> object:
+    """Only what `str` makes of a JSON value: Python would also read `0x1F` and `1_000` as numbers."""
+    if text not in ("True", "False", "None") and (not text.startswith(("{", "[")) or "\\" in text):
+        raise ValueError(text)
+    return ast.literal_eval(text)

@@ -1,0 +1,118 @@
+"""Qwen's XML calls: `<function=NAME>`, then `<parameter=KEY>` and `</parameter>` around each value.
+
+Values are not escaped, so a tag ends a value only if what follows fits the grammar. One line end on each side of a
+value is framing. Closing tags that the model leaves out at the end of a call are implied.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+
+import attrs
+
+from ._chat import Tool
+from ._output import Output
+from ._stream import Reading, Stream
+from ._syntax import Syntax
+from ._values import ValueWriter, parameter_types
+
+_FUNCTION, _FUNCTION_END = "<function=", "</function>"
+_PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
+_NAME = re.compile(r"[^<>\n]*")
+
+
+@attrs.frozen
+class _Next:
+    """What comes after a call's name or one of its values: a parameter, or with no key, the end."""
+
+    key: str | None = None
+
+
+class XmlCalls:
+    """Reads from just after the marker that opens a call."""
+
+    def __init__(self, stream: Stream, output: Output, syntax: Syntax, tools: Sequence[Tool]) -> None:
+        self._stream = stream
+        self._output = output
+        self._syntax = syntax
+        self._schemas = {tool.name: tool.parameters or {} for tool in tools}
+
+    def begins(self) -> Reading[bool]:
+        """Whether a call follows. Reads nothing."""
+        start = self._stream.position
+        header = yield from self._header()
+        self._stream.position = start
+        return header is not None
+
+    def read(self) -> Reading[bool]:
+        """Read one call into the output, or output nothing and return false."""
+        if (header := (yield from self._header())) is None:
+            return False
+        name, upcoming = header
+        self._output.call(name)
+        self._output.arguments("{")
+        seen: set[str] = set()
+        while (key := upcoming.key) is not None:
+            self._output.arguments(f"{', ' if seen else ''}{json.dumps(key, ensure_ascii=False)}: ")
+            seen.add(key)
+            value = ValueWriter(parameter_types(self._schemas.get(name, {}), key), self._output.arguments)
+            upcoming = yield from self._value(value, seen)
+            value.close()
+        self._output.arguments("}")
+        return True
+
+    def _header(self) -> Reading[tuple[str, _Next] | None]:
+        if not (name := (yield from self._tag(_FUNCTION))):
+            return None
+        if key := (yield from self._tag(_PARAMETER)):
+            return name, _Next(key)
+        closed = yield from self._stream.accept(_FUNCTION_END)
+        return (name, _Next()) if (yield from self._stream.accept(self._syntax.call_close)) or closed else None
+
+    def _tag(self, opening: str) -> Reading[str | None]:
+        """Read a tag such as `<function=NAME>` and return the name, or read nothing."""
+        stream, start = self._stream, self._stream.position
+        if (yield from stream.accept(opening)):
+            name = (yield from stream.run(_NAME)).strip().strip("\"'")
+            if name and (yield from stream.accept(">")):
+                return name
+        stream.position = start
+        return None
+
+    def _value(self, value: ValueWriter, seen: set[str]) -> Reading[_Next]:
+        stream = self._stream
+        if (yield from stream.peek()) == "\n":
+            stream.position += 1
+        nested = 0  # Parameters that the value itself has opened, as in an example of a call.
+        markers = (_PARAMETER, _PARAMETER_END, _FUNCTION_END, self._syntax.call_close)
+        while marker := (yield from stream.until(markers, value.write)):
+            start = stream.position
+            if marker != _PARAMETER and (upcoming := (yield from self._after_value(seen, nested > 0))):
+                return upcoming
+            nested = max(0, nested + (marker == _PARAMETER) - (marker == _PARAMETER_END))
+            value.write(marker)
+            stream.position = start + len(marker)
+        return _Next()
+
+    def _after_value(self, seen: set[str], nested: bool) -> Reading[_Next | None]:
+        """At a closing tag: what follows the value, if the tag ends it."""
+        stream = self._stream
+        if (yield from stream.accept(_PARAMETER_END)) and (key := (yield from self._tag(_PARAMETER))):
+            if key in seen or (nested and (yield from self._closes_later(opened=1))):
+                return None
+            return _Next(key)
+        yield from stream.accept(_FUNCTION_END)
+        closed = yield from stream.accept(self._syntax.call_close)
+        if (yield from stream.at_end()):
+            return _Next()
+        return _Next() if closed and not (yield from self._closes_later(opened=0)) else None
+
+    def _closes_later(self, opened: int) -> Reading[bool]:
+        """Whether more parameters close than open before the next call: then this is inside a value. Reads nothing."""
+        stream, start = self._stream, self._stream.position
+        markers = (_PARAMETER, _PARAMETER_END, self._syntax.call_open)
+        while opened >= 0 and (marker := (yield from stream.until(markers))) in (_PARAMETER, _PARAMETER_END):
+            opened += 1 if marker == _PARAMETER else -1
+            stream.position += 1
+        stream.position = start
+        return opened < 0
