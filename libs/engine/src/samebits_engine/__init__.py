@@ -1,5 +1,6 @@
 """A bit-reproducible inference engine for hybrid language models."""
 
+from ._checkpoint import CheckpointError, CheckpointUnavailableError, fetch_checkpoint
 from ._completion import Completion
 from ._engine import Engine
 from ._events import CacheReport, Event, Finished, FinishReason, Generated, Started, Token
@@ -10,6 +11,8 @@ from ._worker import Job
 
 __all__ = [
     "CacheReport",
+    "CheckpointError",
+    "CheckpointUnavailableError",
     "Completion",
     "Constraint",
     "Engine",
@@ -26,4 +29,5 @@ __all__ = [
     "Started",
     "Stats",
     "Token",
+    "fetch_checkpoint",
 ]

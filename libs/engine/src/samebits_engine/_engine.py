@@ -6,8 +6,10 @@ from queue import SimpleQueue
 from typing import Self
 
 from ._backend import Backend
+from ._checkpoint import fetch_checkpoint
 from ._choice import make_choices
 from ._completion import Completion, gather
+from ._cpu import CpuBackend
 from ._events import Event, Finished
 from ._layout import lay_out
 from ._options import EngineOptions
@@ -36,10 +38,6 @@ class Engine:
     def _load(self, model: str | os.PathLike[str], options: EngineOptions) -> Backend:
         if options.device not in (None, "cpu"):
             raise ValueError(f"device is {options.device!r}, but this build has no CUDA back end: use 'cpu'")
-        # torch and numba take seconds to import, and the request types should not wait for them.
-        from ._checkpoint import fetch_checkpoint
-        from ._cpu import CpuBackend
-
         return CpuBackend(fetch_checkpoint(model), options.threads)
 
     @property
