@@ -1,0 +1,119 @@
+"""The one path from an order to its choices, under every wire format.
+
+The engine's thread only hands a step's events over; all else happens on the event loop. The queue between the two
+has no bound, so a slow reader never holds the engine up.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from samebits_engine import CacheReport, Event, Finished, FinishReason, Generated, Job, Started, Token
+
+from ._choice import Change, Choice, Ending
+from ._errors import ApiError
+from ._order import Order
+from ._service import Service
+
+
+@attrs.define
+class Update:
+    """What one event did to a choice. It describes the choice only until the next update is drawn."""
+
+    choice: Choice
+    token: Token | None = None
+    changes: Sequence[Change] = ()
+    first: bool = False
+    """The prompt has just been read."""
+
+
+class Generation:
+    def __init__(self, order: Order, service: Service) -> None:
+        count = len(order.requests) * order.sampling.n
+        self.order = order
+        self.choices = [Choice(index, order, service.template) for index in range(count)]
+        self.first_output_at: float | None = None
+        self._engine = service.engine
+        self._unfinished = count
+        self._reports: dict[int, CacheReport] = {}
+        self._steps: asyncio.Queue[Sequence[Event]] = asyncio.Queue()
+        self._job: Job | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self._unfinished == 0
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self.choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for choice in self.choices)
+
+    @property
+    def cache_report(self) -> CacheReport | None:
+        """The sum over the prompts read so far. Each counts once, by the first of its choices to start."""
+        if not self._reports:
+            return None
+        reused, recomputed = Counter[str](), Counter[str]()
+        for report in self._reports.values():
+            reused.update(report.reused)
+            recomputed.update(report.recomputed)
+        return CacheReport(dict(reused), dict(recomputed), self._reports[min(self._reports)].prefetch)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(report.cached_tokens for report in self._reports.values())
+
+    def start(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Submit the order. This may be called from any thread."""
+
+        def hand_over(events: Sequence[Event]) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(self._steps.put_nowait, events)
+
+        self._job = self._engine.submit(self.order.requests, hand_over)
+
+    def cancel(self) -> None:
+        if self._job is not None and not self.finished:
+            self._job.cancel()
+
+    async def step(self) -> Iterator[Update]:
+        """Wait for the engine. Nothing is lost if the wait is cancelled, but the updates must all be drawn."""
+        return self._updates(await self._steps.get())
+
+    def _updates(self, events: Sequence[Event]) -> Iterator[Update]:
+        for event in events:
+            choice = self.choices[event.request * self.order.sampling.n + event.choice]
+            if choice.ending is not None:
+                continue
+            update = self._update(choice, event)
+            if choice.ending is not None:
+                self._release(event)
+            yield update
+
+    def _update(self, choice: Choice, event: Event) -> Update:
+        match event:
+            case Generated():
+                return Update(choice, event.token, choice.take(event.token))
+            case Started():
+                choice.started = event
+                self._reports.setdefault(event.request, event.cache_report)
+                self.first_output_at = self.first_output_at or time.monotonic()
+                return Update(choice, first=True)
+            case Finished(reason=FinishReason.LENGTH):
+                return Update(choice, changes=choice.end(Ending.LENGTH))
+            case Finished(reason=FinishReason.STOP):
+                return Update(choice, changes=choice.end(Ending.TURN))
+            case Finished():
+                raise ApiError(f"generation failed: {event.error or 'the engine stopped'}", status=500)
+
+    def _release(self, last: Event) -> None:
+        """The engine knows no text, so it has to be told of an ending that was found in the text."""
+        self._unfinished -= 1
+        if self._job is not None and isinstance(last, Generated):
+            self._job.cancel(last.request, last.choice)

@@ -1,0 +1,25 @@
+"""What a request asks for, in terms that no wire format owns."""
+
+import attrs
+
+from samebits_chat_templates import Chat, Prompt
+from samebits_engine import Request, Sampling
+
+
+@attrs.frozen(kw_only=True)
+class Order:
+    requests: tuple[Request, ...]
+    """One for each prompt. They share their sampling."""
+    stop: tuple[str, ...] = ()
+    include_stop: bool = False
+    skip_special: bool = True
+    conversation: tuple[Chat, Prompt] | None = None
+    """A chat and its rendering. With one, the output is parsed into reasoning, text and calls."""
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.requests[0].sampling
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(request.prompt) for request in self.requests)

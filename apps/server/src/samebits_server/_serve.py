@@ -1,0 +1,65 @@
+"""The flags of `samebits serve`. Their ranges are checked by the engine, whose options they are."""
+
+import argparse
+import datetime
+import os
+from pathlib import Path
+
+DEFAULT_MODEL = "Qwen/Qwen3.5-0.8B"
+FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser("serve", help="serve a model over OpenAI's and Anthropic's APIs")
+    parser.set_defaults(run=_run)
+    parser.add_argument("--model", help=f"a hub name or a folder (default: {DEFAULT_MODEL})")
+
+    flag = parser.add_argument_group("HTTP").add_argument
+    flag("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    flag("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    flag(
+        "--api-key",
+        metavar="KEY",
+        default=os.environ.get("SAMEBITS_API_KEY"),
+        help="require this key on every route but /health (default: $SAMEBITS_API_KEY)",
+    )
+
+    # Each of these is stored under the name of its field in EngineOptions.
+    flag = parser.add_argument_group(
+        "engine", "Defaults follow the machine: its cores and its free memory."
+    ).add_argument
+    flag("--device", choices=["cpu", "cuda"], help="where the model runs")
+    flag("--threads", type=int, metavar="N", help="threads for the kernels")
+    flag("--chunk-tokens", type=int, metavar="N", help="the token budget of one step")
+    flag("--max-running", type=int, metavar="N", help="how many choices are computed at once")
+    flag(
+        "--kv-tokens", type=int, metavar="N", help="the KV pool; one below the model's context lowers the context limit"
+    )
+    flag("--snapshots", type=int, metavar="N", help="cached recurrent states, beside those of running requests")
+    flag("--no-prefix-cache", dest="prefix_cache", action="store_false", help="reuse nothing")
+    flag(
+        "--fork-token", type=int, metavar="ID", help="snapshot token-id prompts before this token, among their last 16"
+    )
+
+    flag = parser.add_argument_group("chats").add_argument
+    flag(
+        "--template", "--chat-template", type=Path, metavar="FILE", help="a chat template to use instead of the model's"
+    )
+    flag(
+        "--inline-system",
+        choices=["in-place", "hoist"],
+        help="where a system message in mid-chat goes; hoist breaks the prefix (default: in-place)",
+    )
+    flag("--date", type=date, metavar="YYYY-MM-DD", help="today, for templates that print it (default: a fixed day)")
+
+
+def date(text: str) -> datetime.date:
+    """argparse names this function in its message about a bad value."""
+    return datetime.date.fromisoformat(text)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from ._process import serve
+
+    serve(arguments)
+    return 0

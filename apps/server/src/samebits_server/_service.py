@@ -1,0 +1,73 @@
+"""One loaded model, and how prompts and chats become orders for it.
+
+Everything here may take long, so it is called from worker threads and never on the event loop.
+"""
+
+from collections.abc import Sequence
+
+import attrs
+
+from samebits_chat_templates import Chat, ChatTemplate, Prompt
+from samebits_engine import Engine, Request, Sampling
+
+from ._body import Fields
+from ._constraints import Constraints
+from ._errors import TOO_LONG, ApiError
+from ._grammar import reply_grammar
+from ._limits import CHOICES, MESSAGES, TEXT_CHARACTERS, TOOLS, check_limit
+from ._order import Order
+from ._sampling import read_stop_strings
+
+
+class Service:
+    def __init__(self, name: str, engine: Engine, template: ChatTemplate) -> None:
+        self.name = name
+        self.engine = engine
+        self.template = template
+        self.tokenizer = template.tokenizer
+        self.end_tokens = frozenset(engine.end_tokens) | template.stop_ids
+        self._constraints = Constraints(template.tokenizer, engine.vocabulary, self.end_tokens)
+
+    def encode(self, texts: Sequence[str], body: Fields) -> list[list[int]]:
+        _check_text(sum(map(len, texts)))
+        add_special_tokens = body.flag("add_special_tokens", default=True)
+        return [self.tokenizer.encode(text, add_special_tokens=add_special_tokens) for text in texts]
+
+    def render(self, chat: Chat) -> Prompt:
+        check_limit("the number of messages", len(chat.messages), MESSAGES)
+        check_limit("the number of tools", len(chat.tools) + sum(len(m.added_tools) for m in chat.messages), TOOLS)
+        _check_text(sum(len(message.content) + len(message.reasoning or "") for message in chat.messages))
+        return self.template.render(chat)
+
+    def order_prompts(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, body: Fields, *, score: bool
+    ) -> Order:
+        requests = [Request(tuple(prompt), score_prompt=score) for prompt in prompts]
+        return self._order(requests, sampling, body, "stop")
+
+    def order_chat(self, chat: Chat, sampling: Sampling, body: Fields, *, stop_field: str = "stop") -> Order:
+        prompt = self.render(chat)
+        grammar = reply_grammar(chat, prompt, self.template)
+        if grammar is not None and sampling.ignore_eos:
+            body.refuse("ignore_eos", "cannot be combined with an output schema or a forced tool choice")
+        constraint = None if grammar is None else self._constraints.compile(grammar)
+        request = Request(tuple(prompt.token_ids), fork=prompt.fork, anchors=prompt.anchors, constraint=constraint)
+        return attrs.evolve(self._order([request], sampling, body, stop_field), conversation=(chat, prompt))
+
+    def _order(self, requests: Sequence[Request], sampling: Sampling, body: Fields, stop_field: str) -> Order:
+        check_limit("the number of choices (prompts times n)", len(requests) * sampling.n, CHOICES, param="n")
+        if not sampling.ignore_eos:
+            sampling = attrs.evolve(sampling, stop_token_ids=sampling.stop_token_ids | self.end_tokens)
+        salt = body.text("cache_salt") or ""
+        return Order(
+            requests=tuple(attrs.evolve(request, sampling=sampling, cache_salt=salt) for request in requests),
+            stop=read_stop_strings(body, stop_field),
+            include_stop=body.flag("include_stop_str_in_output"),
+            skip_special=body.flag("skip_special_tokens", default=True),
+        )
+
+
+def _check_text(characters: int) -> None:
+    """Tokenising takes seconds and much memory for each megabyte, so a hopeless prompt is refused unread."""
+    if characters > TEXT_CHARACTERS:
+        raise ApiError(f"prompt is too long: {characters} characters > {TEXT_CHARACTERS} maximum", code=TOO_LONG)
