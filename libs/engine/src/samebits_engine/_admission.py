@@ -157,11 +157,10 @@ class Admission:
 
     def _resume(self, choice: Choice, run: Run) -> int | None:
         snapshot = self._cache.resume(run.lease)
-        grid = self._layout.grid
-        if run.computed == grid.floor(choice.next_turn):
+        if run.computed == self._layout.grid.floor(choice.next_turn):
             self._cache.pin(run.lease)
         elif run.computed < choice.next_turn and not choice.reached:
-            self._cache.supersede(run.lease, keep={grid.floor(anchor) for anchor in choice.request.anchors})
+            self._cache.supersede(run.lease, keep=choice.request.anchors)
         return snapshot
 
     def _explain(self, choice: Choice, match: Match) -> CacheReport:

@@ -9,7 +9,8 @@ Every prefix enters through `publish` and leaves through the `remove` of the tre
 """
 
 import logging
-from collections.abc import Callable, Collection, Container, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import attrs
 
@@ -93,7 +94,7 @@ class PrefixCache:
         """The snapshot from which a new lease starts, if it needs one. Copy it before the step writes any."""
         return self._snapshots.use(lease.node) if self._has_snapshot(lease) else None
 
-    def supersede(self, lease: Lease, keep: Container[int]) -> None:
+    def supersede(self, lease: Lease, keep: Iterable[int]) -> None:
         """The lease is a later turn of a chat, whose snapshots before the one that it resumes are now spare."""
         self._snapshots.supersede_above(lease.node, keep)
 
@@ -172,16 +173,16 @@ class PrefixCache:
         reserved = [slot for lease in leases for slot in lease.reserved.values()]
         self._snapshot_slots.audit([*self._snapshots, *rolling, *reserved], "snapshot slot")
 
-        paths = [node for lease in leases for node in lease.node.path()]
+        locks = Counter(node for lease in leases for node in lease.node.path())
+        locked_tokens = sum(node.end - node.start for node in locks)
+        tables = [(lease.pages, self._pages.table(lease.node)) for lease in leases]
+        cached = len(self._snapshots) + len(reserved)
         invariants = {
             "the count of rolling slots is right": self._rolling == len(rolling),
-            "cached snapshots keep to their limit": len(self._snapshots) + len(reserved)
-            <= self._layout.cached_snapshots,
-            "leases read the tree's pages": all(
-                lease.pages[: lease.node.end // self._page_tokens] == self._pages.table(lease.node) for lease in leases
-            ),
-            "each lock is a lease's": all(node.locks == paths.count(node) for node in paths)
-            and self._tree.tokens - self._tree.evictable_tokens == sum(node.end - node.start for node in set(paths)),
+            "cached snapshots keep to their limit": cached <= self._layout.cached_snapshots,
+            "leases read the tree's pages": all(pages[: len(shared)] == shared for pages, shared in tables),
+            "each lease holds one lock": all(node.locks == count for node, count in locks.items()),
+            "only leases hold locks": locked_tokens == self._tree.tokens - self._tree.evictable_tokens,
         }
         for invariant, holds in invariants.items():
             if not holds:

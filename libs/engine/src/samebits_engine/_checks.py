@@ -8,6 +8,8 @@ import reprlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
+
 Check = Callable[[Any, str], Any]
 """Takes a value and its name."""
 
@@ -60,7 +62,7 @@ def optional(check: Check) -> Check:
 
 def naturals(value: Any, name: str) -> tuple[int, ...]:
     """Token ids or positions. A prompt can be long, so plain integers are checked without a Python loop."""
-    if isinstance(value, str | bytes) or not hasattr(value, "__iter__"):
+    if isinstance(value, str | bytes) or not np.iterable(value):
         refuse(name, "a list of integers", value)
     values = tuple(value)
     if set(map(type, values)) == {int} and min(values) >= 0 and max(values) <= INT32_MAX:

@@ -160,10 +160,11 @@ class Scheduler:
         run.computed += len(span.tokens)
         run.last_step = self._tally.counts["steps"]
         self._tally.counts["computed_tokens"] += len(span.tokens)
+        if len(outcome.scores) == len(span.targets) > 0:
+            choice.scores[span.start : span.start + len(span.targets)] = outcome.scores
         if not span.decode:
-            choice.scores[span.start : span.start + len(outcome.scores)] = outcome.scores
             self._publish_prefill(choice, run)
-        if not choice.started and run.computed == len(choice.prompt) and (outcome.error is None or span.draw):
+        if not choice.started and run.computed == len(choice.prompt) and not choice.scoring:
             self._report_start(choice)
 
         if outcome.error is not None:

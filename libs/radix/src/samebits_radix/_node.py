@@ -14,7 +14,9 @@ TOKEN_BYTES = array("I").itemsize
 
 def pack(tokens: Sequence[int]) -> bytes:
     """Token ids as bytes. An `array("I")` is copied whole; other sequences are read id by id."""
-    return array("I", tokens).tobytes()
+    if isinstance(tokens, array) and tokens.typecode == "I":
+        return tokens.tobytes()
+    return array("I", list(tokens)).tobytes()
 
 
 def common_bytes(first: bytes, second: bytes) -> int:

@@ -9,7 +9,7 @@ looks at a few heads, however many snapshots there are.
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Container, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 
 import attrs
 
@@ -65,16 +65,19 @@ class Snapshots(Component):
         self._refresh(node)
         return snapshot.slot
 
-    def supersede_above(self, node: Node, keep: Container[int] = ()) -> None:
-        """A chat has gone on from `node`: evict its earlier snapshots first, but for those at positions in `keep`."""
-        for ancestor in node.path():
-            snapshot = self._held.get(ancestor)
-            if snapshot is None or ancestor is node:
-                continue
-            if ancestor.end in keep:
+    def supersede_above(self, node: Node, keep: Iterable[int] = ()) -> None:
+        """A chat has gone on from `node`, so evict its earlier snapshots first.
+
+        `keep` lists positions to which it may return: the last snapshot at or before each becomes lasting.
+        """
+        wanted = [position for position in keep if position < node.end]
+        for ancestor in self._above(node):
+            snapshot = self._held[ancestor]
+            if any(position >= ancestor.end for position in wanted):
+                wanted = [position for position in wanted if position < ancestor.end]
+                snapshot.lasting = True
                 if snapshot.worth == _SUPERSEDED:
                     self._refresh(ancestor)
-                snapshot.lasting = True
             elif not snapshot.lasting and snapshot.worth != _SUPERSEDED:
                 self._file(ancestor, _SUPERSEDED)
 
@@ -115,9 +118,12 @@ class Snapshots(Component):
         snapshot = self._held[node]
         return (self._clock - snapshot.last_used + 1) / snapshot.worth
 
+    def _above(self, node: Node) -> Iterator[Node]:
+        return (ancestor for ancestor in node.path() if ancestor is not node and ancestor in self._held)
+
     def _worth(self, node: Node) -> int:
-        above = (ancestor.end for ancestor in node.path() if ancestor is not node and ancestor in self._held)
-        return (node.end - next(above, 0)).bit_length()
+        fallback = next(self._above(node), None)
+        return (node.end - (fallback.end if fallback else 0)).bit_length()
 
     def _refresh(self, node: Node) -> None:
         self._clock += 1
