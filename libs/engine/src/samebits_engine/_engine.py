@@ -38,7 +38,7 @@ class Engine:
     def _load(self, model: str | os.PathLike[str], options: EngineOptions) -> Backend:
         if options.device not in (None, "cpu"):
             raise ValueError(f"device is {options.device!r}, but this build has no CUDA back end: use 'cpu'")
-        return CpuBackend(fetch_checkpoint(model), options.threads)
+        return CpuBackend(fetch_checkpoint(model), options.threads, options.quantize)
 
     @property
     def fingerprint(self) -> str:

@@ -21,6 +21,8 @@ class EngineOptions:
     prefix_cache: bool = True
     fork_token: int | None = None
     """A request with no `fork` forks before this token's last occurrence among its final 16 ids."""
+    quantize: str | None = None
+    """`int8` converts the weights as they are loaded. That changes the answers, and so the fingerprint."""
 
     def __attrs_post_init__(self) -> None:
         checked(
@@ -35,3 +37,5 @@ class EngineOptions:
             prefix_cache=instance(bool),
             fork_token=optional(integer(0)),
         )
+        if self.quantize not in (None, "int8"):
+            raise ValueError(f"quantize must be 'int8' or None, not {self.quantize!r}")

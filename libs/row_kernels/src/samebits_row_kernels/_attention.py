@@ -35,15 +35,13 @@ from ._simd.memory import (
 from ._simd.packing import covers
 from ._simd.team import Runner, borrow, submit, team_of
 from ._simd.tiles import (
+    BF16_OPERAND_BLOCK,
     BLOCK_BYTES,
-    OPERAND_BLOCK,
     PANEL,
     STRIPS,
     TILE_ROWS,
-    Operand,
-    as_operand,
     multiply,
-    store_operand,
+    store_bf16_operand,
 )
 from ._simd.vector import LANES, first_lanes, fma, inline, lane, lane_max, lane_sum, maximum, splat, where, zeros
 
@@ -105,7 +103,7 @@ def attend(
     spans = -(-width // _SPAN_PAGES)
     shares = min(spans, _TASKS_PER_THREAD * team_of(on).threads // max(1, pieces))
     shared = shares > 1 and rows * heads <= _SHARED_QUERIES
-    partials = borrow(on, shared * rows * heads * spans * (_VALUES + size), torch.float32)
+    partials = borrow(on, shared * rows * heads * spans * (_VALUES + size))
     gating = (False, q) if gate is None else (True, gate)
     arguments = q, rows, kv_heads, group, size, scale, cache[0], cache[1], pool, *batch_arguments(batch), *gating, out
     passes = [(_SHARE, shares), (_MERGE, 1)] if shared else [(_WHOLE, 1)]
@@ -196,8 +194,8 @@ def _find_piece(piece: int, starts: Ints, sequences: int, most_rows: int) -> tup
 
 
 @inline
-def _query_tile(scratch: Floats, query: int, size: int) -> Operand:
-    return as_operand(scratch + _QUERIES) + query // TILE_ROWS * (size // LANES) * OPERAND_BLOCK
+def _query_tile(scratch: Floats, query: int, size: int) -> Floats:
+    return scratch + _QUERIES + query // TILE_ROWS * (size // LANES) * BF16_OPERAND_BLOCK
 
 
 @inline
@@ -207,7 +205,7 @@ def _prepare(scratch: Floats, q: FloatRows, queries: int, group: int, size: int)
     for query in range(queries):
         source, tile = row(q, query // group) + query % group * size, _query_tile(scratch, query, size)
         for block in range(blocks):
-            store_operand(tile, query % TILE_ROWS, block, round_to_bf16(load(source + block * LANES)))
+            store_bf16_operand(tile, query % TILE_ROWS, block, round_to_bf16(load(source + block * LANES)))
     for block in range(-(-blocks // STRIPS) * STRIPS):
         tables[_BLOCKS + block] = min(block, blocks - 1) * BLOCK_BYTES
 
@@ -237,7 +235,7 @@ def _locate(scratch: Floats, table: Ints, tokens: int, keys: Halves, values: Hal
 @inline
 def _tile_partials(scratch: Floats, tile: int, height: int, group: int, seen: int, size: int, scale: float) -> None:
     """The partials of `height` queries from `tile` on, where the piece's first row sees `seen` keys of the span."""
-    tables, weights = as_longs(scratch + _TABLES), as_operand(scratch + _WEIGHTS)
+    tables, weights = as_longs(scratch + _TABLES), scratch + _WEIGHTS
     used = -(-min(_SPAN, seen + (tile + height - 1) // group) // PAGE_TOKENS)
     if used <= 0:
         return
@@ -254,7 +252,7 @@ def _tile_partials(scratch: Floats, tile: int, height: int, group: int, seen: in
 
 
 @inline
-def _weigh(scores: Floats, pages: int, visible: int, scale: float, weights: Operand, r: int) -> tuple[float, float]:
+def _weigh(scores: Floats, pages: int, visible: int, scale: float, weights: Floats, r: int) -> tuple[float, float]:
     """Turn a row of scores into weights; give the largest scaled score and the sum of the weights."""
     for page in range(max(0, visible // PAGE_TOKENS), pages):
         place = scores + page * PAGE_TOKENS
@@ -265,7 +263,7 @@ def _weigh(scores: Floats, pages: int, visible: int, scale: float, weights: Oper
     peak = lane_max(peaks)
     for page in range(pages):
         weight = round_to_bf16(exp((load(scores + page * PAGE_TOKENS) - peak) * scale))
-        store_operand(weights, r, page, weight)
+        store_bf16_operand(weights, r, page, weight)
         sums += weight
     return peak * scale, lane_sum(sums)
 

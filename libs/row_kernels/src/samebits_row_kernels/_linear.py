@@ -1,97 +1,53 @@
-"""Linear layers, and embeddings that are read from the same packed weights.
+"""Linear layers. Inputs are rounded to the weight's type and summed in the order that `_simd.tiles` fixes.
 
-Inputs are rounded to bfloat16 and summed in FP32, in the order that `_simd.tiles` fixes.
+With int8 weights, each group's exact sum is scaled and added to an FP32 total, group by group in rising order.
 """
 
-import attrs
+import functools
+
 import torch
 
+from ._int8 import GROUP, MIX, WEIGHT_ZERO, mix, quantize
 from ._simd.checks import check, output
 from ._simd.elementary import round_to_bf16, silu
 from ._simd.kernel import Kernel
 from ._simd.memory import (
     FloatRows,
     Floats,
-    HalfRows,
+    IntRows,
     Ints,
+    Longs,
     address,
-    allocate,
-    as_halves,
     as_ints,
     as_longs,
     load,
-    load_halves,
     load_some,
+    prefetch,
     row,
-    store_halves,
+    store,
     store_some,
 )
-from ._simd.team import Runner, borrow, submit
+from ._simd.team import Runner, borrow, submit, team_of
 from ._simd.tiles import (
+    BF16_OPERAND_BLOCK,
     BLOCK_BYTES,
-    OPERAND_BLOCK,
-    OPERAND_DTYPE,
+    DEPTH_WORDS,
+    INT8_OPERAND_BLOCK,
     PANEL,
     STRIPS,
     TILE_ROWS,
-    Operand,
     multiply,
-    store_operand,
+    store_bf16_operand,
+    store_int8_operand,
 )
-from ._simd.vector import LANES, inline
+from ._simd.vector import LANES, bits_of, inline, word_sum, zeros
+from ._weight import Weight, column_of, weight_arguments
 
-_TILES_PER_TASK = 264 // TILE_ROWS
-_MOST_INPUTS = 1 << 20
+_BAND_TILES = 528 // TILE_ROWS
+_GROUP_BLOCKS = GROUP // (4 * DEPTH_WORDS)
+_FACTORS = _GROUP_BLOCKS * INT8_OPERAND_BLOCK  # After each group of an int8 operand: each row's scale and offset.
+_GROUP_WORDS = _FACTORS + 2 * LANES
 _STORE, _ADD, _SWIGLU = range(3)
-
-
-@attrs.frozen(eq=False)
-class Weight:
-    """A matrix of [outputs, inputs] in the layout that `linear` reads. Made by `pack`, or by `empty` and `fill`."""
-
-    outputs: int
-    inputs: int
-    _strips: torch.Tensor = attrs.field(repr=False)
-    _gated: bool = False
-
-    @classmethod
-    def empty(cls, outputs: int, inputs: int) -> "Weight":
-        """A matrix of zeros, for `fill` to write in pieces, so that a large one is never held twice."""
-        if outputs < 1 or not 0 < inputs <= _MOST_INPUTS or inputs % LANES:
-            raise ValueError(
-                f"a weight of {outputs} x {inputs} cannot be packed: "
-                f"its inputs must be a multiple of {LANES} up to {_MOST_INPUTS}, and it needs an output"
-            )
-        return cls(outputs, inputs, allocate((-(-outputs // PANEL) * STRIPS, inputs * LANES), torch.bfloat16))
-
-    @classmethod
-    def pack(cls, matrix: torch.Tensor, *, on: Runner = None) -> "Weight":
-        check("matrix", matrix, None, None, dtype=matrix.dtype)
-        weight = cls.empty(*matrix.shape)
-        weight.fill(0, matrix, on=on)
-        return weight
-
-    @classmethod
-    def pack_swiglu(cls, gate: torch.Tensor, up: torch.Tensor, *, on: Runner = None) -> "Weight":
-        """A weight with which `linear` gives silu(x @ gate.T) * (x @ up.T)."""
-        check("gate", gate, None, None, dtype=gate.dtype)
-        check("up", up, *gate.shape, dtype=up.dtype)
-        outputs, inputs = gate.shape
-        both = cls.empty(2 * LANES * -(-outputs // LANES), inputs)
-        both._write(gate, 0, both._strips[0::2], on)
-        both._write(up, 0, both._strips[1::2], on)
-        return cls(outputs, inputs, both._strips, True)
-
-    def fill(self, first: int, rows: torch.Tensor, *, on: Runner = None) -> None:
-        """Write the outputs from `first` on. Other dtypes than bfloat16 are rounded to it."""
-        if self._gated or not 0 <= first <= self.outputs - len(rows):
-            raise ValueError(f"{len(rows)} rows from {first} on do not fit {self}")
-        self._write(rows, first, self._strips, on)
-
-    def _write(self, rows: torch.Tensor, first: int, strips: torch.Tensor, on: Runner) -> None:
-        rows = rows.to(torch.bfloat16).contiguous()
-        check("rows", rows, None, self.inputs, dtype=torch.bfloat16)
-        submit(on, _pack.launch(-(-len(rows) // PANEL), rows, len(rows), self.inputs, strips, first))
 
 
 def linear(
@@ -101,63 +57,58 @@ def linear(
     check("x", x, None, weight.inputs)
     if add and (out is None or weight._gated):
         raise ValueError("add needs an `out` to add to, and a weight that is not gated")
-    rows, blocks = len(x), weight.inputs // LANES
+    rows, panels = len(x), weight._words.shape[1]
     out = output(out, rows, weight.outputs)
-    tiles, panels = -(-rows // TILE_ROWS), len(weight._strips) // STRIPS
-    operand = borrow(on, tiles * blocks * OPERAND_BLOCK, OPERAND_DTYPE)
-    bands = -(-tiles // _TILES_PER_TASK)
+    if weight.dtype == torch.int8:
+        prepare, tile_words = _quantize_rows, -(-weight.inputs // GROUP) * _GROUP_WORDS
+    else:
+        prepare, tile_words = _round_rows, weight.inputs // LANES * BF16_OPERAND_BLOCK
+    tiles = -(-rows // TILE_ROWS)
+    operand, bands = borrow(on, tiles * tile_words), -(-tiles // _BAND_TILES)
+    runs = _runs(bands * panels, team_of(on).threads)
     ending = _SWIGLU if weight._gated else _ADD if add else _STORE
+    arguments = runs, panels, bands, operand, tile_words, rows, out, weight.outputs, ending, *weight_arguments(weight)
     submit(
         on,
-        _round_rows.launch(tiles, x, rows, blocks, operand),
-        _linear.launch(
-            bands * panels, operand, rows, blocks, weight._strips, panels, bands, out, weight.outputs, ending
-        ),
+        prepare.launch(tiles, x, rows, weight.inputs, operand, tile_words),
+        _linear.launch(len(runs) - 1, *arguments),
     )
     return out
 
 
-def embed(tokens: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = None, on: Runner = None) -> torch.Tensor:
-    """The weight's rows for int32 `tokens`, so that a tied head and embedding are held once."""
-    check("tokens", tokens, None, dtype=torch.int32)
-    if weight._gated:
-        raise ValueError("a gated weight is no embedding")
-    out = output(out, len(tokens), weight.inputs)
-    submit(on, _embed.launch(len(tokens), tokens, weight._strips, weight.outputs, weight.inputs, out))
-    return out
+@functools.lru_cache(maxsize=256)
+def _runs(items: int, threads: int) -> torch.Tensor:
+    """Bounds of ever shorter runs: long ones stream well, and the short last ones let the threads end together."""
+    bounds = [0]
+    while bounds[-1] < items:
+        bounds.append(bounds[-1] + max(1, (items - bounds[-1]) // (2 * threads)))
+    return torch.tensor(bounds, dtype=torch.int32, device="cpu")
 
 
 @Kernel
-def _pack(task: int, scratch: Floats, source: HalfRows, rows: int, inputs: int, strips: HalfRows, first: int) -> int:
-    pairs = as_ints(scratch)
-    for r in range(task * PANEL, min(rows, (task + 1) * PANEL)):
-        column = as_ints(row(strips, (first + r) // LANES)) + (first + r) % LANES
-        for i in range(0, inputs, LANES):
-            store_halves(as_halves(scratch), round_to_bf16(load_halves(row(source, r) + i)))
-            for pair in range(LANES // 2):
-                column[(i // 2 + pair) * LANES] = pairs[pair]
+def _round_rows(tile: int, scratch: Floats, x: FloatRows, rows: int, inputs: int, operand: Floats, words: int) -> int:
+    for r in range(min(TILE_ROWS, rows - tile * TILE_ROWS)):
+        source = row(x, tile * TILE_ROWS + r)
+        for block in range(inputs // LANES):
+            store_bf16_operand(operand + tile * words, r, block, round_to_bf16(load(source + block * LANES)))
     return 0
 
 
 @Kernel
-def _embed(task: int, scratch: Floats, tokens: Ints, strips: HalfRows, count: int, width: int, out: FloatRows) -> int:
-    token = tokens[task]
-    if not 0 <= token < count:
-        return 1
-    column, values = as_ints(row(strips, token // LANES)) + token % LANES, as_ints(row(out, task))
-    for pair in range(width // 2):
-        values[2 * pair] = column[pair * LANES] << 16
-        values[2 * pair + 1] = column[pair * LANES] & -0x10000
-    return 0
-
-
-@Kernel
-def _round_rows(tile: int, scratch: Floats, x: FloatRows, rows: int, blocks: int, operand: Operand) -> int:
-    first, target = tile * TILE_ROWS, operand + tile * blocks * OPERAND_BLOCK
-    for r in range(min(TILE_ROWS, rows - first)):
-        source = row(x, first + r)
-        for block in range(blocks):
-            store_operand(target, r, block, round_to_bf16(load(source + block * LANES)))
+def _quantize_rows(
+    tile: int, scratch: Floats, x: FloatRows, rows: int, inputs: int, operand: Floats, words: int
+) -> int:
+    for r in range(min(TILE_ROWS, rows - tile * TILE_ROWS)):
+        for first in range(0, inputs, GROUP):
+            count, group = min(GROUP, inputs - first), operand + tile * words + first // GROUP * _GROUP_WORDS
+            scale = mix(scratch, row(x, tile * TILE_ROWS + r) + first, count)
+            inverse, sums = 1 / scale, bits_of(zeros())
+            for i in range(0, -(-count // MIX) * MIX, LANES):
+                values = quantize(scratch + i, inverse)
+                store_int8_operand(group, r, i, values)
+                sums += values
+            factors = group + _FACTORS + 2 * r
+            factors[0], as_ints(factors)[1] = scale, word_sum(sums * -WEIGHT_ZERO)
     return 0
 
 
@@ -165,43 +116,69 @@ def _round_rows(tile: int, scratch: Floats, x: FloatRows, rows: int, blocks: int
 def _linear(
     task: int,
     scratch: Floats,
-    operand: Operand,
-    rows: int,
-    blocks: int,
-    strips: HalfRows,
+    runs: Ints,
     panels: int,
     bands: int,
+    operand: Floats,
+    tile_words: int,
+    rows: int,
     out: FloatRows,
     outputs: int,
     ending: int,
+    words: IntRows,
+    depth: int,
+    inputs: int,
+    quantized: int,
+    scales: Floats,
 ) -> int:
-    """One panel of the weight, which stays in the core's cache, times one band of rows."""
-    band, panel = divmod(task, panels)
+    """Each item of a run is one panel of the weight, which stays in the core's cache, times one band of rows."""
+    tiles, blocks = -(-rows // TILE_ROWS), depth // DEPTH_WORDS
     across = as_longs(scratch + TILE_ROWS * PANEL)
     along = across + STRIPS
-    for strip in range(STRIPS):
-        across[strip] = address(row(strips, panel * STRIPS + strip))
     for block in range(blocks):
         along[block] = block * BLOCK_BYTES
-    tiles = -(-rows // TILE_ROWS)
-    for tile in range(band * tiles // bands, (band + 1) * tiles // bands):
-        first = tile * TILE_ROWS
-        count = min(TILE_ROWS, rows - first)
-        multiply(count, scratch, PANEL, operand + tile * blocks * OPERAND_BLOCK, across, along, blocks)
-        for r in range(count):
-            _finish_row(scratch + r * PANEL, row(out, first + r), panel, outputs, ending)
+    for item in range(runs[task], runs[task + 1]):
+        band, panel = divmod(item, panels)
+        for strip in range(STRIPS):
+            across[strip] = address(column_of(words, depth, panel * PANEL + strip * LANES))
+        column = panel * PANEL // 2 if ending == _SWIGLU else panel * PANEL
+        for tile in range(band * tiles // bands, (band + 1) * tiles // bands):
+            first, left = tile * TILE_ROWS, operand + tile * tile_words
+            count = min(TILE_ROWS, rows - first)
+            for r in range(count):
+                for i in range(0, PANEL // 2 if ending == _SWIGLU else PANEL, LANES):
+                    prefetch(row(out, first + r) + column + i)
+            if quantized:
+                _multiply_groups(count, scratch, left, across, along, blocks, scales + panel * PANEL)
+            else:
+                multiply(count, scratch, PANEL, left, across, along, blocks)
+            for r in range(count):
+                _finish_row(scratch + r * PANEL, row(out, first + r) + column, outputs - column, ending)
     return 0
 
 
 @inline
-def _finish_row(products: Floats, out: Floats, panel: int, outputs: int, ending: int) -> None:
+def _multiply_groups(
+    rows: int, out: Floats, left: Floats, across: Longs, along: Longs, blocks: int, scales: Floats
+) -> None:
+    for i in range(0, rows * PANEL, LANES):
+        store(out + i, zeros())
+    for block in range(0, blocks, _GROUP_BLOCKS):
+        group = left + block // _GROUP_BLOCKS * _GROUP_WORDS
+        count = min(_GROUP_BLOCKS, blocks - block)
+        multiply(rows, out, PANEL, group, across, along + block, count, group + _FACTORS)
+    for i in range(0, rows * PANEL, LANES):
+        store(out + i, load(out + i) * load(scales + i % PANEL))
+
+
+@inline
+def _finish_row(products: Floats, out: Floats, count: int, ending: int) -> None:
     if ending == _SWIGLU:
-        for i in range(0, PANEL, 2 * LANES):
-            column = (panel * PANEL + i) // 2
-            store_some(out + column, silu(load(products + i)) * load(products + i + LANES), outputs - column)
+        for i in range(0, PANEL // 2, LANES):
+            store_some(out + i, silu(load(products + 2 * i)) * load(products + 2 * i + LANES), count - i)
         return
     for i in range(0, PANEL, LANES):
-        column, value = panel * PANEL + i, load(products + i)
+        value = load(products + i)
         if ending == _ADD:
-            value += load_some(out + column, outputs - column, 0.0)
-        store_some(out + column, value, outputs - column)
+            value += load_some(out + i, count - i, 0.0)
+        store_some(out + i, value, count - i)

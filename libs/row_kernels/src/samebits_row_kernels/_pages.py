@@ -13,7 +13,7 @@ from ._simd.kernel import Argument, Kernel
 from ._simd.memory import FloatRows, Floats, HalfRows, IntRows, Ints, as_halves, as_ints, load, row, store_halves
 from ._simd.packing import sequence_of
 from ._simd.team import Runner, submit
-from ._simd.tiles import BLOCK
+from ._simd.tiles import BLOCK_WORDS
 from ._simd.vector import LANES
 
 PAGE_TOKENS = LANES
@@ -97,11 +97,11 @@ def _store_kv(
             for block in range(size // LANES):
                 column = head * size + block * LANES
                 store_halves(halves, round_to_bf16(load(row(k, r) + column)))
-                key = as_ints(row(keys, head) + page + block * BLOCK) + token
+                key = as_ints(row(keys, head) + page) + block * BLOCK_WORDS + token
                 for pair in range(LANES // 2):
                     key[pair * LANES] = pairs[pair]
                 store_halves(halves, round_to_bf16(load(row(v, r) + column)))
-                value = row(values, head) + page + block * BLOCK + token // 2 * 2 * LANES + token % 2
+                value = row(values, head) + page + 2 * (block * BLOCK_WORDS + token // 2 * LANES) + token % 2
                 for i in range(LANES):
                     value[2 * i] = halves[i]
     return 0

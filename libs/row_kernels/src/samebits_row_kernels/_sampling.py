@@ -87,7 +87,7 @@ def sample(logits: torch.Tensor, samplers: Sequence[Sampler], *, on: Runner = No
     if rows:
         packed = bytearray().join(sampler._pack() for sampler in samplers)
         settings = torch.frombuffer(packed, dtype=torch.float32).view(rows, -1)
-        submit(on, _sample.launch(rows, logits, width, settings, borrow(on, rows * width, torch.float32), out))
+        submit(on, _sample.launch(rows, logits, width, settings, borrow(on, rows * width), out))
     return out
 
 

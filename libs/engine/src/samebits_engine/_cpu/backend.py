@@ -26,10 +26,10 @@ from .steps import Steps
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def _fingerprint(config: ModelConfig, shards: Sequence[Path]) -> str:
+def _fingerprint(config: ModelConfig, shards: Sequence[Path], quantize: str | None) -> str:
     versions = [part.ARITHMETIC_VERSION for part in (samebits_row_kernels, samebits_gdn_kernels, _model)]
     numerics = {
-        "arithmetic": ["cpu", "bfloat16", *versions],
+        "arithmetic": ["cpu", quantize or "bfloat16", *versions],
         "config": attrs.asdict(config, filter=attrs.filters.exclude("context")),
         "weights": sorted(map(shard_digest, shards)),
     }
@@ -37,16 +37,16 @@ def _fingerprint(config: ModelConfig, shards: Sequence[Path]) -> str:
 
 
 class CpuBackend:
-    def __init__(self, folder: Path, threads: int | None = None) -> None:
+    def __init__(self, folder: Path, threads: int | None = None, quantize: str | None = None) -> None:
         config, end_tokens, tensors = read_config(folder), read_end_tokens(folder), Tensors(folder)
-        self._team = Team(threads)
+        self._team, dtype = Team(threads), torch.int8 if quantize else torch.bfloat16
         try:
-            self._decoder = _model.Decoder(config, tensors, self._team)
+            self._decoder = _model.Decoder(config, tensors, self._team, dtype)
         except BaseException:
             self._team.close()
             raise
         self.traits = Traits(
-            fingerprint=_fingerprint(config, tensors.shards),
+            fingerprint=_fingerprint(config, tensors.shards, quantize),
             vocabulary=config.vocabulary,
             context=config.context,
             end_tokens=end_tokens,

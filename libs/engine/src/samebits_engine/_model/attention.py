@@ -35,7 +35,7 @@ class Attention:
 
         # The columns are q | k | v | gate. Qwen stores each head's gate right after its query.
         parts = 2 if config.qwen else 1
-        self._projection = Weight.empty(parts * queries + 2 * keys, hidden)
+        self._projection = Weight.empty(parts * queries + 2 * keys, hidden, load.dtype)
         stored = load.read("q_proj.weight", parts * queries, hidden).view(config.heads, parts, size, hidden)
         for head in range(config.heads):
             for part in range(parts):

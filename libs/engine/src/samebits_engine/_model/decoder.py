@@ -24,7 +24,7 @@ class _Layer:
         )
         self._mlp_norm = load.norm_scale("post_attention_layernorm", config.hidden)
         gate, up = (mlp.read(f"{name}_proj.weight", config.intermediate, config.hidden) for name in ("gate", "up"))
-        self._expand = Weight.pack_swiglu(gate, up, on=load.team)
+        self._expand = Weight.pack_swiglu(gate, up, load.dtype, on=load.team)
         self._contract = mlp.stacked(config.intermediate, down_proj=config.hidden)
 
     def add_to(self, residual: torch.Tensor, angles: torch.Tensor, step: Step) -> None:
@@ -37,9 +37,9 @@ class _Layer:
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, tensors: Tensors, team: Team) -> None:
+    def __init__(self, config: ModelConfig, tensors: Tensors, team: Team, dtype: torch.dtype) -> None:
         self.config = config
-        load = Loader(config, tensors, team)
+        load = Loader(config, tensors, team, dtype)
         self._embedding = load.stacked(config.hidden, embed_tokens=config.vocabulary)
         self._layers = [_Layer(load.within(f"layers.{number}"), number) for number in range(len(config.recurrent))]
         self._norm = load.norm_scale("norm", config.hidden)

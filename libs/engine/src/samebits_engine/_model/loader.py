@@ -13,6 +13,7 @@ class Loader:
     config: ModelConfig
     tensors: Tensors
     team: Team
+    dtype: torch.dtype
     prefix: str = ""
 
     def within(self, prefix: str) -> "Loader":
@@ -30,7 +31,7 @@ class Loader:
 
     def stacked(self, inputs: int, **outputs: int) -> Weight:
         """The named projections as one matrix, in the order given."""
-        weight, first = Weight.empty(sum(outputs.values()), inputs), 0
+        weight, first = Weight.empty(sum(outputs.values()), inputs, self.dtype), 0
         for name, count in outputs.items():
             for offset, rows in self.tensors.pieces(f"{self.prefix}{name}.weight", count, inputs):
                 weight.fill(first + offset, rows, on=self.team)

@@ -1,4 +1,4 @@
-"""What the layers work on in one step. Every tensor has a fixed address, so that a step can be recorded and replayed."""
+"""What the layers work on in one step. Every tensor has a fixed address, so that a step can be replayed."""
 
 import attrs
 import torch

@@ -11,9 +11,23 @@ from llvmlite import ir
 from numba import types
 from numba.extending import overload
 
-from .vector import I32, LANES, Vector, VectorType, call, first_lanes, inline, instruction, splat
+from .vector import (
+    FLOAT_LANES,
+    FLOATS,
+    I32,
+    LANES,
+    WORD_LANES,
+    Vector,
+    VectorType,
+    call,
+    first_lanes,
+    inline,
+    instruction,
+    splat,
+)
 
 CACHE_LINE = 64
+_HALF_LANES = ir.VectorType(ir.IntType(16), LANES)
 
 # A kernel's parameters are annotated with these, which tells it how to receive them.
 Floats: TypeAlias = Annotated[Any, types.CPointer(types.float32)]
@@ -44,12 +58,12 @@ def _add(pointer, count):  # type: ignore[no-untyped-def]  # numba wants the sig
     return (lambda pointer, count: _advance(pointer, count)) if isinstance(pointer, types.CPointer) else None
 
 
-def pointer_cast(element: Any) -> Callable[..., Any]:
-    kind = ir.FloatType() if element == types.float32 else ir.IntType(element.bitwidth)
-    return instruction(types.CPointer(element), lambda builder, pointer: builder.bitcast(pointer, kind.as_pointer()))
+def _pointer_cast(element: Any) -> Callable[..., Any]:
+    kind = ir.IntType(element.bitwidth).as_pointer()
+    return instruction(types.CPointer(element), lambda builder, pointer: builder.bitcast(pointer, kind))
 
 
-as_halves, as_ints, as_longs = (pointer_cast(element) for element in (types.uint16, types.int32, types.int64))
+as_bytes, as_halves, as_ints, as_longs = map(_pointer_cast, (types.uint8, types.uint16, types.int32, types.int64))
 address = instruction(types.int64, lambda builder, pointer: builder.ptrtoint(pointer, ir.IntType(64)))
 
 
@@ -75,23 +89,18 @@ def _store(builder: Any, pointer: Any, x: Any) -> None:
 
 
 def _store_halves(builder: Any, pointer: Any, x: Any) -> None:
-    words = ir.VectorType(I32, LANES)
-    upper = builder.lshr(builder.bitcast(x, words), words([16] * LANES))
-    halves = builder.trunc(upper, ir.VectorType(ir.IntType(16), LANES))
-    builder.store(halves, builder.bitcast(pointer, halves.type.as_pointer()), align=2)
+    halves = builder.trunc(builder.lshr(builder.bitcast(x, WORD_LANES), WORD_LANES(16)), _HALF_LANES)
+    builder.store(halves, builder.bitcast(pointer, _HALF_LANES.as_pointer()), align=2)
 
 
 def _load_halves(builder: Any, pointer: Any) -> Any:
-    words = ir.VectorType(I32, LANES)
-    halves = builder.load(builder.bitcast(pointer, ir.VectorType(ir.IntType(16), LANES).as_pointer()), align=2)
-    return builder.bitcast(
-        builder.shl(builder.zext(halves, words), words([16] * LANES)), ir.VectorType(ir.FloatType(), LANES)
-    )
+    halves = builder.load(builder.bitcast(pointer, _HALF_LANES.as_pointer()), align=2)
+    return builder.bitcast(builder.shl(builder.zext(halves, WORD_LANES), WORD_LANES(16)), FLOAT_LANES)
 
 
 load = loader(LANES)
 store = instruction(types.void, _store)
-load_halves = instruction(VectorType(types.float32), _load_halves)
+load_halves = instruction(FLOATS, _load_halves)
 store_halves = instruction(types.void, _store_halves)
 """Stores values that are already rounded to bfloat16."""
 
@@ -124,7 +133,7 @@ def store_some(pointer: Floats, x: Vector, count: int) -> None:
 
 
 _load_masked = instruction(
-    VectorType(types.float32),
+    FLOATS,
     lambda builder, pointer, mask, filler: call(
         builder, "llvm.masked.load.v16f32.p0", filler.type, pointer, I32(4), mask, filler
     ),

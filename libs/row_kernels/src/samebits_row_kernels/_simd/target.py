@@ -13,5 +13,8 @@ FEATURES: str = (
 )
 
 X86 = TRIPLE.startswith("x86_64")
-AVX512 = "+avx512f" in FEATURES.split(",")
-BF16_DOT = "+avx512bf16" in FEATURES.split(",")
+_PRESENT = FEATURES.split(",")
+AVX2 = "+avx2" in _PRESENT
+AVX512 = "+avx512bw" in _PRESENT
+BF16_DOT = AVX512 and "+avx512bf16" in _PRESENT
+INT8_DOT = ("+avx512vnni" if AVX512 else "+avxvnni") in _PRESENT

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import queue
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any, Self
@@ -115,15 +116,23 @@ class Team:
         self._work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(_work.address)
         self._turn = threading.Lock()
         self._scratch = allocate((SCRATCH_FLOATS,))
-        self._workspace = allocate((0,), torch.uint8)
+        self._workspace = allocate((0,))
         self._inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(self.threads - 1)]
-        for inbox in self._inboxes:
-            threading.Thread(target=self._help, args=(inbox,), name="samebits-kernels", daemon=True).start()
+        self._helpers = [
+            threading.Thread(target=self._help, args=(inbox,), name="samebits-kernels", daemon=True)
+            for inbox in self._inboxes
+        ]
+        self._current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
+        self._avoided_core = -1
+        for helper in self._helpers:
+            helper.start()
 
     def close(self) -> None:
         """Let the helpers end. Later work runs on the caller's thread."""
-        while self._inboxes:
-            self._inboxes.pop().put(None)
+        with self._turn:
+            self._helpers.clear()
+            while self._inboxes:
+                self._inboxes.pop().put(None)
 
     def __enter__(self) -> Self:
         return self
@@ -136,12 +145,21 @@ class Team:
         while (job := inbox.get()) is not None:
             self._work(job[0], scratch.data_ptr(), job[1])
 
-    def _borrow(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+    def _keep_apart(self) -> None:
+        """Linux likes to wake a thread on its waker's core, and in a virtual machine may leave it there for seconds."""
+        if self._current_core is None or (core := self._current_core()) == self._avoided_core:
+            return
+        self._avoided_core, allowed = core, os.sched_getaffinity(0)
+        for helper in self._helpers:
+            if helper.is_alive() and helper.native_id:  # A forked process has no helpers.
+                os.sched_setaffinity(helper.native_id, allowed - {core} or allowed)
+
+    def _borrow(self, floats: int) -> torch.Tensor:
         """Memory in which launches that are submitted together hand values on. Its contents do not outlast them."""
-        size, workspace = count * dtype.itemsize, self._workspace
-        if size > len(workspace):
-            workspace = self._workspace = allocate((2 * size,), torch.uint8)
-        return workspace[:size].view(dtype)
+        workspace = self._workspace
+        if floats > len(workspace):
+            workspace = self._workspace = allocate((2 * floats,))
+        return workspace
 
     def _submit(self, *launches: Launch) -> None:
         self._run(launches, _tabulate(launches))
@@ -151,6 +169,7 @@ class Team:
         counters = np.zeros(len(launches) * _COUNTERS, np.int64)
         job = len(launches), (ctypes.c_int64 * 2)(table.ctypes.data, counters.ctypes.data), table, counters
         with self._turn:
+            self._keep_apart()
             for inbox in self._inboxes[: max((launch.tasks for launch in launches), default=0) - 1]:
                 inbox.put(job)
             refused = self._work(job[0], self._scratch.data_ptr(), job[1])
@@ -193,5 +212,5 @@ def submit(on: Runner, *launches: Launch) -> None:
     (on or _shared_team())._submit(*launches)
 
 
-def borrow(on: Runner, count: int, dtype: torch.dtype) -> torch.Tensor:
-    return team_of(on)._borrow(count, dtype)
+def borrow(on: Runner, floats: int) -> torch.Tensor:
+    return team_of(on)._borrow(floats)

@@ -1,44 +1,68 @@
-"""The one matrix product, which linear layers and attention share.
+"""The register tiles of the matrix product, which linear layers and attention share.
 
-Each output is one chain of FP32 additions over its bfloat16 products: pair by pair in rising order, the odd element
-of a pair first, with one rounding for each. Lanes and registers go across outputs, so the tile's shape changes no bit.
+In bfloat16 each output is one chain of FP32 additions over its products: pair by pair in rising order, the odd element
+of a pair first, with one rounding for each. In int8 the sums are exact. Lanes and registers go across outputs, so a
+tile's shape changes no bit.
 
-The left side is an *operand*: [blocks][TILE_ROWS][16] values. The right side is made of *blocks* of 16 x 16 values,
-laid out as [8 pairs of depth][16 columns][2]. A *strip* is a column of blocks, and a *panel* is four strips.
+The right side is made of *blocks* of [8 words of depth][16 columns], where a word is two bfloat16 or four uint8.
+A *strip* is a column of blocks, and a *panel* is four strips. The left side is an *operand* of
+[blocks][TILE_ROWS][a block's depth]. Where the processor has no dot-product instruction, an operand holds its values
+at twice the width (FP32 or int16), which saves widening them in the inner loop.
 """
 
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
-import torch
+import attrs
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from . import target
-from .memory import CACHE_LINE, Floats, Halves, as_halves, fetch, store, store_halves
-from .vector import I32, I64, LANES, Vector, call, fused, inline, instruction, spread
+from .memory import CACHE_LINE, Floats, as_halves, fetch, store, store_halves
+from .vector import FLOAT_LANES, I32, I64, LANES, WORD_LANES, Vector, call, fused, inline, instruction, spread
 
-BLOCK = LANES * LANES
-BLOCK_BYTES = 2 * BLOCK
+DEPTH_WORDS = 8
+BLOCK_WORDS = DEPTH_WORDS * LANES
+BLOCK_BYTES = 4 * BLOCK_WORDS
 STRIPS = 4
 PANEL = STRIPS * LANES
 TILE_ROWS = 12 if target.AVX512 else 6
 _ACCUMULATORS = 24 if target.AVX512 else 6
+_PREFETCH_BLOCKS = 6
 
-# Without a bf16 instruction, operands hold their rounded values as FP32, which saves widening them in the inner loop.
-OPERAND_DTYPE = torch.bfloat16 if target.BF16_DOT else torch.float32
-Operand: TypeAlias = Halves if target.BF16_DOT else Floats  # type: ignore[valid-type]
-OPERAND_BLOCK = TILE_ROWS * LANES
-_store_values = store_halves if target.BF16_DOT else store
-as_operand = as_halves if target.BF16_DOT else inline(lambda pointer: pointer)
-
-_FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
-_PREFETCH_BLOCKS = 2
+_BF16_ROW = DEPTH_WORDS if target.BF16_DOT else 2 * DEPTH_WORDS
+_INT8_ROW = DEPTH_WORDS if target.INT8_DOT else 2 * DEPTH_WORDS
+BF16_OPERAND_BLOCK, INT8_OPERAND_BLOCK = TILE_ROWS * _BF16_ROW, TILE_ROWS * _INT8_ROW
+"""In words."""
 
 
 @inline
-def store_operand(operand: Operand, row: int, block: int, rounded: Vector) -> None:
-    _store_values(operand + (block * OPERAND_BLOCK + row * LANES), rounded)
+def store_bf16_operand(operand: Floats, row: int, block: int, rounded: Vector) -> None:
+    place = operand + (block * BF16_OPERAND_BLOCK + row * _BF16_ROW)
+    if target.BF16_DOT:
+        store_halves(as_halves(place), rounded)
+    else:
+        store(place, rounded)
+
+
+@inline
+def store_int8_operand(operand: Floats, row: int, depth: int, words: Vector) -> None:
+    """Stores the 16 values from `depth` on."""
+    block, half = divmod(depth // LANES, 2)
+    _store_narrowed(operand + (block * INT8_OPERAND_BLOCK + row * _INT8_ROW + half * _INT8_ROW // 2), words)
+
+
+def _emit_store_narrowed(builder: Any, place: Any, words: Any) -> None:
+    if not target.INT8_DOT:  # One word meets the even bytes of a weight's word, and the next one the odd bytes.
+        words = builder.shuffle_vector(
+            words, words, WORD_LANES([i + j for i in range(0, LANES, 4) for j in (0, 2, 1, 3)])
+        )
+    narrow = builder.trunc(words, ir.VectorType(ir.IntType(8 if target.INT8_DOT else 16), LANES))
+    builder.store(narrow, builder.bitcast(place, narrow.type.as_pointer()), align=4)
+
+
+_store_narrowed = instruction(types.void, _emit_store_narrowed)
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -52,46 +76,108 @@ class _BFloat(ir.Type):  # type: ignore[misc]
         return hash(_BFloat)
 
 
-def _add_pair_bf16(builder: Any, totals: list[list[Any]], left: Any, right: list[Any]) -> None:
-    halves = ir.VectorType(_BFloat(), 2 * LANES)
-    for r, row in enumerate(totals):
-        pair = builder.load(builder.bitcast(builder.gep(left, [I64(r * LANES)]), I32.as_pointer()))
-        x = builder.bitcast(spread(builder, pair), halves)
-        for total, w in zip(row, right, strict=True):
-            arguments = builder.load(total), builder.bitcast(w, halves), x
-            builder.store(call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, *arguments), total)
+def _by_halves(builder: Any, name: str, *vectors: Any) -> Any:
+    """Apply a 256-bit instruction, which gives words, to 512-bit vectors."""
+    count, half = vectors[0].type.count, ir.VectorType(I32, LANES // 2)
+    results = []
+    for first in (0, count // 2):
+        lanes = ir.VectorType(I32, count // 2)(list(range(first, first + count // 2)))
+        results.append(call(builder, name, half, *(builder.shuffle_vector(x, x, lanes) for x in vectors)))
+    return builder.shuffle_vector(*results, WORD_LANES(list(range(LANES))))
 
 
-def _add_pair_fma(builder: Any, totals: list[list[Any]], left: Any, right: list[Any]) -> None:
-    for half, widen, constant in ((1, builder.and_, -(2**16)), (0, builder.shl, 16)):
-        widened = [builder.bitcast(widen(w, _WORDS([constant] * LANES)), _FLOATS) for w in right]
-        for r, row in enumerate(totals):
-            x = spread(builder, builder.load(builder.gep(left, [I64(r * LANES + half)])))
-            for total, w in zip(row, widened, strict=True):
-                builder.store(fused(builder, w, x, builder.load(total)), total)
+def _dot_bf16(builder: Any, total: Any, w: Any, x: Any) -> Any:
+    halves = (builder.bitcast(words, ir.VectorType(_BFloat(), 2 * LANES)) for words in (w, x))
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOAT_LANES, total, *halves)
 
 
-def _emit_tile(builder: Any, rows: int, out: Any, stride: Any, left: Any, across: Any, along: Any, blocks: Any) -> None:
-    add_pair = _add_pair_bf16 if target.BF16_DOT else _add_pair_fma
+def _dot_fp32(builder: Any, total: Any, w: Any, x: Any) -> Any:
+    return fused(builder, builder.bitcast(w, FLOAT_LANES), builder.bitcast(x, FLOAT_LANES), total)
+
+
+def _dot_int8(builder: Any, total: Any, w: Any, x: Any) -> Any:
+    if target.AVX512:
+        return call(builder, "llvm.x86.avx512.vpdpbusd.512", WORD_LANES, total, w, x)
+    return _by_halves(builder, "llvm.x86.avx512.vpdpbusd.256", total, w, x)
+
+
+def _dot_int16(builder: Any, total: Any, w: Any, x: Any) -> Any:
+    w, x = (builder.bitcast(words, ir.VectorType(ir.IntType(16), 2 * LANES)) for words in (w, x))
+    if target.AVX512:
+        return builder.add(total, call(builder, "llvm.x86.avx512.pmaddw.d.512", WORD_LANES, w, x))
+    if target.AVX2:
+        return builder.add(total, _by_halves(builder, "llvm.x86.avx2.pmadd.wd", w, x))
+    for first in (0, 1):
+        lanes = WORD_LANES(list(range(first, 2 * LANES, 2)))
+        total = builder.add(
+            total, builder.mul(*(builder.sext(builder.shuffle_vector(v, v, lanes), WORD_LANES) for v in (w, x)))
+        )
+    return total
+
+
+@attrs.frozen
+class _Dot:
+    """How a word of depth is added to an accumulator."""
+
+    add: Callable[..., Any]
+    parts: tuple[tuple[int, int, int], ...] = ((0, 0, -1),)
+    """For each turn: which of the operand's words, and the left shift and the mask that isolate the weights' part."""
+
+
+_BF16 = _Dot(_dot_bf16) if target.BF16_DOT else _Dot(_dot_fp32, ((1, 0, -0x10000), (0, 16, -1)))
+_INT8 = _Dot(_dot_int8) if target.INT8_DOT else _Dot(_dot_int16, ((0, 0, 0x00FF00FF), (1, -8, 0x00FF00FF)))
+
+
+def _accumulate(
+    builder: Any, dot: _Dot, totals: list[list[Any]], left: Any, strips: list[Any], along: Any, blocks: Any
+) -> None:
+    row_words = DEPTH_WORDS * len(dot.parts)
+    with cgutils.for_range(builder, blocks) as block:
+        offset = builder.load(builder.gep(along, [block.index]))
+        rights = [builder.inttoptr(builder.add(strip, offset), WORD_LANES.as_pointer()) for strip in strips]
+        lefts = builder.gep(left, [builder.mul(block.index, I64(TILE_ROWS * row_words))])
+        with cgutils.for_range(builder, I64(DEPTH_WORDS)) as depth:
+            lines = [builder.gep(right, [depth.index]) for right in rights]
+            for line in lines:
+                fetch(builder, builder.gep(line, [I64(_PREFETCH_BLOCKS * BLOCK_BYTES // CACHE_LINE)]))
+            words = builder.gep(lefts, [builder.mul(depth.index, I64(len(dot.parts)))])
+            for word, shift, mask in dot.parts:
+                if len(dot.parts) > 1:  # Weights are to be loaded again: there are no registers to keep them in.
+                    builder.fence("seq_cst", "singlethread")
+                move, distance = builder.shl if shift > 0 else builder.lshr, WORD_LANES(abs(shift))
+                weights = [
+                    builder.and_(move(builder.load(line, align=4), distance), WORD_LANES(mask)) for line in lines
+                ]
+                for r, row in enumerate(totals):
+                    x = spread(builder, builder.load(builder.gep(words, [I64(r * row_words + word)])))
+                    for total, w in zip(row, weights, strict=True):
+                        builder.store(dot.add(builder, builder.load(total), w, x), total)
+
+
+def _emit_tile(
+    builder: Any, rows: int, out: Any, stride: Any, left: Any, across: Any, along: Any, blocks: Any, factors: Any = None
+) -> None:
     width = next(width for width in (4, 2, 1) if rows * width <= _ACCUMULATORS)
+
+    def factor(index: int) -> Any:
+        return spread(builder, builder.load(builder.gep(factors, [I64(index)])))
+
     with cgutils.for_range(builder, I64(STRIPS // width)) as group:
         numbers = [builder.add(builder.mul(group.index, I64(width)), I64(j)) for j in range(width)]
         strips = [builder.load(builder.gep(across, [number])) for number in numbers]
-        totals = [[cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in strips] for _ in range(rows)]
-        with cgutils.for_range(builder, blocks) as block:
-            offset = builder.load(builder.gep(along, [block.index]))
-            rights = [builder.inttoptr(builder.add(strip, offset), _WORDS.as_pointer()) for strip in strips]
-            lefts = builder.gep(left, [builder.mul(block.index, I64(OPERAND_BLOCK))])
-            with cgutils.for_range(builder, I64(LANES // 2)) as pair:
-                lines = [builder.gep(right, [pair.index]) for right in rights]
-                for line in lines:
-                    fetch(builder, builder.gep(line, [I64(_PREFETCH_BLOCKS * BLOCK_BYTES // CACHE_LINE)]))
-                pairs = builder.gep(lefts, [builder.mul(pair.index, I64(2))])
-                add_pair(builder, totals, pairs, [builder.load(line, align=4) for line in lines])
+        starts = [builder.bitcast(factor(2 * r + 1), WORD_LANES) if factors else FLOAT_LANES(None) for r in range(rows)]
+        totals = [[cgutils.alloca_once_value(builder, start) for _ in strips] for start in starts]
+        words = builder.bitcast(left, I32.as_pointer())
+        _accumulate(builder, _INT8 if factors else _BF16, totals, words, strips, along, blocks)
         for r, row in enumerate(totals):
             for number, total in zip(numbers, row, strict=True):
                 place = builder.gep(out, [builder.add(builder.mul(stride, I64(r)), builder.mul(number, I64(LANES)))])
-                builder.store(builder.load(total), builder.bitcast(place, _FLOATS.as_pointer()), align=4)
+                place, value = builder.bitcast(place, FLOAT_LANES.as_pointer()), builder.load(total)
+                if factors:
+                    value = fused(
+                        builder, builder.sitofp(value, FLOAT_LANES), factor(2 * r), builder.load(place, align=4)
+                    )
+                builder.store(value, place, align=4)
 
 
 def _emit_tiles(builder: Any, rows: Any, *arguments: Any) -> None:
@@ -107,7 +193,10 @@ def _emit_tiles(builder: Any, rows: Any, *arguments: Any) -> None:
 
 
 multiply = instruction(types.void, _emit_tiles)
-"""multiply(rows, out, out_stride, operand, across, along, blocks) writes [rows][PANEL] products.
+"""multiply(rows, out, out_stride, operand, across, along, blocks) writes [rows][PANEL] bfloat16 products.
 
 Block b of strip j is at the address across[j] + along[b], so the right side may be scattered over pages.
+
+With one more argument, `factors`, the sides are int8. Row r's sums then start from the integer factors[2r + 1], and
+are multiplied by factors[2r] and added to `out`.
 """

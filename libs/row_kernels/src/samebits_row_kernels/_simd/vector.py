@@ -16,6 +16,7 @@ from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
 I32, I64 = ir.IntType(32), ir.IntType(64)
+FLOAT_LANES, WORD_LANES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 
 Vector: TypeAlias = Any
 """A `VectorType` value, which exists only in compiled code."""
@@ -118,31 +119,39 @@ _compare(operator.gt, ">")
 _compare(operator.ge, ">=")
 _compare(operator.eq, "==")
 
-_FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 
 fma = _lanewise(fused)
 """a * b + c, rounded once."""
 splat = _lanewise(lambda _, x: x)
 where = _lanewise(ir.IRBuilder.select)
-bits_of = _lanewise(lambda builder, x: builder.bitcast(x, _WORDS), types.uint32)
-from_bits = _lanewise(lambda builder, x: builder.bitcast(x, _FLOATS), types.float32)
-to_floats = _lanewise(lambda builder, x: builder.sitofp(x, _FLOATS), types.float32)
+bits_of = _lanewise(lambda builder, x: builder.bitcast(x, WORD_LANES), types.uint32)
+from_bits = _lanewise(lambda builder, x: builder.bitcast(x, FLOAT_LANES), types.float32)
+to_floats = _lanewise(lambda builder, x: builder.sitofp(x, FLOAT_LANES), types.float32)
 """Words, read as signed integers."""
-lane_numbers = instruction(WORDS, lambda _: _WORDS(list(range(LANES))))
-zeros = instruction(FLOATS, lambda _: _FLOATS(None))
+lane_numbers = instruction(WORDS, lambda _: WORD_LANES(list(range(LANES))))
+zeros = instruction(FLOATS, lambda _: FLOAT_LANES(None))
 lane = instruction(lambda x, _: x.lane, ir.IRBuilder.extract_element)
 any_lane = instruction(
     types.boolean, lambda builder, x: call(builder, "llvm.vector.reduce.or.v16i1", x.type.element, x)
 )
 
 
+def _swap(builder: Any, x: Any, distance: int) -> Any:
+    return builder.shuffle_vector(x, x, WORD_LANES([i ^ distance for i in range(LANES)]))
+
+
+def swapper(distance: int) -> Callable[..., Vector]:
+    """Exchanges each lane i with the lane i ^ distance."""
+    return _lanewise(lambda builder, x: _swap(builder, x, distance))
+
+
 def _fold(combine: Callable[..., Any]) -> Callable[..., Any]:
     def emit(builder: Any, x: Any) -> Any:
         for distance in (8, 4, 2, 1):
-            x = combine(builder, x, builder.shuffle_vector(x, x, _WORDS([i ^ distance for i in range(LANES)])))
+            x = combine(builder, x, _swap(builder, x, distance))
         return builder.extract_element(x, I32(0))
 
-    return instruction(types.float32, emit)
+    return instruction(lambda x: x.lane, emit)
 
 
 def _greater(builder: Any, a: Any, b: Any) -> Any:
@@ -151,6 +160,7 @@ def _greater(builder: Any, a: Any, b: Any) -> Any:
 
 maximum = _lanewise(_greater)
 """a if a > b else b."""
+word_sum = _fold(ir.IRBuilder.add)
 lane_sum = _fold(ir.IRBuilder.fadd)
 """The sum of the lanes, by one fixed tree."""
 lane_max = _fold(_greater)

@@ -1,0 +1,178 @@
+"""Weights in the layout that `linear` reads, and embeddings that are looked up in the same copy.
+
+Strip j of every panel lies in the j-th quarter of the memory, so a thread that walks along the panels reads four long
+streams, which is what the hardware prefetches best. A gated weight alternates strips of its two matrices.
+"""
+
+import attrs
+import torch
+
+from ._int8 import MIX, WEIGHT_ZERO, mix, quantize
+from ._simd.checks import check, output
+from ._simd.elementary import round_to_bf16
+from ._simd.kernel import Argument, Kernel
+from ._simd.memory import (
+    FloatRows,
+    Floats,
+    HalfRows,
+    IntRows,
+    Ints,
+    allocate,
+    as_bytes,
+    as_halves,
+    as_ints,
+    load,
+    load_halves,
+    row,
+    store,
+    store_halves,
+)
+from ._simd.team import Runner, submit
+from ._simd.tiles import PANEL, STRIPS
+from ._simd.vector import LANES, inline
+
+_MOST_INPUTS = 1 << 17
+
+
+@attrs.frozen(eq=False)
+class Weight:
+    """A matrix of [outputs, inputs], held as bfloat16 or int8. Made by `pack`, or by `empty` and `fill`."""
+
+    outputs: int
+    inputs: int
+    dtype: torch.dtype
+    _gated: bool
+    _words: torch.Tensor = attrs.field(repr=False)
+    """[STRIPS, panels, words of depth, LANES]"""
+    _scales: torch.Tensor = attrs.field(repr=False)
+
+    @classmethod
+    def empty(cls, outputs: int, inputs: int, dtype: torch.dtype = torch.bfloat16) -> "Weight":
+        """A matrix of zeros, for `fill` to write in pieces, so that a large one is never held twice."""
+        if outputs < 1 or not 0 < inputs <= _MOST_INPUTS or inputs % LANES:
+            raise ValueError(
+                f"a weight of {outputs} x {inputs} cannot be packed: "
+                f"its inputs must be a multiple of {LANES} up to {_MOST_INPUTS}, and it needs an output"
+            )
+        if dtype not in (torch.bfloat16, torch.int8):
+            raise ValueError(f"a weight is held as torch.bfloat16 or torch.int8, not {dtype}")
+        panels, depth = -(-outputs // PANEL), -(-inputs // MIX) * MIX // 4 if dtype == torch.int8 else inputs // 2
+        scales = torch.zeros(panels * PANEL if dtype == torch.int8 else 0, dtype=torch.float32, device="cpu")
+        return cls(outputs, inputs, dtype, False, allocate((STRIPS, panels, depth, LANES), torch.int32), scales)
+
+    @classmethod
+    def pack(cls, matrix: torch.Tensor, dtype: torch.dtype = torch.bfloat16, *, on: Runner = None) -> "Weight":
+        if matrix.ndim != 2:
+            raise ValueError(f"a matrix has 2 dimensions, not the shape {list(matrix.shape)}")
+        weight = cls.empty(len(matrix), matrix.shape[1], dtype)
+        weight.fill(0, matrix, on=on)
+        return weight
+
+    @classmethod
+    def pack_swiglu(
+        cls, gate: torch.Tensor, up: torch.Tensor, dtype: torch.dtype = torch.bfloat16, *, on: Runner = None
+    ) -> "Weight":
+        """A weight with which `linear` gives silu(x @ gate.T) * (x @ up.T)."""
+        if gate.ndim != 2 or gate.shape != up.shape:
+            raise ValueError(f"gate and up must be matrices of one shape, not {list(gate.shape)} and {list(up.shape)}")
+        outputs, inputs = gate.shape
+        weight = attrs.evolve(cls.empty(2 * LANES * -(-outputs // LANES), inputs, dtype), outputs=outputs, gated=True)
+        weight._write(gate, 0, on)
+        weight._write(up, LANES, on)
+        return weight
+
+    def fill(self, first: int, rows: torch.Tensor, *, on: Runner = None) -> None:
+        """Write the outputs from `first` on. Values are rounded to bfloat16 first."""
+        if self._gated or not 0 <= first <= self.outputs - len(rows):
+            raise ValueError(f"{len(rows)} rows from {first} on do not fit {self}")
+        self._write(rows, first, on)
+
+    def _write(self, rows: torch.Tensor, first: int, on: Runner) -> None:
+        rows = rows.to(torch.bfloat16).contiguous()
+        check("rows", rows, None, self.inputs, dtype=torch.bfloat16)
+        submit(on, _pack.launch(-(-len(rows) // PANEL), rows, len(rows), first, self._gated, *weight_arguments(self)))
+
+
+def weight_arguments(weight: Weight) -> tuple[Argument, ...]:
+    return weight._words, weight._words.shape[2], weight.inputs, weight.dtype == torch.int8, weight._scales
+
+
+def embed(tokens: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = None, on: Runner = None) -> torch.Tensor:
+    """The weight's rows for int32 `tokens`, so that a tied head and embedding are held once."""
+    check("tokens", tokens, None, dtype=torch.int32)
+    if weight._gated:
+        raise ValueError("a gated weight is no embedding")
+    out = output(out, len(tokens), weight.inputs)
+    submit(on, _embed.launch(len(tokens), tokens, weight.outputs, out, *weight_arguments(weight)))
+    return out
+
+
+@inline
+def column_of(words: IntRows, depth: int, column: int) -> Ints:
+    """The first word of a column; the next ones follow at intervals of LANES."""
+    panel, strip = divmod(column // LANES, STRIPS)
+    return row(words, strip) + panel * depth * LANES + column % LANES
+
+
+@Kernel
+def _pack(
+    task: int,
+    scratch: Floats,
+    source: HalfRows,
+    rows: int,
+    first: int,
+    gated: int,
+    words: IntRows,
+    depth: int,
+    inputs: int,
+    quantized: int,
+    scales: Floats,
+) -> int:
+    packed = scratch + _MOST_INPUTS
+    for r in range(task * PANEL, min(rows, (task + 1) * PANEL)):
+        column = first + r + gated * (r // LANES * LANES)
+        if quantized:
+            for i in range(0, inputs, LANES):
+                store(scratch + i, load_halves(row(source, r) + i))
+            scale = mix(scratch, scratch, inputs)
+            scales[column] = scale / MIX
+            for i in range(0, 4 * depth, LANES):
+                store(scratch + i, quantize(scratch + i, 1 / scale) + WEIGHT_ZERO)
+            for i in range(4 * depth):
+                as_bytes(packed)[i] = as_ints(scratch)[i]
+        else:
+            for i in range(0, inputs, LANES):
+                store_halves(as_halves(packed) + i, round_to_bf16(load_halves(row(source, r) + i)))
+        target = column_of(words, depth, column)
+        for i in range(depth):
+            target[i * LANES] = as_ints(packed)[i]
+    return 0
+
+
+@Kernel
+def _embed(
+    task: int,
+    scratch: Floats,
+    tokens: Ints,
+    outputs: int,
+    out: FloatRows,
+    words: IntRows,
+    depth: int,
+    inputs: int,
+    quantized: int,
+    scales: Floats,
+) -> int:
+    token, packed = tokens[task], scratch + _MOST_INPUTS
+    if not 0 <= token < outputs:
+        return 1
+    source = column_of(words, depth, token)
+    for i in range(depth):
+        as_ints(packed)[i] = source[i * LANES]
+    if quantized:
+        for i in range(4 * depth):
+            scratch[i] = float(as_bytes(packed)[i]) - WEIGHT_ZERO
+        mix(scratch, scratch, 4 * depth)  # The transform is its own inverse, but for the factor in the scales.
+    for i in range(0, inputs, LANES):
+        value = load(scratch + i) * scales[token] if quantized else load_halves(as_halves(packed) + i)
+        store(row(out, task) + i, value)
+    return 0
