@@ -1,0 +1,115 @@
+"""The device, whose memory and copies are the caller's.
+
+Copies may finish later, but they take effect in the order in which they and the caller's own work were issued, as on
+one CUDA stream or on two that are joined by events. So a device slot may be reused as soon as its copy is issued. A
+host buffer is neither read nor let go until its copy is acknowledged.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import attrs
+
+from ._format import HEADER_BYTES, stored_size
+from ._keys import Block
+
+
+@attrs.frozen
+class Move:
+    """One block between a slot of the device and the host's memory."""
+
+    component: str
+    slot: int
+    data: memoryview
+
+
+class Copy(Protocol):
+    """Copies in progress. Any thread may ask."""
+
+    def done(self) -> bool: ...
+
+    def wait(self) -> None: ...
+
+
+class Copied:
+    """The `Copy` of a device that finishes before it returns."""
+
+    def done(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        pass
+
+
+class Device(Protocol):
+    def host_buffer(self, size: int) -> memoryview:
+        """Writable bytes that suit the copies, freed with the last view of them. Called from any thread."""
+
+    def copy_out(self, moves: Sequence[Move]) -> Copy:
+        """Fill each move's data from its slot."""
+
+    def copy_in(self, moves: Sequence[Move]) -> Copy:
+        """Fill each move's slot from its data."""
+
+
+@attrs.define(eq=False)
+class Buffer:
+    """A block in the host's memory, laid out as it is stored."""
+
+    data: memoryview
+    copy: Copy = attrs.field(factory=Copied)
+    """The latest copy to or from it."""
+
+    @property
+    def payload(self) -> memoryview:
+        return self.data[HEADER_BYTES:]
+
+
+class DeviceTier:
+    """Which block each offered slot holds."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._slots: dict[Block, int] = {}
+        self._blocks: dict[tuple[str, int], Block] = {}
+
+    def __contains__(self, block: Block) -> bool:
+        return block in self._slots
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def add(self, block: Block, slot: int) -> None:
+        if (block.component.name, slot) in self._blocks:
+            raise ValueError(f"slot {slot} of {block.component.name} is offered again without having been released")
+        self._slots[block] = slot
+        self._blocks[block.component.name, slot] = block
+
+    def remove(self, block: Block) -> None:
+        del self._blocks[block.component.name, self._slots.pop(block)]
+
+    def blocks_in(self, component: str, slots: Sequence[int]) -> list[Block]:
+        return [self._blocks[component, slot] for slot in slots if (component, slot) in self._blocks]
+
+    def buffer(self, block: Block) -> Buffer:
+        return Buffer(self._device.host_buffer(stored_size(block)))
+
+    def copy_out(self, blocks: Sequence[Block]) -> list[Buffer]:
+        buffers = [self.buffer(block) for block in blocks]
+        if blocks:
+            _entrust(buffers, self._device.copy_out(_moves(blocks, [self._slots[each] for each in blocks], buffers)))
+        return buffers
+
+    def copy_in(self, blocks: Sequence[Block], slots: Sequence[int], buffers: Sequence[Buffer]) -> Copy:
+        return _entrust(buffers, self._device.copy_in(_moves(blocks, slots, buffers)))
+
+
+def _moves(blocks: Sequence[Block], slots: Sequence[int], buffers: Sequence[Buffer]) -> list[Move]:
+    triples = zip(blocks, slots, buffers, strict=True)
+    return [Move(block.component.name, slot, buffer.payload) for block, slot, buffer in triples]
+
+
+def _entrust(buffers: Sequence[Buffer], copy: Copy) -> Copy:
+    for buffer in buffers:
+        buffer.copy = copy
+    return copy

@@ -1,0 +1,240 @@
+"""Bringing one prefix back to the device.
+
+A length is restorable if every cumulative block before it and every state block at it is in some tier. Those lengths
+form a set, so after any failure the deepest one that is left is tried. Blocks stream through the staging area in
+order of position, the state last, so a prefix may be far larger than that area.
+
+The steps are generators that yield whenever they would have to wait.
+"""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import TypeVar
+
+import attrs
+
+from ._device import Buffer, Copied, Copy, DeviceTier
+from ._host import HostTier
+from ._keys import Block, Chain
+from ._lane import Call, size_of
+from ._ledger import Ledger, Prefetch, Write
+from ._reader import Read, Reader
+
+T = TypeVar("T")
+_Steps = Generator[None, None, T]
+
+Place = Callable[[Block], int | None]
+_TIERS = ("device", "host", "storage")
+
+
+@attrs.frozen(kw_only=True)
+class Restored:
+    length: int
+    """The device now holds all that this many tokens need."""
+    tiers: Mapping[str, int]
+    """Those tokens by the tier of their cumulative blocks. The last block counts for a slower tier of the state."""
+    promised: int
+    """The deepest length that seemed restorable. If it is beyond `length`, `outcome` says why."""
+    reach: int
+    """How far the cumulative blocks seemed to go."""
+    outcome: Prefetch
+
+
+@attrs.frozen
+class Sources:
+    device: DeviceTier
+    host: HostTier
+    reader: Reader | None
+    losses: Mapping[Block, Write]
+    ledger: Ledger
+
+
+@attrs.frozen
+class Wanted:
+    chain: Chain
+    start: int
+    held: int
+    limit: int
+    expected: bool
+
+
+class _Failure(Exception):
+    def __init__(self, outcome: Prefetch, detail: str) -> None:
+        self.outcome = outcome
+        self.detail = detail
+
+
+class Fetch:
+    """A prefix on its way. `result` is None until `Tiers.poll` has brought it to an end."""
+
+    def __init__(self, wanted: Wanted, place: Place, sources: Sources) -> None:
+        self.result: Restored | None = None
+        self._wanted = wanted
+        self._place = place
+        self._sources = sources
+        self._path = wanted.chain.path(wanted.held, wanted.limit)
+        self._stored: set[Block] = set()
+        self._placed: dict[Block, str] = {}
+        self._last_copy: Copy = Copied()
+        self._failure: _Failure | None = None
+        self._promised = self._reach = wanted.start
+        self._steps = self._run()
+
+    def cancel(self) -> None:
+        """End with nothing restored. No further slot is written, and those that were may be reused at once."""
+        if self.result is None:
+            self._steps.close()
+            self._finish(self._wanted.start, Prefetch.DECLINED, "")
+
+    def _advance(self) -> None:
+        next(self._steps, None)
+
+    def _run(self) -> _Steps[None]:
+        wanted, host = self._wanted, self._sources.host
+        length, self._reach = self._survey()
+        host.refresh(self._needed(length))
+        refusal = yield from self._search(len(wanted.chain) - length)
+        self._promised, self._reach = self._survey()
+        length = self._promised
+        while length > wanted.start:
+            try:
+                yield from self._load([block for block in self._needed(length) if block not in self._placed])
+                break
+            except _Failure as failure:
+                self._failure = self._failure or failure.with_traceback(None)
+                length = wanted.start if failure.outcome is Prefetch.DECLINED else self._survey()[0]
+        while not self._last_copy.done():
+            yield
+        if self._failure is not None:
+            self._finish(length, self._failure.outcome, self._failure.detail)
+        else:
+            self._finish(length, refusal or self._verdict(length), "")
+
+    def _available(self, block: Block) -> bool:
+        return block in self._placed or block in self._sources.host or block in self._stored
+
+    def _ends(self, reach: int) -> range:
+        """The lengths that would be a gain, deepest first."""
+        grid = self._wanted.chain.schema.grid
+        return range(reach - reach % grid, self._wanted.start, -grid)
+
+    def _survey(self) -> tuple[int, int]:
+        """The deepest restorable length, and how far the cumulative blocks go."""
+        chain = self._wanted.chain
+        gap = next(itertools.filterfalse(self._available, self._path), None)
+        reach = self._wanted.limit if gap is None else gap.position - chain.schema.block_tokens
+        reach -= reach % chain.schema.grid
+        restorable = (end for end in self._ends(reach) if all(map(self._available, chain.state(end))))
+        return next(restorable, self._wanted.start), reach
+
+    def _needed(self, length: int) -> list[Block]:
+        if length == self._wanted.start:
+            return []
+        return [
+            *itertools.takewhile(lambda block: block.position <= length, self._path),
+            *self._wanted.chain.state(length),
+        ]
+
+    def _search(self, unmatched: int) -> _Steps[Prefetch | None]:
+        """Learn what the store has, or return why it was not asked."""
+        wanted, reader = self._wanted, self._sources.reader
+        if reader is None:
+            return Prefetch.NO_STORE
+        if (refusal := reader.refusal(unmatched, expected=wanted.expected)) is not None:
+            return refusal
+        local = {block for block in self._path if block in self._sources.host}
+        call = reader.search(wanted.chain, self._path, local, self._ends(wanted.limit))
+        try:
+            while not call.future.done() and not call.late:
+                yield
+            self._stored = self._answer(call, reader)
+        except _Failure as failure:
+            self._failure = failure.with_traceback(None)
+        finally:
+            reader.lane.retire(call)
+        return None
+
+    def _answer(self, call: Call[T], reader: Reader) -> T:
+        """The result of a call that is done or late. A store that fails is not asked again for this prefix."""
+        if not call.future.done():
+            self._stored.clear()
+            raise _Failure(Prefetch.TIMEOUT, f"{reader.store.name} did not answer in {call.allowed:.1f} s")
+        if (error := call.future.exception()) is not None:
+            self._stored.clear()
+            raise _Failure(Prefetch.STORE_DOWN, f"{reader.store.name}: {error}")
+        return call.future.result()
+
+    def _load(self, blocks: Sequence[Block]) -> _Steps[None]:
+        host, reader = self._sources.host, self._sources.reader
+        path = [block for block in blocks if block.component.cumulative and block in host]
+        self._copy_in(path, [host[block] for block in path], "host")
+        if reader is not None:
+            yield from self._stream([each for each in blocks if each not in self._placed and each not in host], reader)
+        state = [block for block in blocks if block not in self._placed]
+        if not all(block in host for block in state):
+            raise _Failure(Prefetch.VANISHED, "the host tier evicted a state while its prefix was read")
+        self._copy_in(state, [host[block] for block in state], "host")
+
+    def _stream(self, blocks: Sequence[Block], reader: Reader) -> _Steps[None]:
+        lane = reader.lane
+        waiting = deque(lane.batches(blocks))
+        reading: deque[tuple[list[Block], Call[Read]]] = deque()
+        try:
+            while waiting or reading:
+                while waiting and lane.has_room(size_of(waiting[0])):
+                    batch = waiting.popleft()
+                    reading.append((batch, reader.read(batch)))
+                if reading and (reading[0][1].future.done() or reading[0][1].late):
+                    self._receive(*reading[0], reader)
+                    lane.retire(reading.popleft()[1])
+                elif not reading and lane.stalled:
+                    self._stored.clear()
+                    raise _Failure(Prefetch.STORE_DOWN, f"{reader.store.name} does not answer")
+                else:
+                    yield
+        finally:
+            for _, call in reading:
+                lane.retire(call)
+
+    def _receive(self, blocks: list[Block], call: Call[Read], reader: Reader) -> None:
+        read = self._answer(call, reader)
+        sound = blocks[: len(read.buffers)]
+        self._sources.ledger.read_bytes += size_of(sound)
+        self._copy_in(sound, read.buffers, "storage")
+        call.copy = self._last_copy
+        if read.failure is not None:
+            self._stored.discard(blocks[len(sound)])
+            raise _Failure(read.failure, read.detail)
+
+    def _copy_in(self, blocks: Sequence[Block], buffers: Sequence[Buffer], tier: str) -> None:
+        slots = [slot for slot in map(self._place, blocks) if slot is not None]
+        if len(slots) < len(blocks):
+            raise _Failure(Prefetch.DECLINED, "the device has no slot for a block that was fetched")
+        if blocks:
+            self._last_copy = self._sources.device.copy_in(blocks, slots, buffers)
+            self._placed.update(dict.fromkeys(blocks, tier))
+
+    def _verdict(self, length: int) -> Prefetch:
+        """The outcome of a search in which nothing went wrong."""
+        if "storage" in self._placed.values():
+            return Prefetch.HIT
+        losses = self._sources.losses
+        if losses:
+            gap = list(itertools.islice(itertools.filterfalse(self._available, self._path), 1))
+            states = [
+                block for end in self._ends(self._reach) if end > length for block in self._wanted.chain.state(end)
+            ]
+            if (lost := next((block for block in gap + states if block in losses), None)) is not None:
+                return Prefetch(losses[lost].value)
+        return Prefetch.NO_SNAPSHOT if self._reach > length else Prefetch.COLD
+
+    def _finish(self, length: int, outcome: Prefetch, detail: str) -> None:
+        slowest: dict[int, str] = {}
+        for block in self._needed(length):
+            slowest[block.position] = max(slowest.get(block.position, "device"), self._placed[block], key=_TIERS.index)
+        counts = Counter(slowest.values())
+        step = self._wanted.chain.schema.block_tokens
+        tiers = {"device": length - len(slowest) * step} | {tier: counts[tier] * step for tier in _TIERS[1:]}
+        self._sources.ledger.fetched(outcome, detail)
+        self.result = Restored(length=length, tiers=tiers, promised=self._promised, reach=self._reach, outcome=outcome)

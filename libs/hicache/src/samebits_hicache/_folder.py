@@ -1,0 +1,170 @@
+"""A store in a folder, one file for each value, which several processes may share.
+
+Readers take no lock: a file is written under another name and renamed. Writers hold a lock on `samebits.usage`, which
+holds the bytes in use. That count rises before a write and falls after a removal, so a killed writer can only leave
+it too high, and each scan puts it right. A file's modification time is its last use. Only files that are named like
+blocks are counted or removed. Nothing is synced: a file that a power cut has torn fails its checksum.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ._store import StoreError, StoreFullError
+
+_BLOCK_NAME = re.compile(r"[0-9a-f]{64}\.block")
+_DISK_BLOCK = 4096
+_COUNT_DIGITS = 20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class FolderStore:
+    def __init__(self, folder: Path, capacity: int) -> None:
+        self.name = str(folder)
+        self.usage: tuple[int, int] | None = None
+        self._folder = folder
+        self._incoming = folder / "samebits.incoming"
+        self._capacity = capacity
+        self._used = 0
+        self._stalest: list[tuple[int, str]] = []
+        """Times and names from the last scan, the oldest last. Whatever was written since is newer than all."""
+        with self._errors():
+            os.close(self._open_count())
+
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        with self._errors():
+            return [self._path(key).exists() for key in keys]
+
+    def touch(self, keys: Sequence[bytes]) -> list[bool]:
+        with self._errors():
+            return [self._touch(self._path(key)) for key in keys]
+
+    def read(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[int | None]:
+        with self._errors(), contextlib.ExitStack() as stack:
+            files = [self._start_reading(key, stack) for key in keys]
+            return [None if file is None else _read(file, buffer) for file, buffer in zip(files, buffers, strict=True)]
+
+    def write(self, keys: Sequence[bytes], values: Sequence[memoryview]) -> None:
+        with self._errors(), self._locked() as count:
+            for key, value in zip(keys, values, strict=True):
+                self._make_room(_on_disk(len(value)))
+                self._used += _on_disk(len(value))
+                self._save(count)
+                self._replace(self._path(key), value)
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        with self._errors(), self._locked():
+            for key in keys:
+                self._remove(self._path(key))
+
+    def close(self) -> None:
+        """No file stays open between calls."""
+
+    def _path(self, key: bytes) -> Path:
+        return self._folder / f"{key.hex()}.block"
+
+    def _touch(self, path: Path) -> bool:
+        now = time.time_ns()  # The kernel's own stamp is too coarse to order the blocks of one prefix.
+        try:
+            os.utime(path, ns=(now, now))
+        except FileNotFoundError:
+            return False
+        except PermissionError:
+            os.utime(path)  # Only the owner may choose the time.
+        return True
+
+    def _start_reading(self, key: bytes, stack: contextlib.ExitStack) -> int | None:
+        """The disk is told of every file in a batch before the first is waited for."""
+        try:
+            file = os.open(self._path(key), os.O_RDONLY)
+        except FileNotFoundError:
+            return None
+        stack.callback(os.close, file)
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_WILLNEED)
+        return file
+
+    def _open_count(self) -> int:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return os.open(self._folder / "samebits.usage", os.O_RDWR | os.O_CREAT, 0o666)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[int]:
+        """The lock belongs to the open file, so it holds between threads too, and ends with a killed process."""
+        count = self._open_count()
+        try:
+            fcntl.flock(count, fcntl.LOCK_EX)
+            self._incoming.unlink(missing_ok=True)
+            text = os.pread(count, _COUNT_DIGITS, 0)
+            if self.usage is not None and text.isdigit():
+                self._used = int(text)
+            else:
+                self._scan()
+            try:
+                yield count
+            finally:
+                self._save(count)
+        finally:
+            os.close(count)
+
+    def _save(self, count: int) -> None:
+        self.usage = self._used, self._capacity
+        os.pwrite(count, b"%0*d" % (_COUNT_DIGITS, max(self._used, 0)), 0)
+
+    def _scan(self) -> None:
+        with os.scandir(self._folder) as entries:
+            files = {entry.name: entry.stat() for entry in entries if _BLOCK_NAME.fullmatch(entry.name)}
+        self._used = sum(_on_disk(status.st_size) for status in files.values())
+        oldest_first = sorted((status.st_mtime_ns, name) for name, status in files.items())
+        self._stalest = oldest_first[: len(files) // 4 + 1][::-1]
+
+    def _make_room(self, size: int) -> None:
+        if size > self._capacity:
+            raise StoreFullError(f"a block of {size} bytes is larger than the store's size of {self._capacity}")
+        while self._used + size > self._capacity:
+            if not self._stalest:
+                self._scan()
+                continue
+            last_used, name = self._stalest.pop()
+            self._remove(self._folder / name, if_last_used=last_used)
+
+    def _remove(self, path: Path, *, if_last_used: int | None = None) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            status = path.stat()
+            if if_last_used in (None, status.st_mtime_ns):
+                path.unlink()
+                self._used -= _on_disk(status.st_size)
+
+    def _replace(self, path: Path, value: memoryview) -> None:
+        try:
+            self._incoming.write_bytes(value)
+            self._touch(self._incoming)
+            replaced = path.stat().st_size if path.exists() else 0
+            self._incoming.replace(path)
+        except OSError:
+            self._incoming.unlink(missing_ok=True)
+            self._used -= _on_disk(len(value))
+            raise
+        self._used -= _on_disk(replaced)
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise (StoreFullError if error.errno in _NO_ROOM else StoreError)(str(error)) from error
+
+
+def _read(file: int, buffer: memoryview) -> int:
+    with open(file, "rb", closefd=False) as reader:
+        filled = reader.readinto(buffer)
+    return filled if filled < len(buffer) else os.fstat(file).st_size
+
+
+def _on_disk(size: int) -> int:
+    return size + -size % _DISK_BLOCK

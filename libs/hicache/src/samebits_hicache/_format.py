@@ -1,0 +1,53 @@
+"""A stored block: a header of 64 bytes, then the payload.
+
+Every later release must read version 1. A block in memory has room for its header, so sealing and verifying copy
+nothing. The checksum finds damage; it is no defence against someone who can write to the store.
+"""
+
+import struct
+
+import xxhash
+
+from ._keys import Block
+
+_MAGIC = b"SBHC"
+_VERSION = 1
+_FIELDS = struct.Struct("<4sIQQ32s")
+HEADER_BYTES = _FIELDS.size + 8
+
+
+def stored_size(block: Block) -> int:
+    return HEADER_BYTES + block.component.size
+
+
+def seal(block: Block, data: memoryview) -> None:
+    """Write the header before a payload that is in place."""
+    _FIELDS.pack_into(data, 0, _MAGIC, _VERSION, block.position, block.component.size, block.key)
+    data[_FIELDS.size : HEADER_BYTES] = _checksum(data)
+
+
+def fault(block: Block, data: memoryview, length: int) -> str | None:
+    """What is wrong with a stored value of `length` bytes, which was read into `data` as far as it fits."""
+    if length < HEADER_BYTES:
+        return f"it has {length} bytes, fewer than a header"
+    magic, version, position, size, key = _FIELDS.unpack_from(data)
+    witnesses = {
+        "magic number": (magic, _MAGIC),
+        "format version": (version, _VERSION),
+        "key": (key.hex(), block.key.hex()),
+        "position": (position, block.position),
+        "declared size": (size, block.component.size),
+        "length": (length, stored_size(block)),
+    }
+    for name, (found, expected) in witnesses.items():
+        if found != expected:
+            return f"its {name} is {found!r}, not {expected!r}"
+    if data[_FIELDS.size : HEADER_BYTES] != _checksum(data):
+        return "its checksum does not match its bytes"
+    return None
+
+
+def _checksum(data: memoryview) -> bytes:
+    digest = xxhash.xxh3_64(data[: _FIELDS.size])
+    digest.update(data[HEADER_BYTES:])  # Releases the GIL.
+    return digest.digest()

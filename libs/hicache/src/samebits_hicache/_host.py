@@ -1,0 +1,45 @@
+"""The host tier: blocks of every component under one budget, of which the least recently used go first.
+
+Room is made before a buffer is, so the budget holds at every moment. A payload never changes once it is copied.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from ._device import Buffer
+from ._format import stored_size
+from ._keys import Block
+
+
+class HostTier:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.used = 0
+        self._buffers: OrderedDict[Block, Buffer] = OrderedDict()
+
+    def __contains__(self, block: Block) -> bool:
+        return block in self._buffers
+
+    def __getitem__(self, block: Block) -> Buffer:
+        return self._buffers[block]
+
+    def refresh(self, blocks: Sequence[Block]) -> None:
+        """Mark a prefix as used. Its end is evicted first, since the end is useless without the head."""
+        for block in reversed(blocks):
+            if block in self._buffers:
+                self._buffers.move_to_end(block)
+
+    def make_room(self, size: int) -> dict[Block, Buffer]:
+        """Evict until `size` more bytes fit, and return what was evicted."""
+        evicted = {}
+        while self.used + size > self.capacity:
+            block, buffer = self._buffers.popitem(last=False)
+            buffer.copy.wait()
+            self.used -= stored_size(block)
+            evicted[block] = buffer
+        return evicted
+
+    def add(self, blocks: Iterable[Block], buffers: Iterable[Buffer]) -> None:
+        for block, buffer in zip(blocks, buffers, strict=True):
+            self._buffers[block] = buffer
+            self.used += stored_size(block)

@@ -1,0 +1,135 @@
+"""Threads that call the store in one direction, and the staging area that their blocks take up.
+
+The owner's thread submits calls and looks at them; it never waits for one. A call keeps its share of the staging area
+until it is retired, its thread has let go and its device copy is acknowledged. The threads are daemons, so a store
+that hangs cannot keep a process alive.
+"""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+import attrs
+
+from ._device import Copied, Copy
+from ._format import stored_size
+from ._keys import Block
+
+T = TypeVar("T")
+
+_SLOWEST_BYTES_PER_SECOND = 32 * 2**20
+_SECONDS_PER_KEY = 0.001
+_BATCH_BYTES = 8 * 2**20
+_BATCH_BLOCKS = 128
+
+
+@attrs.define(eq=False)
+class Call(Generic[T]):
+    size: int
+    allowed: float
+    """The seconds that it may take once it has begun."""
+    deadline: float
+    """Allows for the calls ahead of it too."""
+    future: Future[T] = attrs.field(factory=Future)
+    began: float | None = None
+    copy: Copy = attrs.field(factory=Copied)
+
+    @property
+    def late(self) -> bool:
+        return not self.future.done() and time.monotonic() > self.deadline
+
+    @property
+    def stuck(self) -> bool:
+        return self.began is not None and not self.future.done() and time.monotonic() > self.began + self.allowed
+
+
+class Lane:
+    def __init__(self, name: str, threads: int, capacity: int, timeout: float) -> None:
+        self.capacity = capacity
+        self.used = 0
+        self._timeout = timeout
+        self._active: set[Call[Any]] = set()
+        self._retired: set[Call[Any]] = set()
+        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._threads = [threading.Thread(target=self._serve, name=name, daemon=True) for _ in range(threads)]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def stalled(self) -> bool:
+        """The store has not answered a call in time, and still has not."""
+        return any(call.stuck for call in self._active | self._retired)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._active or self._retired)
+
+    def has_room(self, size: int) -> bool:
+        return self.used + size <= self.capacity
+
+    def batches(self, blocks: Iterable[Block]) -> Iterator[list[Block]]:
+        """Groups for one call each, small enough that the next is under way while one is copied."""
+        return batches(blocks, min(_BATCH_BYTES, self.capacity))
+
+    def submit(self, work: Callable[[], T], *, size: int = 0, keys: int = 0) -> Call[T]:
+        allowed = self._timeout + size / _SLOWEST_BYTES_PER_SECOND + keys * _SECONDS_PER_KEY
+        call = Call[T](size, allowed, time.monotonic() + allowed + self.used / _SLOWEST_BYTES_PER_SECOND)
+        self.used += size
+        self._active.add(call)
+        self._queue.put(functools.partial(_perform, call, work))
+        return call
+
+    def retire(self, call: Call[Any]) -> None:
+        """The result is no longer wanted. A call that has not begun never will."""
+        call.future.cancel()
+        self._active.remove(call)
+        self._retired.add(call)
+        self.reap()
+
+    def reap(self) -> None:
+        for call in [call for call in self._retired if call.future.done() and call.copy.done()]:
+            self._retired.remove(call)
+            self.used -= call.size
+
+    def close(self) -> None:
+        for call in self._active | self._retired:
+            call.future.cancel()
+            call.copy.wait()
+        for _ in self._threads:
+            self._queue.put(None)
+
+    def _serve(self) -> None:
+        while (task := self._queue.get()) is not None:
+            task()
+            del task  # Or its buffers would live until the next call.
+
+
+def _perform(call: Call[T], work: Callable[[], T]) -> None:
+    if call.future.set_running_or_notify_cancel():
+        call.began = time.monotonic()
+        try:
+            call.future.set_result(work())
+        except Exception as error:
+            call.future.set_exception(error.with_traceback(None))
+
+
+def size_of(blocks: Iterable[Block]) -> int:
+    return sum(map(stored_size, blocks))
+
+
+def batches(blocks: Iterable[Block], most_bytes: int) -> Iterator[list[Block]]:
+    """Consecutive groups of at most `most_bytes`, or of one block that is larger."""
+    batch: list[Block] = []
+    size = 0
+    for block in blocks:
+        if batch and (size + stored_size(block) > most_bytes or len(batch) == _BATCH_BLOCKS):
+            yield batch
+            batch, size = [], 0
+        batch.append(block)
+        size += stored_size(block)
+    if batch:
+        yield batch

@@ -1,0 +1,200 @@
+"""The three tiers together.
+
+One thread owns a `Tiers`, and calls `poll` often while it is `busy`. Nothing but `close` waits for the store. The
+caller manages the device's memory: it offers a slot once that holds a block, and releases it before it is reused.
+"""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator, Sequence
+
+from ._device import Device, DeviceTier
+from ._fetch import Fetch, Place, Sources, Wanted
+from ._format import HEADER_BYTES, stored_size
+from ._host import HostTier
+from ._keys import Block, Chain, Schema
+from ._lane import Lane, batches, size_of
+from ._ledger import Ledger, TierStats, Write
+from ._options import TierOptions
+from ._reader import Reader
+from ._store import Store
+from ._writer import Receipt, Writer
+
+_log = logging.getLogger(__package__)
+
+_DEFAULT_STAGING = 512 * 2**20
+_READING_THREADS = 2
+
+
+class Tiers:
+    """Takes over `store`, and closes it. Raises `ValueError` if the largest block would fit nowhere."""
+
+    def __init__(
+        self, schema: Schema, device: Device, store: Store | None = None, options: TierOptions | None = None
+    ) -> None:
+        options = options or TierOptions()
+        largest = max(schema.components, key=lambda component: component.size)
+        size = HEADER_BYTES + largest.size
+        staging = max(_DEFAULT_STAGING, 4 * size) if options.staging is None else options.staging
+        if staging < 2 * size:
+            raise ValueError(f"staging is {staging} bytes, but needs {2 * size} for a {largest.name} block each way")
+        if 0 < options.host_cache < size:
+            _log.warning("The host tier of %d bytes cannot hold one %s of %d", options.host_cache, largest.name, size)
+
+        self.schema = schema
+        self._store = store
+        self._through = options.write_policy == "through"
+        self._device = DeviceTier(device)
+        self._host = HostTier(options.host_cache)
+        self._ledger = Ledger()
+        self._fetches: list[Fetch] = []
+        self._clearing = False
+        self._lanes: list[Lane] = []
+        self._writer: Writer | None = None
+        reader = None
+        if store is not None:
+            self._lanes = [
+                reading := Lane("samebits-read", _READING_THREADS, staging // 2, options.prefetch_timeout),
+                writing := Lane("samebits-write", 1, staging // 2, options.write_timeout),
+            ]
+            reader = Reader(store, reading, self._device, options)
+            self._writer = Writer(store, writing, self._device, self._host, self._ledger)
+            self._writer.secure([], urgent=False)  # A store that cannot be reached is in the log from the start.
+        losses = {} if self._writer is None else self._writer.losses
+        self._sources = Sources(self._device, self._host, reader, losses, self._ledger)
+
+    @property
+    def busy(self) -> bool:
+        """Whether `poll` has anything to wait for."""
+        return bool(self._fetches or any(lane.busy for lane in self._lanes) or (self._writer and self._writer.busy))
+
+    def offer(self, blocks: Sequence[Block], slots: Sequence[int], *, restored: bool = False) -> None:
+        """These slots hold these blocks until they are released. `restored` blocks came from a fetch."""
+        new = []
+        for block, slot in zip(blocks, slots, strict=True):
+            if block not in self._device:
+                self._device.add(block, slot)
+                new.append(block)
+        if restored:
+            return
+        if self._writer is not None:
+            self._writer.add(new, urgent=self._through)
+        if self._through:
+            self._copy_to_host(new)
+
+    def release(self, component: str, slots: Sequence[int]) -> None:
+        """These slots, in order of position, are about to be reused. Those that were not offered are ignored."""
+        blocks = self._device.blocks_in(component, slots)
+        if not self._clearing:
+            self._copy_to_host(blocks)
+        if self._writer is not None:
+            self._writer.rescue([block for block in blocks if block not in self._host], self._device.copy_out)
+        for block in blocks:
+            self._device.remove(block)
+
+    def fetch(
+        self,
+        chain: Chain,
+        place: Place,
+        *,
+        start: int = 0,
+        held: int = 0,
+        limit: int | None = None,
+        expected: bool = False,
+    ) -> Fetch:
+        """Restore the deepest prefix of `chain` that is longer than `start`, and no longer than `limit`.
+
+        The device can resume at `start`, and has cumulative blocks up to `held`, which must stay until the end.
+        `place` gives the slot for a verified block, or None to decline it. It may be asked for more than is
+        restored in the end. An `expected` prefix is searched for whatever the threshold and the rate.
+        """
+        wanted = Wanted(chain, start, max(start, held), len(chain) if limit is None else limit, expected)
+        fetch = Fetch(wanted, place, self._sources)
+        fetch._advance()
+        if fetch.result is None:
+            self._fetches.append(fetch)
+        return fetch
+
+    def keep(self, blocks: Sequence[Block]) -> None:
+        """A prefix was used: mark its blocks, given in order of position, as recent in the host tier and the store."""
+        self._host.refresh(blocks)
+        if self._writer is not None:
+            self._writer.secure([block for block in blocks if block in self._device], urgent=self._through)
+
+    def publish(self, blocks: Sequence[Block]) -> Receipt:
+        """Get these blocks into the store whatever the policy, and see that they are all there."""
+        return Receipt(Write.MISSING) if self._writer is None else self._writer.secure(blocks, urgent=True)
+
+    def sync(self) -> Receipt:
+        """Write every block that is unwritten now."""
+        return Receipt(Write.STORED) if self._writer is None else self._writer.sync()
+
+    def poll(self) -> None:
+        """Collect what has finished, and start what has room."""
+        for lane in self._lanes:
+            lane.reap()
+        for fetch in self._fetches:
+            fetch._advance()
+        self._fetches = [fetch for fetch in self._fetches if fetch.result is None]
+        if self._writer is not None:
+            self._writer.poll()
+
+    @contextlib.contextmanager
+    def clearing(self) -> Iterator[None]:
+        """Empty the host tier. Slots that are released within this context are not copied there."""
+        self._evict_from_host(self._host.capacity)
+        self._clearing = True
+        try:
+            yield
+        finally:
+            self._clearing = False
+
+    def stats(self) -> TierStats:
+        usage = self._store.usage if self._store is not None else None
+        return TierStats(
+            host_used=self._host.used,
+            host_capacity=self._host.capacity,
+            staging_used=sum(lane.used for lane in self._lanes),
+            staging_capacity=sum(lane.capacity for lane in self._lanes),
+            store_used=None if usage is None else usage[0],
+            store_capacity=None if usage is None else usage[1],
+            device_blocks=len(self._device),
+            unwritten_blocks=0 if self._writer is None else self._writer.unwritten,
+            host_evictions=self._ledger.host_evictions,
+            read_bytes=self._ledger.read_bytes,
+            written_bytes=self._ledger.written_bytes,
+            prefetches=dict(self._ledger.prefetches),
+            writes=dict(self._ledger.writes),
+        )
+
+    def close(self) -> Write:
+        """Cancel fetches, and write all that is unwritten for as long as the store answers. Needs the device."""
+        for fetch in self._fetches:
+            fetch.cancel()
+        receipt = self.sync()
+        while receipt.outcome is None:
+            time.sleep(0.001)
+            self.poll()
+        for lane in self._lanes:
+            lane.close()
+        if self._store is not None:
+            self._store.close()
+        return receipt.outcome
+
+    def _copy_to_host(self, blocks: Sequence[Block]) -> None:
+        """The head goes in last, so that it is what stays of a prefix that does not fit."""
+        capacity = self._host.capacity
+        self._host.refresh(blocks)
+        absent = [block for block in blocks if block not in self._host and stored_size(block) <= capacity]
+        for batch in batches(reversed(absent), capacity):
+            self._ledger.host_evictions += self._evict_from_host(size_of(batch))
+            self._host.add(batch, self._device.copy_out(batch))
+        self._host.refresh(blocks)
+
+    def _evict_from_host(self, room: int) -> int:
+        evicted = self._host.make_room(room)
+        if self._writer is not None:
+            last_copies = [block for block in evicted if block not in self._device]
+            self._writer.rescue(last_copies, lambda blocks: [evicted[block] for block in blocks])
+        return len(evicted)

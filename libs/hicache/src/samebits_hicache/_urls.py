@@ -1,0 +1,58 @@
+"""From a URL to a store. No message quotes a URL that may hold a credential."""
+
+import logging
+import os
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from ._folder import FolderStore
+from ._store import Store, StoreError
+
+_log = logging.getLogger(__package__)
+
+_DEFAULT_SIZE = 16 * 2**30
+_SERVERS = ("redis", "rediss", "valkey", "valkeys")
+
+
+def open_store(url: str | os.PathLike[str], size: int | None = None) -> Store:
+    """Open a folder, a `file://` URL or a Redis or Valkey URL. `size` caps a folder, at 16 GiB by default.
+
+    Raises `ValueError` for a URL or a folder that cannot be used. A server is not contacted yet.
+    """
+    location = os.fspath(url)
+    scheme, separator, rest = location.partition("://")
+    if not separator:
+        return _folder(location, size)
+    if scheme.lower() == "file":
+        path = rest.removeprefix("localhost")
+        if not path.startswith("/"):
+            raise ValueError("a file URL names an absolute path, as in file:///var/cache/samebits")
+        return _folder(unquote(path), size)
+    if scheme.lower() not in _SERVERS:
+        raise ValueError(f"a store is a folder, or a URL with one of the schemes file, {', '.join(_SERVERS)}")
+    if size is not None:
+        _log.warning("The store's size applies to folders alone: limit Redis or Valkey with its own maxmemory")
+    return _server(f"{scheme.lower()}://{rest}")
+
+
+def _folder(path: str, size: int | None) -> Store:
+    if not path:
+        raise ValueError("the store's name is empty")
+    if size is not None and size < 1:
+        raise ValueError(f"the store's size must be positive, not {size}")
+    try:
+        return FolderStore(Path(path).expanduser().absolute(), size or _DEFAULT_SIZE)
+    except StoreError as error:
+        raise ValueError(f"the folder {path} cannot be a store: {error}") from None
+
+
+def _server(url: str) -> Store:
+    from ._valkey import ValkeyStore  # The client takes a tenth of a second to import.
+
+    try:
+        parts = urlsplit(url)
+        if parts.hostname and "@" not in parts.path + parts.query + parts.fragment:
+            return ValkeyStore(url, f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}")
+    except ValueError:
+        pass
+    raise ValueError("the store's URL is not like redis://[user:password@]host[:port][/db]; percent-encode a password")
