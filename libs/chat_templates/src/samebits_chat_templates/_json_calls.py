@@ -6,9 +6,7 @@ it then breaks off, what is open is closed, and the rest is text. Tags inside st
 
 import json
 import re
-from collections.abc import Sequence
 
-from ._chat import Tool
 from ._output import Output
 from ._stream import Reading, Sink, Stream
 from ._syntax import Syntax
@@ -61,7 +59,7 @@ class _Call:
 class JsonCalls:
     """Reads from just after the marker that opens a call."""
 
-    def __init__(self, stream: Stream, output: Output, syntax: Syntax, tools: Sequence[Tool]) -> None:
+    def __init__(self, stream: Stream, output: Output, syntax: Syntax) -> None:
         self._stream = stream
         self._output = output
         self._syntax = syntax

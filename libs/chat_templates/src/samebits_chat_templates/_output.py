@@ -4,48 +4,55 @@ Reasoning loses the white space at both ends. Text loses the line ends that foll
 before and between calls. All other white space is the model's own, and is kept.
 """
 
+from itertools import groupby
+
 from ._deltas import CallArguments, CallStart, Delta, ReasoningDelta, TextDelta
 
 
 class Output:
     def __init__(self, *, calls_possible: bool) -> None:
         self._calls_possible = calls_possible
-        self._deltas: list[Delta] = []
-        self._calls = 0
+        self._pieces: list[tuple[type[Delta], int, str]] = []  # The kind, the latest call's index, and the text.
+        self._call_index = -1
         self._space = ""  # Held back until it is known what follows.
         self._after_call = False
         self._has_text = False
 
     def take(self) -> list[Delta]:
-        deltas, self._deltas = self._deltas, []
+        """The deltas since the last time, with neighbouring pieces joined."""
+        deltas: list[Delta] = []
+        for (kind, index), pieces in groupby(self._pieces, key=lambda piece: piece[:2]):
+            text = "".join(piece[2] for piece in pieces)
+            deltas.append(kind(index, text) if issubclass(kind, CallStart | CallArguments) else kind(text))
+        self._pieces.clear()
         return deltas
 
     def reasoning(self, text: str) -> None:
-        if ready := self._without_final_space(text):
-            self._deltas.append(ReasoningDelta(ready))
+        self._add(ReasoningDelta, self._without_final_space(text))
 
     def end_reasoning(self) -> None:
         self._space = ""
 
     def text(self, text: str) -> None:
         if ready := (self._without_final_space(text) if self._calls_possible else text):
-            self._deltas.append(TextDelta(ready.lstrip() if self._after_call and not self._has_text else ready))
+            self._add(TextDelta, ready.lstrip() if self._after_call and not self._has_text else ready)
             self._after_call, self._has_text = False, True
 
     def end_text(self) -> None:
-        if self._space and not self._after_call:
-            self._deltas.append(TextDelta(self._space))
+        if not self._after_call:
+            self._add(TextDelta, self._space)
 
     def call(self, name: str) -> None:
-        self._deltas.append(CallStart(self._calls, name))
-        self._calls += 1
+        self._call_index += 1
+        self._add(CallStart, name)
         self._space, self._after_call = "", True
 
     def arguments(self, text: str) -> None:
-        if self._deltas and isinstance(last := self._deltas[-1], CallArguments):
-            self._deltas[-1] = CallArguments(last.index, last.text + text)
-        elif text:
-            self._deltas.append(CallArguments(self._calls - 1, text))
+        self._add(CallArguments, text)
+
+    def _add(self, kind: type[Delta], text: str) -> None:
+        if text:
+            self._pieces.append((kind, self._call_index, text))
 
     def _without_final_space(self, text: str) -> str:
         if not (words := text.rstrip()):

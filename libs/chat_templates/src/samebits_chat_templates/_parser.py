@@ -20,17 +20,28 @@ _LINE_ENDS = re.compile(r"[\r\n]*")
 
 
 class OutputParser:
-    """For one reply. `continues` says that the reply's start was given, so that no white space at first is framing."""
+    """For one reply.
+
+    `in_reasoning`: the prompt has opened a reasoning block. `continues`: the reply's start was given, so white space
+    at first is not framing. `structured`: the answer is either calls or data, in which markers mean nothing.
+    """
 
     def __init__(
-        self, syntax: Syntax, tools: Sequence[Tool] = (), *, in_reasoning: bool = False, continues: bool = False
+        self,
+        syntax: Syntax,
+        tools: Sequence[Tool] = (),
+        *,
+        in_reasoning: bool = False,
+        continues: bool = False,
+        structured: bool = False,
     ) -> None:
         self._syntax = syntax
         self._call_markers = (syntax.call_open,) if tools and syntax.calls else ()
         self._stream = Stream()
         self._output = Output(calls_possible=bool(self._call_markers))
-        self._calls = (XmlCalls if syntax.calls == "xml" else JsonCalls)(self._stream, self._output, syntax, tools)
-        self._reading = self._reply(in_reasoning, continues)
+        parts = self._stream, self._output, syntax
+        self._calls = XmlCalls(*parts, tools) if syntax.calls == "xml" else JsonCalls(*parts)
+        self._reading = self._reply(in_reasoning, continues, structured)
 
     def push(self, text: str) -> list[Delta]:
         self._stream.text += text
@@ -42,7 +53,7 @@ class OutputParser:
         self._stream.ended = True
         return self.push("")
 
-    def _reply(self, in_reasoning: bool, continues: bool) -> Reading[None]:
+    def _reply(self, in_reasoning: bool, continues: bool, structured: bool) -> Reading[None]:
         opener, closer = self._syntax.reasoning_open, self._syntax.reasoning_close
         if opener and closer and not continues:
             # A model may open its reasoning itself, even when the prompt has done so already.
@@ -53,7 +64,7 @@ class OutputParser:
             yield from self._reasoning(closer)
             self._output.end_reasoning()
             yield from self._stream.run(_LINE_ENDS)
-        yield from self._answer()
+        yield from self._answer(structured)
 
     def _reasoning(self, closer: str) -> Reading[None]:
         stream = self._stream
@@ -87,9 +98,11 @@ class OutputParser:
             stream.position += len(marker)
         return end
 
-    def _answer(self) -> Reading[None]:
-        stream = self._stream
-        while marker := (yield from stream.until(self._call_markers, self._output.text)):
+    def _answer(self, structured: bool) -> Reading[None]:
+        stream, start = self._stream, self._stream.position
+        is_data = structured and not (yield from stream.accept(self._syntax.call_open))
+        stream.position = start
+        while marker := (yield from stream.until(() if is_data else self._call_markers, self._output.text)):
             stream.position = after_marker = stream.position + len(marker)
             if not (yield from self._calls.read()):
                 stream.position = after_marker

@@ -7,15 +7,17 @@ counting and not by a timer, so a request is refused every time or never.
 
 import datetime
 import json
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
+from jinja2.filters import sync_do_join
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from ._errors import LoadError
 
@@ -77,6 +79,34 @@ def _bounded(value: Any) -> Any:
     return value
 
 
+def _check_growth(method: str, text: str, arguments: Sequence[Any]) -> None:
+    """Some string methods can build a huge value in one step, so its size is estimated beforehand."""
+    match method, arguments:
+        case "replace", [str(old), str(new), *_]:
+            _check_size(text.count(old) * len(new))
+        case "join", [Sized() as items]:
+            _check_size(len(text) * len(items))
+        case "center" | "ljust" | "rjust" | "zfill", [int(width), *_]:
+            _check_size(width)
+
+
+def _center(value: object, width: int = 80) -> str:
+    _check_size(width)
+    return str(value).center(width)
+
+
+def _replace(value: object, old: object, new: object, count: int | None = None) -> str:
+    _check_growth("replace", str(value), [str(old), str(new)])
+    return str(value).replace(str(old), str(new), -1 if count is None else count)
+
+
+@jinja2.pass_eval_context
+def _join(context: nodes.EvalContext, values: Iterable[Any], d: str = "", attribute: str | int | None = None) -> str:
+    items = list(values)
+    _check_growth("join", str(d), [items])
+    return sync_do_join(context, items, d, attribute)
+
+
 def _metered(tree: nodes.Template, environment: jinja2.Environment) -> nodes.Template:
     """Count what each loop runs over, and check each assignment, through which a value could keep doubling."""
     for loop in list(tree.find_all(nodes.For)):
@@ -119,24 +149,30 @@ def _concatenate(pieces: Iterable[str]) -> str:
 
 class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
-    concat = staticmethod(_concatenate)  # type: ignore[assignment]
+    concat = staticmethod(_concatenate)
 
     def __init__(self, date: datetime.date) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-        self.filters.update(tojson=_to_json, counted=_counted, bounded=_bounded)
+        self.filters.update(
+            tojson=_to_json, center=_center, replace=_replace, join=_join, counted=_counted, bounded=_bounded
+        )
         self.globals.update(raise_exception=_raise_exception, strftime_now=lambda pattern: date.strftime(pattern))
         del self.filters["random"], self.globals["lipsum"]
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # `message.role` is most of a template's work, and Jinja reaches it by way of an AttributeError.
+        # Lookups such as `message.role` and `loop.last` are most of a template's work, and need none of the checks.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) in (Namespace, LoopContext) and attribute[0] != "_" and hasattr(obj, attribute):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         context.parent[_BUDGET].spend(1)
         for argument in args:
             _bounded(argument)
+        if isinstance(text := getattr(function, "__self__", None), str):
+            _check_growth(function.__name__, text, args)
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:

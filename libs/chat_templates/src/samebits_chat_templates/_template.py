@@ -122,12 +122,12 @@ class ChatTemplate:
 
     def parser(self, chat: Chat, prompt: Prompt) -> OutputParser:
         """A parser for one reply to this chat."""
-        is_json = chat.output_schema is not None and chat.tool_choice != "required"
         return OutputParser(
             self.syntax,
-            () if is_json else chat.callable_tools,
+            chat.callable_tools,
             in_reasoning=prompt.reasoning_open,
             continues=chat.prefill and bool(chat.messages[-1].content or chat.messages[-1].reasoning),
+            structured=chat.output_schema is not None,
         )
 
     def _render(self, chat: Chat) -> Prompt:
@@ -144,26 +144,24 @@ class ChatTemplate:
         else:
             text = writer.write(layout.messages, ask_reply=chat.add_generation_prompt)
         encoded = markup.encode(well_formed(text))
-        history = len(layout.messages) - chat.prefill
-        loop = layout.loop_start
+        fork = anchors.before_message(len(layout.messages) - chat.prefill, layout, writer, encoded, markup)
+        loop_start = layout.loop_start and anchors.before_message(layout.loop_start, layout, writer, encoded, markup)
         return Prompt(
             text=markup.unguard(encoded.text),
             token_ids=encoded.token_ids,
-            fork=anchors.before_message(history, layout, writer, encoded, markup) or None,
+            fork=fork or None,
             head_end=anchors.end_of_head(layout, writer, habits, encoded, markup) or None,
-            loop_start=(loop and anchors.before_message(loop, layout, writer, encoded, markup)) or None,
-            reasoning_open=self._ends_in_reasoning(text, layout, chat),
+            loop_start=loop_start or None,
+            reasoning_open=self._opens_reasoning(encoded.token_ids[fork:]),
         )
 
-    def _ends_in_reasoning(self, text: str, layout: Layout, chat: Chat) -> bool:
-        opener, closer = self.syntax.reasoning_open, self.syntax.reasoning_close
-        if opener is None or closer is None:
-            return False
-        if not chat.prefill:
-            return text.rstrip().endswith(opener)
-        reply = layout.messages[-1]
-        tail = text[-len(reply.content or reply.reasoning or "") - 2 * len(opener) :]
-        return tail.rfind(opener) > tail.rfind(closer)
+    def _opens_reasoning(self, reply_start: list[int]) -> bool:
+        text, opener, closer = (
+            self.tokenizer.decode(reply_start),
+            self.syntax.reasoning_open,
+            self.syntax.reasoning_close,
+        )
+        return opener is not None and closer is not None and text.rfind(opener) > text.rfind(closer)
 
 
 def _continued(layout: Layout, writer: Writer) -> str:

@@ -1,8 +1,8 @@
 """From the bare text of an XML parameter to JSON, by the type that the tool's schema gives it.
 
-Text is a string unless the schema allows another type and the text is exactly a value of that type. Templates show
-the model Python's `True` and `None`, so those are read too. Text that fits no allowed type stays a string, for the
-client to refuse. A string streams; any other value is sent when it is whole, since only then is it known to parse.
+Where a string is allowed, text is a string unless it is exactly a value of another allowed type. Elsewhere it is read
+as JSON, or stays a string for the client to refuse. Templates show the model Python's `True` and `None`, so those are
+read too. A string streams; any other value is sent when it is whole, since only then is it known to parse.
 """
 
 import ast
@@ -16,7 +16,7 @@ from ._tokenizer import well_formed
 _TYPE_NAMES = {
     str: "string",
     bool: "boolean",
-    int: "number",
+    int: "integer",
     float: "number",
     list: "array",
     dict: "object",
@@ -34,8 +34,8 @@ def parameter_types(parameters: Mapping[str, Any], key: str) -> frozenset[str]:
         described = isinstance(properties, Mapping) and properties.get(key)
         for schema in _alternatives(described or whole.get("additionalProperties"), parameters):
             types |= _own_types(schema)
-    if "integer" in types:
-        types.add("number")
+    if "number" in types:
+        types.add("integer")
     return _ANY_TYPE & types or _ANY_TYPE
 
 
@@ -107,11 +107,11 @@ class ValueWriter:
         return len(start) > _LONGEST_SCALAR and container not in self._types
 
     def _typed(self, text: str) -> str | None:
-        """The text as JSON of an allowed type other than string, if it is that."""
+        """The text as JSON, unless it is not JSON or is better taken as a string."""
         for parse in (_json_value, _python_value):
             try:
                 value = parse(text.strip())
-                if _TYPE_NAMES.get(type(value)) in self._types - {"string"}:
+                if "string" not in self._types or _TYPE_NAMES.get(type(value)) in self._types - {"string"}:
                     return well_formed(json.dumps(value, ensure_ascii=False, allow_nan=False))
             except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 continue

@@ -81,36 +81,50 @@ class XmlCalls:
 
     def _value(self, value: ValueWriter, seen: set[str]) -> Reading[_Next]:
         stream = self._stream
-        if (yield from stream.peek()) == "\n":
-            stream.position += 1
-        nested = 0  # Parameters that the value itself has opened, as in an example of a call.
-        markers = (_PARAMETER, _PARAMETER_END, _FUNCTION_END, self._syntax.call_close)
-        while marker := (yield from stream.until(markers, value.write)):
+        framed = (yield from stream.peek()) == "\n"
+        stream.position += framed
+        nested = False  # The value has opening tags of its own, as in an example of a call.
+        openers, closers = (_FUNCTION, _PARAMETER), (_PARAMETER_END, _FUNCTION_END, self._syntax.call_close)
+        while marker := (yield from stream.until(openers + closers, value.write)):
             start = stream.position
-            if marker != _PARAMETER and (upcoming := (yield from self._after_value(seen, nested > 0))):
+            nested = nested or marker in openers
+            upcoming = (yield from self._after_value(framed)) if marker in closers else None
+            if upcoming and upcoming.key not in seen and not (yield from self._closes_later(upcoming, nested)):
                 return upcoming
-            nested = max(0, nested + (marker == _PARAMETER) - (marker == _PARAMETER_END))
             value.write(marker)
             stream.position = start + len(marker)
         return _Next()
 
-    def _after_value(self, seen: set[str], nested: bool) -> Reading[_Next | None]:
-        """At a closing tag: what follows the value, if the tag ends it."""
-        stream = self._stream
-        if (yield from stream.accept(_PARAMETER_END)) and (key := (yield from self._tag(_PARAMETER))):
-            if key in seen or (nested and (yield from self._closes_later(opened=1))):
-                return None
-            return _Next(key)
-        yield from stream.accept(_FUNCTION_END)
-        closed = yield from stream.accept(self._syntax.call_close)
-        if (yield from stream.at_end()):
-            return _Next()
-        return _Next() if closed and not (yield from self._closes_later(opened=0)) else None
-
-    def _closes_later(self, opened: int) -> Reading[bool]:
-        """Whether more parameters close than open before the next call: then this is inside a value. Reads nothing."""
+    def _after_value(self, framed: bool) -> Reading[_Next | None]:
+        """At a closing tag: what follows the value, if the tags here can end it."""
         stream, start = self._stream, self._stream.position
-        markers = (_PARAMETER, _PARAMETER_END, self._syntax.call_open)
+        closers = int((yield from stream.accept(_PARAMETER_END)))
+        if closers and (key := (yield from self._tag(_PARAMETER))):
+            return _Next(key) if not framed or "\n" in stream.since(start) else None
+        closers += yield from stream.accept(_FUNCTION_END)
+        closers += yield from stream.accept(self._syntax.call_close)
+        return _Next() if (yield from self._breaks_off()) or closers >= 2 else None
+
+    def _breaks_off(self) -> Reading[bool]:
+        """Read to the end of the stream if no more than the start of a tag is left, or read nothing."""
+        stream, start = self._stream, self._stream.position
+        if (yield from stream.accept("<")):
+            yield from stream.run(_NAME)
+        if (yield from stream.at_end()):
+            return True
+        stream.position = start
+        return False
+
+    def _closes_later(self, upcoming: _Next, nested: bool) -> Reading[bool]:
+        """Whether a `</parameter>` is left over further on, which puts this place inside a value. Reads nothing.
+
+        That holds the stream back, so unless the value has tags of its own, only the text after a call is searched.
+        """
+        if upcoming.key and not nested:
+            return False
+        stream, start = self._stream, self._stream.position
+        opened = 1 if upcoming.key else 0
+        markers = (_PARAMETER, _PARAMETER_END) if nested else (_PARAMETER, _PARAMETER_END, _FUNCTION)
         while opened >= 0 and (marker := (yield from stream.until(markers))) in (_PARAMETER, _PARAMETER_END):
             opened += 1 if marker == _PARAMETER else -1
             stream.position += 1
