@@ -107,7 +107,7 @@ class _Handlers:
         else:
             prompt = self.service.render(from_request(body.values, body.values.get("api")))
             found = {"tokens": prompt.token_ids, "fork": prompt.fork, "anchors": prompt.anchors}
-        return found | {"count": len(found["tokens"]), "fingerprint": self.service.template.fingerprint.as_json()}
+        return found | {"count": len(found["tokens"]), "fingerprint": self.service.template_fingerprint}
 
     def _model(self) -> Json:
         return {

@@ -1,7 +1,7 @@
 """Grammars as the engine's token masks, through llguidance."""
 
 import threading
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 
 import llguidance
 import numpy as np
@@ -11,6 +11,9 @@ from samebits_chat_templates import Tokenizer
 from samebits_engine import Constraint
 
 from ._errors import ApiError
+
+# llguidance allows all the tokens that match this at once, without looking at each.
+_INSIDE_A_STRING = r'[^"\\\x00-\x1F\x7F]+'
 
 
 class Constraints:
@@ -31,12 +34,31 @@ class Constraints:
         return lambda: _Matching(matcher.deep_copy())
 
     def _token_index(self) -> llguidance.LLTokenizer:
-        """Built on first use: for a large vocabulary it takes seconds, and most servers never need it."""
+        """Built on first use: for a large vocabulary it takes a second, and most servers never need it."""
         with self._lock:
             if self._index is None:
-                size = max(self._vocabulary, self._tokenizer.size)
-                self._index = llguidance.LLTokenizer(self._tokenizer.json, n_vocab=size, eos_token=self._end_tokens)
+                spellings = llguidance.TokenizerWrapper(_Spellings(self._tokenizer, self._vocabulary, self._end_tokens))
+                self._index = llguidance.LLTokenizer(spellings, eos_token=self._end_tokens, slices=[_INSIDE_A_STRING])
             return self._index
+
+
+class _Spellings:
+    """A vocabulary as llguidance reads it. Given `tokenizer.json` instead, it would build a second tokenizer."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Sequence[int]) -> None:
+        self.tokens = [tokenizer.token_bytes(token) for token in range(vocabulary)]
+        self.special_token_ids = [token for token in tokenizer.added_tokens.values() if token < vocabulary]
+        self.bos_token_id = None
+        self.eos_token_id = end_tokens[0]
+        self._tokenizer = tokenizer
+        self._added = frozenset(tokenizer.added_tokens.values())
+        self._byte_tokens = {spelling[0]: token for token, spelling in enumerate(self.tokens) if len(spelling) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The tokens in which text that a grammar forces must come. Text that the tokenizer would alter goes by bytes."""
+        tokens = self._tokenizer.encode(text.decode(), add_special_tokens=False)
+        is_plain = self._added.isdisjoint(tokens) and b"".join(map(self._tokenizer.token_bytes, tokens)) == text
+        return tokens if is_plain else [self._byte_tokens[byte] for byte in text]
 
 
 class _Matching:

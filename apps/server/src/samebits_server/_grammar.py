@@ -144,4 +144,5 @@ def _json(schema: Mapping[str, Any], *, lenient: bool = True) -> str:
 
 
 def _literal(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    """JSON lets DEL stand in a string, and Lark does not."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")

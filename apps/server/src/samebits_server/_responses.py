@@ -17,7 +17,6 @@ from ._order import Order
 from ._reply import Reply, named_event, parse_arguments
 from ._sampling import read_count, read_sampling, read_top_logprobs
 
-_STATEFUL_FIELDS = ("previous_response_id", "conversation", "background")
 _ECHOED_FIELDS: Json = {
     "instructions": None,
     "max_output_tokens": None,
@@ -37,9 +36,8 @@ class ResponsesReply(Reply):
     streams_too_long = True
 
     def read(self, body: Fields) -> Order:
-        for name in _STATEFUL_FIELDS:
-            if body.values.get(name):
-                body.refuse(name, "is not supported: this server stores no responses, so send the whole input")
+        if body.flag("background"):
+            body.refuse("background", "is not supported, since no response is stored")
         chat = from_openai_responses(body.values)
         top_logprobs = read_top_logprobs(body, "top_logprobs")
         sampling = read_sampling(body, max_tokens=read_count(body, "max_output_tokens"), top_logprobs=top_logprobs)

@@ -25,8 +25,10 @@ class Service:
         self.engine = engine
         self.template = template
         self.tokenizer = template.tokenizer
-        self.end_tokens = frozenset(engine.end_tokens) | template.stop_ids
-        self._constraints = Constraints(template.tokenizer, engine.vocabulary, self.end_tokens)
+        # Hashing a large vocabulary holds the GIL, so it is done before any stream can be kept waiting.
+        self.template_fingerprint = template.fingerprint.as_json()
+        self._end_tokens = engine.end_tokens | template.stop_ids
+        self._constraints = Constraints(template.tokenizer, engine.vocabulary, self._end_tokens)
 
     def encode(self, texts: Sequence[str], body: Fields) -> list[list[int]]:
         _check_text(sum(map(len, texts)))
@@ -57,7 +59,7 @@ class Service:
     def _order(self, requests: Sequence[Request], sampling: Sampling, body: Fields, stop_field: str) -> Order:
         check_limit("the number of choices (prompts times n)", len(requests) * sampling.n, CHOICES, param="n")
         if not sampling.ignore_eos:
-            sampling = attrs.evolve(sampling, stop_token_ids=sampling.stop_token_ids | self.end_tokens)
+            sampling = attrs.evolve(sampling, stop_token_ids=self._end_tokens.union(sampling.stop_token_ids))
         salt = body.text("cache_salt") or ""
         return Order(
             requests=tuple(attrs.evolve(request, sampling=sampling, cache_salt=salt) for request in requests),

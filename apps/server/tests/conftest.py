@@ -1,0 +1,31 @@
+import pytest
+
+from checkpoints import hybrid_model, write_checkpoint
+from scripted import write_scripted_checkpoint
+from servers import serve
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("random"), hybrid_model())
+
+
+@pytest.fixture(scope="session")
+def server(random_model):
+    """Random weights: its output is noise, and it runs for as long as it is allowed to."""
+    with serve(random_model) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """It follows `scripted.WEATHER`."""
+    with serve(write_scripted_checkpoint(tmp_path_factory.mktemp("scripted"))) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def cramped(random_model):
+    """A context of 256 tokens."""
+    with serve(random_model, "--kv-tokens", 256) as running:
+        yield running

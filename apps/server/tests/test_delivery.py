@@ -1,0 +1,111 @@
+import json
+import logging
+import re
+import socket
+
+import pytest
+
+from servers import serve, wait_until
+
+ROUTES = ["/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"]
+HELLO = {"prompt": "Hello", "messages": [{"role": "user", "content": "Hello"}], "input": "Hello"}
+ENDLESS = HELLO | {"max_tokens": 30_000, "ignore_eos": True}
+SHORT = ENDLESS | {"max_tokens": 4, "max_output_tokens": 4}
+
+
+def send_raw(server, route, body):
+    """Send a request on a connection whose reply is never read."""
+    connection = socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])))
+    content = json.dumps(body).encode()
+    connection.sendall(
+        f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(content)}\r\n\r\n".encode() + content
+    )
+    return connection
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_client_that_hangs_up_cancels_its_request(server, route, stream):
+    wait_until(lambda: server.metric("running") == 0)
+    cancelled = server.metric("finished_choices_total", reason="cancelled")
+    counted = server.metric("requests_total", route=route, outcome="cancelled")
+    with send_raw(server, route, ENDLESS | {"stream": stream}):
+        wait_until(lambda: server.metric("running") == 1)
+    wait_until(lambda: server.metric("finished_choices_total", reason="cancelled") == cancelled + 1)
+    assert server.metric("running") == 0
+    assert server.metric("requests_total", route=route, outcome="cancelled") == counted + 1
+
+
+@pytest.mark.parametrize(
+    ("route", "ping", "end"),
+    [
+        ("/v1/chat/completions", ": ping", "data: [DONE]"),
+        ("/v1/messages", "event: ping", "event: message_stop"),
+        ("/v1/responses", "event: response.in_progress", "event: response.incomplete"),
+    ],
+)
+def test_a_stream_that_waits_is_pinged_and_then_served(random_model, route, ping, end):
+    with (
+        serve(random_model, "--max-running", 1, ping_seconds=0.02) as server,
+        send_raw(server, ROUTES[0], ENDLESS) as hog,
+    ):
+        wait_until(lambda: server.metric("running") == 1)
+        with server.http.stream("POST", route, json=SHORT | {"stream": True}) as response:
+            lines, heard = response.iter_lines(), []
+            while heard.count(ping) < 3:
+                heard.append(next(lines))
+            hog.close()
+            heard += lines
+    assert end in heard
+    assert heard.count("event: message_start") == (heard[0] == "event: message_start") == (route == "/v1/messages")
+
+
+class BrokenConstraint:
+    def allowed(self):
+        raise RuntimeError("the mask broke")
+
+
+@pytest.mark.parametrize("route", ROUTES[1:])
+def test_a_generation_that_fails_says_so_and_the_server_goes_on(server, route, monkeypatch):
+    monkeypatch.setattr("samebits_server._constraints._Matching", lambda matcher: BrokenConstraint())
+    tools = (
+        [{"type": "function", "function": {"name": "f"}, "name": "f"}]
+        if route != "/v1/messages"
+        else [{"name": "f", "input_schema": {}}]
+    )
+    body = HELLO | {"tools": tools, "tool_choice": {"type": "any"} if route == "/v1/messages" else "required"}
+    response = server.http.post(route, json=body)
+    assert response.status_code == 500
+    last = server.events(route, **body)[-1]
+    for error in (response.json()["error"], last.get("response", last)["error"]):
+        assert "the mask broke" in error["message"]
+    assert server.http.post(route, json=SHORT).status_code == server.http.get("/health").status_code == 200
+
+
+def test_each_request_logs_one_line_with_its_account_and_none_of_its_text(server, caplog):
+    caplog.set_level(logging.INFO, "samebits.requests")
+    for _ in range(2):
+        reply = server.post(ROUTES[0], **SHORT | {"prompt": "secret " * 10})
+    server.http.post(ROUTES[0], json=SHORT | {"logit_bias": {"a\nb\x1b": 1}})
+    wait_until(lambda: len(caplog.messages) == 3)
+    account = "prompt 70 = reused 64 (device 64) + computed 6 (alignment 6), prefetch no_store; output 4, length"
+    assert re.fullmatch(
+        rf"/v1/completions {reply['id']}: {re.escape(account)}; [\d.]+ s, first token at [\d.]+ s", caplog.messages[1]
+    )
+    assert caplog.messages[2] == r"/v1/completions refused with 400: logit_bias.a\nb\x1b is not a token id"
+
+
+def test_metrics_agree_with_the_replies(random_model):
+    with serve(random_model) as server:
+        reports = [server.post(ROUTES[0], **SHORT | {"prompt": "m" * 40})["cache_report"] for _ in range(3)]
+        assert server.metric("reused_tokens_total", tier="device") == sum(r["reused"]["device"] for r in reports) == 64
+        assert server.metric("recomputed_tokens_total") == 120 - 64
+        assert server.metric("generated_tokens_total") == 12
+        assert server.metric("time_to_first_token_seconds_count") == 3
+        assert server.metric("requests_total", outcome="completed") == 3
+
+
+def test_the_model_is_listed_with_its_context(cramped, random_model):
+    [model] = cramped.openai.models.list()
+    assert (model.id, model.max_model_len) == (str(random_model), 256)
+    assert cramped.openai.models.retrieve("any").id == model.id

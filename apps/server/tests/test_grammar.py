@@ -1,0 +1,84 @@
+"""Grammars as masks, with no model: which replies can be written, and which cannot."""
+
+import json
+
+import pytest
+
+from checkpoints import IM_END, MARKUP_TOKENS, VOCABULARY, write_tokenizer
+from samebits_chat_templates import ChatTemplate, from_openai_chat
+from samebits_server._constraints import Constraints
+from samebits_server._grammar import reply_grammar
+from scripted import CHAT_TOOLS, call
+
+THOUGHT = "Is a < b?\n</think>\n\n"
+
+
+@pytest.fixture(scope="module", params=["markers are tokens", "markers are text"])
+def template(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    write_tokenizer(folder)
+    if request.param == "markers are text":
+        for file in folder.glob("tokenizer*.json"):
+            settings = json.loads(file.read_text())
+            settings["added_tokens"] = [
+                t for t in settings.get("added_tokens", []) if t["content"] not in MARKUP_TOKENS
+            ]
+            file.write_text(json.dumps(settings))
+    loaded = ChatTemplate.load(folder)
+    assert ("</think>" in loaded.tokenizer.added_tokens) == (request.param == "markers are tokens")
+    return loaded
+
+
+def forced_call(template, **fields):
+    body = {"messages": [{"role": "user", "content": "Go."}], "tools": CHAT_TOOLS, "tool_choice": "required"}
+    chat = from_openai_chat(body | fields)
+    grammar = reply_grammar(chat, template.render(chat), template)
+    return Constraints(template.tokenizer, VOCABULARY, {IM_END}).compile(grammar)()
+
+
+def can_write(constraint, tokens):
+    for token in tokens:
+        if not constraint.allowed()[token // 32] >> (token % 32) & 1:
+            return False
+        constraint.accept(token)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("reply", "allowed"),
+    [
+        (THOUGHT + call("weather", city="  <b>two\nlines</b>\n", days=-3), True),
+        (THOUGHT + call("weather", city="") + "\n" + call("clock", zone="CET"), True),
+        ("</think>\n\n" + call("clock", zone="CET"), True),
+        ("I give up.", False),
+        (THOUGHT, False),
+        (THOUGHT + "No.", False),
+        (THOUGHT + call("calendar"), False),
+        (THOUGHT + call("weather", days=1), False),
+        (THOUGHT + call("weather", city="Bern", days="two"), False),
+        (THOUGHT + call("clock", zone="CET") + " Done.", False),
+    ],
+)
+def test_what_a_forced_call_may_be(template, reply, allowed):
+    assert can_write(forced_call(template), [*template.tokenizer.encode(reply), IM_END]) == allowed
+
+
+def test_a_marker_that_is_spelled_out_cannot_open_a_way_to_free_text(template):
+    spelled = [token for letter in "Hm</think>Free" for token in template.tokenizer.encode(letter)]
+    assert not can_write(forced_call(template), spelled)
+
+
+def test_one_call_is_all_when_parallel_calls_are_off(template):
+    constraint = forced_call(template, parallel_tool_calls=False)
+    assert can_write(constraint, template.tokenizer.encode(THOUGHT + call("clock", zone="CET")))
+    assert not can_write(constraint, template.tokenizer.encode("\n"))
+
+
+def test_rolling_back_restores_every_mask(template):
+    constraint, masks = forced_call(template), []
+    for token in [*template.tokenizer.encode(THOUGHT + call("weather", city="Bern", days=2)), IM_END]:
+        masks.append(constraint.allowed().tolist())
+        constraint.accept(token)
+    for mask in reversed(masks):
+        constraint.rollback(1)
+        assert constraint.allowed().tolist() == mask

@@ -1,0 +1,91 @@
+"""A tiny hybrid, overfitted in seconds to answer with a script of reasoning and tool calls.
+
+It is taught each reply after the last few tokens of a prompt, with noise before them. Its memory is made short and
+its attention faint, so it follows the script whatever system prompt and tools come first.
+"""
+
+import torch
+import transformers
+
+from checkpoints import hybrid_model, write_checkpoint, write_tokenizer
+
+AFTER_TOOL_RESULT = "\n</tool_response>"
+GENERATION_PROMPT = "<|im_end|>\n<|im_start|>assistant\n<think>\n"
+
+
+def call(name, **arguments):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+# By how the last message ends; "" stands for every other ending.
+WEATHER = {
+    "": "I need data.\n</think>\n\nLooking.\n\n" + call("weather", city="Zürich", days=2),
+    AFTER_TOOL_RESULT: "All known.\n</think>\n\nSunny, 21 °C.",
+    "twice!": "Two zones.\n</think>\n\n" + call("clock", zone="CET") + "\n" + call("clock", zone="UTC+9"),
+    "edit:": "Patching.\n</think>\n\n" + call("patch", input='+ "x"'),
+}
+SCHEMAS = {
+    "weather": {
+        "type": "object",
+        "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+        "required": ["city"],
+    },
+    "clock": {"type": "object", "properties": {"zone": {"type": "string"}}, "required": ["zone"]},
+}
+CHAT_TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()
+]
+RESPONSES_TOOLS = [{"type": "function", "name": name, "parameters": schema} for name, schema in SCHEMAS.items()]
+ANTHROPIC_TOOLS = [{"name": name, "input_schema": schema} for name, schema in SCHEMAS.items()]
+
+
+def write_scripted_checkpoint(folder, script=WEATHER, steps=100, **overrides):
+    write_tokenizer(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    lessons = [
+        (tokenizer.encode(ending + GENERATION_PROMPT), tokenizer.encode(reply + "<|im_end|>"))
+        for ending, reply in script.items()
+    ]
+    layers = ["linear_attention", "linear_attention", "full_attention"]
+    model = hybrid_model(num_hidden_layers=len(layers), layer_types=layers, **overrides)
+    optimiser = torch.optim.Adam(_make_nearsighted(model), lr=6e-3, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.05, steps)
+    noise = torch.Generator().manual_seed(0)
+    for _ in range(steps):
+        tokens, labels = _batch(lessons, noise)
+        model(input_ids=tokens, labels=labels, use_cache=False).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        schedule.step()
+    with torch.no_grad():
+        model.lm_head.weight *= 4  # So that it keeps to the script at temperature 1 too.
+    return write_checkpoint(folder, model)
+
+
+@torch.no_grad()
+def _make_nearsighted(model):
+    """Return the weights that are left to train."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.copy_(torch.tensor([0.05, 0.08, 0.15, 0.4]).log())
+        elif name.endswith("dt_bias"):
+            weight.fill_(0.5)
+        elif "in_proj_a" in name:
+            weight.zero_()
+        elif "self_attn" in name:
+            weight.mul_(0.02 if "o_proj" in name else 1)
+        else:
+            continue
+        weight.requires_grad_(False)
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+def _batch(lessons, noise):
+    length = 16 + max(len(cue) + len(reply) for cue, reply in lessons)
+    tokens = torch.randint(256, (len(lessons), length), generator=noise)
+    labels = torch.full_like(tokens, -100)
+    for row, (cue, reply) in enumerate(lessons):
+        tokens[row, -len(cue + reply) :] = torch.tensor(cue + reply)
+        labels[row, -len(reply) :] = torch.tensor(reply)
+    return tokens, labels
