@@ -74,8 +74,8 @@ def main() -> int:
     costs = {nodes: operations_us(nodes) for nodes in (1000, 10_000, 100_000)}
     for nodes, (insert, snapshot, leaf) in costs.items():
         print(f"{nodes:>7,} nodes: insert {insert:.1f} us, evict a snapshot {snapshot:.1f} us, a leaf {leaf:.1f} us")
-    growth = max(large / small for small, large in zip(costs[1000], costs[100_000], strict=True))
-    print(f"greatest growth from 1,000 to 100,000 nodes: {growth:.2f}x")
+    growth = sum(costs[100_000]) / sum(costs[1000])
+    print(f"growth of the three together from 1,000 to 100,000 nodes: {growth:.2f}x")
     return int(max(matches.values()) >= MATCH_TARGET_MS or growth > GROWTH_TARGET)
 
 

@@ -39,7 +39,7 @@ class IdleBackend:
         pass
 
     def forward(self, spans: Sequence[Span]) -> list[Outcome]:
-        return [Outcome(drawn=span.draw and Token(1, 0.0)) for span in spans]
+        return [Outcome(drawn=Token(1, 0.0) if span.draw else None) for span in spans]
 
     def close(self) -> None:
         pass

@@ -224,3 +224,8 @@ def test_a_head_whose_snapshot_is_refused_is_waited_for_only_once():
     engine.run(request(BODY, sampling={"n": 4}))
     assert engine.stats.snapshots_refused > 0
     assert engine.stats.shared_heads == 3
+
+
+def test_a_repeat_pins_the_fork_that_it_hit():
+    engine, asked = stepper(snapshots=1), request(BODY + text(2, 5), 40, fork=100)
+    assert [engine.one(asked).cache_report.cached_tokens for _ in range(3)] == [0, 96, 96]

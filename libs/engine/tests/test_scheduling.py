@@ -205,3 +205,34 @@ def test_a_row_that_cannot_be_scored_fails_every_choice_rather_than_shifting_the
     engine.backend.forward = lose_row_32
     completions = engine.run(request(text(1, 100), 0, score_prompt=True, anchors=[48], sampling={"n": 2}))
     assert [(each.error, each.prompt_scores) for each in completions] == [("not finite", ())] * 2
+
+
+def test_where_decode_differs_a_preempted_output_is_replayed_and_never_taken_from_a_prompt():
+    traits, asked = {"decode_equals_prefill": False, "snapshot_bytes": 0}, request(text(1, 70), 60)
+    expected = stepper(traits).one(asked)
+    engine = stepper(traits, kv_tokens=208)
+    _, preempted = engine.run(request([*asked.prompt, *expected.token_ids[:40]], 60), asked)
+    assert engine.stats.preemptions > 0
+    assert bits([preempted]) == bits([expected])
+
+
+def test_a_request_does_not_start_in_the_last_pages_only_to_be_preempted():
+    engine = stepper(kv_tokens=160)
+    engine.run(request(text(1, 30), 10), request(text(2, 120), 8))
+    assert engine.stats.preemptions == 0
+
+
+def test_a_preempted_request_resumes_before_later_arrivals_start():
+    engine = stepper(kv_tokens=192, max_running=2)
+    ticket = engine.submit(request(text(1, 70), 40), request(text(2, 70), 40), request(text(3, 70), 40))
+    engine.drain()
+    assert engine.stats.preemptions > 0
+    assert [event.request for event in ticket.events if isinstance(event, Finished)] == [0, 1, 2]
+
+
+def test_a_request_whose_state_was_never_set_fails_with_the_step():
+    engine = stepper(chunk_tokens=16)
+    engine.backend.begin = lambda slot, snapshot: 1 / 0
+    ticket = engine.submit(request(text(1, 70)), request(text(2, 70)))
+    engine.step()
+    assert [each.finish_reason for each in ticket.completions] == [FinishReason.ERROR] * 2
