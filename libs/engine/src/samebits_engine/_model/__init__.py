@@ -1,9 +1,10 @@
 """The forward pass, as calls of kernels. It does no arithmetic of its own, so it inherits their invariance."""
 
 from .decoder import Decoder
+from .device import Device, Kernels, Table
 from .step import Buffers, Step
 
 ARITHMETIC_VERSION = 1
 """Raised whenever a change here or in a back end changes the bits of any logit."""
 
-__all__ = ["ARITHMETIC_VERSION", "Buffers", "Decoder", "Step"]
+__all__ = ["ARITHMETIC_VERSION", "Buffers", "Decoder", "Device", "Kernels", "Step", "Table"]

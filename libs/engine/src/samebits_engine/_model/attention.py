@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from samebits_row_kernels import Weight, attend, linear, rms_norm, rotary_frequencies, rotate, store_kv
+from samebits_row_kernels import rotary_frequencies
 
 from .._checkpoint import ModelConfig
 from .loader import Loader
@@ -27,7 +27,7 @@ class Attention:
     def __init__(self, load: Loader, index: int) -> None:
         """`index` counts attention layers only."""
         config = self._config = load.config
-        self._index = index
+        self._index, kernels = index, load.device.kernels
         size, hidden = config.head_size, config.hidden
         queries, keys = config.heads * size, config.kv_heads * size
         self._norms = [load.norm_scale(name, size) for name in ("q_norm", "k_norm") if config.qwen]
@@ -35,24 +35,24 @@ class Attention:
 
         # The columns are q | k | v | gate. Qwen stores each head's gate right after its query.
         parts = 2 if config.qwen else 1
-        self._projection = Weight.empty(parts * queries + 2 * keys, hidden, load.dtype)
+        self._projection = kernels.empty_weight(parts * queries + 2 * keys, hidden)
         stored = load.read("q_proj.weight", parts * queries, hidden).view(config.heads, parts, size, hidden)
         for head in range(config.heads):
             for part in range(parts):
-                self._projection.fill(part * (queries + 2 * keys) + head * size, stored[head, part], on=load.team)
-        self._projection.fill(queries, load.read("k_proj.weight", keys, hidden), on=load.team)
-        self._projection.fill(queries + keys, load.read("v_proj.weight", keys, hidden), on=load.team)
+                kernels.fill(self._projection, part * (queries + 2 * keys) + head * size, stored[head, part])
+        kernels.fill(self._projection, queries, load.read("k_proj.weight", keys, hidden))
+        kernels.fill(self._projection, queries + keys, load.read("v_proj.weight", keys, hidden))
 
     def add_to(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, step: Step) -> None:
-        config, on, cache = self._config, step.on, step.kv[self._index]
-        projected = linear(x, self._projection, out=step.buffer("projected", self._projection.outputs), on=on)
+        config, kernels, cache = self._config, step.kernels, step.kv[self._index]
+        projected = kernels.linear(x, self._projection, out=step.buffer("projected", self._projection.outputs))
         heads = projected.unflatten(1, (-1, config.head_size))  # [rows, heads of q, k, v and gate, size]
         rotated = config.heads + config.kv_heads
         q, k, v, gate = heads.tensor_split([config.heads, rotated, rotated + config.kv_heads], dim=1)
         for part, scale in zip((q, k), self._norms, strict=False):
-            rms_norm(part.flatten(1), scale, config.eps, out=part.flatten(1), on=on)
-        rotate(heads[:, :rotated], angles, on=on)
-        store_kv(k, v, cache, step.paged, on=on)
-        mixed = step.buffer("mixed", self._output.inputs)
-        attend(q, cache, step.paged, gate=gate if config.qwen else None, out=mixed.view(q.shape), on=on)
-        linear(mixed, self._output, out=residual, add=True, on=on)
+            kernels.rms_norm(part.flatten(1), scale, config.eps, out=part.flatten(1))
+        kernels.rotate(heads[:, :rotated], angles)
+        kernels.store_kv(k, v, cache, step.paged)
+        mixed = step.operand("mixed", self._output.inputs)
+        kernels.attend(q, cache, step.paged, gate=gate if config.qwen else None, out=mixed.view(q.shape))
+        kernels.linear(mixed, self._output, out=residual, add=True)

@@ -2,11 +2,10 @@
 
 import torch
 
-from samebits_row_kernels import Graph, Team, Weight, embed, linear, rms_norm, rotary_angles
-
 from .._checkpoint import CheckpointError, ModelConfig, Tensors
 from .attention import Attention, scaled_frequencies
 from .delta import GatedDelta, state_sizes
+from .device import Device, Kernels
 from .loader import Loader
 from .step import Step
 
@@ -24,27 +23,27 @@ class _Layer:
         )
         self._mlp_norm = load.norm_scale("post_attention_layernorm", config.hidden)
         gate, up = (mlp.read(f"{name}_proj.weight", config.intermediate, config.hidden) for name in ("gate", "up"))
-        self._expand = Weight.pack_swiglu(gate, up, load.dtype, on=load.team)
+        self._expand = load.device.kernels.swiglu_weight(gate, up)
         self._contract = mlp.stacked(config.intermediate, down_proj=config.hidden)
 
     def add_to(self, residual: torch.Tensor, angles: torch.Tensor, step: Step) -> None:
-        normed, on = step.buffer("normed", residual.shape[1]), step.on
-        rms_norm(residual, self._mixer_norm, self._eps, out=normed, on=on)
+        normed, kernels = step.operand("normed", residual.shape[1]), step.kernels
+        kernels.rms_norm(residual, self._mixer_norm, self._eps, out=normed)
         self._mixer.add_to(residual, normed, angles, step)
-        rms_norm(residual, self._mlp_norm, self._eps, out=normed, on=on)
-        expanded = linear(normed, self._expand, out=step.buffer("expanded", self._expand.outputs), on=on)
-        linear(expanded, self._contract, out=residual, add=True, on=on)
+        kernels.rms_norm(residual, self._mlp_norm, self._eps, out=normed)
+        expanded = kernels.linear(normed, self._expand, out=step.operand("expanded", self._expand.outputs))
+        kernels.linear(expanded, self._contract, out=residual, add=True)
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, tensors: Tensors, team: Team, dtype: torch.dtype) -> None:
+    def __init__(self, config: ModelConfig, tensors: Tensors, device: Device) -> None:
         self.config = config
-        load = Loader(config, tensors, team, dtype)
+        load = Loader(config, tensors, device)
         self._embedding = load.stacked(config.hidden, embed_tokens=config.vocabulary)
         self._layers = [_Layer(load.within(f"layers.{number}"), number) for number in range(len(config.recurrent))]
         self._norm = load.norm_scale("norm", config.hidden)
         self._head = self._embedding if config.tied_head else load.stacked(config.hidden, lm_head=config.vocabulary)
-        self._frequencies = scaled_frequencies(config)
+        self._frequencies = device.place(scaled_frequencies(config))
         if config.tied_head and "lm_head.weight" in tensors:
             _check_tied(tensors, config.vocabulary, config.hidden)
         tensors.check_all_read()
@@ -56,16 +55,17 @@ class Decoder:
 
     def hidden_states(self, step: Step) -> torch.Tensor:
         """[rows, hidden], before the final norm."""
-        residual = embed(step.tokens, self._embedding, out=step.buffer("residual", self.config.hidden), on=step.on)
+        kernels = step.kernels
+        residual = kernels.embed(step.tokens, self._embedding, out=step.buffer("residual", self.config.hidden))
         angles = step.buffer("angles", self.config.rope.dimensions).unflatten(1, (2, -1))
-        rotary_angles(step.positions, self._frequencies, out=angles, on=step.on)
+        kernels.rotary_angles(step.positions, self._frequencies, out=angles)
         for layer in self._layers:
             layer.add_to(residual, angles, step)
         return residual
 
-    def logits(self, hidden: torch.Tensor, out: torch.Tensor, on: Graph) -> None:
+    def logits(self, hidden: torch.Tensor, out: torch.Tensor, kernels: Kernels) -> None:
         """Overwrites `hidden`."""
-        linear(rms_norm(hidden, self._norm, self.config.eps, out=hidden, on=on), self._head, out=out, on=on)
+        kernels.linear(kernels.rms_norm(hidden, self._norm, self.config.eps, out=hidden), self._head, out=out)
 
 
 def _check_tied(tensors: Tensors, *shape: int) -> None:

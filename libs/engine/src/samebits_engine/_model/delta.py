@@ -2,9 +2,6 @@
 
 import torch
 
-from samebits_gdn_kernels import causal_conv, gated_delta_rule, gates
-from samebits_row_kernels import linear, rms_norm
-
 from .._checkpoint.config import DeltaShape
 from .loader import Loader
 from .step import Step
@@ -30,19 +27,19 @@ class GatedDelta:
         self._output = load.stacked(values, out_proj=load.config.hidden)
 
     def add_to(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, step: Step) -> None:
-        shape, on, batch = self._shape, step.on, step.recurrent
+        shape, kernels, batch = self._shape, step.kernels, step.recurrent
         matrices, recent = step.states[:, self._index].split(state_sizes(shape), dim=1)
         matrices = matrices.unflatten(1, (shape.value_heads, shape.key_size, shape.value_size))
         recent = recent.unflatten(1, (_TAPS - 1, shape.channels))
 
-        projected = linear(x, self._projection, out=step.buffer("projected", self._projection.outputs), on=on)
+        projected = kernels.linear(x, self._projection, out=step.buffer("projected", self._projection.outputs))
         qkv, z, a, b = projected.split(self._widths, dim=1)
-        qkv = causal_conv(qkv, self._taps, recent, batch, out=step.buffer("convolved", shape.channels), on=on)
+        qkv = kernels.causal_conv(qkv, self._taps, recent, batch, out=step.buffer("convolved", shape.channels))
         keys = shape.key_heads * shape.key_size
         q, k = qkv[:, : 2 * keys].unflatten(1, (2, shape.key_heads, shape.key_size)).unbind(1)
         v = qkv[:, 2 * keys :].unflatten(1, (shape.value_heads, shape.value_size))
-        g, beta = gates(a, b, self._a_log, self._dt_bias, out=(a, b), on=on)
+        g, beta = kernels.gates(a, b, self._a_log, self._dt_bias, out=(a, b))
         mixed = step.buffer("mixed", self._output.inputs)
-        gated_delta_rule(q, k, v, g, beta, matrices, batch, out=mixed.view(v.shape), on=on)
-        rms_norm(mixed, self._norm, self._eps, gate=z, out=mixed, on=on)
-        linear(mixed, self._output, out=residual, add=True, on=on)
+        kernels.gated_delta_rule(q, k, v, g, beta, matrices, batch, out=mixed.view(v.shape))
+        mixed = kernels.rms_norm(mixed, self._norm, self._eps, gate=z, out=step.operand("mixed", self._output.inputs))
+        kernels.linear(mixed, self._output, out=residual, add=True)

@@ -3,17 +3,15 @@
 import attrs
 import torch
 
-from samebits_row_kernels import Team, Weight
-
 from .._checkpoint import ModelConfig, Tensors
+from .device import Device, Weight
 
 
 @attrs.frozen
 class Loader:
     config: ModelConfig
     tensors: Tensors
-    team: Team
-    dtype: torch.dtype
+    device: Device
     prefix: str = ""
 
     def within(self, prefix: str) -> "Loader":
@@ -23,7 +21,7 @@ class Loader:
         return self.tensors.read(self.prefix + name, *shape)
 
     def floats(self, name: str, *shape: int) -> torch.Tensor:
-        return self.read(name, *shape).to(torch.float32, copy=True)
+        return self.device.place(self.read(name, *shape).to(torch.float32, copy=True))
 
     def norm_scale(self, name: str, size: int) -> torch.Tensor:
         scale = self.floats(f"{name}.weight", size)
@@ -31,9 +29,9 @@ class Loader:
 
     def stacked(self, inputs: int, **outputs: int) -> Weight:
         """The named projections as one matrix, in the order given."""
-        weight, first = Weight.empty(sum(outputs.values()), inputs, self.dtype), 0
+        weight, first = self.device.kernels.empty_weight(sum(outputs.values()), inputs), 0
         for name, count in outputs.items():
             for offset, rows in self.tensors.pieces(f"{self.prefix}{name}.weight", count, inputs):
-                weight.fill(first + offset, rows, on=self.team)
+                self.device.kernels.fill(weight, first + offset, rows)
             first += count
         return weight

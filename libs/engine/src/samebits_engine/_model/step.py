@@ -3,8 +3,7 @@
 import attrs
 import torch
 
-from samebits_gdn_kernels import StateBatch
-from samebits_row_kernels import Graph, PagedBatch, allocate
+from .device import Device, Kernels
 
 _PADDING = 16  # Rows that lie a power of two apart would compete for the same cache sets.
 
@@ -12,28 +11,35 @@ _PADDING = 16  # Rows that lie a power of two apart would compete for the same c
 class Buffers:
     """Activations, shared by all layers and steps."""
 
-    def __init__(self, most_rows: int) -> None:
-        self._most_rows = most_rows
-        self._tensors: dict[tuple[str, int], torch.Tensor] = {}
+    def __init__(self, device: Device, most_rows: int) -> None:
+        self._device, self._most_rows = device, most_rows
+        self._tensors: dict[tuple[str, int, torch.dtype], torch.Tensor] = {}
 
-    def get(self, name: str, rows: int, width: int) -> torch.Tensor:
-        if (name, width) not in self._tensors:
-            self._tensors[name, width] = allocate((self._most_rows, width + _PADDING))
-        return self._tensors[name, width][:rows, :width]
+    def get(self, name: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        if (name, width, dtype) not in self._tensors:
+            self._tensors[name, width, dtype] = self._device.zeros((self._most_rows, width + _PADDING), dtype)
+        return self._tensors[name, width, dtype][:rows, :width]
+
+    def operand(self, name: str, rows: int, width: int) -> torch.Tensor:
+        return self.get(name, rows, width, self._device.operand)
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class Step:
     tokens: torch.Tensor
     positions: torch.Tensor
-    paged: PagedBatch
-    recurrent: StateBatch
+    paged: object
+    recurrent: object
     kv: torch.Tensor
     """[attention layers, 2, KV heads, pages, page]"""
     states: torch.Tensor
     """[slots, recurrent layers, state]"""
     buffers: Buffers
-    on: Graph
+    kernels: Kernels
 
     def buffer(self, name: str, width: int) -> torch.Tensor:
         return self.buffers.get(name, len(self.tokens), width)
+
+    def operand(self, name: str, width: int) -> torch.Tensor:
+        """A buffer that only `linear` reads. It may be the `buffer` of that name, or a bfloat16 one."""
+        return self.buffers.operand(name, len(self.tokens), width)
