@@ -80,6 +80,8 @@ def _exchange(step):
         call_id = f"toolu_{step}_{index}"
         reply.append({"type": "tool_use", "id": call_id, "name": name, "input": arguments})
         results.insert(0, {"type": "tool_result", "tool_use_id": call_id, "content": result})
+    if step == TOOL_FOUND_AT:
+        results.append(_text("Tool loaded."))
     if step % 3 == 2:
         results.append(_text(f"<system-reminder>\nThe task list was last updated at step {step}.\n</system-reminder>"))
     return [{"role": "assistant", "content": reply}, {"role": "user", "content": results}, *_system_messages(step)]

@@ -252,6 +252,8 @@ def with_arguments(arguments):
         ("chat", {"messages": [QUERY], "chat_template_kwargs": {"tools": []}}, "chat_template_kwargs.tools: is taken"),
         ("messages", {"messages": [said("tool", "a")]}, "messages[0].role: must be one of user, assistant, system"),
         ("messages", ONE_CHAT["messages"] | {"tools": []}, "tool_choice: asks for a call of the tool 'read', but"),
+        ("messages", {"messages": [QUERY], "tools": ONE_CHAT["chat"]["tools"]}, "tools[0]: has OpenAI's shape"),
+        ("chat", {"messages": [QUERY], "tool_choice": {"type": "allowed_tools"}}, "tool_choice.type: must be one of"),
         ("responses", {"input": "a", "previous_response_id": "r"}, "previous_response_id: refers to stored state"),
         ("responses", {"input": [{"type": "item_reference"}]}, "input[0]: refers to stored state"),
         ("other", {}, "api: must be one of chat, messages, responses, not 'other'"),
@@ -292,3 +294,13 @@ def test_a_damaged_request_renders_or_is_a_bad_request(body, data, qwen):
 def test_only_anthropics_api_continues_a_last_reply_unasked():
     body = {"messages": [QUERY, said("assistant", "It is")]}
     assert (from_anthropic(body).prefill, from_openai_chat(body).prefill) == (True, False)
+
+
+@pytest.mark.parametrize("part", [{"text": "Be brief."}, text("Be brief.", "Text"), text("Be brief.", "new_kind")])
+def test_text_in_a_part_of_an_unknown_type_is_kept(part):
+    assert from_anthropic({"system": [part], "messages": [QUERY]}).messages[0].content == "Be brief."
+
+
+def test_fields_borrowed_from_another_api_do_not_change_how_a_request_is_read():
+    borrowed = {"thinking": {"type": "enabled"}, "reasoning": True}
+    assert from_request(ONE_CHAT["chat"] | borrowed) == from_openai_chat(ONE_CHAT["chat"])

@@ -14,6 +14,7 @@ from ._fields import Field
 from ._sealing import unseal_reasoning
 
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_TOOL_LOADED = "Tool loaded."  # Claude Code adds this after a tool search. As a user's turn it would end the loop.
 _ROLES: tuple[Role, ...] = ("user", "assistant", "system")
 _TOOL_CHOICES: Mapping[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
@@ -45,17 +46,22 @@ def from_anthropic(body: object) -> Chat:
 
 
 def _system_prompt(system: Field) -> list[Message]:
-    blocks = [system] if isinstance(system.value, str) else convert.parts(system)
-    text = convert.joined(_ATTRIBUTION.sub("", convert.part_text(block)) for block in blocks)
+    text = convert.joined(_ATTRIBUTION.sub("", convert.part_text(block)) for block in _blocks(system))
     return [Message("system", text)] if text else []
 
 
 def _runs_on_client(entry: Field) -> bool:
+    if entry["type"].value == "function":
+        raise entry.error("has OpenAI's shape: here a tool has `name` and `input_schema`")
     return entry["type"].optional_text() in (None, "custom")
 
 
 def _tool(entry: Field) -> Tool:
     return Tool(entry["name"].name(), entry["description"].optional_text(), entry["input_schema"].optional_mapping())
+
+
+def _blocks(content: Field) -> list[Field]:
+    return [content] if isinstance(content.value, str) else convert.parts(content)
 
 
 def _kind(block: Field) -> str:
@@ -83,16 +89,16 @@ class _MessageReader:
                 yield from self._results_then_rest(role, content.items(), newest=message is newest)
 
     def _results_then_rest(self, role: Role, blocks: list[Field], *, newest: bool) -> Iterator[Message]:
-        rest = []
-        for block in blocks:
-            if _kind(block) == "tool_result":
-                content = block["content"]
-                inner = [content] if isinstance(content.value, str) else convert.parts(content)
-                yield self._message("tool", inner, call_id=block["tool_use_id"].text())
-            else:
-                rest.append(block)
-        if rest or not blocks:
+        results = [self._result(block) for block in blocks if _kind(block) == "tool_result"]
+        rest = [block for block in blocks if _kind(block) != "tool_result"]
+        if results:
+            rest = [block for block in rest if _kind(block) != "text" or convert.part_text(block) != _TOOL_LOADED]
+        yield from results
+        if rest or not results:
             yield self._message(role, rest, newest=newest)
+
+    def _result(self, block: Field) -> Message:
+        return self._message("tool", _blocks(block["content"]), call_id=block["tool_use_id"].text())
 
     def _message(self, role: Role, blocks: list[Field], *, newest: bool = False, call_id: str | None = None) -> Message:
         texts: list[str] = []

@@ -71,6 +71,8 @@ def parts(content: Field) -> list[Field]:
 def part_text(part: Field, *, newest: bool = False) -> str:
     if isinstance(part.value, str):
         return part.value
+    if part["text"].given:
+        return part["text"].text()
     kind = part["type"].text()
     if kind in _TEXT_KEYS:
         return part[_TEXT_KEYS[kind]].text()

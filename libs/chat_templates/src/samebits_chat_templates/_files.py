@@ -1,5 +1,6 @@
 """Reading a model's tokenizer and chat template, from a folder or from the hub. Weights are never fetched."""
 
+import codecs
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -68,9 +69,10 @@ def _read_object(path: Path) -> dict[str, Any]:
 
 def _read_tokenizer(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
     path = folder / "tokenizer.json"
-    source = read_text(path)
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(source)
+        tokenizer = tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from error
     except Exception as error:  # `tokenizers` raises nothing more specific.
         raise LoadError(f"{path} is not a tokenizer: {error}") from error
     tokenizer.no_truncation()

@@ -15,7 +15,9 @@ def from_openai_chat(body: object) -> Chat:
     messages = request["messages"].required_items()
     newest = convert.unanswered_user_message(messages)
     level = request["reasoning_effort"]
-    effort = convert.effort(level if level.given else request["reasoning"]["effort"])
+    if not level.given and isinstance(request["reasoning"].value, dict):
+        level = request["reasoning"]["effort"]
+    effort = convert.effort(level)
     tool_choice, forced_tool = _tool_choice(request["tool_choice"])
     response_format = request["response_format"]
     chat = Chat(
@@ -73,5 +75,6 @@ def _tool(entry: Field) -> Tool:
 
 def _tool_choice(choice: Field) -> tuple[ToolChoice, str | None]:
     if isinstance(choice.value, dict):
+        choice["type"].choice(("function",))
         return "required", choice["function"]["name"].name()
     return convert.openai_tool_mode(choice), None

@@ -1,7 +1,6 @@
 """A request of any API as a `Chat`, for callers that were not told which API it is: files and `/tokenize`.
 
-Anthropic's shape is recognised by what OpenAI's never has. A request with none of that reads alike in both, except
-that only Anthropic's continues a last message from the assistant.
+Each shape is recognised by keys that the other never has. A request with none of them is taken for OpenAI's.
 """
 
 from typing import Any
@@ -13,7 +12,8 @@ from ._openai_chat import from_openai_chat
 from ._openai_responses import from_openai_responses
 
 _CONVERTERS = {"chat": from_openai_chat, "messages": from_anthropic, "responses": from_openai_responses}
-_ANTHROPIC_FIELDS = ("system", "thinking", "output_config", "stop_sequences")
+_OPENAI_KEYS = ("function", "tool_calls", "tool_call_id", "reasoning_content", "reasoning_effort", "response_format")
+_ANTHROPIC_KEYS = ("system", "thinking", "output_config", "stop_sequences", "input_schema")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "tool_addition", "tool_removal")
 
 
@@ -28,11 +28,11 @@ def api_of(body: object) -> str:
     request = Field(body).mapping()
     if "input" in request and "messages" not in request:
         return "responses"
-    blocks = (block for message in _objects(request.get("messages")) for block in _objects(message.get("content")))
-    is_anthropic = (
-        any(field in request for field in _ANTHROPIC_FIELDS)
-        or any("input_schema" in tool for tool in _objects(request.get("tools")))
-        or any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
+    messages, tools = _objects(request.get("messages")), _objects(request.get("tools"))
+    if any(key in entry for entry in (request, *messages, *tools) for key in _OPENAI_KEYS):
+        return "chat"
+    is_anthropic = any(key in entry for entry in (request, *tools) for key in _ANTHROPIC_KEYS) or any(
+        block.get("type") in _ANTHROPIC_BLOCKS for message in messages for block in _objects(message.get("content"))
     )
     return "messages" if is_anthropic else "chat"
 

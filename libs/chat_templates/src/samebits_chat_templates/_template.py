@@ -156,11 +156,8 @@ class ChatTemplate:
         )
 
     def _opens_reasoning(self, reply_start: list[int]) -> bool:
-        text, opener, closer = (
-            self.tokenizer.decode(reply_start),
-            self.syntax.reasoning_open,
-            self.syntax.reasoning_close,
-        )
+        text = self.tokenizer.decode(reply_start)
+        opener, closer = self.syntax.reasoning_open, self.syntax.reasoning_close
         return opener is not None and closer is not None and text.rfind(opener) > text.rfind(closer)
 
 
