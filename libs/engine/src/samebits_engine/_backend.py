@@ -4,15 +4,26 @@ The scheduler deals in integers alone: pages of KV, running slots and snapshot s
 end's business. A position counts tokens: the snapshot at position p is the state after tokens [0, p).
 """
 
-from collections.abc import Sequence
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from samebits_hicache import Device
+
 from ._events import Token
 from ._requests import Sampling
+
+KV, SNAPSHOT = "kv", "snapshot"
+"""The components of a `Move`, whose slot is a page or a snapshot slot."""
+
+
+def fingerprint_of(numerics: Mapping[str, str]) -> str:
+    return "sb_" + hashlib.sha256(json.dumps(numerics, sort_keys=True).encode()).hexdigest()[:32]
 
 
 @attrs.frozen(kw_only=True)
@@ -20,6 +31,8 @@ class Traits:
     """What a back end with a loaded model declares."""
 
     fingerprint: str
+    numerics: Mapping[str, str] = attrs.field(factory=dict)
+    """The named parts from which the fingerprint is made, so that two servers can say how they differ."""
     vocabulary: int
     context: int
     end_tokens: frozenset[int]
@@ -85,7 +98,9 @@ class Outcome:
     """Why nothing could be drawn: the mask allows no token, or the logits are not finite."""
 
 
-class Backend(Protocol):
+class Backend(Device, Protocol):
+    """Its copies to and from the host take effect in order with `begin` and `forward`, and may finish later."""
+
     @property
     def traits(self) -> Traits: ...
 

@@ -1,0 +1,48 @@
+"""Copies between the pools and the lower tiers. They are done when they return.
+
+A stored page is [attention layers, 2, kv heads, page] and a stored snapshot is [recurrent layers, state]: whole
+layers and heads in the model's order, whatever the size of the pools.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from samebits_hicache import Copied, Copy, Move
+
+from .._backend import KV, SNAPSHOT
+
+_Bytes = NDArray[np.uint8]
+
+
+class Transfers:
+    """The back end's side of `samebits_hicache.Device`."""
+
+    kv: torch.Tensor
+    states: torch.Tensor
+    _running: int
+
+    def host_buffer(self, size: int) -> memoryview:
+        return np.empty(size, np.uint8).data
+
+    def copy_out(self, moves: Sequence[Move]) -> Copy:
+        for slot, data in self._pairs(moves):
+            data[...] = slot
+        return Copied()
+
+    def copy_in(self, moves: Sequence[Move]) -> Copy:
+        for slot, data in self._pairs(moves):
+            slot[...] = data
+        return Copied()
+
+    def _pairs(self, moves: Sequence[Move]) -> Iterator[tuple[_Bytes, _Bytes]]:
+        pools = {KV: np.moveaxis(_as_bytes(self.kv), 3, 0), SNAPSHOT: _as_bytes(self.states)[self._running :]}
+        for move in moves:
+            slot = pools[move.component][move.slot]
+            yield slot, np.frombuffer(move.data, np.uint8).reshape(slot.shape)
+
+
+def _as_bytes(pool: torch.Tensor) -> _Bytes:
+    return pool.view(torch.uint8).numpy() if pool.numel() else np.empty(pool.shape, np.uint8)
