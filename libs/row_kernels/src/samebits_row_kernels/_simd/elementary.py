@@ -53,7 +53,7 @@ def sigmoid(x: Vector) -> Vector:
 
 @inline
 def silu(x: Vector) -> Vector:
-    return x / (1.0 + exp(0.0 - x))
+    return where(x < -86.0, 0.0, x / (1.0 + exp(0.0 - x)))
 
 
 @inline

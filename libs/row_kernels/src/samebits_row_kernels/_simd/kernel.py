@@ -30,6 +30,7 @@ from .memory import Floats, Longs
 from .vector import I64, inline, instruction
 
 SCRATCH_FLOATS = 1 << 18
+_CHECKSUM = hashlib.sha256().digest_size
 _SCALARS = {int: types.int64, float: types.float32}
 _log = logging.getLogger(__name__)
 
@@ -87,14 +88,15 @@ class Kernel:
     def _object_code(self) -> bytes:
         package = self._body.__module__.partition(".")[0]
         path = platformdirs.user_cache_path("samebits") / "kernels" / _digest(package) / f"{self.name}.o"
-        if path.exists():
-            return path.read_bytes()
+        kept = path.read_bytes() if path.exists() else b""
+        if kept[-_CHECKSUM:] == hashlib.sha256(kept[:-_CHECKSUM]).digest():
+            return kept[:-_CHECKSUM]
         _log.info("compiling the kernel %s for this processor; later starts will reuse it", self.name)
         code = self._compile()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-                partial.write(code)
+                partial.write(code + hashlib.sha256(code).digest())
             Path(partial.name).replace(path)
         except OSError as error:
             _log.warning("the compiled kernel cannot be kept for later starts: %s", error)

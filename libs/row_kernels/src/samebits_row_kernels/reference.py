@@ -1,0 +1,45 @@
+"""What each kernel computes, in plain float64 torch. These are oracles for tests: slow, and not invariant."""
+
+import torch
+
+
+def linear(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    return x.double() @ matrix.double().T
+
+
+def swiglu(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.silu(linear(x, gate)) * linear(x, up)
+
+
+def rms_norm(x: torch.Tensor, scale: torch.Tensor, eps: float, gate: torch.Tensor | None = None) -> torch.Tensor:
+    runs = x.double().reshape(len(x), -1, len(scale))
+    normed = (runs * (runs.square().mean(-1, keepdim=True) + eps).rsqrt() * scale).flatten(1)
+    return normed if gate is None else normed * torch.nn.functional.silu(gate.double())
+
+
+def rotate(x: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor) -> torch.Tensor:
+    """Of [rows, heads, size]. The angles themselves are FP32, as in training."""
+    angles, pairs = (positions[:, None, None] * frequencies).double(), len(frequencies)
+    low, high, rest = x.double().tensor_split([pairs, 2 * pairs], dim=-1)
+    return torch.cat([low * angles.cos() - high * angles.sin(), high * angles.cos() + low * angles.sin(), rest], -1)
+
+
+def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, gate: torch.Tensor | None = None) -> torch.Tensor:
+    """For one sequence, whose last tokens the queries are. All are [tokens, heads, size]."""
+    k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k) / q.shape[2] ** 0.5
+    future = torch.ones_like(scores, dtype=torch.bool).triu(len(k) - len(q) + 1)
+    mixed = torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(-1), v)
+    return mixed if gate is None else mixed * gate.double().sigmoid()
+
+
+def probabilities(
+    logits: torch.Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
+) -> torch.Tensor:
+    """The distribution that one row is sampled from."""
+    weights = (logits.double() / temperature).softmax(0)
+    if 0 < top_k < len(weights):
+        weights = weights * (weights >= weights.topk(top_k).values[-1])
+    likelier = (weights * (weights > weights[:, None])).sum(1)
+    weights = weights * ((likelier < top_p * weights.sum()) | (likelier == 0)) * (weights >= min_p * weights.max())
+    return weights / weights.sum()

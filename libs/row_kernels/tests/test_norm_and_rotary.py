@@ -1,0 +1,42 @@
+import pytest
+import torch
+from samebits_row_kernels import reference, rms_norm, rotary_angles, rotary_frequencies, rotate
+from tensors import error, ints, normal, same_bits
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("width", "run"), [(1024, 1024), (96, 32), (21, 7), (100, 100)])
+def test_norm_agrees_with_float64_and_ignores_the_batch(width, run, gated):
+    x, scale, gate = 30 * normal(19, width), normal(run), 5 * normal(19, width, seed=1) if gated else None
+    got = rms_norm(x, scale, 1e-6, gate=gate)
+    assert error(got, reference.rms_norm(x, scale, 1e-6, gate)) < 3e-7
+    alone = x[11:12].clone()
+    rms_norm(alone, scale, 1e-6, gate=gate[11:12] if gated else None, out=alone)
+    assert same_bits(alone, got[11:12])
+
+
+def test_the_gate_is_accurate_over_its_whole_range():
+    gate = torch.cat([torch.linspace(-80, 80, 4094), torch.tensor([-1e30, 1e30])])[None]
+    got = rms_norm(torch.ones_like(gate), torch.ones(1), 0, gate=gate)[0]
+    exact = torch.nn.functional.silu(gate[0].double())
+    assert ((got - exact) / exact)[:-2].abs().max() < 4e-7
+    assert got[-2:].tolist() == [0, pytest.approx(1e30)]
+
+
+def test_refuses_a_scale_that_does_not_divide_the_row():
+    with pytest.raises(ValueError, match="10 columns"):
+        rms_norm(normal(1, 10), normal(4), 1e-6)
+
+
+def test_frequencies_are_correctly_rounded():
+    assert rotary_frequencies(8, 10_000).tolist() == torch.tensor([1, 0.1, 0.01, 0.001]).tolist()
+
+
+@pytest.mark.parametrize(("size", "rotated"), [(256, 64), (64, 64), (32, 8), (48, 42)])
+def test_rotation_agrees_with_float64_at_far_positions(size, rotated):
+    x, positions = normal(12, 3, size), ints([0, 1, 2, 3, 15, 16, 999, 4096, 65_535, 262_143, 1_000_000, 7])
+    frequencies = rotary_frequencies(rotated, 1e7)
+    got = x.clone()
+    rotate(got, rotary_angles(positions, frequencies))
+    assert (got - reference.rotate(x, positions, frequencies)).abs().max() < 1e-6
+    assert same_bits(got[..., rotated:], x[..., rotated:])

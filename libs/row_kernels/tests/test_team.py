@@ -1,0 +1,72 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from samebits_row_kernels import Graph, Team, Weight, embed, linear, rms_norm
+from tensors import ints, normal, same_bits
+
+
+def test_a_graph_runs_only_when_replayed_and_reads_its_tensors_afresh():
+    x, weight, out = normal(9, 64), Weight.pack(normal(64, 64)), torch.zeros(9, 64)
+    with Team(2) as team:
+        graph = Graph(team)
+        rms_norm(linear(linear(x, weight, on=graph), weight, on=graph), torch.ones(64), 1e-6, out=out, on=graph)
+        assert not out.any()
+        for seed in range(3):
+            x.copy_(normal(9, 64, seed=seed))
+            graph.replay()
+            assert same_bits(out, rms_norm(linear(linear(x, weight), weight), torch.ones(64), 1e-6))
+
+
+def test_a_graph_stops_at_a_refused_index_and_can_run_again():
+    tokens, weight, out = ints([70]), Weight.pack(normal(64, 64)), torch.zeros(1, 64)
+    with Team(2) as team:
+        graph = Graph(team)
+        linear(embed(tokens, weight, on=graph), weight, out=out, on=graph)
+        with pytest.raises(IndexError, match="embed"):
+            graph.replay()
+        assert not out.any()
+        tokens[0] = 3
+        graph.replay()
+    assert same_bits(out, linear(embed(tokens, weight), weight))
+
+
+def test_callers_on_several_threads_may_share_a_team_even_a_closed_one():
+    weight, inputs = Weight.pack(normal(200, 64)), [normal(1 + i % 40, 64, seed=i) for i in range(200)]
+    with Team(3) as team, ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: linear(x, weight, on=team), inputs))
+    assert all(same_bits(got, linear(x, weight, on=team)) for got, x in zip(results, inputs, strict=True))
+
+
+def test_a_thread_that_flushes_subnormals_changes_nothing():
+    x, scale = torch.ones(1, 16), torch.full((16,), 1e-40)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor has no such mode")
+    try:
+        with Team(1) as team:
+            got = rms_norm(x, scale, 0, on=team)
+    finally:
+        torch.set_flush_denormal(False)
+    assert same_bits(got[0], scale)
+
+
+def test_a_team_needs_a_thread():
+    with pytest.raises(ValueError, match="not 0"):
+        Team(0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="moves the cache by XDG_CACHE_HOME")
+def test_compiled_kernels_are_kept_and_damaged_ones_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    script = "import logging, samebits_row_kernels as k; logging.basicConfig(level='INFO'); k.Team(1)"
+
+    def compiles():
+        return "compiling" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr
+
+    assert compiles()
+    assert not compiles()
+    (kept,) = tmp_path.rglob("*.o")
+    kept.write_bytes(kept.read_bytes()[:100])
+    assert compiles()
