@@ -11,6 +11,12 @@ CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MARKUP_TOKENS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
 END_OF_TEXT, IM_START, IM_END = 256, 257, 258
 VOCABULARY = 300  # As in published checkpoints, the embedding has more rows than the tokenizer has tokens.
+_EXPERTS = {
+    "num_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+}
 
 
 def published_template(name):
@@ -34,12 +40,11 @@ def write_tokenizer(folder, template="qwen3_5_think"):
     ).save_pretrained(folder)
 
 
-def hybrid_model(seed=0, **overrides):
-    """A Qwen3.5 with more value heads than key heads, and keys and values of different sizes."""
-    settings = {
+def _hybrid_settings():
+    """More value heads than key heads, and keys and values of different sizes."""
+    return {
         "vocab_size": VOCABULARY,
         "hidden_size": 96,
-        "intermediate_size": 176,
         "num_hidden_layers": 4,
         "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
         "num_attention_heads": 4,
@@ -59,7 +64,26 @@ def hybrid_model(seed=0, **overrides):
             "mrope_section": [2, 1, 1],
         },
     }
-    return _randomised(transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**settings | overrides)), seed)
+
+
+def hybrid_model(seed=0, **overrides):
+    """A dense Qwen3.5."""
+    config = transformers.Qwen3_5TextConfig(**_hybrid_settings() | {"intermediate_size": 176} | overrides)
+    return _randomised(transformers.Qwen3_5ForCausalLM(config), seed)
+
+
+def moe_model(seed=0, **overrides):
+    """A Qwen3.5 with experts. They are saved one by one, or fused with `save_original_format=False`."""
+    config = transformers.Qwen3_5MoeTextConfig(**_hybrid_settings() | _EXPERTS | overrides)
+    return _randomised(transformers.Qwen3_5MoeForCausalLM(config), seed)
+
+
+def next_model(seed=0, **overrides):
+    """A Qwen3-Next whose second layer has a dense MLP."""
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    settings = {"intermediate_size": 176, "mlp_only_layers": [1], "rope_parameters": rope}
+    config = transformers.Qwen3NextConfig(**_hybrid_settings() | _EXPERTS | settings | overrides)
+    return _randomised(transformers.Qwen3NextForCausalLM(config), seed)
 
 
 def llama_model(seed=0, **overrides):
