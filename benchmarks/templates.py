@@ -3,14 +3,13 @@
     python benchmarks/templates.py [MODEL]
 
 Ours converts the request, renders, tokenises and finds the anchors; theirs is `apply_chat_template`. The two take
-turns, and each figure is the median. The stall is the longest that another Python thread waited meanwhile.
+turns, and each time is the best of seven. The stall is the longest that another Python thread waited meanwhile.
 It exits with 1 if a target is missed.
 """
 
 import argparse
 import gc
 import inspect
-import statistics
 import sys
 import threading
 import time
@@ -23,7 +22,7 @@ TOKENS = 100_000
 MAX_RATIO = 1.2
 MAX_GROWTH = 1.3  # Time per token at four times the length.
 MAX_STALL_SECONDS = 0.05
-RUNS = 5
+RUNS = 7
 
 SOURCE = inspect.getsource(argparse) + inspect.getsource(inspect)
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "text": {"type": "string"}}}
@@ -75,14 +74,14 @@ def render(template, request):
     return template.render(from_openai_chat(request)).token_ids
 
 
-def medians(*jobs):
+def best_times(*jobs):
     def seconds(job):
         start = time.perf_counter()
         job()
         return time.perf_counter() - start
 
     rounds = [[seconds(job) for job in jobs] for _ in range(RUNS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def longest_stall(job):
@@ -105,7 +104,9 @@ def compare(make, template, oracle):
 
     token_ids = render(template, request)
     assert token_ids == theirs(), "the two must give the same tokens"
-    ours, reference, ours_longer = medians(lambda: render(template, request), theirs, lambda: render(template, longer))
+    ours, reference, ours_longer = best_times(
+        lambda: render(template, request), theirs, lambda: render(template, longer)
+    )
     growth = (ours_longer / len(render(template, longer))) / (ours / len(token_ids))
     stall = max(longest_stall(lambda: render(template, request)) for _ in range(RUNS))
     chat = f"{make.__name__.replace('_', ' ')} | {len(request['messages']):,} | {len(token_ids):,}"
@@ -125,7 +126,7 @@ def streaming(template):
         for token_id in token_ids:
             parser.push(detokenizer.push(token_id))
 
-    [seconds] = medians(stream)
+    [seconds] = best_times(stream)
     print(f"\nDetokenising and parsing {len(token_ids):,} tokens: {seconds / len(token_ids) * 1e6:.1f} µs a token")
 
 

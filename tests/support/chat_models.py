@@ -20,8 +20,8 @@ def template_file(name):
     return TEMPLATES / f"{name}.jinja"
 
 
-def merging_tokenizer():
-    """Byte-level, with merges that reach across the borders of messages, as a real vocabulary's do."""
+def merging_tokenizer(corpus=_CORPUS):
+    """Byte-level. Its merges, learnt from the corpus, reach across the borders of messages as real ones do."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.normalizer = tokenizers.normalizers.NFC()
     words = pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated")
@@ -29,7 +29,7 @@ def merging_tokenizer():
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     tokenizer.train_from_iterator(
-        _CORPUS, tokenizers.trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
+        corpus, tokenizers.trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
     )
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in NOT_SPECIAL])

@@ -5,11 +5,12 @@ import re
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
 from agent_loop import claude_code_loop
-from chat_models import said, template_file, tool_step
+from chat_models import ORIGINAL_TEMPLATES, merging_tokenizer, said, template_file, tool_step, write_chat_model
 from samebits_chat_templates import ChatError, from_request
 from samebits_chat_templates._cli import main
 
@@ -127,6 +128,13 @@ def test_check_makes_a_table(run, model_folder):
         "| gptoss | reply lost | kept | kept | kept | prompt lost | calls stay text |",
         "| qwen3_5_think, qwen3_6 | reply lost | reply lost | kept | kept | prompt lost | XML calls parsed |",
     ]
+
+
+def test_the_table_in_the_docs_is_what_check_makes(run, tmp_path):
+    folder = write_chat_model(tmp_path, tokenizer=merging_tokenizer(corpus=[]))
+    _, table = run("check", folder, "--table", *map(template_file, ORIGINAL_TEMPLATES))
+    assert table.count("qwen3_8,") == 1
+    assert table in (Path(__file__).parents[3] / "docs" / "templates.md").read_text(encoding="utf-8"), table
 
 
 def test_parity_of_a_model_with_itself(run, model_folder):

@@ -28,6 +28,9 @@ class ModelFiles:
     """`bos_token`, `eos_token` and their like, which templates read as variables."""
     template: str | None
 
+    def with_template(self, path: str | Path | None) -> "ModelFiles":
+        return self if path is None else attrs.evolve(self, template=_read_text(Path(path)))
+
 
 def read_model(model: str | Path) -> ModelFiles:
     folder = _folder(model)
@@ -35,7 +38,7 @@ def read_model(model: str | Path) -> ModelFiles:
     return ModelFiles(_read_tokenizer(folder, config), _named_tokens(config), _template(folder, config))
 
 
-def read_text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -59,7 +62,7 @@ def _read_object(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(_read_text(path))
     except ValueError as error:
         raise LoadError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
@@ -93,7 +96,7 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 
 def _template(folder: Path, config: Mapping[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
+        return _read_text(path)
     template = config.get("chat_template") or _read_object(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)

@@ -14,7 +14,7 @@ import attrs
 from . import _anchors as anchors
 from ._chat import Chat
 from ._errors import ChatError
-from ._files import ModelFiles, read_model, read_text
+from ._files import ModelFiles, read_model
 from ._habits import probe
 from ._layout import Layout, lay_out
 from ._markup import Markup, unguessable_digits
@@ -95,10 +95,7 @@ class ChatTemplate:
         cls, model: str | Path, *, template: str | Path | None = None, options: RenderOptions | None = None
     ) -> "ChatTemplate":
         """Load from a folder or a hub name. `template` is a file that replaces the model's own template."""
-        files = read_model(model)
-        if template is not None:
-            files = attrs.evolve(files, template=read_text(Path(template)))
-        return cls(files, options or RenderOptions())
+        return cls(read_model(model).with_template(template), options or RenderOptions())
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._errors import LoadError
+from .._files import read_model
 from .._template import ChatTemplate, RenderOptions
 from . import _check as check
 from . import _parity as parity
@@ -62,8 +63,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _options(arguments: argparse.Namespace) -> RenderOptions:
+    return RenderOptions(arguments.inline_system, arguments.date)
+
+
 def _load(model: str, template: Path | None, arguments: argparse.Namespace) -> ChatTemplate:
-    return ChatTemplate.load(model, template=template, options=RenderOptions(arguments.inline_system, arguments.date))
+    return ChatTemplate.load(model, template=template, options=_options(arguments))
 
 
 def _requests(arguments: argparse.Namespace) -> list[Request]:
@@ -83,7 +88,8 @@ def _render(arguments: argparse.Namespace) -> bool:
 def _check(arguments: argparse.Namespace) -> bool:
     conversations = check.conversations(_requests(arguments))
     if arguments.table:
-        templates = ((path.stem, _load(arguments.model, path, arguments)) for path in arguments.table)
+        files, options = read_model(arguments.model), _options(arguments)
+        templates = ((path.stem, ChatTemplate(files.with_template(path), options)) for path in arguments.table)
         return check.print_table(templates, conversations)
     return check.print_report(_load(arguments.model, arguments.template, arguments), conversations)
 
