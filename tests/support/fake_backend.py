@@ -1,9 +1,13 @@
 """A back end that hashes tokens through its pages and states, so that any wrong page or snapshot changes the answer."""
 
+import struct
+
 import attrs
 
 from samebits_engine import Engine, EngineOptions, Token
-from samebits_engine._backend import Outcome, Traits
+from samebits_engine._backend import KV, Outcome, Traits
+from samebits_hicache import Copied
+from tier_rig import LateCopy, Stream
 
 TRAITS = Traits(
     fingerprint="fake",
@@ -30,6 +34,8 @@ class FakeBackend:
         self._kv = {}
         self._states = {}
         self._snapshots = {}
+        self._stream = Stream()
+        self._last_copy_in = Copied()
 
     def free_bytes(self):
         return self._free_bytes
@@ -39,15 +45,46 @@ class FakeBackend:
 
     def begin(self, slot, snapshot):
         assert 0 <= slot < self.pools.running
+        self._last_copy_in.wait()
         self._states[slot] = 0 if snapshot is None else self._snapshots[snapshot]
 
     def forward(self, spans):
         self.before_forward(spans)
         self._check(spans)
+        self._last_copy_in.wait()
         return [self._compute(span) for span in spans]
+
+    def host_buffer(self, size):
+        return memoryview(bytearray(size))
+
+    def copy_out(self, moves):
+        """Copies in both directions happen as late as their order allows."""
+        assert not self.closed
+        self._last_copy_in.wait()
+        values = [[pool[cell] for cell in cells] for pool, cells in map(self._cells, moves)]
+
+        def fill():
+            for move, numbers in zip(moves, values, strict=True):
+                struct.pack_into(f"{len(numbers)}q", move.data, 0, *numbers)
+
+        return LateCopy(self._stream, fill)
+
+    def copy_in(self, moves):
+        def fill():
+            for move in moves:
+                pool, cells = self._cells(move)
+                pool.update(zip(cells, struct.unpack_from(f"{len(cells)}q", move.data), strict=True))
+
+        self._last_copy_in = LateCopy(self._stream, fill)
+        return self._last_copy_in
 
     def close(self):
         self.closed = True
+
+    def _cells(self, move):
+        if move.component == KV:
+            return self._kv, [(move.slot, offset) for offset in range(self.traits.page_tokens)]
+        return self._snapshots, [move.slot]
 
     def _check(self, spans):
         """The scheduler's side of the contract."""

@@ -1,19 +1,25 @@
 """A seeded simulation of the scheduler: random arrivals, cancellations, flushes and faults on small pools.
 
+Half of the runs have lower tiers, whose store loses, damages and refuses blocks, and some have a prefiller. The store's
+threads are real, so those runs vary in their timing.
 Every ledger is audited after each step, and every answer is compared with a cold run.
 Run a long one with `python tests/support/simulation.py FIRST_SEED SEEDS`.
 """
 
+import functools
 import logging
 import random
 import sys
 from collections import Counter
+from concurrent.futures import Future
 
 import attrs
 
 from fake_backend import FakeBackend
-from samebits_engine import Finished, FinishReason, Started
+from samebits_engine import Finished, FinishReason, Handoff, HandoffError, Started, TierOptions
+from samebits_hicache import StoreError, StoreFullError
 from stepping import Stepper, bits, request
+from tier_rig import MemoryStore
 
 
 class InjectedError(Exception):
@@ -36,9 +42,13 @@ def simulate(seed, requests=40):
         max_running=chance.choice([1, 3, 6, 12]),
         kv_tokens=chance.choice([160, 240, 400, 4000]),
         snapshots=chance.choice([0, 1, 2, 6, 40]),
-        prefix_cache=chance.random() < 0.9,
         fork_token=chance.choice([None, 3]),
+        **(_lower_tiers(chance) if chance.random() < 0.5 else {"prefix_cache": chance.random() < 0.8}),
     )
+    store, prefiller = stepper.layout.options.store, None
+    if store is not None and stepper.layout.reuses and chance.random() < 0.5:
+        prefiller = Stepper(FakeBackend(**traits), store=store, snapshots=4, tiers=TierOptions(write_policy="back"))
+        stepper.scheduler.retrieval.use_prefiller(functools.partial(_prefill, prefiller, chance), 24)
 
     def sometimes_fail(spans):
         if chance.random() < 0.003:
@@ -57,6 +67,8 @@ def simulate(seed, requests=40):
         elif action < 0.45 and tickets:
             choice = chance.choice(chance.choice(tickets).choices)
             known.append([*choice.prompt, *choice.output])
+        elif action < 0.47 and store is not None:
+            _damage(store, chance)
         else:
             stepper.step(chance.randint(1, 4))
     stepper.drain()
@@ -64,9 +76,52 @@ def simulate(seed, requests=40):
     for ticket in tickets:
         _check(ticket, Stepper(FakeBackend(**traits), prefix_cache=False, max_running=1))
     stats = stepper.stats
-    stepper.scheduler.flush()
+    stepper.flush()
     assert (stepper.stats.pages_used, stepper.stats.snapshots_used) == (0, 0)
+    assert (stepper.stats.tiers.host_used, stepper.stats.tiers.staging_used) == (0, 0)
+    for each in filter(None, (stepper, prefiller)):
+        each.scheduler.close()
     return stats
+
+
+def _lower_tiers(chance):
+    store, faults = chance.choice([None, MemoryStore(), MemoryStore()]), random.Random(chance.random())
+
+    def sometimes_fail(call):
+        if faults.random() < 0.02:
+            raise faults.choice([StoreError, StoreFullError])("injected")
+
+    if store is not None:
+        store.before = sometimes_fail
+    tiers = TierOptions(
+        host_cache=chance.choice([30_000, 300_000] if store is None else [0, 30_000, 300_000]),
+        staging=chance.choice([10_000, None]),
+        write_policy=chance.choice(["through", "back"]),
+        prefetch_threshold=chance.choice([0, 16]),
+        prefetch_rate=10**6,
+    )
+    return {"store": store, "tiers": tiers}
+
+
+def _damage(store, chance):
+    for key, value in list(store.values.items()):
+        if (luck := chance.random()) < 0.1:
+            store.values[key] = value[:64] + bytes([value[64] ^ 1]) + value[65:]
+        elif luck < 0.12:
+            store.values.pop(key, None)
+
+
+def _prefill(prefiller, chance, asked):
+    ticket = prefiller.submit(asked)
+    prefiller.drain()
+    answer, finished = Future(), ticket.events[-1]
+    if chance.random() < 0.1:
+        answer.set_exception(InjectedError())
+    elif finished.error:
+        answer.set_exception(HandoffError(Handoff.NOT_STORED, finished.error))
+    else:
+        answer.set_result(finished.published)
+    return answer
 
 
 def _random_request(chance, known):
@@ -107,6 +162,14 @@ def _check(ticket, cold):
             assert sum(counts) == len(asked.prompt)
 
 
+def _counters(name, value):
+    if isinstance(value, dict):
+        for part, inner in value.items():
+            yield from _counters(f"{name}.{part}", inner)
+    elif value is not None:
+        yield name, value
+
+
 def totals(seeds):
     """The counters of several simulations, added up."""
     total = Counter()
@@ -117,7 +180,10 @@ def totals(seeds):
             error.add_note(f"in the simulation with seed {seed}")
             raise
         for name, value in attrs.asdict(stats).items():
-            total.update(value if isinstance(value, dict) else {name: value})
+            if name in ("reused", "recomputed", "finished"):
+                total.update(value)
+            else:
+                total.update(dict(_counters(name, value)))
     return total
 
 
@@ -125,4 +191,4 @@ if __name__ == "__main__":
     logging.disable()
     first, count = map(int, sys.argv[1:])
     for name, value in totals(range(first, first + count)).items():
-        print(f"{name:20}{value:>12,}")
+        print(f"{name:36}{value:>12,}")

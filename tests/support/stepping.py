@@ -1,6 +1,7 @@
 """The scheduler without its thread, so that a test decides what arrives before which step."""
 
 import random
+import time
 
 from samebits_engine import EngineOptions, FinishReason, Request, Sampling
 from samebits_engine._choice import make_choices
@@ -69,11 +70,20 @@ class Stepper:
             self._collect()
 
     def drain(self):
+        """Each step must compute or finish something, but for those that wait for the lower tiers."""
+        deadline = time.monotonic() + 30
         while self.scheduler.busy:
             before = self.stats
             self.step()
             after = self.stats
-            assert (after.computed_tokens, after.finished) != (before.computed_tokens, before.finished), "stalled"
+            if (after.computed_tokens, after.finished) == (before.computed_tokens, before.finished):
+                assert self.layout.tiered, "stalled"
+                assert time.monotonic() < deadline, "stalled"
+                time.sleep(0.0001)
+
+    def flush(self):
+        self.scheduler.flush()
+        self.drain()
 
     def run(self, *requests):
         ticket = self.submit(*requests)

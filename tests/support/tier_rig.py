@@ -1,5 +1,6 @@
 """Tiers on a device made of dictionaries, over a store in memory that can be held up or broken."""
 
+import collections
 import hashlib
 import itertools
 import threading
@@ -29,10 +30,11 @@ def prefix(chain, length):
 class LateCopy:
     """Happens only when it is waited for, or asked about for the second time. Earlier copies happen first."""
 
-    def __init__(self, device, action):
-        self._device = device
+    def __init__(self, stream, action):
+        self._stream = stream
         self._asked = False
         self.action = action
+        stream.pending.append(self)
 
     def done(self):
         if self._asked:
@@ -41,11 +43,17 @@ class LateCopy:
         return self.action is None
 
     def wait(self):
-        with self._device.lock:
+        with self._stream.lock:
             while self.action is not None:
-                first = self._device.pending.pop(0)
+                first = self._stream.pending.popleft()
                 first.action()
                 first.action = None
+
+
+class Stream:
+    def __init__(self):
+        self.pending = collections.deque()
+        self.lock = threading.Lock()
 
 
 class LateDevice:
@@ -53,8 +61,7 @@ class LateDevice:
 
     def __init__(self):
         self.slots = {}
-        self.pending = []
-        self.lock = threading.Lock()
+        self._stream = Stream()
 
     def host_buffer(self, size):
         return memoryview(bytearray(b"\xff" * size))
@@ -66,7 +73,7 @@ class LateDevice:
             for move, value in zip(moves, values, strict=True):
                 move.data[:] = value
 
-        return self._issue(fill)
+        return LateCopy(self._stream, fill)
 
     def copy_in(self, moves):
         values = [bytearray(len(move.data)) for move in moves]
@@ -76,12 +83,7 @@ class LateDevice:
             for move, value in zip(moves, values, strict=True):
                 value[:] = move.data
 
-        return self._issue(fill)
-
-    def _issue(self, action):
-        with self.lock:
-            self.pending.append(copy := LateCopy(self, action))
-        return copy
+        return LateCopy(self._stream, fill)
 
 
 class MemoryStore:

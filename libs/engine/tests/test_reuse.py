@@ -83,7 +83,7 @@ def test_an_evicted_prefix_is_told_from_a_new_one(caplog):
     engine.run(request(text(2, 120)))
     assert account(engine.one(request(BODY))) == {"no_snapshot": 32, "evicted": 64, "alignment": 4}
     assert engine.stats.pages_evicted > 0
-    assert "for the reason evicted" in caplog.text
+    assert "prefilled twice, for the cause eviction" in caplog.text
 
 
 def test_after_a_flush_everything_is_new():

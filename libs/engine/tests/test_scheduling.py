@@ -37,7 +37,9 @@ def test_simulated_traffic_balances_every_ledger_and_matches_cold_runs():
     total = totals(range(60))
     happened = ["preemptions", "preempted_tokens", "pages_evicted", "snapshots_evicted", "snapshots_refused"]
     happened += ["shared_heads", "failed_steps", "cancelled", "stop", "device", "evicted", "no_snapshot", "scoring"]
+    happened += ["host", "storage", "handoffs.complete", "tiers.host_evictions"]
     assert [name for name in happened if total[name] < 10] == []
+    assert total["tiers.prefetches.corrupt"] > 0
 
 
 def test_events_come_in_order():

@@ -4,7 +4,7 @@ import weakref
 import pytest
 
 from samebits_hicache import StoreError, StoreFullError, TierOptions
-from tier_rig import PAGE, SNAPSHOT, Rig, chain, prefix
+from tier_rig import PAGE, SNAPSHOT, Rig, chain, content, prefix
 
 A, B = chain(0), chain(1)
 WHOLE = 10 * PAGE + SNAPSHOT
@@ -61,6 +61,17 @@ def test_a_slot_cannot_hold_two_blocks(rig):
     tiers = rig(None)
     with pytest.raises(ValueError, match="slot 3 of kv is offered again"):
         tiers.tiers.offer(A.path(0, 8), [3, 3])
+
+
+def test_a_block_in_two_slots_leaves_with_the_second(rig, store):
+    tiers, (block,) = rig(write_policy="back"), A.path(0, 4)
+    tiers.device.slots = {("kv", 0): content(block), ("kv", 1): content(block)}
+    tiers.tiers.offer([block, block], [0, 1])
+    for slot, stored in enumerate([set(), {block.key}]):
+        tiers.tiers.release("kv", [slot])
+        del tiers.device.slots["kv", slot]
+        tiers.settle()
+        assert store.values.keys() == stored
 
 
 def test_the_host_evicts_the_end_of_the_stalest_prefix(rig):

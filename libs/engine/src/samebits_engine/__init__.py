@@ -1,9 +1,12 @@
 """A bit-reproducible inference engine for hybrid language models."""
 
+from samebits_hicache import TierOptions, TierStats
+
 from ._checkpoint import CheckpointError, CheckpointUnavailableError, fetch_checkpoint
 from ._completion import Completion
 from ._engine import Engine
-from ._events import CacheReport, Event, Finished, FinishReason, Generated, Started, Token
+from ._events import CacheReport, Event, Finished, FinishReason, Generated, Published, Started, Token
+from ._handoff import Handoff, HandoffError, Prefiller
 from ._options import EngineOptions
 from ._requests import Constraint, PromptTooLongError, Request, RequestError, Sampling
 from ._stats import Stats
@@ -21,13 +24,19 @@ __all__ = [
     "FinishReason",
     "Finished",
     "Generated",
+    "Handoff",
+    "HandoffError",
     "Job",
+    "Prefiller",
     "PromptTooLongError",
+    "Published",
     "Request",
     "RequestError",
     "Sampling",
     "Started",
     "Stats",
+    "TierOptions",
+    "TierStats",
     "Token",
     "fetch_checkpoint",
 ]

@@ -1,14 +1,14 @@
 """The queue, and the decision to start a choice.
 
 Choices start in order of arrival, preempted ones first, and none overtakes one that lacks room. A choice gets pages
-for the tokens that it has, never for `max_tokens`. The only wait that others may overtake is for a common head: a
-choice whose head a running prefill is about to compute asks for a snapshot there, and starts from it.
+for the tokens that it has, never for `max_tokens`. Others may overtake a choice that waits for the lower tiers, or
+for a common head: one whose head a running prefill is about to compute asks for a snapshot there, and starts from it.
 
 The queue is looked at only after something that could change the answer, so a blocked queue costs a step nothing.
 """
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import attrs
 
@@ -19,7 +19,8 @@ from ._cache import PrefixCache
 from ._choice import Choice, Run
 from ._events import CacheReport
 from ._layout import Layout
-from ._misses import report
+from ._misses import CAUSES, Retrieved, report
+from ._retrieval import Retrieval
 from ._slots import Slots
 from ._stats import Tally
 
@@ -38,22 +39,15 @@ class _Wait:
     position: int
 
 
-@attrs.frozen
-class Begin:
-    """Set a running slot to a snapshot, or to the state before any token."""
-
-    slot: int
-    snapshot: int | None
-
-
 class Admission:
-    def __init__(self, layout: Layout, cache: PrefixCache, slots: Slots, tally: Tally) -> None:
+    def __init__(self, layout: Layout, cache: PrefixCache, retrieval: Retrieval, slots: Slots, tally: Tally) -> None:
         self._layout = layout
         self._cache = cache
+        self._retrieval = retrieval
         self._slots = slots
         self._tally = tally
         self.waiting: OrderedDict[Choice, _Wait | None] = OrderedDict()
-        self._worth_a_look = False
+        self.worth_a_look = False
 
     def enqueue(self, choice: Choice, *, first: bool = False) -> None:
         self.waiting[choice] = None
@@ -62,29 +56,60 @@ class Admission:
 
     def wake(self) -> None:
         """Something has arrived, left or passed an anchor."""
-        self._worth_a_look = True
+        self.worth_a_look = True
 
-    def admit(self, running: dict[Choice, Run]) -> list[Begin]:
-        """Move every choice that can start from the queue to `running`."""
-        if not self._worth_a_look:
-            return []
-        self._worth_a_look = False
-        begins: dict[Choice, Begin] = {}
+    def admit(self, running: dict[Choice, Run]) -> Iterator[tuple[Choice, int | None]]:
+        """Move every choice that can start from the queue to `running`, and yield the snapshot that it starts from.
+
+        Copy each snapshot before asking for the next choice, whose fetch may take its slot.
+        """
+        if not self.worth_a_look:
+            return
+        self.worth_a_look = False
+        started = []
         blocked = 0
         for choice in self.waiting:
-            if self._waits_for_head(choice, running):
+            if self._waits_for_retrieval(choice) or self._waits_for_head(choice, running):
                 continue
-            if not blocked and (run := self._start(choice, spare_pages=len(running))):
-                running[choice] = run
-                begins[choice] = Begin(run.slot, self._resume(choice, run))
-            elif (blocked := blocked + 1) > _LOOKAHEAD:
+            if not blocked and self._retrieve(choice, spare_pages=len(running)):
+                if self._retrieval.waits(choice):
+                    continue
+                if run := self._start(choice, spare_pages=len(running)):
+                    running[choice] = run
+                    started.append(choice)
+                    yield choice, self._resume(choice, run)
+                    continue
+            if (blocked := blocked + 1) > _LOOKAHEAD:
                 break
-        for choice in begins:
+        for choice in started:
             del self.waiting[choice]
-        return list(begins.values())
+
+    def remove(self, choice: Choice) -> None:
+        del self.waiting[choice]
+        self._retrieval.drop(choice)
+        self.wake()
+
+    def _waits_for_retrieval(self, choice: Choice) -> bool:
+        if not self._retrieval.busy:
+            return False
+        return self._retrieval.waits(choice) or self._retrieval.follows(choice, self._match(choice).usable)
+
+    def _retrieve(self, choice: Choice, spare_pages: int) -> bool:
+        """Turn to the lower tiers and then to the prefiller, if they have yet to be asked. False for lack of room."""
+        if not self._layout.tiered:
+            return True
+        match, free = self._match(choice), self._slots.free
+        due = self._retrieval.is_due(choice, match, free)
+        if due and not self._retrieval.fetch(choice, match, self._limit(choice), free, spare_pages):
+            return False
+        self._retrieval.hand_off(choice, self._match(choice) if due else match)
+        return True
 
     def _match(self, choice: Choice) -> Match:
-        """The cached prefix that a choice may skip. It leaves a token to compute, since the cache holds no logits."""
+        return self._cache.match(choice.tokens(0, self._limit(choice)), choice.request.cache_salt)
+
+    def _limit(self, choice: Choice) -> int:
+        """How much a choice may skip. It leaves a token to compute, since the cache holds no logits."""
         limit = choice.length - 1
         if not self._layout.options.prefix_cache:
             limit = 0
@@ -92,7 +117,7 @@ class Admission:
             limit = len(choice.scores)
         elif not self._layout.traits.decode_equals_prefill:
             limit = min(limit, len(choice.prompt))
-        return self._cache.match(choice.tokens(0, limit), choice.request.cache_salt)
+        return limit
 
     def _waits_for_head(self, choice: Choice, running: Mapping[Choice, Run]) -> bool:
         served = 0
@@ -145,14 +170,15 @@ class Admission:
         lease = self._cache.lease(match.node, choice.request.cache_salt, choice.length, spare_pages)
         if lease is None:
             return None
-        choice.report = choice.report or self._explain(choice, match)
-        self._tally.counts["preempted_tokens"] += max(0, choice.reached - match.usable)
+        retrieved = self._retrieval.conclude(choice, match.usable)
+        self._account(choice, match, retrieved)
         return Run(
             slot=self._slots.take(),
             lease=lease,
+            resumed_at=match.usable,
             computed=match.usable,
             prefill_end=choice.length if self._layout.traits.decode_equals_prefill else len(choice.prompt),
-            anchors=self._anchors(choice, match),
+            anchors=self._anchors(choice, match.usable, branch=max(match.matched, retrieved.reach)),
         )
 
     def _resume(self, choice: Choice, run: Run) -> int | None:
@@ -163,22 +189,31 @@ class Admission:
             self._cache.supersede(run.lease, keep=choice.request.anchors)
         return snapshot
 
-    def _explain(self, choice: Choice, match: Match) -> CacheReport:
-        if not self._layout.options.prefix_cache:
-            return report(0, cache_disabled=len(choice.prompt))
-        if choice.scoring:
-            return report(match.usable, scoring=len(choice.prompt) - match.usable)
-        return self._cache.explain(choice.prompt, choice.request.cache_salt, match)
+    def _account(self, choice: Choice, match: Match, retrieved: Retrieved) -> None:
+        if choice.report is None:
+            choice.report = self._explain(choice, match, retrieved)
+            for reason, cause in CAUSES.items():
+                self._tally.prefilled_twice(cause, choice.report.recomputed.get(reason, 0))
+        preempted = max(0, choice.reached - match.usable)
+        self._tally.counts["preempted_tokens"] += preempted
+        self._tally.prefilled_twice("preemption", preempted)
 
-    def _anchors(self, choice: Choice, match: Match) -> dict[int, Anchor]:
+    def _explain(self, choice: Choice, match: Match, retrieved: Retrieved) -> CacheReport:
+        if not self._layout.options.prefix_cache:
+            return report(0, retrieved, cache_disabled=len(choice.prompt))
+        if choice.scoring:
+            return report(match.usable, retrieved, scoring=len(choice.prompt) - match.usable)
+        return self._cache.explain(choice.prompt, choice.request.cache_salt, match, retrieved)
+
+    def _anchors(self, choice: Choice, start: int, branch: int) -> dict[int, Anchor]:
         if not self._layout.options.prefix_cache:
             return {}
         return place_anchors(
             self._layout.grid,
             len(choice.prompt),
-            start=match.usable,
+            start=start,
             fork=choice.fork,
-            branch=match.matched,
+            branch=branch,
             hints=choice.request.anchors,
             most_periodic=self._layout.cached_snapshots // 4,
         )

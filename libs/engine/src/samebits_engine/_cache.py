@@ -5,35 +5,37 @@ those that it shares. A snapshot slot is free, or the tree's, or reserved by a l
 rolling slot. The tree's and the reserved ones count against the `snapshots` option; rolling slots are beside it, so a
 running request never has to find room for one.
 
-Every prefix enters through `publish` and leaves through the `remove` of the tree's components.
+Every prefix enters through `publish` and leaves through the `remove` of the tree's components, and the lower tiers
+hear of both. A prefix that they have restored enters through `adopt`.
 """
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import attrs
 
+from samebits_hicache import Tiers
 from samebits_radix import AuditError, Match, Node, Pages, Snapshots, Tree
 
+from ._backend import KV, SNAPSHOT
+from ._backing import Backing, Tokens
 from ._events import CacheReport
 from ._layout import Layout
-from ._misses import History
+from ._misses import History, Retrieved
 from ._slots import Slots
 from ._stats import Tally
-
-Tokens = Callable[[int, int], Sequence[int]]
-"""Gives a sequence's tokens from one position to another."""
 
 
 @attrs.define(eq=False)
 class Lease:
-    """What one running choice holds."""
+    """What one running choice holds, or one fetch."""
 
     salt: str
     node: Node
     """Locked. The pages up to its end are the tree's, and the rest are private."""
     pages: list[int]
+    backing: Backing | None
     reserved: dict[int, int] = attrs.field(factory=dict)
     """Snapshot slots that the current step writes, by position."""
     rolling_slot: int | None = None
@@ -42,24 +44,25 @@ class Lease:
 
 
 class PrefixCache:
-    def __init__(self, layout: Layout, tally: Tally) -> None:
+    def __init__(self, layout: Layout, tiers: Tiers, tally: Tally) -> None:
         self._layout = layout
+        self._tiers = tiers
         self._tally = tally
         self._page_tokens = layout.traits.page_tokens
         self._hybrid = layout.traits.snapshot_bytes > 0
         self._page_slots = Slots(layout.pools.pages)
         self._snapshot_slots = Slots(layout.pools.snapshots)
         self._rolling = 0
-        self._pages = Pages(self._page_tokens, self._page_slots.give_all)
-        self._snapshots = Snapshots(self._snapshot_slots.give)
+        self._pages = Pages(self._page_tokens, self._free_pages)
+        self._snapshots = Snapshots(self._free_snapshot)
         self._tree = Tree(layout.grid.step, [self._pages, self._snapshots] if self._hybrid else [self._pages])
         self._history = History(layout.grid)
 
     def match(self, tokens: Sequence[int], salt: str) -> Match:
         return self._tree.match(tokens, salt)
 
-    def explain(self, prompt: Sequence[int], salt: str, match: Match) -> CacheReport:
-        return self._history.explain(prompt, salt, match)
+    def explain(self, prompt: Sequence[int], salt: str, match: Match, retrieved: Retrieved) -> CacheReport:
+        return self._history.explain(prompt, salt, match, retrieved)
 
     def remember(self, tokens: Sequence[int], salt: str) -> None:
         """Note that these tokens were computed, so that a later miss on them is not called new."""
@@ -71,9 +74,14 @@ class PrefixCache:
         if self._pages_for(tokens - node.end) + spare_pages > self._obtainable_pages():
             self._tree.unlock(node)
             return None
-        lease = Lease(salt, node, self._pages.table(node))
+        lease = Lease(salt, node, self._pages.table(node), Backing(self._tiers, salt) if self._layout.tiered else None)
         self.grow(lease, tokens)
         return lease
+
+    def hold(self, tokens: Tokens, salt: str, matched: int, length: int, spare_pages: int) -> Lease | None:
+        """Share the `matched` tokens' pages, usable or not, if the lease could grow to `length` at once."""
+        node = self._tree.insert(tokens(0, matched), salt)
+        return self.lease(node, salt, matched, self._pages_for(length - matched) + spare_pages)
 
     def grow(self, lease: Lease, tokens: int) -> bool:
         """Add pages until the lease covers `tokens`, evicting if need be. False if they cannot be had."""
@@ -119,13 +127,16 @@ class PrefixCache:
 
     def publish(self, lease: Lease, tokens: Tokens, position: int, *, lasting: bool = False) -> None:
         """Give the tree the pages up to the grid point `position`, and the snapshot that was reserved there."""
-        if position > lease.node.end:
-            node = self._tree.insert(tokens(lease.node.end, position), lease.salt, after=lease.node)
-            self._tree.lock(node, instead_of=lease.node)
-            self._pages.attach(node, lease.pages)
-            lease.node = node
+        self._attach_pages(lease, tokens, position)
         if position in lease.reserved:
-            self._snapshots.attach(lease.node, lease.reserved.pop(position), lasting=lasting)
+            self._attach_snapshot(lease, tokens, lease.node, lease.reserved.pop(position), lasting=lasting)
+
+    def adopt(self, lease: Lease, tokens: Tokens, position: int) -> None:
+        """As `publish`, for what a fetch has brought. Its snapshot may lie within the KV that the lease shares."""
+        self._attach_pages(lease, tokens, position, restored=True)
+        if position in lease.reserved:
+            node = self._tree.insert(tokens(0, position), lease.salt)
+            self._attach_snapshot(lease, tokens, node, lease.reserved.pop(position), restored=True)
 
     def publish_rolling(self, lease: Lease, tokens: Tokens) -> None:
         """Move the rolling snapshot into the tree, unless it has one there already or has no room."""
@@ -133,7 +144,7 @@ class PrefixCache:
             return
         self.publish(lease, tokens, lease.rolling_position)
         if not self._has_snapshot(lease) and self._make_room_for_snapshot():
-            self._snapshots.attach(lease.node, lease.rolling_slot)
+            self._attach_snapshot(lease, tokens, lease.node, lease.rolling_slot)
             lease.rolling_slot = None
             self._rolling -= 1
 
@@ -149,10 +160,11 @@ class PrefixCache:
         self._tree.unlock(lease.node)
 
     def flush(self) -> None:
-        """Forget everything but the KV and the pinned snapshots of running requests."""
-        self._tree.evict(self._tree.tokens)
-        while self._snapshots.evict():
-            pass
+        """Empty the host tier, and forget everything but the KV and the pinned snapshots of running requests."""
+        with self._tiers.clearing():
+            self._tree.evict(self._tree.tokens)
+            while self._snapshots.evict():
+                pass
         self._history = History(self._layout.grid)
 
     def gauges(self) -> dict[str, int]:
@@ -177,7 +189,9 @@ class PrefixCache:
         locked_tokens = sum(node.end - node.start for node in locks)
         tables = [(lease.pages, self._pages.table(lease.node)) for lease in leases]
         cached = len(self._snapshots) + len(reserved)
+        offered = self._tree.tokens // self._page_tokens + len(self._snapshots) if self._layout.tiered else 0
         invariants = {
+            "the lower tiers know the tree's slots and no others": self._tiers.stats().device_slots == offered,
             "the count of rolling slots is right": self._rolling == len(rolling),
             "cached snapshots keep to their limit": cached <= self._layout.cached_snapshots,
             "leases read the tree's pages": all(pages[: len(shared)] == shared for pages, shared in tables),
@@ -187,6 +201,33 @@ class PrefixCache:
         for invariant, holds in invariants.items():
             if not holds:
                 raise AuditError(f"broken invariant: {invariant}")
+
+    def _attach_pages(self, lease: Lease, tokens: Tokens, position: int, *, restored: bool = False) -> None:
+        if position <= (start := lease.node.end):
+            return
+        node = self._tree.insert(tokens(start, position), lease.salt, after=lease.node)
+        self._tree.lock(node, instead_of=lease.node)
+        self._pages.attach(node, lease.pages)
+        lease.node = node
+        if lease.backing is not None:
+            lease.backing.offer_pages(tokens, start, position, lease.pages, restored=restored)
+
+    def _attach_snapshot(
+        self, lease: Lease, tokens: Tokens, node: Node, slot: int, *, lasting: bool = False, restored: bool = False
+    ) -> None:
+        if lease.backing is not None and self._snapshots.refusal(node):
+            lease.backing.offer_snapshot(tokens, node.end, slot, restored=restored)
+        self._snapshots.attach(node, slot, lasting=lasting)
+
+    def _free_pages(self, pages: Sequence[int]) -> None:
+        if self._layout.tiered:
+            self._tiers.release(KV, pages)
+        self._page_slots.give_all(pages)
+
+    def _free_snapshot(self, slot: int) -> None:
+        if self._layout.tiered:
+            self._tiers.release(SNAPSHOT, [slot])
+        self._snapshot_slots.give(slot)
 
     def _has_snapshot(self, lease: Lease) -> bool:
         return self._snapshots.refusal(lease.node) is None

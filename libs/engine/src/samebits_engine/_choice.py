@@ -27,6 +27,7 @@ class Run:
 
     slot: int
     lease: Lease
+    resumed_at: int
     computed: int
     """The position of the running state."""
     prefill_end: int
@@ -123,6 +124,8 @@ def _check(request: Request, layout: Layout) -> None:
     for name, tokens in ids.items():
         if (highest := max(tokens, default=0)) >= vocabulary:
             raise RequestError(f"{name} holds token {highest}, but the vocabulary has {vocabulary} tokens")
+    if request.publish and (layout.options.store is None or not layout.reuses):
+        raise RequestError("publish needs an engine with a store and with room for a snapshot")
     if sampling.top_logprobs > vocabulary:
         raise RequestError(f"top_logprobs is {sampling.top_logprobs}, but the vocabulary has {vocabulary} tokens")
 

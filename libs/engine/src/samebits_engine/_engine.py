@@ -1,7 +1,7 @@
 """The engine as callers see it. Every method is safe to call from any thread."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Self
 
@@ -11,6 +11,7 @@ from ._choice import make_choices
 from ._completion import Completion, gather
 from ._cpu import CpuBackend
 from ._events import Event, Finished
+from ._handoff import Prefiller
 from ._layout import lay_out
 from ._options import EngineOptions
 from ._requests import Request
@@ -30,10 +31,10 @@ class Engine:
         try:
             self._layout = lay_out(backend.traits, options, backend.free_bytes())
             backend.allocate(self._layout.pools)
+            self._worker = Worker(backend, self._layout)
         except BaseException:
             backend.close()
             raise
-        self._worker = Worker(backend, self._layout)
 
     def _load(self, model: str | os.PathLike[str], options: EngineOptions) -> Backend:
         if options.device not in (None, "cpu"):
@@ -44,6 +45,11 @@ class Engine:
     def fingerprint(self) -> str:
         """Names all that may change a bit of the output: the weights, their configuration and the arithmetic."""
         return self._layout.traits.fingerprint
+
+    @property
+    def numerics(self) -> Mapping[str, str]:
+        """The named parts of the fingerprint."""
+        return self._layout.traits.numerics
 
     @property
     def context_limit(self) -> int:
@@ -88,15 +94,24 @@ class Engine:
             raise
         return gather(events)
 
-    def flush_cache(self) -> None:
-        """Forget every cached prefix, except what running requests still use, and wait until that is done."""
-        self._worker.flush()
+    def use_prefiller(self, prefiller: Prefiller, threshold: int = 1024) -> None:
+        """Have prompts with at least `threshold` uncached tokens prefilled elsewhere, and read them from the store."""
+        if self._layout.options.store is None or not self._layout.reuses:
+            raise ValueError("a handoff needs a store, and room for a snapshot")
+        self._worker.use_prefiller(prefiller, threshold)
+
+    def flush_cache(self) -> str:
+        """Finish pending writes, then empty the device and host tiers but for what running requests still use.
+
+        Returns `stored`, or the reason why a write was given up.
+        """
+        return self._worker.flush().value
 
     def stats(self) -> Stats:
         return self._worker.stats
 
     def close(self) -> None:
-        """Finish the current step, end open requests with an error, and release the model."""
+        """Finish the current step, end open requests with an error, finish pending writes and release the model."""
         self._worker.close()
 
     def __enter__(self) -> Self:

@@ -30,6 +30,8 @@ class CacheReport:
     """Tokens by reason; `new`, `alignment` and `no_snapshot` are always listed."""
     prefetch: str
     """What became of the search of storage."""
+    handoff: str | None = None
+    """What became of prefilling elsewhere, on an engine that has a prefiller."""
 
     @property
     def cached_tokens(self) -> int:
@@ -65,11 +67,22 @@ class Generated:
 
 
 @attrs.frozen
+class Published:
+    """A prefix in the store."""
+
+    position: int
+    digest: str
+    """The hash of the fingerprint, the salt and the tokens before `position`."""
+
+
+@attrs.frozen
 class Finished:
     request: int
     choice: int
     reason: FinishReason
     error: str | None = None
+    published: Published | None = None
+    """For a request with `publish`, once it is computed. If there is an `error` too, this is what was not stored."""
 
 
 Event = Started | Generated | Finished

@@ -39,6 +39,11 @@ class Layout:
         return min(self.traits.context, self.pools.pages * self.traits.page_tokens)
 
     @property
+    def tiered(self) -> bool:
+        """Whether there is a tier below the device."""
+        return self.options.store is not None or self.options.tiers.host_cache > 0
+
+    @property
     def reuses(self) -> bool:
         """Whether any prefix can ever be reused."""
         return self.options.prefix_cache and (self.cached_snapshots > 0 or not self.traits.snapshot_bytes)

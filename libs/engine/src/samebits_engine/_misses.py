@@ -6,6 +6,8 @@ The cache forgets what it evicts and holds only whole grid steps, so it cannot t
 
 from collections.abc import Sequence
 
+import attrs
+
 from samebits_chunking import Grid
 from samebits_radix import Match, Tree
 
@@ -13,15 +15,35 @@ from ._events import CacheReport
 
 TIERS = ("device", "host", "storage")
 _ALWAYS_LISTED = ("new", "alignment", "no_snapshot")
-REASONS = (*_ALWAYS_LISTED, "evicted", "scoring", "cache_disabled")
+_FAULTS = ("corrupt", "vanished", "timeout", "store_down", "declined")
+"""Why a prefix that a lower tier had did not come back."""
+REASONS = (*_ALWAYS_LISTED, "evicted", *_FAULTS, "handoff", "scoring", "cache_disabled")
+CAUSES = {"evicted": "eviction", "no_snapshot": "no_snapshot", "handoff": "handoff"} | dict.fromkeys(_FAULTS, "restore")
+"""The reasons that stand for tokens which were prefilled before, and the cause under which the census counts each."""
 
 _MOST_TOKENS = 2**22
 _MOST_NODES = 2**14
 
 
-def report(reused: int, **recomputed: int) -> CacheReport:
+@attrs.frozen(kw_only=True)
+class Retrieved:
+    """What the lower tiers and a prefiller did for a prompt."""
+
+    prefetch: str
+    host: int = 0
+    storage: int = 0
+    promised: int = 0
+    """The length that they seemed able to restore."""
+    reach: int = 0
+    """How far they have its KV."""
+    handoff: str | None = None
+    computed_elsewhere: int = 0
+
+
+def report(reused: int, retrieved: Retrieved, **recomputed: int) -> CacheReport:
+    lower = {"host": retrieved.host, "storage": retrieved.storage}
     reasons = dict.fromkeys(_ALWAYS_LISTED, 0) | {reason: count for reason, count in recomputed.items() if count}
-    return CacheReport(dict.fromkeys(TIERS, 0) | {"device": reused}, reasons, prefetch="no_store")
+    return CacheReport({"device": reused - sum(lower.values())} | lower, reasons, retrieved.prefetch, retrieved.handoff)
 
 
 class History:
@@ -37,15 +59,19 @@ class History:
         while self._tree.nodes > _MOST_NODES:
             self._tree.evict(256)
 
-    def explain(self, prompt: Sequence[int], salt: str, match: Match) -> CacheReport:
-        """Account for a prompt, from its head: reused, held but refused, evicted, off the grid, and never seen."""
+    def explain(self, prompt: Sequence[int], salt: str, match: Match, retrieved: Retrieved) -> CacheReport:
+        """Account for a prompt from its head. Each reason takes the tokens up to its position that are left."""
         seen = max(match.matched, self._tree.match(prompt, salt).matched)
-        once_held = self._grid.floor(min(seen, len(prompt) - 1))
-        refused = {} if match.reason is None else {match.reason: match.matched - match.usable}
-        return report(
-            match.usable,
-            **refused,
-            evicted=once_held - match.matched,
-            alignment=seen - once_held,
-            new=len(prompt) - seen,
-        )
+        positions = {
+            "handoff": retrieved.computed_elsewhere,
+            retrieved.prefetch if retrieved.prefetch in _FAULTS else "declined": retrieved.promised,
+            "no_snapshot": max(match.matched, retrieved.reach),
+            "evicted": self._grid.floor(min(seen, len(prompt) - 1)),
+            "alignment": seen,
+            "new": len(prompt),
+        }
+        reached, reasons = match.usable, {}
+        for reason, position in positions.items():
+            reasons[reason] = max(position - reached, 0)
+            reached += reasons[reason]
+        return report(match.usable, retrieved, **reasons)

@@ -109,6 +109,8 @@ class Request:
     """Requests share cached state only if their salts are equal."""
     score_prompt: bool = attrs.field(default=False, kw_only=True)
     """Report the log-probability of each prompt token after the first. The whole prompt is computed."""
+    publish: bool = attrs.field(default=False, kw_only=True)
+    """Finish only once the prompt is in the store up to its fork, or to its end if it has none."""
     constraint: Callable[[], Constraint] | None = attrs.field(default=None, kw_only=True)
     """Makes a fresh constraint for each choice."""
 
@@ -123,5 +125,6 @@ class Request:
             anchors=lambda value, name: tuple(position(anchor, "an anchor") for anchor in naturals(value, name)),
             cache_salt=instance(str),
             score_prompt=instance(bool),
+            publish=instance(bool),
             constraint=optional(lambda value, name: value if callable(value) else refuse(name, "callable", value)),
         )

@@ -1,28 +1,30 @@
 """The step function: plan a batch, run it, commit.
 
-It has no thread, no clock and no I/O, and only `step` calls the back end. Between steps every ledger balances, so
+It has no thread and waits for nothing: it only polls the lower tiers. Between steps every ledger balances, so
 choices may be added and cancelled there. When pages run out, the youngest running choice is preempted; the oldest
 always fits, so it always advances. No work in a decode step depends on the length of a context or the size of the tree.
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from samebits_chunking import Anchor, rolling_anchor
+from samebits_hicache import Receipt, Write
 
 from ._admission import Admission
 from ._backend import Backend, Outcome, Span
+from ._backing import open_tiers
 from ._cache import PrefixCache
 from ._choice import Choice, Run
-from ._events import Event, Finished, FinishReason, Generated, Started
+from ._events import Event, Finished, FinishReason, Generated, Published, Started
 from ._layout import Layout
+from ._retrieval import Retrieval
 from ._slots import Slots
 from ._stats import Stats, Tally
 
 _log = logging.getLogger(__package__)
 
 _LASTING = (Anchor.BRANCH, Anchor.HINT, Anchor.PERIODIC)
-_NOTABLE_MISSES = ("no_snapshot", "evicted")
 
 
 class Scheduler:
@@ -31,15 +33,23 @@ class Scheduler:
         self._layout = layout
         self._tally = Tally()
         self._slots = Slots(layout.pools.running)
-        self._cache = PrefixCache(layout, self._tally)
-        self._admission = Admission(layout, self._cache, self._slots, self._tally)
+        self._tiers = open_tiers(backend, layout)
+        self._cache = PrefixCache(layout, self._tiers, self._tally)
+        self.retrieval = Retrieval(layout, self._cache, self._tiers, self._tally)
+        self._admission = Admission(layout, self._cache, self.retrieval, self._slots, self._tally)
+        self._receipts: dict[Receipt, Callable[[Write], None]] = {}
         self._running: dict[Choice, Run] = {}
         self._events: list[tuple[Choice, Event]] = []
         self.failures_in_a_row = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._running or self._admission.waiting)
+        return bool(self._running or self._admission.waiting or self._receipts or self._tiers.busy)
+
+    @property
+    def runnable(self) -> bool:
+        """Whether a step may compute anything. A scheduler that is busy and not runnable has only to poll."""
+        return bool(self._running or (self._admission.waiting and self._admission.worth_a_look))
 
     def add(self, choices: Iterable[Choice]) -> None:
         for choice in choices:
@@ -48,30 +58,46 @@ class Scheduler:
     def finish(self, choice: Choice, reason: FinishReason, error: str | None = None) -> None:
         """End a choice, and cache what it computed. One that has ended already is left alone."""
         if choice in self._running:
+            if choice.request.publish and reason in (FinishReason.STOP, FinishReason.LENGTH):
+                self._finish_when_stored(choice, reason)
+                return
             self._vacate(choice)
         elif choice in self._admission.waiting:
-            del self._admission.waiting[choice]
-            self._admission.wake()
+            self._admission.remove(choice)
         else:
             return
         self._report_end(choice, reason, error)
 
-    def flush(self) -> None:
-        self._cache.flush()
+    def flush(self, then: Callable[[Write], None] = lambda outcome: None) -> None:
+        """Empty the device and the host, once what the store still lacks has been written or given up."""
+
+        def empty(outcome: Write) -> None:
+            self._cache.flush()
+            then(outcome)
+
+        self._when_written(self._tiers.sync(), empty)
+
+    def poll(self) -> None:
+        """Move transfers and handoffs on, without waiting for any."""
+        self._tiers.poll()
+        if self.retrieval.poll():
+            self._admission.wake()
+        for receipt in list(self._receipts):
+            self._when_written(receipt, self._receipts.pop(receipt))
 
     def step(self) -> None:
         """Compute one batch. If the back end raises, the choices in that batch fail and the others go on."""
+        self.poll()
         self._grow()
-        begins = self._admission.admit(self._running)
+        self._admit()
+        if not self._running:
+            return
         batch = self._plan()
         self._tally.counts["steps"] += 1
         try:
-            for begin in begins:
-                self._backend.begin(begin.slot, begin.snapshot)
             outcomes = self._backend.forward(list(batch.values())) if batch else []
         except Exception as error:
-            slots = {begin.slot for begin in begins}
-            self._fail([choice for choice, run in self._running.items() if choice in batch or run.slot in slots], error)
+            self._fail(list(batch), error)
             return
         self.failures_in_a_row = 0
         for (choice, span), outcome in zip(batch.items(), outcomes, strict=True):
@@ -82,19 +108,54 @@ class Scheduler:
         return events
 
     def stats(self) -> Stats:
-        gauges = self._cache.gauges()
-        return self._tally.freeze(running=len(self._running), waiting=len(self._admission.waiting), **gauges)
+        queues = {"running": len(self._running), "waiting": len(self._admission.waiting)}
+        return self._tally.freeze(self._tiers.stats(), **queues, **self._cache.gauges())
+
+    def close(self) -> Write:
+        """Finish the writes to the store, which is the one thing that waits. The back end must still be open."""
+        for choice in list(self._admission.waiting):
+            self._admission.remove(choice)
+        return self._tiers.close()
 
     def audit(self) -> None:
         """Recount every ledger. Raises `AuditError` on a difference."""
         self._slots.audit((run.slot for run in self._running.values()), "running slot")
-        self._cache.audit([run.lease for run in self._running.values()])
+        self._cache.audit([*(run.lease for run in self._running.values()), *self.retrieval.leases])
+
+    def _when_written(self, receipt: Receipt, then: Callable[[Write], None]) -> None:
+        if receipt.outcome is None:
+            self._receipts[receipt] = then
+        else:
+            then(receipt.outcome)
+
+    def _finish_when_stored(self, choice: Choice, reason: FinishReason) -> None:
+        backing, cut = self._running[choice].lease.backing, self._layout.grid.floor(choice.next_turn)
+        assert backing is not None
+        self._vacate(choice)
+        chain = backing.chain(choice.tokens, cut)
+
+        def end(outcome: Write) -> None:
+            error = None if outcome is Write.STORED else f"the prefix was not stored, for the reason {outcome}"
+            published = Published(cut, chain.digest(cut).hex())
+            self._report_end(choice, FinishReason.ERROR if error else reason, error, published)
+
+        self._when_written(self._tiers.publish(chain.path(0, cut) + chain.state(cut) if cut else []), end)
+
+    def _admit(self) -> None:
+        for choice, snapshot in self._admission.admit(self._running):
+            try:
+                self._backend.begin(self._running[choice].slot, snapshot)
+            except Exception as error:
+                self._fail([choice], error)
 
     def _grow(self) -> None:
         """Give each running choice, oldest first, a page for its newest token."""
         for choice, run in list(self._running.items()):
             while choice in self._running and not self._cache.grow(run.lease, choice.length):
-                self._preempt(next(reversed(self._running)))
+                if self.retrieval.give_way():
+                    self._admission.wake()
+                else:
+                    self._preempt(next(reversed(self._running)))
 
     def _preempt(self, choice: Choice) -> None:
         choice.reached = self._running[choice].computed
@@ -213,6 +274,9 @@ class Scheduler:
             self._cache.publish_rolling(run.lease, choice.tokens)
             self._cache.publish(run.lease, choice.tokens, self._layout.grid.floor(reusable))
             self._cache.remember(choice.tokens(0, reusable), run.lease.salt)
+        if run.lease.backing is not None:
+            used = {run.resumed_at, self._layout.grid.floor(choice.next_turn)}
+            run.lease.backing.keep(choice.tokens, run.lease.node.end, snapshots=used)
         self._release(choice)
 
     def _release(self, choice: Choice) -> None:
@@ -240,10 +304,9 @@ class Scheduler:
         self._tally.counts["prompt_tokens"] += len(choice.prompt)
         self._tally.reused.update(report.reused)
         self._tally.recomputed.update(report.recomputed)
-        for reason in _NOTABLE_MISSES:
-            if report.recomputed.get(reason):
-                self._tally.notice(logging.INFO, f"A prompt was computed again in part, for the reason {reason}")
 
-    def _report_end(self, choice: Choice, reason: FinishReason, error: str | None) -> None:
+    def _report_end(
+        self, choice: Choice, reason: FinishReason, error: str | None, published: Published | None = None
+    ) -> None:
         self._tally.finished[reason.value] += 1
-        self._events.append((choice, Finished(choice.request_index, choice.index, reason, error)))
+        self._events.append((choice, Finished(choice.request_index, choice.index, reason, error, published)))

@@ -1,18 +1,26 @@
 """Counters, which are always on, and the snapshot of them that other threads read.
 
-The first event of a notable kind is logged, then the tenth, the hundredth and so on. That needs no clock.
+The first event of a notable kind is logged, then the tenth, the hundredth and so on. Work that was done twice or in
+the wrong place is logged by the clock instead, at most once in ten seconds, so that each wave of it is in the log.
 """
 
 import logging
+import math
+import time
 from collections import Counter
 from collections.abc import Mapping
 
 import attrs
 
+from samebits_hicache import TierStats
+
 from ._events import FinishReason
-from ._misses import REASONS, TIERS
+from ._handoff import Handoff
+from ._misses import CAUSES, REASONS, TIERS
 
 _log = logging.getLogger(__package__)
+
+_QUIET_SECONDS = 10.0
 
 
 @attrs.frozen(kw_only=True)
@@ -30,6 +38,8 @@ class Stats:
     snapshots_total: int
     snapshots_used: int
     """Cached snapshots, without the rolling ones of running requests."""
+    tiers: TierStats
+    """The gauges and counters of the host cache and the store."""
 
     steps: int = 0
     failed_steps: int = 0
@@ -55,6 +65,10 @@ class Stats:
     """Prompt tokens by reason."""
     finished: Mapping[str, int]
     """Choices by finish reason."""
+    prefilled_twice: Mapping[str, int]
+    """The census: tokens that had been computed before, here or elsewhere, by cause."""
+    handoffs: Mapping[str, int]
+    """Choices by the outcome of their handoff."""
 
 
 class Tally:
@@ -65,7 +79,10 @@ class Tally:
         self.reused = Counter(dict.fromkeys(TIERS, 0))
         self.recomputed = Counter(dict.fromkeys(REASONS, 0))
         self.finished = Counter({reason.value: 0 for reason in FinishReason})
+        self.handoffs = Counter({outcome.value: 0 for outcome in Handoff})
+        self._twice = Counter(dict.fromkeys(("preemption", *CAUSES.values()), 0))
         self._notices: Counter[str] = Counter()
+        self._warned_at: dict[str, float] = {}
 
     def notice(self, level: int, message: str) -> None:
         self._notices[message] += 1
@@ -73,11 +90,27 @@ class Tally:
         if str(times).rstrip("0") == "1":
             _log.log(level, "%s (%d so far)", message, times)
 
-    def freeze(self, **gauges: int) -> Stats:
+    def warn(self, event: str, detail: str) -> None:
+        now = time.monotonic()
+        if now - self._warned_at.get(event, -math.inf) >= _QUIET_SECONDS:
+            self._warned_at[event] = now
+            _log.warning("%s: %s", event, detail)
+
+    def prefilled_twice(self, cause: str, tokens: int) -> None:
+        if tokens > 0:
+            self._twice[cause] += tokens
+            self.warn(
+                f"Tokens are prefilled twice, for the cause {cause}", f"{tokens} now, {self._twice[cause]} so far"
+            )
+
+    def freeze(self, tiers: TierStats, **gauges: int) -> Stats:
         return Stats(
+            tiers=tiers,
             **gauges,
             **self.counts,
             reused=dict(self.reused),
             recomputed=dict(self.recomputed),
             finished=dict(self.finished),
+            prefilled_twice=dict(self._twice),
+            handoffs=dict(self.handoffs),
         )

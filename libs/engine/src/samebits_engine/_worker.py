@@ -4,15 +4,20 @@ Other threads touch the scheduler only through commands, which run in order betw
 accepted gets its `Finished`, whether the engine is closed or its thread dies, so no caller waits for ever.
 """
 
+import contextlib
 import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
+
+from samebits_hicache import Write
 
 from ._backend import Backend
 from ._choice import Choice
 from ._events import Event, Finished, FinishReason
+from ._handoff import Prefiller
 from ._layout import Layout
 from ._scheduler import Scheduler
 
@@ -21,6 +26,7 @@ _log = logging.getLogger(__package__)
 Listener = Callable[[Sequence[Event]], None]
 
 _FAILURES_UNTIL_UNHEALTHY = 3
+_POLL_SECONDS = 0.002
 
 
 class Job:
@@ -56,7 +62,7 @@ class Worker:
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._jobs: dict[Choice, Job] = {}
         """The choices that have not finished."""
-        self._flushes: list[threading.Event] = []
+        self._flushes: list[Future[Write]] = []
         self._open = True
         self._lock = threading.Lock()
         """Makes sure that nothing joins `_jobs` or `_flushes` once `_open` is false."""
@@ -82,21 +88,23 @@ class Worker:
 
         self._commands.put(command)
 
-    def flush(self) -> None:
-        self.refuse_own_thread("flush_cache")
-        done = threading.Event()
+    def use_prefiller(self, prefiller: Prefiller, threshold: int) -> None:
+        self._commands.put(lambda: self._scheduler.retrieval.use_prefiller(prefiller, threshold))
 
-        def command() -> None:
-            self._scheduler.flush()
+    def flush(self) -> Write:
+        self.refuse_own_thread("flush_cache")
+        done: Future[Write] = Future()
+
+        def flushed(outcome: Write) -> None:
             self.stats = self._scheduler.stats()
             self._flushes.remove(done)
-            done.set()
+            done.set_result(outcome)
 
         with self._lock:
             self._require_open()
             self._flushes.append(done)
-            self._commands.put(command)
-        done.wait()
+            self._commands.put(lambda: self._scheduler.flush(flushed))
+        return done.result()
 
     def close(self) -> None:
         with self._lock:
@@ -124,8 +132,9 @@ class Worker:
         self._shut_down(cause)
 
     def _turn(self) -> None:
-        if not self._scheduler.busy:
-            self._commands.get()()
+        if not self._scheduler.runnable:
+            with contextlib.suppress(Empty):
+                self._commands.get(timeout=_POLL_SECONDS if self._scheduler.busy else None)()
         for _ in range(self._commands.qsize()):
             self._commands.get()()
         if self._scheduler.busy and self._open:
@@ -147,6 +156,10 @@ class Worker:
         self._deliver(
             [(each, Finished(each.request_index, each.index, FinishReason.ERROR, cause)) for each in self._jobs]
         )
-        for done in self._flushes:
-            done.set()
-        self._backend.close()
+        outcome = Write.WRITE_FAILED
+        try:
+            outcome = self._scheduler.close()
+        finally:
+            for done in self._flushes:
+                done.set_result(outcome)
+            self._backend.close()

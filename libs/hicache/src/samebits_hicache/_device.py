@@ -5,7 +5,8 @@ one CUDA stream or on two that are joined by events. So a device slot may be reu
 host buffer is neither read nor let go until its copy is acknowledged.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import attrs
@@ -66,30 +67,45 @@ class Buffer:
 
 
 class DeviceTier:
-    """Which block each offered slot holds."""
+    """Which block each offered slot holds. Prefixes that part in mid-grid hold the same block in a slot each."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._slots: dict[Block, int] = {}
+        self._slots: dict[Block, list[int]] = {}
         self._blocks: dict[tuple[str, int], Block] = {}
 
     def __contains__(self, block: Block) -> bool:
         return block in self._slots
 
     def __len__(self) -> int:
-        return len(self._slots)
+        return len(self._blocks)
 
-    def add(self, block: Block, slot: int) -> None:
-        if (block.component.name, slot) in self._blocks:
-            raise ValueError(f"slot {slot} of {block.component.name} is offered again without having been released")
-        self._slots[block] = slot
+    def add(self, block: Block, slot: int) -> bool:
+        """Returns whether the block is new to the device."""
+        if (known := self._blocks.get((block.component.name, slot))) is not None:
+            if known != block:
+                raise ValueError(f"slot {slot} of {block.component.name} is offered again without having been released")
+            return False
         self._blocks[block.component.name, slot] = block
+        self._slots.setdefault(block, []).append(slot)
+        return len(self._slots[block]) == 1
 
-    def remove(self, block: Block) -> None:
-        del self._blocks[block.component.name, self._slots.pop(block)]
-
-    def blocks_in(self, component: str, slots: Sequence[int]) -> list[Block]:
-        return [self._blocks[component, slot] for slot in slots if (component, slot) in self._blocks]
+    @contextlib.contextmanager
+    def removing(self, component: str, slots: Sequence[int]) -> Iterator[list[Block]]:
+        """Gives the blocks that lose their last slot. They can be copied until the context ends."""
+        leaving = []
+        for slot in slots:
+            if (block := self._blocks.pop((component, slot), None)) is None:
+                continue
+            if len(self._slots[block]) > 1:
+                self._slots[block].remove(slot)
+            else:
+                leaving.append(block)
+        try:
+            yield leaving
+        finally:
+            for block in leaving:
+                del self._slots[block]
 
     def buffer(self, block: Block) -> Buffer:
         return Buffer(self._device.host_buffer(stored_size(block)))
@@ -97,7 +113,7 @@ class DeviceTier:
     def copy_out(self, blocks: Sequence[Block]) -> list[Buffer]:
         buffers = [self.buffer(block) for block in blocks]
         if blocks:
-            _entrust(buffers, self._device.copy_out(_moves(blocks, [self._slots[each] for each in blocks], buffers)))
+            _entrust(buffers, self._device.copy_out(_moves(blocks, [self._slots[each][0] for each in blocks], buffers)))
         return buffers
 
     def copy_in(self, blocks: Sequence[Block], slots: Sequence[int], buffers: Sequence[Buffer]) -> Copy:

@@ -64,7 +64,7 @@ class TierStats:
     store_used: int | None
     store_capacity: int | None
     """These two are None unless the store has told them."""
-    device_blocks: int
+    device_slots: int
     """Offered and not yet released."""
     unwritten_blocks: int
     """On their way to the store, or under write-back waiting for their eviction."""

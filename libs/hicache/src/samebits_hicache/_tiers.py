@@ -71,11 +71,7 @@ class Tiers:
 
     def offer(self, blocks: Sequence[Block], slots: Sequence[int], *, restored: bool = False) -> None:
         """These slots hold these blocks until they are released. `restored` blocks came from a fetch."""
-        new = []
-        for block, slot in zip(blocks, slots, strict=True):
-            if block not in self._device:
-                self._device.add(block, slot)
-                new.append(block)
+        new = [block for block, slot in zip(blocks, slots, strict=True) if self._device.add(block, slot)]
         if restored:
             return
         if self._writer is not None:
@@ -85,13 +81,11 @@ class Tiers:
 
     def release(self, component: str, slots: Sequence[int]) -> None:
         """These slots, in order of position, are about to be reused. Those that were not offered are ignored."""
-        blocks = self._device.blocks_in(component, slots)
-        if not self._clearing:
-            self._copy_to_host(blocks)
-        if self._writer is not None:
-            self._writer.rescue([block for block in blocks if block not in self._host], self._device.copy_out)
-        for block in blocks:
-            self._device.remove(block)
+        with self._device.removing(component, slots) as blocks:
+            if not self._clearing:
+                self._copy_to_host(blocks)
+            if self._writer is not None:
+                self._writer.rescue([block for block in blocks if block not in self._host], self._device.copy_out)
 
     def fetch(
         self,
@@ -159,7 +153,7 @@ class Tiers:
             staging_capacity=sum(lane.capacity for lane in self._lanes),
             store_used=None if usage is None else usage[0],
             store_capacity=None if usage is None else usage[1],
-            device_blocks=len(self._device),
+            device_slots=len(self._device),
             unwritten_blocks=0 if self._writer is None else self._writer.unwritten,
             host_evictions=self._ledger.host_evictions,
             read_bytes=self._ledger.read_bytes,

@@ -9,11 +9,12 @@ from samebits_row_kernels import Team
 
 from .._runner import ModelBackend
 from .device import CpuDevice
+from .transfer import Transfers
 
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-class CpuBackend(ModelBackend):
+class CpuBackend(ModelBackend, Transfers):
     def __init__(self, folder: Path, threads: int | None = None, quantize: str | None = None) -> None:
         self._team = Team(threads)
         try:

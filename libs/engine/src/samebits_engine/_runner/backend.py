@@ -1,6 +1,5 @@
 """Owns the weights and the pools. A subclass adds what is particular to its device."""
 
-import hashlib
 import json
 import math
 from collections.abc import Sequence
@@ -14,20 +13,19 @@ import samebits_row_kernels
 from samebits_row_kernels import PAGE_TOKENS
 
 from .. import _model
-from .._backend import Outcome, Pools, Span, Traits
+from .._backend import Outcome, Pools, Span, Traits, fingerprint_of
 from .._checkpoint import ModelConfig, Tensors, read_config, read_end_tokens, shard_digest
 from .head import Head
 from .steps import Steps
 
 
-def _fingerprint(config: ModelConfig, shards: Sequence[Path], arithmetic: Sequence[str | int]) -> str:
+def _numerics(config: ModelConfig, shards: Sequence[Path], arithmetic: Sequence[str | int]) -> dict[str, str]:
     versions = [part.ARITHMETIC_VERSION for part in (samebits_row_kernels, samebits_gdn_kernels, _model)]
-    numerics = {
-        "arithmetic": [*arithmetic, *versions],
-        "config": attrs.asdict(config, filter=attrs.filters.exclude("context")),
-        "weights": sorted(map(shard_digest, shards)),
-    }
-    return "sb_" + hashlib.sha256(json.dumps(numerics, sort_keys=True).encode()).hexdigest()[:32]
+    settings = attrs.asdict(config, filter=attrs.filters.exclude("context"))
+    return {
+        "arithmetic": " ".join(map(str, [*arithmetic, *versions])),
+        "weights": " ".join(sorted(map(shard_digest, shards))),
+    } | {f"config.{name}": json.dumps(value, sort_keys=True) for name, value in settings.items()}
 
 
 class ModelBackend:
@@ -35,8 +33,10 @@ class ModelBackend:
         """`arithmetic` names all about the device that may change a bit."""
         config, end_tokens, tensors = read_config(folder), read_end_tokens(folder), Tensors(folder)
         self._device, self._decoder = device, _model.Decoder(config, tensors, device)
+        numerics = _numerics(config, tensors.shards, arithmetic)
         self.traits = Traits(
-            fingerprint=_fingerprint(config, tensors.shards, arithmetic),
+            fingerprint=fingerprint_of(numerics),
+            numerics=numerics,
             vocabulary=config.vocabulary,
             context=config.context,
             end_tokens=end_tokens,

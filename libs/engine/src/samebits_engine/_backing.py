@@ -1,0 +1,57 @@
+"""What the prefix cache tells the tiers below the device.
+
+Every page and snapshot is offered when it enters the tree and released before its slot is free, so the tiers can copy
+from the device at any time in between, and no transfer holds a lock on the tree. With no lower tier nothing is hashed.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+
+from samebits_hicache import Chain, Component, Device, Schema, Tiers, open_store
+
+from ._backend import KV, SNAPSHOT
+from ._layout import Layout
+
+Tokens = Callable[[int, int], Sequence[int]]
+"""Gives a sequence's tokens from one position to another."""
+
+
+def open_tiers(device: Device, layout: Layout) -> Tiers:
+    """Raises `ValueError` for a store or a budget that cannot be used."""
+    traits, options = layout.traits, layout.options
+    sizes = [(KV, traits.page_bytes), (SNAPSHOT, traits.snapshot_bytes)]
+    components = [Component(name, size, cumulative=name == KV) for name, size in sizes if size]
+    schema = Schema(traits.fingerprint, traits.page_tokens, components, layout.grid.step)
+    store = options.store
+    if isinstance(store, str | os.PathLike):
+        store = open_store(store, options.store_size)
+    return Tiers(schema, device, store, options.tiers)
+
+
+class Backing:
+    """One sequence, as the lower tiers know it."""
+
+    def __init__(self, tiers: Tiers, salt: str) -> None:
+        self._tiers = tiers
+        self._chain = Chain(tiers.schema, salt=salt)
+
+    def chain(self, tokens: Tokens, stop: int) -> Chain:
+        """Its keys, up to `stop` at least."""
+        if stop > len(self._chain):
+            self._chain.extend(tokens(len(self._chain), stop))
+        return self._chain
+
+    def offer_pages(self, tokens: Tokens, start: int, stop: int, pages: Sequence[int], *, restored: bool) -> None:
+        """`pages` lists the tree's pages from position 0."""
+        size = self._tiers.schema.block_tokens
+        blocks = self.chain(tokens, stop).path(start, stop)
+        self._tiers.offer(blocks, pages[start // size : stop // size], restored=restored)
+
+    def offer_snapshot(self, tokens: Tokens, position: int, slot: int, *, restored: bool) -> None:
+        self._tiers.offer(self.chain(tokens, position).state(position), [slot], restored=restored)
+
+    def keep(self, tokens: Tokens, stop: int, snapshots: Iterable[int]) -> None:
+        """Refresh the pages up to `stop`, and the snapshots at these positions."""
+        chain = self.chain(tokens, stop)
+        states = [block for position in snapshots if 0 < position <= stop for block in chain.state(position)]
+        self._tiers.keep(sorted(chain.path(0, stop) + states, key=lambda block: block.position))
