@@ -20,6 +20,7 @@ _SUPPORTED = {
     "quantization_config": None,
 }
 _MULTIPLE = 16
+_LARGEST = 1 << 24
 
 
 @attrs.frozen(kw_only=True)
@@ -82,6 +83,8 @@ class _Settings:
 
     def size(self, name: str, default: int | None = None, *, multiple: int = 1) -> int:
         value = self.number(name, default)
+        if value > _LARGEST:
+            raise self.refusal(f"{name} is {value:.0f}, but at most {_LARGEST} is supported")
         if value % multiple:
             wanted = f"a multiple of {multiple}" if multiple > 1 else "a whole number"
             raise self.refusal(f"{name} must be {wanted}, not {value:g}")

@@ -1,0 +1,155 @@
+import json
+import os
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from checkpoints import END_OF_TEXT, IM_END, hybrid_model, write_checkpoint
+from oracle import engine_scores, small_engine
+from samebits_engine import CheckpointError, CheckpointUnavailableError, fetch_checkpoint
+
+TOKENS = list(range(5, 45))
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("original"), hybrid_model())
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def fingerprint(folder, **options):
+    with small_engine(folder, **options) as engine:
+        return engine.fingerprint
+
+
+def test_the_published_layout_reads_like_the_plain_one(original, folder):
+    plain = load_file(original / "model.safetensors")
+    tensors = {name.replace("model.", "model.language_model.", 1): tensor for name, tensor in plain.items()}
+    tensors |= {
+        name: tensor.float() for name, tensor in tensors.items() if name.endswith(("A_log", "attn.norm.weight"))
+    }
+    tensors |= {"model.visual.pos_embed.weight": torch.ones(3), "mtp.fc.weight": torch.ones(3)}
+    places = {name: f"model.safetensors-0000{1 + i % 3}-of-00003.safetensors" for i, name in enumerate(tensors)}
+    for shard in set(places.values()):
+        save_file({name: tensor for name, tensor in tensors.items() if places[name] == shard}, folder / shard)
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    text = json.loads((original / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": text, "vision_config": {}}))
+    assert engine_scores(folder, TOKENS).equal(engine_scores(original, TOKENS))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_reads_the_same(original, folder, encoding):
+    (folder / "config.json").write_text((original / "config.json").read_text(), encoding=encoding, newline="\r\n")
+    assert fingerprint(folder) == fingerprint(original)
+
+
+def test_turns_end_at_the_configs_token_and_at_the_tokenizers(folder):
+    with small_engine(folder) as engine:
+        assert engine.end_tokens == {END_OF_TEXT, IM_END}
+    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
+    (folder / "tokenizer.json").unlink()
+    with small_engine(folder) as engine:
+        assert engine.end_tokens == {END_OF_TEXT, 7, 8}
+
+
+def test_the_fingerprint_follows_what_changes_bits_and_nothing_else(original, folder):
+    base = fingerprint(original)
+    edit_config(folder, max_position_embeddings=999, transformers_version="9")
+    assert fingerprint(folder, threads=1, chunk_tokens=32) == base
+    assert fingerprint(folder, quantize="int8") != base
+    edit_config(folder, rms_norm_eps=1e-5)
+    assert fingerprint(folder) != base
+
+
+def test_the_fingerprint_sees_a_weight_changed_in_place_under_the_old_date(folder):
+    shard, before = folder / "model.safetensors", fingerprint(folder)
+    status = shard.stat()
+    with shard.open("r+b") as file:
+        file.seek(-2, os.SEEK_END)
+        file.write(b"\x80\x3f")
+    os.utime(shard, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert fingerprint(folder) != before
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "architecture 'gpt2' is not supported"),
+        (
+            {"intermediate_size": 192},
+            r"gate_proj.weight the shape \[192, 96\], but in model.safetensors it has \[176, 96\]",
+        ),
+        ({"vocab_size": 10**7}, r"the shape \[10000000, 96\], but"),
+        ({"head_dim": 2**40}, "head_dim"),
+        ({"num_hidden_layers": 10**12, "layer_types": None}, "num_hidden_layers"),
+        ({"linear_num_value_heads": 2}, "in_proj_qkv.weight the shape"),
+        ({"num_hidden_layers": 3}, "num_hidden_layers is 3, but layer_types lists 4"),
+        ({"num_hidden_layers": 1, "layer_types": ["linear_attention"]}, "no place, such as model.layers.1."),
+        ({"layer_types": ["full_attention"] * 4}, "calls for a tensor layers.0.self_attn"),
+        ({"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "96"}, "hidden_size must be a positive number, not '96'"),
+        ({"num_key_value_heads": 3}, "no multiple of num_key_value_heads"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"attention_bias": True}, "attention_bias is True"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+    ],
+)
+def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(CheckpointError, match=message):
+        small_engine(folder)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "config.json cannot be read"),
+        (lambda folder: (folder / "config.json").write_text("{,"), "config.json is not valid JSON"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "neither model.safetensors nor"),
+        (lambda folder: os.truncate(folder / "model.safetensors", 9000), "cut short"),
+        (lambda folder: (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "b"}}'), "missing"),
+        (
+            lambda folder: edit_tensors(folder, lambda tensors: tensors.pop(UP)),
+            "calls for a tensor layers.1.mlp.up_proj",
+        ),
+        (lambda folder: edit_tensors(folder, lambda tensors: tensors.update({UP: tensors[UP].int()})), "is I32"),
+    ],
+)
+def test_damaged_files_are_refused_by_name(folder, damage, message):
+    damage(folder)
+    with pytest.raises(CheckpointError, match=message):
+        small_engine(folder)
+
+
+def test_a_model_that_cannot_be_found_is_named(tmp_path, original, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointUnavailableError, match="nobody/nothing is no folder, and the hub will not give it"):
+        fetch_checkpoint("nobody/nothing")
+    with pytest.raises(CheckpointUnavailableError, match="neither a folder nor"):
+        fetch_checkpoint(tmp_path / "absent")
+    with pytest.raises(CheckpointError, match="is a file"):
+        fetch_checkpoint(original / "config.json")

@@ -1,0 +1,33 @@
+"""Stored state is reused wherever the fingerprint is equal, so a fingerprint must stand for one set of bits for ever.
+
+If a change of arithmetic fails these tests, raise the ARITHMETIC_VERSION of the code that changed, and pin the new
+fingerprints with their digests. Never give an old fingerprint a new digest.
+"""
+
+import json
+
+import pytest
+
+import pinned
+from processors import run_on
+
+PINNED = {
+    "sb_1f6c757e02ed6f08493f713148269c73": "8805847853873b76",
+    "sb_27687944a62637b341f94c5c062d979f": "afccc65fc5879995",
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    pinned.write_model(folder := tmp_path_factory.mktemp("pinned"))
+    return folder
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_each_fingerprint_keeps_its_bits(folder, threads):
+    assert pinned.digests(folder, threads) == PINNED
+
+
+@pytest.mark.parametrize("processor", ["avx2", "portable"])
+def test_other_instruction_sets_give_the_same_bits(folder, processor):
+    assert json.loads(run_on(processor, pinned.__file__, folder)) == PINNED
