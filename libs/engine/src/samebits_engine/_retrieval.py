@@ -5,6 +5,7 @@ into the tree, from which the choice starts like any other. It takes no running 
 needs its pages, and ends by a deadline. A handoff holds nothing at all. Others may overtake a choice that waits here.
 """
 
+import logging
 from collections import Counter
 from concurrent.futures import Future
 
@@ -123,6 +124,7 @@ class Retrieval:
             request = Request(
                 choice.request.prompt[: cut + 1],
                 Sampling(max_tokens=0),
+                fork=cut,
                 anchors=[anchor for anchor in choice.request.anchors if anchor < cut],
                 cache_salt=choice.request.cache_salt,
                 publish=True,
@@ -163,7 +165,9 @@ class Retrieval:
         restored, handoff = record.restored, record.handoff
         if handoff is Handoff.COMPLETE and usable < record.computed_elsewhere:
             handoff = Handoff.NOT_RESTORED
-            self._tally.warn(f"A handoff ended with {handoff}", f"its prefetch ended with {restored.outcome}")
+            self._tally.note_wave(
+                logging.WARNING, f"A handoff ended with {handoff}", f"its prefetch ended with {restored.outcome}"
+            )
         if handoff is not None:
             self._tally.handoffs[handoff] += 1
         storage = min(record.tiers["storage"], usable)
@@ -203,6 +207,6 @@ class Retrieval:
             record.handoff = Handoff.COMPLETE
         except Exception as error:
             record.handoff = error.outcome if isinstance(error, HandoffError) else Handoff.PREFILL_FAILED
-            self._tally.warn(f"A handoff ended with {record.handoff}, so its prompt is computed here", str(error))
+            self._tally.note_wave(logging.WARNING, f"A handoff ended with {record.handoff}", str(error))
         if record.handoff in (Handoff.COMPLETE, Handoff.NOT_STORED):
             record.computed_elsewhere = asked.position

@@ -6,9 +6,9 @@ the wrong place is logged by the clock instead, at most once in ten seconds, so 
 
 import logging
 import math
-import time
 from collections import Counter
 from collections.abc import Mapping
+from time import monotonic
 
 import attrs
 
@@ -82,7 +82,7 @@ class Tally:
         self.handoffs = Counter({outcome.value: 0 for outcome in Handoff})
         self._twice = Counter(dict.fromkeys(("preemption", *CAUSES.values()), 0))
         self._notices: Counter[str] = Counter()
-        self._warned_at: dict[str, float] = {}
+        self._noted_at: dict[str, float] = {}
 
     def notice(self, level: int, message: str) -> None:
         self._notices[message] += 1
@@ -90,18 +90,17 @@ class Tally:
         if str(times).rstrip("0") == "1":
             _log.log(level, "%s (%d so far)", message, times)
 
-    def warn(self, event: str, detail: str) -> None:
-        now = time.monotonic()
-        if now - self._warned_at.get(event, -math.inf) >= _QUIET_SECONDS:
-            self._warned_at[event] = now
-            _log.warning("%s: %s", event, detail)
+    def note_wave(self, level: int, event: str, detail: str) -> None:
+        now = monotonic()
+        if now - self._noted_at.get(event, -math.inf) >= _QUIET_SECONDS:
+            self._noted_at[event] = now
+            _log.log(level, "%s: %s", event, detail)
 
     def prefilled_twice(self, cause: str, tokens: int) -> None:
         if tokens > 0:
             self._twice[cause] += tokens
-            self.warn(
-                f"Tokens are prefilled twice, for the cause {cause}", f"{tokens} now, {self._twice[cause]} so far"
-            )
+            amounts = f"{tokens} now, {self._twice[cause]} so far"
+            self.note_wave(logging.INFO, f"Tokens are prefilled twice, for the cause {cause}", amounts)
 
     def freeze(self, tiers: TierStats, **gauges: int) -> Stats:
         return Stats(

@@ -166,15 +166,18 @@ class Fetch:
         return call.future.result()
 
     def _load(self, blocks: Sequence[Block]) -> _Steps[None]:
+        """A state's slot may cost the caller another state, so it is asked for only once all the rest is sound."""
         host, reader = self._sources.host, self._sources.reader
-        path = [block for block in blocks if block.component.cumulative and block in host]
-        self._copy_in(path, [host[block] for block in path], "host")
-        if reader is not None:
-            yield from self._stream([each for each in blocks if each not in self._placed and each not in host], reader)
-        state = [block for block in blocks if block not in self._placed]
-        if not all(block in host for block in state):
+        if reader is not None and (remote := [block for block in blocks if block not in host]):
+            self._copy_from_host([block for block in blocks if block.component.cumulative and block in host])
+            yield from self._stream(remote, reader)
+        self._copy_from_host([block for block in blocks if block not in self._placed])
+
+    def _copy_from_host(self, blocks: Sequence[Block]) -> None:
+        host = self._sources.host
+        if not all(block in host for block in blocks):
             raise _Failure(Prefetch.VANISHED, "the host tier evicted a state while its prefix was read")
-        self._copy_in(state, [host[block] for block in state], "host")
+        self._copy_in(blocks, [host[block] for block in blocks], "host")
 
     def _stream(self, blocks: Sequence[Block], reader: Reader) -> _Steps[None]:
         lane = reader.lane
