@@ -19,16 +19,17 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 
 TOKENS = 100_000
-SECONDS = 5
+SECONDS = 4
+RESULT_LENGTHS = (2000, 40)  # The first is mostly tokenising, and the second mostly the template, which holds the GIL.
 SOURCE = inspect.getsource(argparse)
 
 
-def long_chat(steps):
+def long_chat(steps, length):
     messages = [{"role": "user", "content": "Mend the build."}]
     for step in range(steps):
-        start = step * 2000 % (len(SOURCE) - 2000)
+        start = step * length % (len(SOURCE) - length)
         call = {"type": "tool_use", "id": str(step), "name": "Read", "input": {"path": f"{step}.py"}}
-        result = {"type": "tool_result", "tool_use_id": str(step), "content": f"{step}: {SOURCE[start : start + 2000]}"}
+        result = {"type": "tool_result", "tool_use_id": str(step), "content": SOURCE[start : start + length]}
         messages += [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
     return json.dumps({"messages": messages, "tools": [{"name": "Read", "input_schema": {"type": "object"}}]}).encode()
 
@@ -48,24 +49,35 @@ def token_gaps(client):
     return [later - earlier for earlier, later in itertools.pairwise(times)]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("url")
-    with httpx.Client(base_url=parser.parse_args().url, timeout=120) as client, ThreadPoolExecutor(1) as pool:
-        body = long_chat(100 * TOKENS // count_tokens(client, long_chat(100)))
-        alone = token_gaps(client)
+def describe(gaps):
+    return f"between tokens: median {statistics.median(gaps) * 1000:.0f} ms, longest {max(gaps) * 1000:.0f} ms"
+
+
+def gaps_beside_renderings(client, body):
+    with ThreadPoolExecutor(1) as pool:
         stream, renderings = pool.submit(token_gaps, client), []
         while not stream.done():
             start = time.perf_counter()
-            tokens = count_tokens(client, body)
+            count_tokens(client, body)
             renderings.append(time.perf_counter() - start)
-        beside = stream.result()
-    rendering = statistics.median(renderings)
-    print(f"{len(renderings)} renderings of {tokens} tokens, {rendering * 1000:.0f} ms each")
-    for name, gaps in (("alone", alone), ("beside them", beside)):
-        median, longest = statistics.median(gaps) * 1000, max(gaps) * 1000
-        print(f"between tokens, {name}: median {median:.0f} ms, longest {longest:.0f} ms")
-    return int(max(beside) - max(alone) > rendering / 2)
+    return stream.result(), statistics.median(renderings)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("url")
+    stalled = False
+    with httpx.Client(base_url=parser.parse_args().url, timeout=120) as client:
+        alone = token_gaps(client)
+        print(f"alone; {describe(alone)}")
+        for length in RESULT_LENGTHS:
+            steps = 200 * TOKENS // count_tokens(client, long_chat(200, length))
+            body = long_chat(steps, length)
+            gaps, rendering = gaps_beside_renderings(client, body)
+            chat = f"{count_tokens(client, body)} tokens in {2 * steps + 1} messages"
+            print(f"beside {chat}, {rendering * 1000:.0f} ms a rendering; {describe(gaps)}")
+            stalled |= max(gaps) - max(alone) > rendering / 2
+    return int(stalled)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ import pytest
 
 from samebits_engine import CheckpointUnavailableError
 from samebits_server import _loading
-from servers import SERVE, serve_in_process
+from samebits_server.cli import main
+from servers import SERVE, serve, serve_in_process
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_POOLS = ["--kv-tokens", 4096, "--max-running", 4]
@@ -95,6 +96,21 @@ def test_a_config_that_cannot_be_served_names_the_cause(hybrid, tmp_path, edit, 
 )
 def test_a_bad_flag_names_the_cause(hybrid, flags, cause):
     assert cause in failure("--model", hybrid, *flags)
+
+
+@pytest.mark.parametrize(("flags", "cause"), [(["--api-key", ""], "key is empty"), (["--date", "May"], "not a date")])
+def test_a_bad_value_is_refused_with_the_usage(capsys, flags, cause):
+    with pytest.raises(SystemExit, match="2"):
+        main(["serve", *flags])
+    assert cause in capsys.readouterr().err
+
+
+def test_the_template_and_its_date_can_be_replaced(hybrid, tmp_path):
+    template = tmp_path / "dated.jinja"
+    template.write_text('{{ strftime_now("%Y") }}{% for message in messages %} {{ message.content }}{% endfor %}')
+    with serve(hybrid, "--template", template, "--date", "2031-04-09") as server:
+        rendered = server.post("/tokenize", messages=[{"role": "user", "content": "Hi"}])
+        assert rendered["tokens"] == server.post("/tokenize", prompt="2031 Hi")["tokens"]
 
 
 def test_only_the_default_model_falls_back(hybrid, monkeypatch, caplog):

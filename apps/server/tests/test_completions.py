@@ -142,7 +142,7 @@ def test_the_last_event_alone_has_the_usage_and_the_cache_report(server, include
     *chunks, last = server.events(ROUTE, **NOISE, n=2, stream_options={"include_usage": include_usage})
     assert not any("usage" in chunk for chunk in chunks)
     assert (len(last["choices"]), last["usage"]["completion_tokens"], last["seed"]) == (choices, 32, 7)
-    assert set(last["cache_report"]) == {"reused", "recomputed", "prefetch"}
+    assert set(last["cache_report"]) >= {"reused", "recomputed", "prefetch"}
 
 
 def test_salts_and_flushes_keep_requests_apart(server):

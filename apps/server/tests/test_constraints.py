@@ -14,7 +14,7 @@ CLOSE_THINK = 264
 SCHEMA = {
     "type": "object",
     "properties": {
-        "colour": {"$ref": "#/$defs/colour"},
+        "colour": {"allOf": [{"$ref": "#/$defs/colour"}]},
         "count": {"type": "integer", "minimum": 1, "maximum": 9},
         "ok": {"type": "boolean"},
         "level": {"anyOf": [{"const": 7}, {"type": "null"}]},

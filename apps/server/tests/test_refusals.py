@@ -53,6 +53,8 @@ def refusal(response, status=400):
         (CHAT, {"messages": HELLO * 20_001}, "limit is 20000"),
         (CHAT, {"tools": [{"type": "function", "function": {"name": f"f{i}"}} for i in range(2001)]}, "limit is 2000"),
         (CHAT, {"tool_choice": "required"}, "tool"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions is not supported; use tools"),
+        (CHAT, {"modalities": ["text", "audio"]}, "modalities may only be text"),
         (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos cannot be combined"),
         (MESSAGES, {"stop_sequences": [""]}, "stop_sequences must not hold an empty string"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),

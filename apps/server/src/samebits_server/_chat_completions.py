@@ -19,6 +19,10 @@ class ChatReply(ChoicesReply):
     chunk_object = "chat.completion.chunk"
 
     def read(self, body: Fields) -> Order:
+        if body.values.get("functions"):
+            body.refuse("functions", "is not supported; use tools")
+        if "audio" in body.texts("modalities"):
+            body.refuse("modalities", "may only be text")
         chat = from_openai_chat(body.values)
         max_tokens = read_count(body, "max_completion_tokens")
         sampling = read_sampling(

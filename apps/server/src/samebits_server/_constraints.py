@@ -1,5 +1,6 @@
 """Grammars as the engine's token masks, through llguidance."""
 
+import re
 import threading
 from collections.abc import Callable, Sequence, Set
 
@@ -55,7 +56,7 @@ class _Spellings:
         self._byte_tokens = {spelling[0]: token for token, spelling in enumerate(self.tokens) if len(spelling) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
-        """The tokens in which text that a grammar forces must come. Text that the tokenizer would alter goes by bytes."""
+        """The tokens for text that a grammar forces. Text that the tokenizer would alter goes byte by byte."""
         tokens = self._tokenizer.encode(text.decode(), add_special_tokens=False)
         is_plain = self._added.isdisjoint(tokens) and b"".join(map(self._tokenizer.token_bytes, tokens)) == text
         return tokens if is_plain else [self._byte_tokens[byte] for byte in text]
@@ -80,5 +81,5 @@ class _Matching:
 
 
 def _cause(matcher: llguidance.LLMatcher) -> str:
-    """The lines after the first quote the grammar, which the client has never seen."""
-    return matcher.get_error().partition("\n")[0]
+    """Without the position in the grammar and the lines that quote it, since the client has never seen it."""
+    return re.sub(r"^at \S+: ", "", matcher.get_error().partition("\n")[0])

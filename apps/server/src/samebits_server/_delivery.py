@@ -51,7 +51,7 @@ class GeneratingRoute:
     def _begin(self, body: bytearray, loop: asyncio.AbstractEventLoop) -> "_Exchange":
         reply = self.format(self.service, parse_body(body))
         try:
-            reply.generation.start(loop)
+            reply.generation.start(loop, streamed=reply.streamed)
         except PromptTooLongError as error:
             if not (reply.streamed and reply.streams_too_long):
                 raise

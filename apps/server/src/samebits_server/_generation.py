@@ -1,6 +1,6 @@
 """The one path from an order to its choices, under every wire format.
 
-The engine's thread only hands a step's events over; all else happens on the event loop. The queue between the two
+The engine's thread only hands events over; all else happens on the event loop. The queue between the two
 has no bound, so a slow reader never holds the engine up.
 """
 
@@ -18,6 +18,10 @@ from ._errors import ApiError
 from ._order import Order
 from ._service import Service
 
+# Each waking of the event loop takes a core from the kernels, and costs far more than the work that it does.
+_WATCHED_PACE_SECONDS = 0.03
+_UNWATCHED_PACE_SECONDS = 0.25
+
 
 @attrs.define
 class Update:
@@ -28,6 +32,27 @@ class Update:
     changes: Sequence[Change] = ()
     first: bool = False
     """The prompt has just been read."""
+
+
+@attrs.define
+class _Courier:
+    """The engine's listener. Tokens that come faster than `pace` travel together; a start or an end never waits."""
+
+    loop: asyncio.AbstractEventLoop
+    queue: asyncio.Queue[Sequence[Event]]
+    pace: float
+    _held: list[Event] = attrs.field(factory=list)
+    _due: float = 0.0
+
+    def __call__(self, events: Sequence[Event]) -> None:
+        self._held += events
+        now = time.monotonic()
+        if now < self._due and all(isinstance(event, Generated) for event in events):
+            return
+        # Every courier keeps to the same beat, so that one waking of the loop serves them all.
+        held, self._held, self._due = self._held, [], now - now % self.pace + self.pace
+        if not self.loop.is_closed():
+            self.loop.call_soon_threadsafe(self.queue.put_nowait, held)
 
 
 class Generation:
@@ -63,20 +88,16 @@ class Generation:
         for report in self._reports.values():
             reused.update(report.reused)
             recomputed.update(report.recomputed)
-        return CacheReport(dict(reused), dict(recomputed), self._reports[min(self._reports)].prefetch)
+        return attrs.evolve(self._reports[min(self._reports)], reused=dict(reused), recomputed=dict(recomputed))
 
     @property
     def cached_tokens(self) -> int:
         return sum(report.cached_tokens for report in self._reports.values())
 
-    def start(self, loop: asyncio.AbstractEventLoop) -> None:
+    def start(self, loop: asyncio.AbstractEventLoop, *, streamed: bool) -> None:
         """Submit the order. This may be called from any thread."""
-
-        def hand_over(events: Sequence[Event]) -> None:
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(self._steps.put_nowait, events)
-
-        self._job = self._engine.submit(self.order.requests, hand_over)
+        pace = _WATCHED_PACE_SECONDS if streamed or self.order.stop else _UNWATCHED_PACE_SECONDS
+        self._job = self._engine.submit(self.order.requests, _Courier(loop, self._steps, pace))
 
     def cancel(self) -> None:
         if self._job is not None and not self.finished:

@@ -1,7 +1,8 @@
 """The life of a server: claim the port, load the model, serve, drain.
 
 The port comes first, before torch is even imported, so that the commonest mistake costs no wait. It is bound but
-refuses connections until the model is ready. SIGINT and SIGTERM both end the process by way of the engine's `close`.
+refuses connections until the model is ready. Until then SIGINT and SIGTERM end the process at once; from then on
+they end it by way of the engine's `close`.
 """
 
 import argparse
@@ -20,50 +21,58 @@ from ._errors import CommandError
 
 _log = logging.getLogger("samebits")
 
+_TALKERS = ("samebits", "uvicorn")  # These log from INFO, and all others from WARNING.
 _DRAIN_SECONDS = 30
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle connection, so that they never write to a closed one.
-# The engine's thread takes the GIL again after each kernel. At Python's default of 5 ms a wait, a thread that
-# renders a long chat would hold up every stream for as long as it ran.
+# While a long chat is rendered, the engine's thread waits this long for the GIL each time it returns from a kernel.
 _SWITCH_INTERVAL_SECONDS = 0.0001
 
 
 def serve(arguments: argparse.Namespace) -> None:
     began = time.monotonic()
     _configure_logging()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt), _bind(arguments.host, arguments.port) as listener:
-        from ._app import create_app
-        from ._loading import load_service
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # torch would report a KeyboardInterrupt as a fault of the model.
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as resources:
+        listener = resources.enter_context(_bind(arguments.host, arguments.port))
+        with _long_lived_objects():
+            from ._app import create_app
+            from ._loading import load_service
 
-        with load_service(arguments) as service:
-            config = uvicorn.Config(
-                create_app(service, api_key=arguments.api_key),
-                log_config=None,
-                access_log=False,
-                lifespan="off",
-                ws="none",
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=_DRAIN_SECONDS,
-            )
-            gc.freeze()  # Or each full collection would walk all of torch and numba, with every stream waiting.
-            sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
-            with _port_errors(arguments.host, arguments.port):
-                listener.listen()
-            _log.info(
-                "Serving %s at %s after %.1f s: context %d tokens, fingerprint %s",
-                service.name,
-                _url(listener),
-                time.monotonic() - began,
-                service.engine.context_limit,
-                service.engine.fingerprint,
-            )
-            uvicorn.Server(config).run([listener])
+            service = resources.enter_context(load_service(arguments))
+        config = uvicorn.Config(
+            create_app(service, api_key=arguments.api_key),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, signal.default_int_handler)  # uvicorn raises the signal again once it has drained.
+        sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
+        with _port_errors(arguments.host, arguments.port):
+            listener.listen()
+        model = f"context {service.engine.context_limit} tokens, fingerprint {service.engine.fingerprint}"
+        _log.info("Serving %s at %s after %.1f s: %s", service.name, _url(listener), time.monotonic() - began, model)
+        uvicorn.Server(config).run([listener])
+
+
+@contextlib.contextmanager
+def _long_lived_objects() -> Iterator[None]:
+    """Keep the garbage collector from walking all of torch and numba: often at first, and later under every stream."""
+    gc.disable()
+    try:
+        yield
+        gc.collect()
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _configure_logging() -> None:
-    """Our own packages log from INFO, and all others from WARNING."""
     handler = logging.StreamHandler()
-    handler.addFilter(lambda record: record.levelno >= logging.WARNING or record.name.startswith("samebits"))
+    handler.addFilter(lambda record: record.levelno >= logging.WARNING or record.name.startswith(_TALKERS))
     logging.basicConfig(
         level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T", handlers=[handler]
     )

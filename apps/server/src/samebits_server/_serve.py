@@ -20,7 +20,8 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     flag(
         "--api-key",
         metavar="KEY",
-        default=os.environ.get("SAMEBITS_API_KEY"),
+        type=_key,
+        default=os.environ.get("SAMEBITS_API_KEY") or None,
         help="require this key on every route but /health (default: $SAMEBITS_API_KEY)",
     )
 
@@ -29,6 +30,7 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
         "engine", "Defaults follow the machine: its cores and its free memory."
     ).add_argument
     flag("--device", choices=["cpu", "cuda"], help="where the model runs")
+    flag("--quantize", choices=["int8"], help="quantise the weights as they load; this has its own fingerprint")
     flag("--threads", type=int, metavar="N", help="threads for the kernels")
     flag("--chunk-tokens", type=int, metavar="N", help="the token budget of one step")
     flag("--max-running", type=int, metavar="N", help="how many choices are computed at once")
@@ -50,12 +52,20 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
         choices=["in-place", "hoist"],
         help="where a system message in mid-chat goes; hoist breaks the prefix (default: in-place)",
     )
-    flag("--date", type=date, metavar="YYYY-MM-DD", help="today, for templates that print it (default: a fixed day)")
+    flag("--date", type=_date, metavar="YYYY-MM-DD", help="today, for templates that print it (default: a fixed day)")
 
 
-def date(text: str) -> datetime.date:
-    """argparse names this function in its message about a bad value."""
-    return datetime.date.fromisoformat(text)
+def _key(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the key is empty, which would guard nothing")
+    return text.strip()
+
+
+def _date(text: str) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a date such as 2030-01-31") from None
 
 
 def _run(arguments: argparse.Namespace) -> int:
