@@ -47,7 +47,7 @@ _BAND_TILES = 528 // TILE_ROWS
 _GROUP_BLOCKS = GROUP // (4 * DEPTH_WORDS)
 _FACTORS = _GROUP_BLOCKS * INT8_OPERAND_BLOCK  # After each group of an int8 operand: each row's scale and offset.
 _GROUP_WORDS = _FACTORS + 2 * LANES
-_STORE, _ADD, _SWIGLU = range(3)
+STORE, ADD, SWIGLU = range(3)
 
 
 def linear(
@@ -59,14 +59,11 @@ def linear(
         raise ValueError("add needs an `out` to add to, and a weight that is not gated")
     rows, panels = len(x), weight._words.shape[1]
     out = output(out, rows, weight.outputs)
-    if weight.dtype == torch.int8:
-        prepare, tile_words = _quantize_rows, -(-weight.inputs // GROUP) * _GROUP_WORDS
-    else:
-        prepare, tile_words = _round_rows, weight.inputs // LANES * BF16_OPERAND_BLOCK
+    prepare, tile_words = _quantize_rows if weight.dtype == torch.int8 else _round_rows, operand_words(weight)
     tiles = -(-rows // TILE_ROWS)
     operand, bands = borrow(on, tiles * tile_words), -(-tiles // _BAND_TILES)
-    runs = _runs(bands * panels, team_of(on).threads)
-    ending = _SWIGLU if weight._gated else _ADD if add else _STORE
+    runs = shrinking_runs(bands * panels, team_of(on).threads)
+    ending = SWIGLU if weight._gated else ADD if add else STORE
     arguments = runs, panels, bands, operand, tile_words, rows, out, weight.outputs, ending, *weight_arguments(weight)
     submit(
         on,
@@ -76,8 +73,15 @@ def linear(
     return out
 
 
+def operand_words(weight: Weight) -> int:
+    """The size of one tile of inputs."""
+    if weight.dtype == torch.int8:
+        return -(-weight.inputs // GROUP) * _GROUP_WORDS
+    return weight.inputs // LANES * BF16_OPERAND_BLOCK
+
+
 @functools.lru_cache(maxsize=256)
-def _runs(items: int, threads: int) -> torch.Tensor:
+def shrinking_runs(items: int, threads: int) -> torch.Tensor:
     """Bounds of ever shorter runs: long ones stream well, and the short last ones let the threads end together."""
     bounds = [0]
     while bounds[-1] < items:
@@ -88,9 +92,7 @@ def _runs(items: int, threads: int) -> torch.Tensor:
 @Kernel
 def _round_rows(tile: int, scratch: Floats, x: FloatRows, rows: int, inputs: int, operand: Floats, words: int) -> int:
     for r in range(min(TILE_ROWS, rows - tile * TILE_ROWS)):
-        source = row(x, tile * TILE_ROWS + r)
-        for block in range(inputs // LANES):
-            store_bf16_operand(operand + tile * words, r, block, round_to_bf16(load(source + block * LANES)))
+        round_row(operand + tile * words, r, row(x, tile * TILE_ROWS + r), inputs)
     return 0
 
 
@@ -99,17 +101,28 @@ def _quantize_rows(
     tile: int, scratch: Floats, x: FloatRows, rows: int, inputs: int, operand: Floats, words: int
 ) -> int:
     for r in range(min(TILE_ROWS, rows - tile * TILE_ROWS)):
-        for first in range(0, inputs, GROUP):
-            count, group = min(GROUP, inputs - first), operand + tile * words + first // GROUP * _GROUP_WORDS
-            scale = mix(scratch, row(x, tile * TILE_ROWS + r) + first, count)
-            inverse, sums = 1 / scale, bits_of(zeros())
-            for i in range(0, -(-count // MIX) * MIX, LANES):
-                values = quantize(scratch + i, inverse)
-                store_int8_operand(group, r, i, values)
-                sums += values
-            factors = group + _FACTORS + 2 * r
-            factors[0], as_ints(factors)[1] = scale, word_sum(sums * -WEIGHT_ZERO)
+        quantize_row(operand + tile * words, r, row(x, tile * TILE_ROWS + r), inputs, scratch)
     return 0
+
+
+@inline
+def round_row(tile: Floats, r: int, source: Floats, inputs: int) -> None:
+    for block in range(inputs // LANES):
+        store_bf16_operand(tile, r, block, round_to_bf16(load(source + block * LANES)))
+
+
+@inline
+def quantize_row(tile: Floats, r: int, source: Floats, inputs: int, scratch: Floats) -> None:
+    for first in range(0, inputs, GROUP):
+        count, group = min(GROUP, inputs - first), tile + first // GROUP * _GROUP_WORDS
+        scale = mix(scratch, source + first, count)
+        inverse, sums = 1 / scale, bits_of(zeros())
+        for i in range(0, -(-count // MIX) * MIX, LANES):
+            values = quantize(scratch + i, inverse)
+            store_int8_operand(group, r, i, values)
+            sums += values
+        factors = group + _FACTORS + 2 * r
+        factors[0], as_ints(factors)[1] = scale, word_sum(sums * -WEIGHT_ZERO)
 
 
 @Kernel
@@ -141,24 +154,24 @@ def _linear(
         band, panel = divmod(item, panels)
         for strip in range(STRIPS):
             across[strip] = address(column_of(words, depth, panel * PANEL + strip * LANES))
-        column = panel * PANEL // 2 if ending == _SWIGLU else panel * PANEL
+        column = panel * PANEL // 2 if ending == SWIGLU else panel * PANEL
         for tile in range(band * tiles // bands, (band + 1) * tiles // bands):
             first, left = tile * TILE_ROWS, operand + tile * tile_words
             count = min(TILE_ROWS, rows - first)
             for r in range(count):
-                for i in range(0, PANEL // 2 if ending == _SWIGLU else PANEL, LANES):
+                for i in range(0, PANEL // 2 if ending == SWIGLU else PANEL, LANES):
                     prefetch(row(out, first + r) + column + i)
             if quantized:
-                _multiply_groups(count, scratch, left, across, along, blocks, scales + panel * PANEL)
+                multiply_groups(count, scratch, left, across, along, blocks, scales + panel * PANEL)
             else:
                 multiply(count, scratch, PANEL, left, across, along, blocks)
             for r in range(count):
-                _finish_row(scratch + r * PANEL, row(out, first + r) + column, outputs - column, ending)
+                finish_row(scratch + r * PANEL, row(out, first + r) + column, outputs - column, ending)
     return 0
 
 
 @inline
-def _multiply_groups(
+def multiply_groups(
     rows: int, out: Floats, left: Floats, across: Longs, along: Longs, blocks: int, scales: Floats
 ) -> None:
     for i in range(0, rows * PANEL, LANES):
@@ -172,13 +185,13 @@ def _multiply_groups(
 
 
 @inline
-def _finish_row(products: Floats, out: Floats, count: int, ending: int) -> None:
-    if ending == _SWIGLU:
+def finish_row(products: Floats, out: Floats, count: int, ending: int) -> None:
+    if ending == SWIGLU:
         for i in range(0, PANEL // 2, LANES):
             store_some(out + i, silu(load(products + 2 * i)) * load(products + 2 * i + LANES), count - i)
         return
     for i in range(0, PANEL, LANES):
         value = load(products + i)
-        if ending == _ADD:
+        if ending == ADD:
             value += load_some(out + i, count - i, 0.0)
         store_some(out + i, value, count - i)

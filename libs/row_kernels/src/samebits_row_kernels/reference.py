@@ -11,6 +11,22 @@ def swiglu(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> torch.Tenso
     return torch.nn.functional.silu(linear(x, gate)) * linear(x, up)
 
 
+def route(logits: torch.Tensor, top: int, normalize: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
+    chosen = logits.sort(descending=True, stable=True).indices[:, :top]
+    shares = logits.double().softmax(1).gather(1, chosen)
+    return chosen, shares / shares.sum(1, keepdim=True) if normalize else shares
+
+
+def expert_linear(x: torch.Tensor, matrices: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+    """`matrices` is [experts, outputs, inputs]."""
+    return (matrices[chosen].double() @ x.double().reshape(len(x), -1, x.shape[-1], 1))[..., 0]
+
+
+def mix_experts(products: torch.Tensor, shares: torch.Tensor, shared: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    """What `add_experts` adds."""
+    return (products.double() * shares[..., None]).sum(1) + gate.double().sigmoid() * shared
+
+
 def rms_norm(x: torch.Tensor, scale: torch.Tensor, eps: float, gate: torch.Tensor | None = None) -> torch.Tensor:
     runs = x.double().reshape(len(x), -1, len(scale))
     normed = (runs * (runs.square().mean(-1, keepdim=True) + eps).rsqrt() * scale).flatten(1)

@@ -1,0 +1,197 @@
+"""Linear layers whose matrix each row chooses. A product has the bits that `linear` gives with that matrix.
+
+A *pair* is a row with one of its chosen experts. Pairs are sorted by expert into tiles, on the kernels' own threads,
+so the launches depend on the number of rows alone and can be replayed. An expert with no tile is never read.
+"""
+
+import attrs
+import torch
+
+from ._linear import STORE, SWIGLU, finish_row, multiply_groups, operand_words, quantize_row, round_row, shrinking_runs
+from ._routing import MOST_EXPERTS
+from ._simd.checks import check, output
+from ._simd.kernel import Kernel
+from ._simd.memory import FloatRows, Floats, IntRows, Ints, address, as_ints, as_longs, prefetch, row
+from ._simd.team import Runner, borrow, submit, team_of
+from ._simd.tiles import BLOCK_BYTES, DEPTH_WORDS, PANEL, STRIPS, TILE_ROWS, multiply
+from ._simd.vector import LANES, inline
+from ._weight import Weight, column_of, weight_arguments
+
+# The plan is the number of tiles, and then for each tile these words. Its siblings are all its expert's tiles.
+_EXPERT, _FIRST_SIBLING, _SIBLINGS, _COUNT, _ROWS = range(5)
+_RANKS = _ROWS + TILE_ROWS
+_TILE_WORDS = _RANKS + TILE_ROWS
+
+
+@attrs.frozen(eq=False)
+class ExpertWeights:
+    """A matrix of [outputs, inputs] for each expert, held as bfloat16 or int8. Made by `empty` and `fill`."""
+
+    experts: int
+    outputs: int
+    inputs: int
+    _stack: Weight = attrs.field(repr=False)
+    """Each expert begins a panel."""
+
+    @classmethod
+    def empty(
+        cls, experts: int, outputs: int, inputs: int, dtype: torch.dtype = torch.bfloat16, *, gated: bool = False
+    ) -> "ExpertWeights":
+        """Zeros. A gated expert has two matrices, and gives silu(x @ gate.T) * (x @ up.T)."""
+        if not 0 < experts <= MOST_EXPERTS:
+            raise ValueError(f"there must be 1 to {MOST_EXPERTS} experts, not {experts}")
+        columns = -(-outputs * (2 if gated else 1) // PANEL) * PANEL
+        return cls(experts, outputs, inputs, attrs.evolve(Weight.empty(experts * columns, inputs, dtype), gated=gated))
+
+    def fill(self, expert: int, *matrices: torch.Tensor, on: Runner = None) -> None:
+        """Write one expert's matrix, or its gate and up matrices. Values are rounded to bfloat16 first."""
+        shapes = [list(matrix.shape) for matrix in matrices]
+        if not 0 <= expert < self.experts or shapes != [[self.outputs, self.inputs]] * (2 if self._stack._gated else 1):
+            raise ValueError(f"matrices of {shapes} do not fit expert {expert} of {self}")
+        for number, matrix in enumerate(matrices):
+            self._stack._write(matrix, expert * self._panels * PANEL + number * LANES, on)
+
+    @property
+    def _panels(self) -> int:
+        return self._stack.outputs // self.experts // PANEL
+
+
+def expert_linear(
+    x: torch.Tensor, weights: ExpertWeights, chosen: torch.Tensor, *, out: torch.Tensor | None = None, on: Runner = None
+) -> torch.Tensor:
+    """[rows, top, outputs] for the int32 experts `chosen` of [rows, top].
+
+    `x` is FP32: [rows, inputs], or [rows, top, inputs] with an input for each choice.
+    """
+    check("chosen", chosen, None, None, dtype=torch.int32)
+    (rows, top), stack = chosen.shape, weights._stack
+    check("x", x, rows, *([top] if x.ndim == 3 else []), weights.inputs)
+    out = output(out, rows, top, weights.outputs)
+
+    pairs, tile_words = rows * top, operand_words(stack)
+    tiles = min(pairs, pairs // TILE_ROWS + weights.experts)  # At most.
+    operand = borrow(on, tiles * (tile_words + _TILE_WORDS) + 1)
+    plan = operand[tiles * tile_words :].view(torch.int32)
+    runs = shrinking_runs(tiles * weights._panels, team_of(on).threads)
+    source = x, weights.inputs if x.ndim == 3 else 0, weights.inputs, stack.dtype == torch.int8
+    work = runs, tiles, weights._panels, plan, operand, tile_words
+    target = out, weights.outputs, SWIGLU if stack._gated else STORE
+    submit(
+        on,
+        _group_by_expert.launch(1, chosen, rows, top, weights.experts, plan),
+        _gather_pairs.launch(tiles, plan, operand, tile_words, *source),
+        _expert_linear.launch(len(runs) - 1, *work, *target, *weight_arguments(stack)),
+    )
+    return out
+
+
+@inline
+def _entry(plan: Ints, tile: int) -> Ints:
+    return plan + 1 + tile * _TILE_WORDS
+
+
+@Kernel
+def _group_by_expert(task: int, scratch: Floats, chosen: IntRows, rows: int, top: int, experts: int, plan: Ints) -> int:
+    counts = as_ints(scratch)
+    open_tiles = counts + experts
+    for expert in range(experts):
+        counts[expert] = 0
+    for r in range(rows):
+        for rank in range(top):
+            expert = row(chosen, r)[rank]
+            if not 0 <= expert < experts:
+                return 1
+            counts[expert] += 1
+
+    tiles = 0
+    for expert in range(experts):
+        open_tiles[expert], siblings = tiles, -(-counts[expert] // TILE_ROWS)
+        for tile in range(tiles, tiles + siblings):
+            entry = _entry(plan, tile)
+            entry[_EXPERT], entry[_FIRST_SIBLING], entry[_SIBLINGS], entry[_COUNT] = expert, tiles, siblings, 0
+        tiles += siblings
+    plan[0] = tiles
+
+    for r in range(rows):
+        for rank in range(top):
+            expert = row(chosen, r)[rank]
+            entry = _entry(plan, open_tiles[expert])
+            entry[_ROWS + entry[_COUNT]], entry[_RANKS + entry[_COUNT]] = r, rank
+            entry[_COUNT] += 1
+            open_tiles[expert] += entry[_COUNT] == TILE_ROWS
+    return 0
+
+
+@Kernel
+def _gather_pairs(
+    tile: int,
+    scratch: Floats,
+    plan: Ints,
+    operand: Floats,
+    tile_words: int,
+    x: FloatRows,
+    rank_stride: int,
+    inputs: int,
+    quantized: int,
+) -> int:
+    entry = _entry(plan, tile)
+    for r in range(entry[_COUNT] if tile < plan[0] else 0):
+        source = row(x, entry[_ROWS + r]) + entry[_RANKS + r] * rank_stride
+        if quantized:
+            quantize_row(operand + tile * tile_words, r, source, inputs, scratch)
+        else:
+            round_row(operand + tile * tile_words, r, source, inputs)
+    return 0
+
+
+@Kernel
+def _expert_linear(
+    task: int,
+    scratch: Floats,
+    runs: Ints,
+    most_tiles: int,
+    panels: int,
+    plan: Ints,
+    operand: Floats,
+    tile_words: int,
+    out: FloatRows,
+    outputs: int,
+    ending: int,
+    words: IntRows,
+    depth: int,
+    inputs: int,
+    quantized: int,
+    scales: Floats,
+) -> int:
+    """An item is one tile times one panel. Items go by expert, then panel, so each panel comes from memory once.
+
+    The runs were cut for the most tiles that there could be, and shrink to those that there are.
+    """
+    blocks, width = depth // DEPTH_WORDS, PANEL // 2 if ending == SWIGLU else PANEL
+    across = as_longs(scratch + TILE_ROWS * PANEL)
+    along = across + STRIPS
+    for block in range(blocks):
+        along[block] = block * BLOCK_BYTES
+    for item in range(runs[task] * plan[0] // most_tiles, runs[task + 1] * plan[0] // most_tiles):
+        family = _entry(plan, item // panels)
+        panel, sibling = divmod(item - family[_FIRST_SIBLING] * panels, family[_SIBLINGS])
+        tile, first = family[_FIRST_SIBLING] + sibling, (family[_EXPERT] * panels + panel) * PANEL
+        entry, left, column = _entry(plan, tile), operand + tile * tile_words, panel * width
+        count = entry[_COUNT] + 0  # As int64.
+        for strip in range(STRIPS):
+            across[strip] = address(column_of(words, depth, first + strip * LANES))
+        for r in range(count):
+            for i in range(0, width, LANES):
+                prefetch(_product(out, outputs, entry, r) + column + i)
+        if quantized:
+            multiply_groups(count, scratch, left, across, along, blocks, scales + first)
+        else:
+            multiply(count, scratch, PANEL, left, across, along, blocks)
+        for r in range(count):
+            finish_row(scratch + r * PANEL, _product(out, outputs, entry, r) + column, outputs - column, ending)
+    return 0
+
+
+@inline
+def _product(out: FloatRows, outputs: int, entry: Ints, r: int) -> Floats:
+    return row(out, entry[_ROWS + r]) + entry[_RANKS + r] * outputs
