@@ -7,8 +7,11 @@ from typing import Any
 import attrs
 
 from .files import CheckpointError, read_json
+from .fp8 import BLOCK
 
-_HYBRIDS = ("qwen3_5", "qwen3_5_text")
+_NEXT = "qwen3_next"
+_MIXTURES = ("qwen3_5_moe", "qwen3_5_moe_text", _NEXT)
+_HYBRIDS = ("qwen3_5", "qwen3_5_text", *_MIXTURES)
 _LLAMA = "llama"
 _RECURRENT, _ATTENTION = "linear_attention", "full_attention"
 _SUPPORTED = {
@@ -17,8 +20,9 @@ _SUPPORTED = {
     "mlp_bias": False,
     "attn_output_gate": True,
     "linear_conv_kernel_dim": 4,
-    "quantization_config": None,
 }
+_FP8 = {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK], "fmt": "e4m3", "activation_scheme": "dynamic"}
+_MOST_EXPERTS = 4096
 _MULTIPLE = 16
 _LARGEST = 1 << 24
 
@@ -47,6 +51,18 @@ class DeltaShape:
 
 
 @attrs.frozen(kw_only=True)
+class ExpertShape:
+    layers: tuple[int, ...]
+    """Those that have experts. The others have a dense MLP."""
+    count: int
+    top: int
+    size: int
+    shared_size: int
+    normalize: bool
+    """The shares of a row's chosen experts add up to 1."""
+
+
+@attrs.frozen(kw_only=True)
 class ModelConfig:
     qwen: bool
     """Norms scale by 1 + w, queries and keys are normalised, and attention has an output gate."""
@@ -56,6 +72,7 @@ class ModelConfig:
     context: int
     hidden: int
     intermediate: int
+    """Of a dense MLP, or 0 if no layer has one."""
     heads: int
     kv_heads: int
     head_size: int
@@ -63,6 +80,11 @@ class ModelConfig:
     tied_head: bool
     rope: Rope
     delta: DeltaShape | None
+    experts: ExpertShape | None
+
+    def numerics(self) -> dict[str, Any]:
+        """The settings that may change a bit. A later kind of layer adds nothing to those of a model without it."""
+        return attrs.asdict(self, filter=attrs.filters.exclude("context", *([] if self.experts else ["experts"])))
 
 
 @attrs.frozen
@@ -90,6 +112,12 @@ class _Settings:
             raise self.refusal(f"{name} must be {wanted}, not {value:g}")
         return int(value)
 
+    def require(self, wanted: dict[str, object]) -> None:
+        """Each of these settings must be absent or have this value."""
+        for name, value in wanted.items():
+            if self.values.get(name, value) != value:
+                raise self.refusal(f"{name} is {self.values[name]!r}, but only {value!r} is supported")
+
     def section(self, *names: str) -> "_Settings":
         """These settings, overridden by those of the named objects."""
         values = dict(self.values)
@@ -108,22 +136,24 @@ def read_config(folder: Path) -> ModelConfig:
         known = ", ".join((*_HYBRIDS, _LLAMA))
         raise outer.refusal(f"the architecture {kind!r} is not supported; model_type must be one of {known}")
     settings, qwen = outer.section("text_config"), kind != _LLAMA
-    for name, wanted in _SUPPORTED.items():
-        if settings.values.get(name, wanted) != wanted:
-            raise settings.refusal(f"{name} is {settings.values[name]!r}, but only {wanted!r} is supported")
+    settings.require(_SUPPORTED)
+    if settings.values.get("quantization_config") is not None:
+        settings.section("quantization_config").require(_FP8)
     hidden, heads = settings.size("hidden_size", multiple=_MULTIPLE), settings.size("num_attention_heads")
     kv_heads = settings.size("num_key_value_heads", heads)
     if heads % kv_heads:
         raise settings.refusal(f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads})")
     head_size = settings.size("head_dim", None if qwen else hidden // heads, multiple=_MULTIPLE)
     recurrent = _layer_kinds(settings, qwen)
+    experts = _expert_shape(settings, len(recurrent), kind == _NEXT) if kind in _MIXTURES else None
+    all_sparse = experts and len(experts.layers) == len(recurrent)
     return ModelConfig(
         qwen=qwen,
         recurrent=recurrent,
         vocabulary=settings.size("vocab_size"),
         context=settings.size("max_position_embeddings"),
         hidden=hidden,
-        intermediate=settings.size("intermediate_size", multiple=_MULTIPLE),
+        intermediate=0 if all_sparse else settings.size("intermediate_size", multiple=_MULTIPLE),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -131,6 +161,7 @@ def read_config(folder: Path) -> ModelConfig:
         tied_head=bool((settings.values | outer.values).get("tie_word_embeddings")),
         rope=_rope(settings.section("rope_parameters", "rope_scaling"), head_size, qwen),
         delta=_delta_shape(settings) if any(recurrent) else None,
+        experts=experts,
     )
 
 
@@ -154,6 +185,31 @@ def _delta_shape(settings: _Settings) -> DeltaShape:
         value_heads=settings.size("linear_num_value_heads", multiple=key_heads),
         key_size=settings.size("linear_key_head_dim"),
         value_size=settings.size("linear_value_head_dim", multiple=_MULTIPLE),
+    )
+
+
+def _expert_shape(settings: _Settings, layers: int, qwen_next: bool) -> ExpertShape | None:
+    """Only Qwen3-Next may have dense layers, or leave the shares as they are."""
+    if not qwen_next:
+        settings.require({"mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": True})
+    dense, step = settings.values.get("mlp_only_layers") or [], settings.size("decoder_sparse_step", 1)
+    if not isinstance(dense, list) or not all(isinstance(layer, int) for layer in dense):
+        raise settings.refusal(f"mlp_only_layers must list numbers of layers, not {dense!r}")
+    sparse = tuple(sorted(set(range(step - 1, layers, step)).difference(dense)))
+    if not sparse or (qwen_next and settings.values.get("num_experts") == 0):
+        return None
+    count, top = settings.size("num_experts"), settings.size("num_experts_per_tok")
+    if count > _MOST_EXPERTS:
+        raise settings.refusal(f"num_experts is {count}, but at most {_MOST_EXPERTS} is supported")
+    if top > count:
+        raise settings.refusal(f"num_experts_per_tok ({top}) is more than num_experts ({count})")
+    return ExpertShape(
+        layers=sparse,
+        count=count,
+        top=top,
+        size=settings.size("moe_intermediate_size", multiple=_MULTIPLE),
+        shared_size=settings.size("shared_expert_intermediate_size", multiple=_MULTIPLE),
+        normalize=bool(settings.values.get("norm_topk_prob", True)),
     )
 
 
