@@ -225,8 +225,11 @@ def test_media_is_refused_when_new_and_a_placeholder_afterwards(api, key, kind, 
 
 def test_a_screenshot_from_a_tool_does_not_end_the_conversation():
     result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image", "source": {}}]}
-    chat = from_anthropic({"messages": [QUERY, said("user", [result])]})
-    assert chat.messages[-1] == Message("tool", "[image omitted: this model reads only text]", call_id="a")
+    chat = from_anthropic({"messages": [QUERY, said("user", [result, {"type": "document", "source": {}}])]})
+    assert chat.messages[1:] == (
+        Message("tool", "[image omitted: this model reads only text]", call_id="a"),
+        Message("user", "[document omitted: this model reads only text]"),
+    )
 
 
 def with_arguments(arguments):

@@ -53,9 +53,9 @@ def test_the_templates_are_there():
 
 @pytest.mark.parametrize("name", ORIGINAL_TEMPLATES)
 def test_ordinary_chats_give_the_text_and_ids_of_transformers(name, published, oracle, monkeypatch):
-    now = datetime.datetime(2031, 4, 9)
+    now = datetime.datetime(2026, 1, 1)
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: now))
-    template, compared = published(name, date=now.date()), []
+    template, compared = published(name), []
     for label, request in ORDINARY.items():
         messages = [in_its_shape(message, name) for message in request["messages"]]
         options = {"tools": request.get("tools"), "chat_template": template_file(name).read_text(encoding="utf-8")}

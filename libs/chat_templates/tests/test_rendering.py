@@ -4,6 +4,7 @@ import datetime
 import json
 import sys
 import threading
+import time
 
 import pytest
 import transformers
@@ -134,19 +135,28 @@ def test_generation_tags_change_nothing(from_source):
     assert from_source("a{% generation %}b{% endgeneration %}c").render(CHAT).text == "abc"
 
 
+def turns_during(job):
+    """How often this thread gets to run while another does the job."""
+    interval, turns, finished = sys.getswitchinterval(), 0, []
+    worker = threading.Thread(target=lambda: finished.append(job()))
+    sys.setswitchinterval(1000)  # Now a thread keeps the GIL until it lets go.
+    try:
+        worker.start()
+        while not finished and worker.is_alive():
+            turns += 1
+            time.sleep(1e-5)
+    finally:
+        sys.setswitchinterval(interval)
+        worker.join()
+    return turns
+
+
 def test_tokenising_lets_other_threads_run(qwen):
-    chat = from_openai_chat({"messages": [said("user", "the file is read " * 20_000)]})
-    for job in (lambda: qwen.render(chat), lambda: qwen.tokenizer.encode(chat.messages[0].content)):
-        interval = sys.getswitchinterval()
-        sys.setswitchinterval(1000)  # Now a thread keeps the GIL until it lets go.
-        try:
-            worker = threading.Thread(target=job)
-            worker.start()
-            ran_meanwhile = worker.is_alive()
-            worker.join()
-        finally:
-            sys.setswitchinterval(interval)
-        assert ran_meanwhile
+    """Without that there are a few turns, for imports and system calls; with it, far more."""
+    text = "the file is read " * 50_000
+    assert turns_during(lambda: sum(range(3_000_000))) == 0
+    assert turns_during(lambda: qwen.tokenizer.encode(text)) > 30
+    assert turns_during(lambda: qwen.render(from_openai_chat({"messages": [said("user", text)]}))) > 30
 
 
 def test_the_fingerprint_names_the_part_that_differs(published, qwen, tmp_path):

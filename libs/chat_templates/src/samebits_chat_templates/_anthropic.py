@@ -95,7 +95,8 @@ class _MessageReader:
             rest = [block for block in rest if _kind(block) != "text" or convert.part_text(block) != _TOOL_LOADED]
         yield from results
         if rest or not results:
-            yield self._message(role, rest, newest=newest)
+            # What comes beside results is the client's doing, such as a PDF that a tool has read.
+            yield self._message(role, rest, newest=newest and not results)
 
     def _result(self, block: Field) -> Message:
         return self._message("tool", _blocks(block["content"]), call_id=block["tool_use_id"].text())
