@@ -1,11 +1,17 @@
 """Gated DeltaNet kernels for packed batches, with FP32 snapshots at any positions in the same pass."""
 
-from ._batch import StateBatch
-from ._conv import causal_conv
-from ._delta import gated_delta_rule
-from ._gates import gates
+import importlib
+from typing import TYPE_CHECKING
 
 ARITHMETIC_VERSION = 1
 """Raised whenever the bits of any result change."""
 
-__all__ = ["ARITHMETIC_VERSION", "StateBatch", "causal_conv", "gated_delta_rule", "gates"]
+if TYPE_CHECKING:
+    from ._cpu import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        """The `triton` and `reference` modules work without numba."""
+        if name.startswith("_") or name in ("reference", "triton"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module("._cpu", __name__), name)

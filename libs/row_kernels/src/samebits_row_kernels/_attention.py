@@ -13,7 +13,8 @@ import math
 
 import torch
 
-from ._pages import LARGEST_HEAD, PAGE_TOKENS, PagedBatch, batch_arguments, check_cache
+from ._pages import LARGEST_HEAD, PagedBatch, batch_arguments, check_cache
+from ._portable import PAGE_TOKENS
 from ._simd.checks import check, output
 from ._simd.elementary import exp, round_to_bf16, sigmoid
 from ._simd.kernel import Kernel
@@ -77,12 +78,14 @@ def attend(
     *,
     scale: float | None = None,
     gate: torch.Tensor | None = None,
+    skip_first: bool = False,
     out: torch.Tensor | None = None,
     on: Runner = None,
 ) -> torch.Tensor:
     """Attend from q [rows, heads, size] to the tokens up to each row's own, which `store_kv` has written.
 
-    `scale` defaults to 1 / sqrt(size). The result is multiplied by sigmoid(gate) if that is given.
+    `scale` defaults to 1 / sqrt(size). The result is multiplied by sigmoid(gate) if that is given. With
+    `skip_first`, token 0 is seen by its own row alone.
     """
     check("q", q, None, None, None)
     rows, heads, size = q.shape
@@ -105,7 +108,8 @@ def attend(
     shared = shares > 1 and rows * heads <= _SHARED_QUERIES
     partials = borrow(on, shared * rows * heads * spans * (_VALUES + size))
     gating = (False, q) if gate is None else (True, gate)
-    arguments = q, rows, kv_heads, group, size, scale, cache[0], cache[1], pool, *batch_arguments(batch), *gating, out
+    keys = skip_first, cache[0], cache[1], pool, *batch_arguments(batch)
+    arguments = q, rows, kv_heads, group, size, scale, *keys, *gating, out
     passes = [(_SHARE, shares), (_MERGE, 1)] if shared else [(_WHOLE, 1)]
     submit(on, *(_attend.launch(pieces * parts, mode, parts, partials, *arguments) for mode, parts in passes))
     return out
@@ -124,6 +128,7 @@ def _attend(
     group: int,
     size: int,
     scale: float,
+    skip_first: int,
     keys: HalfRows,
     values: HalfRows,
     pool: int,
@@ -164,7 +169,7 @@ def _attend(
         for tile in range(0, queries, TILE_ROWS):
             height, seen = min(TILE_ROWS, queries - tile), position + 1 - start
             if mode != _MERGE:
-                _tile_partials(scratch, tile, height, group, seen, size, scale)
+                _tile_partials(scratch, tile, height, group, seen, size, scale, skip_first != 0 and span == 0)
             for r in range(height):
                 if seen + (tile + r) // group <= 0:
                     continue
@@ -233,7 +238,9 @@ def _locate(scratch: Floats, table: Ints, tokens: int, keys: Halves, values: Hal
 
 
 @inline
-def _tile_partials(scratch: Floats, tile: int, height: int, group: int, seen: int, size: int, scale: float) -> None:
+def _tile_partials(
+    scratch: Floats, tile: int, height: int, group: int, seen: int, size: int, scale: float, skip_first: bool
+) -> None:
     """The partials of `height` queries from `tile` on, where the piece's first row sees `seen` keys of the span."""
     tables, weights = as_longs(scratch + _TABLES), scratch + _WEIGHTS
     used = -(-min(_SPAN, seen + (tile + height - 1) // group) // PAGE_TOKENS)
@@ -245,6 +252,8 @@ def _tile_partials(scratch: Floats, tile: int, height: int, group: int, seen: in
         multiply(height, scores, _SPAN, queries, tables + _KEY_PAGES + page, tables + _BLOCKS, size // LANES)
     for r in range(height):
         partial, visible = scratch + _PARTIALS + r * _PARTIAL, seen + (tile + r) // group
+        if skip_first and visible > 1:
+            scratch[_SCORES + r * _SPAN] = -math.inf
         partial[0], partial[1] = _weigh(scratch + _SCORES + r * _SPAN, used, visible, scale, weights, r)
     for column in range(0, size, PANEL):
         sums = scratch + _PARTIALS + _VALUES + column

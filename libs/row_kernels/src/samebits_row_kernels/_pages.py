@@ -7,6 +7,7 @@ its columns are tokens; for values it is the other way round. So attention multi
 import attrs
 import torch
 
+from ._portable import PAGE_TOKENS
 from ._simd.checks import check
 from ._simd.elementary import round_to_bf16
 from ._simd.kernel import Argument, Kernel
@@ -16,7 +17,6 @@ from ._simd.team import Runner, submit
 from ._simd.tiles import BLOCK_WORDS
 from ._simd.vector import LANES
 
-PAGE_TOKENS = LANES
 LARGEST_HEAD = 512
 _ROWS_PER_TASK = PAGE_TOKENS
 

@@ -1,6 +1,5 @@
 """Rotary position embedding. Sines come from our own series in FP64, so no table depends on a maths library."""
 
-import decimal
 import math
 
 import torch
@@ -13,15 +12,6 @@ from ._simd.vector import LANES, inline
 
 _ROWS_PER_TASK = 8
 _SINE_TERMS = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7, -1, -1))
-
-
-def rotary_frequencies(dimensions: int, base: float) -> torch.Tensor:
-    """base ** (-2i / dimensions) for each of the dimensions / 2 pairs, in FP32."""
-    if dimensions < 2 or dimensions % 2 or not base > 0:
-        raise ValueError(f"rotary dimensions must be even and the base positive, not {dimensions} and {base}")
-    exact = decimal.Context(prec=40)
-    powers = [exact.power(decimal.Decimal(base), exact.divide(-i, dimensions)) for i in range(0, dimensions, 2)]
-    return torch.tensor([float(power) for power in powers], dtype=torch.float32, device="cpu")
 
 
 def rotary_angles(

@@ -4,14 +4,12 @@ A token is drawn by a race: each runs for an exponential time divided by its wei
 a pure function of (seed, stream, position, token), so a draw depends on no other row and on no earlier draw.
 """
 
-import hashlib
 import math
-import struct
 from collections.abc import Sequence
 
-import attrs
 import torch
 
+from ._portable import Sampler
 from ._simd.checks import check, output
 from ._simd.elementary import exp, log, log1p
 from ._simd.kernel import Kernel
@@ -36,28 +34,6 @@ from ._simd.vector import (
 
 _ONE_BITS = 0x3F800000
 _RUN = 1024  # Values are summed in FP32 over runs of this length, and the runs in FP64.
-_SETTINGS = struct.Struct("fffiII")
-
-
-@attrs.frozen(kw_only=True)
-class Sampler:
-    """How one row is sampled. The filters apply in the order listed; tokens that tie at a threshold are all kept."""
-
-    temperature: float = attrs.field(default=1.0, validator=attrs.validators.ge(0))
-    """0 takes the first of the likeliest tokens."""
-    top_k: int = attrs.field(default=0, validator=attrs.validators.ge(0))
-    top_p: float = attrs.field(default=1.0, validator=[attrs.validators.ge(0), attrs.validators.le(1)])
-    min_p: float = attrs.field(default=0.0, validator=[attrs.validators.ge(0), attrs.validators.le(1)])
-    seed: int = 0
-    stream: int = 0
-    """Tells apart the choices of one request."""
-    position: int = 0
-
-    def _pack(self) -> bytes:
-        key = hashlib.sha256(f"{self.seed % 2**64} {self.stream} {self.position}".encode()).digest()
-        sharpness = min(1 / self.temperature, 1e30) if self.temperature else math.inf
-        settings = sharpness, self.top_p, self.min_p, min(self.top_k, 2**31 - 1)
-        return _SETTINGS.pack(*settings, *struct.unpack_from("<II", key))
 
 
 def log_softmax(logits: torch.Tensor, *, out: torch.Tensor | None = None, on: Runner = None) -> torch.Tensor:

@@ -1,0 +1,45 @@
+"""What the CPU and GPU kernels have in common. It needs neither one's compiler."""
+
+import decimal
+import hashlib
+import math
+import struct
+
+import attrs
+import torch
+
+PAGE_TOKENS = 16
+"""Also the number of lanes in a CPU vector."""
+MOST_EXPERTS = 4096
+
+_SETTINGS = struct.Struct("fffiII")
+
+
+@attrs.frozen(kw_only=True)
+class Sampler:
+    """How one row is sampled. The filters apply in the order listed; tokens that tie at a threshold are all kept."""
+
+    temperature: float = attrs.field(default=1.0, validator=attrs.validators.ge(0))
+    """0 takes the first of the likeliest tokens."""
+    top_k: int = attrs.field(default=0, validator=attrs.validators.ge(0))
+    top_p: float = attrs.field(default=1.0, validator=[attrs.validators.ge(0), attrs.validators.le(1)])
+    min_p: float = attrs.field(default=0.0, validator=[attrs.validators.ge(0), attrs.validators.le(1)])
+    seed: int = 0
+    stream: int = 0
+    """Tells apart the choices of one request."""
+    position: int = 0
+
+    def _pack(self) -> bytes:
+        key = hashlib.sha256(f"{self.seed % 2**64} {self.stream} {self.position}".encode()).digest()
+        sharpness = min(1 / self.temperature, 1e30) if self.temperature else math.inf
+        settings = sharpness, self.top_p, self.min_p, min(self.top_k, 2**31 - 1)
+        return _SETTINGS.pack(*settings, *struct.unpack_from("<II", key))
+
+
+def rotary_frequencies(dimensions: int, base: float) -> torch.Tensor:
+    """base ** (-2i / dimensions) for each of the dimensions / 2 pairs, in FP32."""
+    if dimensions < 2 or dimensions % 2 or not base > 0:
+        raise ValueError(f"rotary dimensions must be even and the base positive, not {dimensions} and {base}")
+    exact = decimal.Context(prec=40)
+    powers = [exact.power(decimal.Decimal(base), exact.divide(-i, dimensions)) for i in range(0, dimensions, 2)]
+    return torch.tensor([float(power) for power in powers], dtype=torch.float32, device="cpu")
