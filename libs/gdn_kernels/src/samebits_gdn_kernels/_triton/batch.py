@@ -1,0 +1,32 @@
+"""The table that says which state each packed sequence continues, and where snapshots go."""
+
+import attrs
+import torch
+
+from samebits_row_kernels._triton.checks import FP32, INT32, aligned, check
+
+
+@attrs.frozen(eq=False)
+class StateBatch:
+    """Sequences whose new rows are packed one after another, from row 0. All three tensors are int32.
+
+    Sequence s owns the rows starts[s]:starts[s + 1], and advances the state in slots[s] in place. Where snapshots[r]
+    is not -1, the state just after row r is also written to that slot. No slot may be named twice, except by empty
+    sequences, which touch nothing. Rows past the last sequence are left alone.
+    """
+
+    starts: torch.Tensor
+    slots: torch.Tensor
+    snapshots: torch.Tensor
+
+    def __attrs_post_init__(self) -> None:
+        for name, length in (("slots", None), ("starts", len(self) + 1), ("snapshots", None)):
+            check(name, getattr(self, name), length, dtypes=INT32)
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+
+def state_arguments(batch: StateBatch, rows: int, states: torch.Tensor, *shape: int) -> tuple[object, ...]:
+    check("snapshots", batch.snapshots, rows, dtypes=INT32)
+    return *aligned("states", states, None, *shape, dtypes=FP32), batch.starts, batch.slots, batch.snapshots

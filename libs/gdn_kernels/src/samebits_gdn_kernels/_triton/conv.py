@@ -1,0 +1,112 @@
+"""Depthwise causal convolution, then SiLU. Taps are added oldest first; the state is the last inputs, in FP32.
+
+Threads share no sum, so the tile may follow the batch. A second kernel moves the running states on, once all rows have
+read them.
+"""
+
+import torch
+import triton.language as tl
+
+from samebits_row_kernels._triton.checks import aligned, output
+from samebits_row_kernels._triton.language import (
+    Block,
+    Kernel,
+    Pointer,
+    Table,
+    blocks,
+    inline,
+    locate,
+    packed_tiles,
+    put,
+    row,
+    sigmoid,
+)
+
+from .batch import StateBatch, state_arguments
+
+_KEPT = tl.constexpr(3)
+_DECODE_TILE, _PREFILL_TILE = (1, 1024), (16, 128)
+
+
+def causal_conv(
+    x: torch.Tensor, weight: torch.Tensor, states: torch.Tensor, batch: StateBatch, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Convolve x [rows, channels] with weight [4, channels]. `states` is [slots, 3, channels]; `out` may not be `x`."""
+    source = aligned("x", x, None, None)
+    rows, channels = x.shape
+    taps, pool = aligned("weight", weight, 4, channels), state_arguments(batch, rows, states, 3, channels)
+    out = output(out, x, rows, channels)
+    if out.is_set_to(x):
+        raise ValueError("the convolution cannot run in place")
+    height, width = _DECODE_TILE if rows <= len(batch) else _PREFILL_TILE
+    _convolve[packed_tiles(rows, len(batch), height), blocks(channels, width)](
+        *source, *taps, *aligned("out", out, rows, channels), *pool, len(batch), channels, height, width
+    )
+    _keep_inputs[len(batch), blocks(channels, _DECODE_TILE[1])](*source, *pool, channels, _DECODE_TILE[1])
+    return out
+
+
+@inline
+def _input(x: Block, x_stride: Block, r: Block, start: Block, state: Block, inside: Block, CHANNELS: Block) -> Block:
+    """Row r of a sequence that starts at `start`; the rows before that are in its state. Both point to columns."""
+    new = tl.load(row(x, x_stride, r), inside & (r >= start), 0.0).to(tl.float32)
+    return tl.where(r >= start, new, tl.load(state + (_KEPT + r - start) * CHANNELS, inside & (r < start), 0.0))
+
+
+@Kernel
+def _convolve(
+    x: Pointer,
+    x_stride: tl.int64,
+    weight: Pointer,
+    weight_stride: tl.int64,
+    out: Pointer,
+    out_stride: tl.int64,
+    states: Pointer,
+    states_stride: tl.int64,
+    starts: Table,
+    slots: Table,
+    snapshots: Table,
+    sequences: tl.int32,
+    CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    sequence, tile = locate(starts, sequences, 1, ROWS)
+    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    if start + tile * ROWS >= end:
+        return
+    r = start + tile * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside, snapshot = (r < end) & (column < CHANNELS), tl.load(snapshots + r, r < end, -1)
+    state = row(states, states_stride, tl.load(slots + sequence)) + column
+    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    for tap in tl.static_range(_KEPT + 1):
+        value = _input(x + column, x_stride, r - _KEPT + tap, start, state, inside, CHANNELS)
+        factor = tl.load(row(weight, weight_stride, tl.full((), tap, tl.int32)) + column, column < CHANNELS, 0.0)
+        total = tl.fma(value, tl.broadcast_to(factor.to(tl.float32), (ROWS, COLUMNS)), total)
+        if tap > 0:
+            places = row(states, states_stride, snapshot) + (tap - 1) * CHANNELS + column
+            tl.store(places, value, inside & (snapshot >= 0))
+    put(row(out, out_stride, r) + column, total * sigmoid(total), inside)
+
+
+@Kernel
+def _keep_inputs(
+    x: Pointer,
+    x_stride: tl.int64,
+    states: Pointer,
+    states_stride: tl.int64,
+    starts: Table,
+    slots: Table,
+    snapshots: Table,
+    CHANNELS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    sequence = tl.program_id(0)
+    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    age, column = tl.arange(0, _KEPT + 1)[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (age < _KEPT) & (column < CHANNELS) & (start < end)
+    state = row(states, states_stride, tl.load(slots + sequence)) + column
+    kept = _input(x + column, x_stride, end - _KEPT + age, start, state, inside, CHANNELS)
+    tl.debug_barrier()  # Old rows move up, perhaps from one thread to another.
+    tl.store(state + age * CHANNELS, kept, inside)

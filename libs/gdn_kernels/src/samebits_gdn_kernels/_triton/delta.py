@@ -1,0 +1,184 @@
+"""The gated delta rule in its recurrent form, which can be cut at any token without changing a bit.
+
+Columns of the state never meet, so one warp keeps a *slab* of them in registers and walks along the rows. Prefill and
+decode run the same loop.
+"""
+
+import attrs
+import torch
+import triton.language as tl
+
+from samebits_row_kernels._triton.checks import aligned, output, strided
+from samebits_row_kernels._triton.language import Block, Kernel, Pointer, Table, block_for, blocks, inline, put, row
+
+from .batch import StateBatch, state_arguments
+
+EPS = tl.constexpr(1e-6)
+_SLAB_VALUES = 2048
+_LARGEST_KEY = 256
+
+
+@attrs.frozen(eq=False)
+class Inputs:
+    """The checked arguments of either form, as its kernels take them."""
+
+    query: tuple[object, ...]
+    written: tuple[object, ...]
+    """k, v, g and beta: what the state depends on."""
+    out: tuple[object, ...]
+    pool: tuple[object, ...]
+    heads: int
+    group: int
+    key_size: int
+    value_size: int
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.heads, self.group, self.key_size, self.value_size, block_for(self.key_size)
+
+    @property
+    def slab(self) -> int:
+        return min(block_for(self.value_size), _SLAB_VALUES // block_for(self.key_size))
+
+
+def check_inputs(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    states: torch.Tensor,
+    batch: StateBatch,
+    out: torch.Tensor,
+    scale: float | None,
+) -> Inputs:
+    query = aligned("q", q, None, None, None)
+    rows, key_heads, key_size = q.shape
+    written: tuple[object, ...] = *aligned("k", k, *q.shape), *aligned("v", v, rows, None, None)
+    _, heads, value_size = v.shape
+    written += *strided("g", g, rows, heads), *strided("beta", beta, rows, heads)
+    if not key_heads or heads % key_heads:
+        raise ValueError(f"{heads} value heads do not form equal groups on {key_heads} key heads")
+    if not 0 < key_size <= _LARGEST_KEY:
+        raise ValueError(f"a key's size must be from 1 to {_LARGEST_KEY}, not {key_size}")
+    pool = state_arguments(batch, rows, states, heads, key_size, value_size)
+    scaled = *query, key_size**-0.5 if scale is None else float(scale)
+    return Inputs(scaled, written, aligned("out", out, *v.shape), pool, heads, heads // key_heads, key_size, value_size)
+
+
+def gated_delta_rule(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    states: torch.Tensor,
+    batch: StateBatch,
+    *,
+    scale: float | None = None,
+    normalize: bool = True,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The outputs, shaped like v. By default q and k are L2-normalised here, and q is scaled by 1 / sqrt(K).
+
+    q and k are [rows, key heads, K]; v is [rows, heads, V]; g (the log of the decay) and beta are [rows, heads];
+    `states` is FP32 of [slots, heads, K, V]. Head h uses the key head h // (heads // key heads).
+    """
+    out = output(out, v, *v.shape)
+    given = check_inputs(q, k, v, g, beta, states, batch, out, scale)
+    _recur[len(batch), blocks(given.value_size, given.slab), given.heads](
+        *given.query, *given.written, *given.out, *given.pool, *given.sizes, given.slab, normalize, num_warps=1
+    )
+    return out
+
+
+@inline
+def slab_of(KEY: tl.constexpr, VALUE: tl.constexpr, KEY_BLOCK: tl.constexpr, SLAB: tl.constexpr) -> tuple[Block, Block]:
+    """The offsets of this program's slab within a state, and which of them exist."""
+    i, column = tl.arange(0, KEY_BLOCK)[:, None], tl.program_id(1) * SLAB + tl.arange(0, SLAB)[None, :]
+    return (tl.program_id(2) * KEY + i) * VALUE + column, (i < KEY) & (column < VALUE)
+
+
+@inline
+def snapshot(state: Block, r: Block, pool: Block, slab: Block) -> None:
+    """Write the state, if row r asks for that."""
+    states, states_stride, snapshots = pool
+    slot = tl.load(snapshots + r)
+    if slot >= 0:
+        tl.store(row(states, states_stride, slot) + slab[0], state, slab[1])
+
+
+@inline
+def advance(
+    state: Block,
+    start: Block,
+    end: Block,
+    tensors: Block,
+    pool: Block,
+    slab: Block,
+    GROUP: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+) -> Block:
+    """The state after the rows from start to end. Writes their outputs, and the snapshots of all but the last."""
+    q, q_stride, scale, k, k_stride, v, v_stride, g, g_stride, beta, beta_stride, out, out_stride = tensors
+    head, i = tl.program_id(2), tl.arange(0, state.shape[0])
+    column = tl.program_id(1) * state.shape[1] + tl.arange(0, state.shape[1])
+    key_columns, value_columns = head // GROUP * KEY + i, head * VALUE + column
+    for step in range(end - start):
+        r = start + step
+        query = tl.load(row(q, q_stride, r) + key_columns, i < KEY, 0.0).to(tl.float32)
+        key = tl.load(row(k, k_stride, r) + key_columns, i < KEY, 0.0).to(tl.float32)
+        value = tl.load(row(v, v_stride, r) + value_columns, column < VALUE, 0.0).to(tl.float32)
+        strength = tl.load(beta + r * beta_stride + head).to(tl.float32)
+        state *= tl.exp(tl.load(g + r * g_stride + head).to(tl.float32))
+        if NORMALIZE:
+            query *= tl.rsqrt(tl.sum(query * query) + EPS)
+            key *= tl.rsqrt(tl.sum(key * key) + EPS)
+        update = (value - tl.sum(state * key[:, None], 0)) * strength
+        state = tl.fma(key[:, None], update[None, :], state)
+        put(row(out, out_stride, r) + value_columns, tl.sum(state * query[:, None], 0) * scale, column < VALUE)
+        if r + 1 < end:
+            snapshot(state, r, pool, slab)
+    return state
+
+
+@Kernel
+def _recur(
+    q: Pointer,
+    q_stride: tl.int64,
+    scale: tl.float32,
+    k: Pointer,
+    k_stride: tl.int64,
+    v: Pointer,
+    v_stride: tl.int64,
+    g: Table,
+    g_stride: tl.int64,
+    beta: Table,
+    beta_stride: tl.int64,
+    out: Pointer,
+    out_stride: tl.int64,
+    states: Pointer,
+    states_stride: tl.int64,
+    starts: Table,
+    slots: Table,
+    snapshots: Table,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    SLAB: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+) -> None:
+    sequence = tl.program_id(0)
+    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    if start >= end:
+        return
+    tensors = q, q_stride, scale, k, k_stride, v, v_stride, g, g_stride, beta, beta_stride, out, out_stride
+    pool, slab = (states, states_stride, snapshots), slab_of(KEY, VALUE, KEY_BLOCK, SLAB)
+    running = row(states, states_stride, tl.load(slots + sequence)) + slab[0]
+    state = advance(tl.load(running, slab[1], 0.0), start, end, tensors, pool, slab, GROUP, KEY, VALUE, NORMALIZE)
+    snapshot(state, end - 1, pool, slab)
+    tl.store(running, state, slab[1])

@@ -1,0 +1,60 @@
+"""The delta rule's gates, in FP32."""
+
+import torch
+import triton.language as tl
+
+from samebits_row_kernels._triton.checks import FP32, check, output, strided
+from samebits_row_kernels._triton.language import Block, Kernel, Table, blocks, inline, sigmoid
+
+_TILE = 512
+
+
+def gates(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    a_log: torch.Tensor,
+    dt_bias: torch.Tensor,
+    *,
+    out: tuple[torch.Tensor, torch.Tensor] | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """g = -exp(a_log) * softplus(a + dt_bias) and beta = sigmoid(b), each [rows, heads]. `out` may be (a, b)."""
+    sources = *strided("a", a, None, None), *strided("b", b, *a.shape)
+    rows, heads = a.shape
+    check("a_log", a_log, heads)
+    check("dt_bias", dt_bias, heads)
+    g, beta = (output(given, a, rows, heads) for given in out or (None, None))
+    targets = *strided("g", g, rows, heads, dtypes=FP32), *strided("beta", beta, rows, heads, dtypes=FP32)
+    _gates[blocks(rows * heads, _TILE)](*sources, a_log, dt_bias, *targets, rows, heads, _TILE)
+    return g, beta
+
+
+@inline
+def _softplus(x: Block) -> Block:
+    """Slow decays come from very negative x, where 1 + exp(x) rounds. The quotient undoes that rounding."""
+    small = tl.exp(-tl.abs(x))
+    rounded = (1 + small) - 1
+    return tl.maximum(x, 0.0) + tl.where(rounded == 0, small, tl.log(1 + small) * (small / tl.maximum(rounded, 1e-30)))
+
+
+@Kernel
+def _gates(
+    a: Table,
+    a_stride: tl.int64,
+    b: Table,
+    b_stride: tl.int64,
+    a_log: Table,
+    dt_bias: Table,
+    g: Table,
+    g_stride: tl.int64,
+    beta: Table,
+    beta_stride: tl.int64,
+    rows: tl.int32,
+    HEADS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    item = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    r, head = item // HEADS, item % HEADS
+    step = tl.load(a + r * a_stride + head, r < rows, 0.0).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32)
+    strength = tl.load(b + r * b_stride + head, r < rows, 0.0).to(tl.float32)
+    tl.store(g + r * g_stride + head, -tl.exp(tl.load(a_log + head).to(tl.float32)) * _softplus(step), r < rows)
+    tl.store(beta + r * beta_stride + head, sigmoid(strength), r < rows)

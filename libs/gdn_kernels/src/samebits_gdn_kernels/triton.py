@@ -1,0 +1,27 @@
+"""The same kernels for NVIDIA GPUs, and a form whose prefill is parallel. Needs the `triton` extra.
+
+They run on the current stream and never wait for it, so they can be captured in a CUDA graph. Their bits differ from
+the CPU's, and may differ between architectures and versions of Triton.
+"""
+
+from ._triton.batch import StateBatch
+from ._triton.chunked import CHUNK_TOKENS, OpenChunks, chunked_delta_rule
+from ._triton.conv import causal_conv
+from ._triton.delta import gated_delta_rule
+from ._triton.fla import chunk_gated_delta_rule
+from ._triton.gates import gates
+
+ARITHMETIC_VERSION = 1
+"""Raised whenever the bits of any result change."""
+
+__all__ = [
+    "ARITHMETIC_VERSION",
+    "CHUNK_TOKENS",
+    "OpenChunks",
+    "StateBatch",
+    "causal_conv",
+    "chunk_gated_delta_rule",
+    "chunked_delta_rule",
+    "gated_delta_rule",
+    "gates",
+]

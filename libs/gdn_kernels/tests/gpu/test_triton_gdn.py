@@ -1,0 +1,204 @@
+"""The GPU kernels against float64, and bit for bit across cuts. Whatever was not written in a pool is NaN."""
+
+import itertools
+
+import attrs
+import pytest
+import torch
+
+from triton_rig import DEVICE, ints, nans, normal, on_gpu, shapes  # isort: skip
+
+from samebits_gdn_kernels import reference
+from samebits_gdn_kernels.triton import (
+    OpenChunks,
+    StateBatch,
+    causal_conv,
+    chunk_gated_delta_rule,
+    chunked_delta_rule,
+    gated_delta_rule,
+    gates,
+)
+from tensors import error, same_bits
+
+SMALL = 1, 2, 16, 24
+"""Key heads, value heads, K and V."""
+SHAPES = shapes([SMALL], [(16, 32, 128, 128), (2, 6, 48, 80)])
+TOLERANCE = {False: 1e-5, True: 6e-3}
+forms = pytest.mark.parametrize("chunked", [False, True], ids=["recurrent", "chunked"])
+
+
+def delta_inputs(rows, shape, seed=0):
+    """Slow decays and keys that overlap, so that old tokens matter."""
+    key_heads, heads, key_size, value_size = shape
+    q, k = normal(2, rows, key_heads, key_size, seed=seed) + 0.5
+    g, beta = normal(2, rows, heads, seed=seed).sigmoid()
+    return q, k, normal(rows, heads, value_size, seed=seed), g * -0.03, beta
+
+
+def state_batch(lengths, slots, snapshots):
+    """`snapshots` maps rows to slots."""
+    starts = [0, *itertools.accumulate(lengths)]
+    return StateBatch(ints(starts), ints(slots), ints([snapshots.get(r, -1) for r in range(starts[-1])]))
+
+
+class Pool:
+    """Runs either form. A piece is (inputs, start, stop, slot), and the n-th piece of a call has the place n."""
+
+    def __init__(self, shape, chunked, initial, slots=8):
+        self.states = nans(slots, *shape[1:])
+        self.states[:2] = initial
+        self.chunks = OpenChunks.empty(3, *shape, device=DEVICE) if chunked else None
+        for part in attrs.astuple(self.chunks) if chunked else ():
+            part.fill_(torch.nan)
+
+    def run(self, *pieces, snapshots=None):
+        inputs = [torch.cat([each[part][start:stop] for each, start, stop, _ in pieces]) for part in range(5)]
+        _, starts, stops, slots = zip(*pieces, strict=True)
+        batch = state_batch((ints(stops) - ints(starts)).tolist(), slots, snapshots or {})
+        if self.chunks is None:
+            return gated_delta_rule(*inputs, self.states, batch)
+        return chunked_delta_rule(*inputs, self.states, batch, self.chunks, ints(starts), ints(range(len(pieces))))
+
+
+@forms
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_delta_rule_has_the_same_bits_however_it_is_cut(shape, chunked):
+    inputs, other, initial = delta_inputs(200, shape), delta_inputs(8, shape, seed=1), normal(*shape[1:])
+    whole, cut = (Pool(shape, chunked, initial) for _ in range(2))
+    expected = whole.run((inputs, 0, 200, 0), snapshots={9: 2, 63: 3, 127: 4, 199: 5})
+    outputs, states = reference.gated_delta_rule(*inputs, initial)
+    assert error(expected, outputs) < TOLERANCE[chunked]
+    assert error(whole.states[[2, 3, 4, 5, 0]], states[[9, 63, 127, 199, 199]]) < TOLERANCE[chunked]
+    assert whole.states[6:].isnan().all()
+
+    for n, (start, stop) in enumerate(itertools.pairwise([0, 10, 63, 64, 65, 195, 196, 200])):
+        asked = {r - start + 1: slot for slot, r in enumerate([9, 63, 127, 199], 2) if start <= r < stop}
+        got = cut.run((other, n, n + 1, 1), (other, 0, 0, 0), (inputs, start, stop, 0), snapshots=asked)
+        assert same_bits(got[1:], expected[start:stop])
+    assert same_bits(cut.states[[0, 2, 3, 4, 5]], whole.states[[0, 2, 3, 4, 5]])
+
+    resumed = Pool(shape, chunked, whole.states[4])
+    assert same_bits(resumed.run((inputs, 128, 134, 1)), expected[128:134])
+
+
+@pytest.mark.parametrize("drafted", [3, 64])
+def test_the_chunked_form_can_go_back_across_a_boundary(drafted):
+    inputs, wrong = delta_inputs(130, SMALL), delta_inputs(130, SMALL, seed=1)
+    straight, wound = (Pool(SMALL, True, 0) for _ in range(2))
+    expected = straight.run((inputs, 0, 67, 0))
+    wound.run((inputs, 0, 62, 0), snapshots={61: 2})
+    wound.run((wrong, 62, 62 + drafted, 0))
+    assert same_bits(wound.run((inputs, 62, 67, 2)), expected[62:])
+
+
+def test_a_chunk_of_equal_keys_and_a_decay_of_zero():
+    """The worst case for chunk arithmetic: 64 updates, each rounded to bfloat16, that nearly cancel."""
+    q, k, v, g, beta = delta_inputs(64, SMALL)
+    g[:, 0], g[20, 1] = 0, -torch.inf
+    inputs = q, k[:1].expand_as(k), v, g, torch.ones_like(beta)
+    pool = Pool(SMALL, True, 1)
+    pool.run((inputs, 0, 64, 0))
+    assert error(pool.states[0], reference.gated_delta_rule(*inputs, pool.states[1])[1][-1]) < 5e-2
+
+
+@forms
+def test_real_head_sizes_take_several_slabs(chunked):
+    shape = 2, 2, 128, 48
+    inputs, pool = delta_inputs(4, shape), Pool(shape, chunked, normal(*shape[1:]))
+    outputs, states = reference.gated_delta_rule(*inputs, pool.states[0])
+    assert error(pool.run((inputs, 0, 4, 0)), outputs) < 1e-5
+    assert error(pool.states[0], states[-1]) < 1e-5
+
+
+@on_gpu
+@forms
+def test_slots_past_32_bit_offsets(chunked):
+    shape, last = (16, 32, 128, 128), 2**31 // (32 * 128 * 128) + 1
+    inputs, pool = delta_inputs(70, shape), Pool(shape, chunked, 0, slots=last + 1)
+    pool.states[last] = 0
+    out = pool.run((inputs, 0, 70, 0), (inputs, 0, 70, last), snapshots={63: 2, 133: last - 1})
+    assert same_bits(out[70:], out[:70])
+    assert same_bits(pool.states[[last, last - 1]], pool.states[[0, 2]])
+
+
+@pytest.mark.parametrize("channels", shapes([132], [8192]))
+def test_the_convolution_has_the_same_bits_however_it_is_cut(channels):
+    x, weight, whole = normal(40, channels), normal(4, channels), nans(5, 3, channels)
+    whole[:2] = normal(3, channels)
+    cut, (outputs, states) = whole.clone(), reference.causal_conv(x, weight, whole[0])
+    expected = causal_conv(x, weight, whole, state_batch([40], [0], {0: 2, 17: 3}))
+    assert error(expected, outputs) < 1e-6
+    assert whole[[2, 3, 0]].equal(states[[0, 17, 39]].float())
+    assert whole[4].isnan().all()
+    for start, stop in itertools.pairwise([0, 1, 3, 4, 17, 18, 40]):
+        batch = state_batch([1, 0, stop - start], [1, 0, 0], {1: {0: 2, 17: 3}.get(start, -1)})
+        assert same_bits(causal_conv(torch.cat([x[:1], x[start:stop]]), weight, cut, batch)[1:], expected[start:stop])
+    assert cut[[0, 2, 3]].equal(whole[[0, 2, 3]])
+
+
+def test_gates_keep_their_precision_at_the_extremes():
+    a, b, a_log, dt_bias = normal(200, 3) * 15, normal(200, 3, seed=1) * 15, normal(3), normal(3, seed=1)
+    exact = reference.gates(a, b, a_log, dt_bias)
+    gates(a, b, a_log, dt_bias, out=(a, b))
+    torch.testing.assert_close((a.double(), b.double()), exact, rtol=2e-5, atol=0)
+
+
+def batched(count, length, shape=SMALL):
+    return [each.unflatten(0, (count, length)) for each in delta_inputs(count * length, shape)]
+
+
+@forms
+def test_fla_signature_with_packed_sequences_and_snapshots(chunked):
+    inputs, initial = [each.bfloat16() for each in batched(1, 70)], normal(2, 2, 24, 16)
+    out, final, snapshots = chunk_gated_delta_rule(
+        *inputs,
+        initial_state=initial,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+        state_v_first=True,
+        cu_seqlens=ints([0, 4, 70]).long(),
+        snapshot_positions=[68, 2],
+        chunked=chunked,
+    )
+    first, second = (
+        reference.gated_delta_rule(*(each[0, rows] for each in inputs), state.mT)
+        for rows, state in zip([slice(4), slice(4, 70)], initial, strict=True)
+    )
+    assert (out.dtype, final.dtype, snapshots.dtype) == (torch.bfloat16, torch.float32, torch.float32)
+    assert error(out[0], torch.cat([first[0], second[0]])) < 6e-3
+    assert error(final.mT, torch.stack([first[1][-1], second[1][-1]])) < TOLERANCE[chunked]
+    assert error(snapshots.mT, torch.stack([second[1][63], first[1][1]])) < TOLERANCE[chunked]
+
+
+@forms
+def test_fla_signature_against_flas_own_reference(chunked):
+    naive = pytest.importorskip("fla.ops.gated_delta_rule.naive").naive_recurrent_gated_delta_rule
+    q, k, v, g, beta = batched(2, 66, (1, 1, 16, 32))
+    arguments = {"q": q, "k": k / 8, "v": v, "g": g, "beta": beta, "scale": 0.3, "output_final_state": True}
+    for ours, theirs in zip(chunk_gated_delta_rule(**arguments, chunked=chunked), naive(**arguments), strict=True):
+        assert error(ours, theirs.double()) < TOLERANCE[chunked]
+
+
+def test_fla_signature_with_gates_in_the_kernel():
+    (q, k, v, a, b), a_log, dt_bias = batched(2, 3), normal(2), normal(2, seed=1)
+    flags = dict.fromkeys(["use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "allow_neg_eigval"], True)
+    out, final = chunk_gated_delta_rule(q, k, v, a, b, A_log=a_log, dt_bias=dt_bias, **flags)
+    g, beta = reference.gates(a, b, a_log, dt_bias)
+    assert final is None
+    assert error(out, chunk_gated_delta_rule(q, k, v, g.float(), 2 * beta.float())[0].double()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cu_seqlens": torch.tensor([0, 6])}, "B must be 1, not 2"),
+        ({"snapshot_positions": [0]}, "from 1 to 6"),
+        ({"snapshot_positions": [3, 3]}, "distinct"),
+        ({"initial_state": torch.zeros(2, 2, 24, 16)}, r"must be \[2, 2, 16, 24\]"),
+        ({"allow_neg_eigval": True}, "needs use_beta_sigmoid_in_kernel"),
+        ({"use_gate_in_kernel": True}, "needs A_log"),
+    ],
+)
+def test_fla_signature_refusals(options, message):
+    with pytest.raises(ValueError, match=message):
+        chunk_gated_delta_rule(*batched(2, 3), **options)

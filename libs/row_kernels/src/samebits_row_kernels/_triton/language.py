@@ -1,0 +1,112 @@
+"""What GPU kernels are written in.
+
+Triton compiles a kernel anew for arguments that are 1 or a multiple of 16, and the new code may sum in another order.
+Here no run-time value selects code. A `Pointer` is always aligned, because `checks` refuses any other, and all other
+arguments are hidden from the compiler. Nor may it fuse a product with a sum: kernels say `fma` where they mean it.
+
+The interpreter truncates to bfloat16 and cannot multiply it, so those two operations have stand-ins.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias
+
+import triton
+import triton.language as tl
+
+Block: TypeAlias = Any
+Pointer: TypeAlias = Annotated[Any, "a multiple of 16 bytes"]
+Table: TypeAlias = Annotated[Any, "any address"]
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LOWEST = tl.constexpr(-3e38)
+_SEARCHED = tl.constexpr(128)
+
+
+class Kernel:
+    """Launched as `kernel[grid](...)`."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        hidden = [each.name for each in parameters if each.annotation not in (Pointer, tl.constexpr)]
+        self._function = triton.jit(function, do_not_specialize=hidden)
+
+    def __getitem__(self, grid: int | tuple[int, ...]) -> Callable[..., None]:
+        sizes = (grid,) if isinstance(grid, int) else grid
+
+        def launch(*arguments: object, **options: object) -> None:
+            if all(sizes):
+                self._function[sizes](*arguments, **options, enable_fp_fusion=False)
+
+        return launch
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    return triton.jit(function)
+
+
+def blocks(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def block_for(size: int) -> int:
+    """The least power of two that holds `size` values and that a matrix product accepts."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def packed_tiles(items: int, sequences: int, tile: int, spare: int = 1) -> int:
+    """Enough programs for `locate`, however the items are divided among the sequences."""
+    return items // tile + spare * sequences
+
+
+@inline
+def locate(
+    starts: Block, sequences: Block, PER_ROW: tl.constexpr, TILE: tl.constexpr, SPARE: tl.constexpr = 1
+) -> tuple[Block, Block]:
+    """This program's sequence, and the number of its tile in that sequence, which may lie past the end.
+
+    A row has PER_ROW items and a tile TILE. The host need not know the lengths, so a CUDA graph fits any.
+    """
+    program, sequence = tl.program_id(0), -1
+    for first in range(0, sequences, _SEARCHED):
+        each = first + tl.arange(0, _SEARCHED)
+        first_tiles = tl.load(starts + each, each < sequences, 0) * PER_ROW // TILE + SPARE * each
+        sequence += tl.sum(((each < sequences) & (first_tiles <= program)).to(tl.int32))
+    return sequence, program - tl.load(starts + sequence) * PER_ROW // TILE - SPARE * sequence
+
+
+@inline
+def row(base: Block, stride: Block, index: Block) -> Block:
+    """A stride counts units of 16 bytes, so the compiler knows that rows are aligned. Pools outgrow 32 bits."""
+    return base + index.to(tl.int64) * stride * (128 // base.dtype.element_ty.primitive_bitwidth)
+
+
+@inline
+def to_bf16(x: Block) -> Block:
+    if INTERPRETED and x.dtype != tl.bfloat16:
+        bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
+        x = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(tl.bfloat16)
+
+
+@inline
+def put(places: Block, values: Block, mask: Block) -> None:
+    if places.dtype.element_ty == tl.bfloat16:
+        values = to_bf16(values)
+    tl.store(places, values, mask)
+
+
+@inline
+def dot(a: Block, b: Block, total: Block) -> Block:
+    """total + a @ b, for bfloat16 factors and an FP32 total."""
+    if INTERPRETED:  # In FP64, because the order of numpy's FP32 sums follows the shape of the tile.
+        product = tl.dot(a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
+        total += product.to(tl.float32)
+    else:
+        total = tl.dot(a, b, total)
+    return total
+
+
+@inline
+def sigmoid(x: Block) -> Block:
+    return 1 / (1 + tl.exp(-x))

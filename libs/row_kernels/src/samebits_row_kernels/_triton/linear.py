@@ -1,0 +1,122 @@
+"""Linear layers. Inputs are rounded to bfloat16, and one accumulator takes an output's products in rising order.
+
+The sum is never split. Tiles follow the batch in rows and columns only, and have at least 64 rows so that all of them
+use the same tensor-core instruction.
+"""
+
+import math
+
+import attrs
+import torch
+import triton
+import triton.language as tl
+
+from .checks import BF16, aligned, check, output
+from .language import INTERPRETED, Block, Kernel, Pointer, blocks, dot, inline, put, row, sigmoid
+from .weight import Weight
+
+DEPTH = tl.constexpr(64)
+_BAND = tl.constexpr(8)  # Programs that run together take this many tiles of rows, and share weights in L2.
+_LARGE_SHARED_MEMORY = (90, 100)
+_ENOUGH_PROGRAMS = 120
+
+
+@attrs.frozen
+class Tile:
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+_NARROW, _SQUARE, _WIDE = Tile(64, 32, 4, 8), Tile(128, 128, 8, 3), Tile(128, 256, 8, 3)
+
+
+def choose_tile(rows: int, columns: int) -> Tile:
+    """The largest tile that still gives nearly every multiprocessor a program."""
+    roomy = INTERPRETED or triton.runtime.driver.active.get_current_target().arch in _LARGE_SHARED_MEMORY
+    for tile in (_WIDE, _SQUARE) if roomy else (_SQUARE,):
+        if rows > _NARROW.rows and blocks(rows, tile.rows) * blocks(columns, tile.columns) >= _ENOUGH_PROGRAMS:
+            return tile
+    return _NARROW
+
+
+def linear(x: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = None, add: bool = False) -> torch.Tensor:
+    """x @ weight.T for x of [rows, inputs], which is best bfloat16. With `add`, the product is added to `out`."""
+    check("x", x, None, weight.inputs)
+    if add and (out is None or weight._gated):
+        raise ValueError("add needs an `out` to add to, and a weight that is not gated")
+    rows, columns = len(x), len(weight._matrix)
+    out, tile = output(out, x, rows, weight.outputs), choose_tile(rows, columns)
+    check("out", out, rows, weight.outputs)
+    unit = math.gcd(out.stride(0), 8)  # Any `out` will do: how it is aligned changes the stores and no sum.
+    _linear[blocks(rows, tile.rows) * blocks(columns, tile.columns)](
+        *aligned("x", x.to(torch.bfloat16), rows, weight.inputs, dtypes=BF16),
+        rows,
+        weight._matrix,
+        out,
+        out.stride(0) // unit,
+        unit,
+        *weight._matrix.shape,
+        weight._gated,
+        add,
+        tile.rows,
+        tile.columns,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+@inline
+def multiply(x_rows: Block, present: Block, weight_rows: Block, INPUTS: tl.constexpr, GATED: tl.constexpr) -> Block:
+    """The products of some rows of x, given as pointers of [rows, 1], with some of a weight, given as [1, columns]."""
+    depth = tl.arange(0, DEPTH)
+    left, right = x_rows + depth[None, :], weight_rows + depth[:, None]
+    total = tl.full((x_rows.shape[0], weight_rows.shape[1]), 0, tl.float32)
+    for first in range(0, INPUTS, DEPTH):
+        if INPUTS // DEPTH * DEPTH == INPUTS:
+            total = dot(tl.load(left, present, 0.0), tl.load(right), total)
+        else:
+            inside = depth < INPUTS - first
+            total = dot(tl.load(left, present & inside[None, :], 0.0), tl.load(right, inside[:, None], 0.0), total)
+        left += DEPTH
+        right += DEPTH
+    if GATED:
+        gate, up = tl.split(tl.reshape(total, (x_rows.shape[0], weight_rows.shape[1] // 2, 2)))
+        total = gate * sigmoid(gate) * up
+    return total
+
+
+@Kernel
+def _linear(
+    x: Pointer,
+    x_stride: tl.int64,
+    rows: tl.int32,
+    matrix: Pointer,
+    out: Pointer,
+    out_stride: tl.int64,
+    OUT_UNIT: tl.constexpr,
+    WEIGHT_ROWS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    PER_BAND: tl.constexpr = _BAND * ((WEIGHT_ROWS + COLUMNS - 1) // COLUMNS)
+    band, within = tl.program_id(0) // PER_BAND, tl.program_id(0) % PER_BAND
+    height = tl.minimum((rows + ROWS - 1) // ROWS - band * _BAND, _BAND)
+    r = (band * _BAND + within % height) * ROWS + tl.arange(0, ROWS)[:, None]
+    panel = within // height
+    weight_row = tl.minimum(panel * COLUMNS + tl.arange(0, COLUMNS), WEIGHT_ROWS - 1).to(tl.int64)
+    total = multiply(row(x, x_stride, r), r < rows, matrix + weight_row[None, :] * INPUTS, INPUTS, GATED)
+
+    column = panel * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
+    places, inside = (
+        out + r.to(tl.int64) * out_stride * OUT_UNIT + column,
+        (r < rows) & (column < WEIGHT_ROWS // (2 if GATED else 1)),
+    )
+    if ADD:
+        total += tl.load(places, inside, 0.0).to(tl.float32)
+    put(places, total, inside)

@@ -1,0 +1,91 @@
+"""Pages of keys and values, and the table that says where a packed batch's rows belong in them.
+
+A page holds one head's tokens one after another, which FlashInfer can read as well.
+"""
+
+import attrs
+import torch
+import triton.language as tl
+
+from .._portable import PAGE_TOKENS
+from .checks import BF16, INT32, aligned, check
+from .language import Block, Kernel, Pointer, Table, block_for, inline, locate, packed_tiles, put, row
+
+LARGEST_HEAD = 256
+_PAGE = tl.constexpr(PAGE_TOKENS)
+_TILE = 2048
+
+
+@attrs.frozen(eq=False)
+class PagedBatch:
+    """Sequences whose new rows are packed one after another, from row 0. All three tensors are int32.
+
+    Sequence s owns the rows starts[s]:starts[s + 1], the first of which is at positions[s]. Its token t lies in the
+    page pages[s, t // PAGE_TOKENS]. A sequence may be empty, and rows past the last one are left alone.
+    """
+
+    starts: torch.Tensor
+    positions: torch.Tensor
+    pages: torch.Tensor
+
+    def __attrs_post_init__(self) -> None:
+        for name, shape in (("positions", [None]), ("starts", [len(self) + 1]), ("pages", [len(self), None])):
+            check(name, getattr(self, name), *shape, dtypes=INT32)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+
+def paged_arguments(cache: torch.Tensor, heads: int | None, size: int, batch: PagedBatch) -> tuple[object, ...]:
+    if not 0 < size <= LARGEST_HEAD or size % 16:
+        raise ValueError(f"a head's size must be a multiple of 16 up to {LARGEST_HEAD}, not {size}")
+    check("cache", cache, 2, heads, None, PAGE_TOKENS * size, dtypes=BF16)
+    (keys, stride), (values, _) = (aligned("cache", half, None, None, None) for half in cache)
+    return keys, values, stride, batch.starts, batch.positions, len(batch), batch.pages, batch.pages.stride(0)
+
+
+def store_kv(k: torch.Tensor, v: torch.Tensor, cache: torch.Tensor, batch: PagedBatch) -> None:
+    """Round k and v of [rows, heads, size] to bfloat16 and write them to their pages.
+
+    `cache` is bfloat16 of [2, heads, pages, PAGE_TOKENS * size]. What a page holds elsewhere may be anything, even NaN.
+    """
+    sources = *aligned("k", k, None, None, None), *aligned("v", v, *k.shape)
+    rows, heads, size = k.shape
+    paged, block = paged_arguments(cache, heads, size, batch), block_for(size)
+    together = _TILE // block
+    _store_kv[packed_tiles(rows * heads, len(batch), together)](*sources, *paged, heads, size, together, block)
+
+
+@inline
+def token_offsets(pages: Block, token: Block, present: Block, SIZE: tl.constexpr) -> Block:
+    """Where tokens of one sequence lie within a head of the cache."""
+    return (tl.load(pages + token // _PAGE, present, 0).to(tl.int64) * _PAGE + token % _PAGE) * SIZE
+
+
+@Kernel
+def _store_kv(
+    k: Pointer,
+    k_stride: tl.int64,
+    v: Pointer,
+    v_stride: tl.int64,
+    keys: Pointer,
+    values: Pointer,
+    head_stride: tl.int64,
+    starts: Table,
+    positions: Table,
+    sequences: tl.int32,
+    pages: Table,
+    pages_stride: tl.int64,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    sequence, tile = locate(starts, sequences, HEADS, TOGETHER)
+    item, i = tile * TOGETHER + tl.arange(0, TOGETHER)[:, None], tl.arange(0, BLOCK)[None, :]
+    r, head = tl.load(starts + sequence) + item // HEADS, item % HEADS
+    present = r < tl.load(starts + sequence + 1)
+    token, inside = tl.load(positions + sequence) + item // HEADS, present & (i < SIZE)
+    offsets = token_offsets(pages + sequence * pages_stride, token, present, SIZE) + i
+    put(row(keys, head_stride, head) + offsets, tl.load(row(k, k_stride, r) + head * SIZE + i, inside), inside)
+    put(row(values, head_stride, head) + offsets, tl.load(row(v, v_stride, r) + head * SIZE + i, inside), inside)

@@ -1,0 +1,74 @@
+"""Rotary position embedding. Angles are rounded to FP32, as in training."""
+
+import torch
+import triton.language as tl
+
+from .checks import FP32, INT32, aligned, check, output, strided
+from .language import Kernel, Pointer, Table, block_for, blocks, put, row
+
+_TILE = 1024
+
+
+def rotary_angles(
+    positions: torch.Tensor, frequencies: torch.Tensor, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """[rows, 2, pairs]: the cosines and sines of int32 positions times frequencies. All layers can share them."""
+    check("positions", positions, None, dtypes=INT32)
+    check("frequencies", frequencies, None, dtypes=FP32)
+    rows, pairs = len(positions), len(frequencies)
+    out = output(out, positions, rows, 2, pairs)
+    target = strided("out", out, rows, 2, pairs, dtypes=FP32)
+    _rotary_angles[blocks(rows * pairs, _TILE)](positions, rows, frequencies, *target, pairs, _TILE)
+    return out
+
+
+def rotate(x: torch.Tensor, angles: torch.Tensor) -> None:
+    """Rotate, in place, the first 2 * pairs columns of each head of x [rows, heads, size]: i with i + pairs."""
+    source = aligned("x", x, None, None, None)
+    rows, heads, size = x.shape
+    table, pairs = strided("angles", angles, rows, 2, None, dtypes=FP32), angles.shape[2]
+    if 2 * pairs > size:
+        raise ValueError(f"{pairs} rotary pairs do not fit a head of {size}")
+    block = block_for(pairs)
+    together = max(1, _TILE // block)
+    _rotate[blocks(rows * heads, together)](*source, *table, rows, heads, size, pairs, together, block)
+
+
+@Kernel
+def _rotary_angles(
+    positions: Table,
+    rows: tl.int32,
+    frequencies: Table,
+    out: Table,
+    out_stride: tl.int64,
+    PAIRS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    item = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    r, pair = item // PAIRS, item % PAIRS
+    angle = tl.load(positions + r, r < rows, 0).to(tl.float32) * tl.load(frequencies + pair)
+    tl.store(out + r * out_stride + pair, tl.cos(angle), r < rows)
+    tl.store(out + r * out_stride + PAIRS + pair, tl.sin(angle), r < rows)
+
+
+@Kernel
+def _rotate(
+    x: Pointer,
+    x_stride: tl.int64,
+    angles: Table,
+    angles_stride: tl.int64,
+    rows: tl.int32,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    head, pair = tl.program_id(0) * TOGETHER + tl.arange(0, TOGETHER)[:, None], tl.arange(0, BLOCK)[None, :]
+    r = head // HEADS
+    inside, places = (r < rows) & (pair < PAIRS), row(x, x_stride, r) + head % HEADS * SIZE + pair
+    cosine = tl.load(angles + r * angles_stride + pair, inside, 0.0)
+    sine = tl.load(angles + r * angles_stride + PAIRS + pair, inside, 0.0)
+    low, high = tl.load(places, inside, 0.0).to(tl.float32), tl.load(places + PAIRS, inside, 0.0).to(tl.float32)
+    put(places, low * cosine - high * sine, inside)
+    put(places + PAIRS, high * cosine + low * sine, inside)

@@ -1,0 +1,42 @@
+"""The same kernels for NVIDIA GPUs, where a row's bits again depend on that row alone. Needs the `triton` extra.
+
+They run on the current stream and never wait for it, so all but `sample` can be captured in a CUDA graph. Their bits
+differ from the CPU's, and may differ between architectures and versions of Triton.
+"""
+
+from ._portable import PAGE_TOKENS, Sampler, rotary_frequencies
+from ._triton.attention import attend
+from ._triton.experts import ExpertWeights, expert_linear
+from ._triton.linear import linear
+from ._triton.norm import rms_norm
+from ._triton.pages import PagedBatch, store_kv
+from ._triton.rotary import rotary_angles, rotate
+from ._triton.routing import add_experts, route
+from ._triton.sampling import log_softmax, sample, top_tokens
+from ._triton.weight import Weight, embed
+
+ARITHMETIC_VERSION = 1
+"""Raised whenever the bits of any result change."""
+
+__all__ = [
+    "ARITHMETIC_VERSION",
+    "PAGE_TOKENS",
+    "ExpertWeights",
+    "PagedBatch",
+    "Sampler",
+    "Weight",
+    "add_experts",
+    "attend",
+    "embed",
+    "expert_linear",
+    "linear",
+    "log_softmax",
+    "rms_norm",
+    "rotary_angles",
+    "rotary_frequencies",
+    "rotate",
+    "route",
+    "sample",
+    "store_kv",
+    "top_tokens",
+]

@@ -1,0 +1,100 @@
+"""Linear layers, norms and RoPE: close to float64, and the same bits in any batch."""
+
+import pytest
+import torch
+
+from triton_rig import DEVICE, ints, nans, normal, rounded, shapes  # isort: skip
+
+from samebits_row_kernels import reference
+from samebits_row_kernels._triton import linear as tiles
+from samebits_row_kernels.triton import Weight, embed, linear, rms_norm, rotary_angles, rotary_frequencies, rotate
+from tensors import error, same_bits
+
+LINEAR = shapes([(75, 80), (32, 192)], [(12288, 4096), (4096, 12288), (248320, 1024)])
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), LINEAR)
+def test_linear_adds_to_its_output_and_writes_nothing_beside_it(outputs, inputs):
+    x, matrix, before = normal(70, inputs), rounded(normal(outputs, inputs)), normal(70, outputs, seed=1)
+    whole = nans(72, outputs + 3)
+    out = whole[1:71, 1:-2].copy_(before)
+    linear(x, Weight.pack(matrix, device=DEVICE), out=out, add=True)
+    assert error(out, reference.linear(rounded(x), matrix) + before) < 1e-4
+    assert whole.isfinite().sum() == out.numel()
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), LINEAR[:3])
+def test_swiglu_and_its_rounding_to_bfloat16(outputs, inputs):
+    x, gate, up = (rounded(normal(count, inputs, seed=n)) for n, count in enumerate([5, outputs, outputs]))
+    weight = Weight.pack_swiglu(gate, up, device=DEVICE)
+    full = linear(x, weight)
+    assert error(full, reference.swiglu(x, gate, up)) < 1e-4
+    assert linear(x.bfloat16(), weight, out=nans(5, outputs, dtype=torch.bfloat16)).equal(full.bfloat16())
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), LINEAR[:4])
+def test_a_row_has_the_same_bits_in_every_tile(monkeypatch, outputs, inputs):
+    x, weight = normal(600, inputs), Weight.pack(normal(outputs, inputs), device=DEVICE)
+    whole = linear(x, weight)
+    assert same_bits(linear(x[599:], weight), whole[599:])
+    monkeypatch.setattr(tiles, "_ENOUGH_PROGRAMS", 1)
+    assert tiles.choose_tile(130, outputs).rows == 128
+    assert same_bits(linear(x[3:133], weight), whole[3:133])
+    monkeypatch.setattr(tiles, "_WIDE", tiles._SQUARE)
+    assert same_bits(linear(x[3:133], weight), whole[3:133])
+
+
+def test_embedding_from_a_weight_that_was_filled_in_pieces():
+    matrix, weight = normal(20, 272), Weight.empty(20, 272, device=DEVICE)
+    weight.fill(7, matrix[7:].cpu())
+    weight.fill(0, matrix[:7])
+    tokens = ints([19, 0, 7, 7, 6, 1, 2, 3, 4, 20, -1])
+    rows = embed(tokens, weight)
+    assert rows[:9].equal(rounded(matrix)[tokens[:9]])
+    assert rows[9:].isnan().all()
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("run", "runs"), [(96, 1), (32, 5), (128, 32), (5120, 1)])
+def test_norm(run, runs, gated):
+    x, scale, gate = normal(7, run * runs) * 30, normal(run), normal(7, run * runs, seed=1) if gated else None
+    whole = rms_norm(x, scale, 1e-6, gate=gate)
+    assert error(whole, reference.rms_norm(x, scale, 1e-6, gate)) < 1e-6
+    alone = x[5:6].clone()
+    rms_norm(alone, scale, 1e-6, gate=gate[5:6] if gated else None, out=alone)
+    assert same_bits(alone, whole[5:6])
+
+
+@pytest.mark.parametrize(("size", "dimensions"), [(256, 64), (48, 48), (32, 6)])
+def test_rotation_far_into_a_sequence(size, dimensions):
+    positions, frequencies = ints([0, 1, 4097, 262143] * 5), rotary_frequencies(dimensions, 1e7).to(DEVICE)
+    x = normal(20, 3, size)
+    turned, alone = x.clone(), x[3:4].clone()
+    rotate(turned, rotary_angles(positions, frequencies))
+    rotate(alone, rotary_angles(positions[3:4], frequencies))
+    assert error(turned, reference.rotate(x, positions, frequencies)) < 1e-6
+    assert same_bits(alone, turned[3:4])
+
+
+def test_no_rows():
+    assert linear(normal(0, 16), Weight.pack(normal(5, 16), device=DEVICE)).shape == (0, 5)
+    assert rms_norm(normal(0, 16), normal(16), 1e-6).shape == (0, 16)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: rms_norm(normal(2, 20)[:, 1:17], normal(16), 1e-6), "each row of x must start at a multiple of 16"),
+        (lambda: rms_norm(normal(2, 18)[:, :16], normal(16), 1e-6), "each row of x must start at a multiple of 16"),
+        (lambda: rms_norm(normal(16, 16).T, normal(16), 1e-6), "x must have contiguous rows"),
+        (lambda: rms_norm(normal(2, 16).double(), normal(16), 1e-6), "not torch.float64"),
+        (lambda: rms_norm(normal(2, 16), normal(12), 1e-6), "no multiple of the 12 of scale"),
+        (lambda: linear(normal(2, 32), Weight.empty(4, 16, device=DEVICE)), r"\[any, 16\], not \[2, 32\]"),
+        (lambda: linear(normal(2, 16), Weight.empty(4, 16, device=DEVICE), add=True), "add needs an `out`"),
+        (lambda: Weight.empty(4, 20, device=DEVICE), "a multiple of 16"),
+        (lambda: Weight.empty(4, 16, device=DEVICE).fill(3, normal(2, 16)), "do not fit"),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
