@@ -1,4 +1,4 @@
-"""The matrix product is the only kernel with code for particular processors. Run as a script, this prints its digest."""
+"""The matrix product is the only kernel with code for particular processors. As a script, this prints its digest."""
 
 import hashlib
 

@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 
 from .._errors import CommandError
 from .._remote import RefusedError, Remote, add_remote_flags
@@ -14,6 +15,7 @@ from .replay import replay
 from .workloads import Figures, decode, long_context, pace, prefill
 
 WORKLOADS = ("prefill", "decode", "long", "pace", "replay")
+_LONG_TOKENS = 16384
 _RESTART_SECONDS = 600
 
 
@@ -24,7 +26,13 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     flag = parser.add_argument
     flag("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="the workloads to run (default: all)")
     flag("--repeats", type=_positive, default=3, metavar="N", help="report the median of N runs (default: %(default)s)")
-    flag("--long-tokens", type=_positive, default=16384, metavar="N", help="the long prompt (default: %(default)s)")
+    flag(
+        "--long-tokens",
+        type=_positive,
+        default=_LONG_TOKENS,
+        metavar="N",
+        help="the long prompt (default: %(default)s)",
+    )
     flag("--restart", metavar="COMMAND", help="a shell command that restarts the server, run in mid-replay")
 
 
@@ -49,23 +57,32 @@ def _restart(command: str, server: Remote) -> None:
             return
 
 
+def measure(
+    workload: str, server: Remote, restart: Callable[[], None] | None, long_tokens: int = _LONG_TOKENS
+) -> Figures:
+    match workload:
+        case "prefill":
+            return prefill(server, 512) | prefill(server, 2048)
+        case "decode":
+            return decode(server, 1) | decode(server, 8)
+        case "long":
+            return long_context(server, long_tokens)
+        case "pace":
+            return pace(server)
+        case _:
+            return replay(server, restart)
+
+
 def _run(arguments: argparse.Namespace) -> int:
     figures: Figures = {}
     refusals: dict[str, str] = {}
     with Remote(arguments.url, arguments.model, arguments.api_key) as server:
         restart = functools.partial(_restart, arguments.restart, server) if arguments.restart else None
-        workloads = {
-            "prefill": lambda: prefill(server, 512) | prefill(server, 2048),
-            "decode": lambda: decode(server, 1) | decode(server, 8),
-            "long": lambda: long_context(server, arguments.long_tokens),
-            "pace": lambda: pace(server),
-            "replay": lambda: replay(server, restart),
-        }
         prefill(server, 64)  # A server's first request may pay for lazy set-up.
         for name in arguments.only:
             print(f"Measuring {name}", file=sys.stderr)
             try:
-                runs = [workloads[name]() for _ in range(arguments.repeats)]
+                runs = [measure(name, server, restart, arguments.long_tokens) for _ in range(arguments.repeats)]
             except RefusedError as error:
                 refusals[name] = str(error)
             else:

@@ -137,8 +137,8 @@ def _digest(package: str) -> str:
     """Covers every source that a kernel can call. numba's own cache misses a change to a callee in another file."""
     digest = hashlib.sha256(repr((numba.__version__, llvmlite.__version__, target.NAME, target.FEATURES)).encode())
     for name in sorted({package, __name__.partition(".")[0]}):
-        folder = Path(sys.modules[name].__path__[0])
-        for source in sorted([*folder.glob("_[!_]*.py"), *folder.glob("_simd/*.py")]):
+        home = Path(inspect.getfile(sys.modules[name]))
+        for source in sorted([home, *home.parent.glob("_[!_]*.py"), *home.parent.glob("_simd/*.py")]):
             digest.update(source.read_bytes())
     return digest.hexdigest()[:32]
 

@@ -10,7 +10,7 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -128,11 +128,11 @@ class Team:
             helper.start()
 
     def close(self) -> None:
-        """Let the helpers end. Later work runs on the caller's thread."""
+        """End the helpers. Later work runs on the caller's thread."""
         with self._turn:
-            self._helpers.clear()
-            while self._inboxes:
+            while self._helpers:
                 self._inboxes.pop().put(None)
+                self._helpers.pop().join()
 
     def __enter__(self) -> Self:
         return self
@@ -184,8 +184,16 @@ class Graph:
         self._team = team
         self._launches: list[Launch] = []
         self._table: NDArray[np.int64] | None = None
+        self._earlier: list[Callable[[], None]] = []
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Have each replay return to Python here, to run `function` between two kernels."""
+        self._earlier += functools.partial(self._team._run, self._launches, _tabulate(self._launches)), function
+        self._launches, self._table = [], None
 
     def replay(self) -> None:
+        for part in self._earlier:
+            part()
         if self._table is None:
             self._table = _tabulate(self._launches)
         self._team._run(self._launches, self._table)
