@@ -31,6 +31,7 @@ class FakeBackend:
         self.before_forward = lambda spans: None
         self.closed = False
         self._free_bytes = free_bytes
+        self._under_way = []
         self._kv = {}
         self._states = {}
         self._snapshots = {}
@@ -45,6 +46,7 @@ class FakeBackend:
 
     def begin(self, slot, snapshot):
         assert 0 <= slot < self.pools.running
+        assert all(span.slot != slot for batch in self._under_way for span in batch)
         self._last_copy_in.wait()
         self._states[slot] = 0 if snapshot is None else self._snapshots[snapshot]
 
@@ -52,7 +54,21 @@ class FakeBackend:
         self.before_forward(spans)
         self._check(spans)
         self._last_copy_in.wait()
-        return [self._compute(span) for span in spans]
+        return self._in_order([self._verify(span) for span in spans], spans)
+
+    def _in_order(self, outcomes, spans):
+        """With several stages, the results are taken later."""
+        self._under_way.append(spans)
+        assert len(self._under_way) <= self.traits.stages
+        slots = [span.slot for batch in self._under_way for span in batch]
+        assert len(set(slots)) == len(slots)
+        assert sum(len(span.checks) for batch in self._under_way for span in batch) <= self.pools.drafts
+
+        def taken():
+            assert self._under_way.pop(0) is spans
+            yield from outcomes
+
+        return taken()
 
     def host_buffer(self, size):
         return memoryview(bytearray(size))
@@ -96,13 +112,29 @@ class FakeBackend:
         assert all(0 <= slot < self.pools.snapshots for slot in slots)
         for span in spans:
             end = span.start + len(span.tokens)
-            assert span.start < end <= min(len(span.pages) * size, self.traits.context)
+            assert span.start < end <= end + span.guesses <= min(len(span.pages) * size, self.traits.context)
             assert all(0 <= page < self.pools.pages for page in span.pages)
-            assert len(span.tokens) == 1 if span.decode else span.start % self.traits.cut_grid == 0
+            assert len(span.tokens) == 1 + len(span.checks) if span.decode else span.start % self.traits.cut_grid == 0
             assert len(dict(span.snapshots)) == len(span.snapshots)
             assert all(span.start < at <= end and at % self.traits.snapshot_grid == 0 for at, _ in span.snapshots)
             written = set(span.pages[span.start // size :])
             assert all(written.isdisjoint(other.pages) for other in spans if other is not span)
+
+    def _verify(self, span):
+        """Drafts are taken one at a time, and leave rubbish in the KV of the rows that are not reached."""
+        size, accepted = self.traits.page_tokens, []
+        first = len(span.tokens) - len(span.checks)
+        for position in range(span.start + first, span.start + len(span.tokens) + span.guesses):
+            self._kv[span.pages[position // size], position % size] = -1
+        part = attrs.evolve(span, tokens=span.tokens[:first])
+        for draw, draft in zip([*span.checks, span.draw], [*span.tokens[first:], None], strict=True):
+            outcome = self._compute(attrs.evolve(part, draw=draw))
+            if outcome.drawn is None or outcome.drawn.id != draft:
+                break
+            accepted.append(outcome.drawn)
+            part = attrs.evolve(span, start=part.start + len(part.tokens), tokens=[draft])
+        guesses = [1 + (span.start + depth) % 2 for depth in range(span.guesses)]
+        return attrs.evolve(outcome, accepted=accepted, guesses=guesses)
 
     def _compute(self, span):
         size = self.traits.page_tokens

@@ -36,8 +36,10 @@ def simulate(seed, requests=40):
         "snapshot_bytes": chance.choice([0, 64, 64, 64]),
         "decode_equals_prefill": chance.random() < 0.75,
     }
+    traits, speculation = _speculation(random.Random(-seed), traits)
     stepper = Stepper(
         FakeBackend(**traits),
+        **speculation,
         chunk_tokens=chance.choice([8, 9, 20, 64, 512]),
         max_running=chance.choice([1, 3, 6, 12]),
         kv_tokens=chance.choice([160, 240, 400, 4000]),
@@ -82,6 +84,17 @@ def simulate(seed, requests=40):
     for each in filter(None, (stepper, prefiller)):
         each.scheduler.close()
     return stats
+
+
+def _speculation(chance, traits):
+    """Some runs have a pipeline, and some have drafts, with a vocabulary so small that many are right."""
+    traits = traits | {"stages": chance.choice([1, 1, 2, 3])}
+    if chance.random() < 0.65:
+        return traits, {}
+    method = chance.choice(["ngram", "mtp"] if traits["snapshot_bytes"] else ["ngram"])
+    traits |= {"cut_grid": 1, "snapshot_grid": 1, "decode_equals_prefill": True, "vocabulary": 6}
+    options = {"speculate": method, "draft_tokens": chance.choice([1, 3, 7]), "adaptive_drafts": chance.random() < 0.3}
+    return traits | {"mtp": method == "mtp"}, options
 
 
 def _lower_tiers(chance):

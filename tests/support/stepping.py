@@ -70,13 +70,13 @@ class Stepper:
             self._collect()
 
     def drain(self):
-        """Each step must compute or finish something, but for those that wait for the lower tiers."""
+        """Each step must compute or finish something, but for those that fill a pipeline or wait for the tiers."""
         deadline = time.monotonic() + 30
         while self.scheduler.busy:
             before = self.stats
             self.step()
             after = self.stats
-            if (after.computed_tokens, after.finished) == (before.computed_tokens, before.finished):
+            if all(getattr(after, name) == getattr(before, name) for name in ("steps", "computed_tokens", "finished")):
                 assert self.layout.tiered, "stalled"
                 assert time.monotonic() < deadline, "stalled"
                 time.sleep(0.0001)

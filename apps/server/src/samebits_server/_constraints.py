@@ -77,7 +77,8 @@ class _Matching:
         self._matcher.consume_token(token)
 
     def rollback(self, tokens: int) -> None:
-        self._matcher.rollback(tokens)
+        if not self._matcher.rollback(tokens):
+            raise RuntimeError(f"the schema could not be followed back: {_cause(self._matcher)}")
 
 
 def _cause(matcher: llguidance.LLMatcher) -> str:

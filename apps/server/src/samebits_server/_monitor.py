@@ -1,6 +1,6 @@
 """What the operator sees: one log line for each request, and the metrics.
 
-Neither holds any text of a prompt or a reply, and no label's value is chosen by a client.
+A request's line holds none of its text, and no label's value is chosen by a client.
 """
 
 import logging
@@ -35,6 +35,8 @@ _COUNTERS = {
     "prompt_tokens": "Tokens of prompts, reused or not",
     "generated_tokens": "Tokens generated",
     "computed_tokens": "Rows run through the model",
+    "draft_tokens": "Draft tokens that were verified",
+    "draft_tokens_accepted": "Draft tokens that were the token sampled in their place",
     "preemptions": "Choices that gave up their room and were queued again",
     "preempted_tokens": "Tokens computed again after a preemption",
     "prefill_cuts": "Times that a prefill was cut and continued in a later step",

@@ -29,7 +29,10 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     flag = parser.add_argument_group(
         "engine", "Defaults follow the machine: its cores and its free memory."
     ).add_argument
-    flag("--device", choices=["cpu", "cuda"], help="where the model runs")
+    flag("--device", choices=["cpu", "cuda"], help="where the model runs (default: a GPU, if there is one)")
+    flag("--attention", choices=["triton", "flashinfer"], help="on a GPU; with flashinfer, bits depend on the batch")
+    flag("--gdn", choices=["recurrent", "chunked"], help="on a GPU, the form of the delta rule (default: recurrent)")
+    flag("--enforce-eager", dest="cuda_graphs", action="store_false", help="on a GPU, capture no CUDA graphs")
     flag("--quantize", choices=["int8"], help="quantise the weights as they load; this has its own fingerprint")
     flag("--threads", type=int, metavar="N", help="threads for the kernels")
     flag("--chunk-tokens", type=int, metavar="N", help="the token budget of one step")
@@ -41,6 +44,13 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     flag("--no-prefix-cache", dest="prefix_cache", action="store_false", help="reuse nothing")
     flag(
         "--fork-token", type=int, metavar="ID", help="snapshot token-id prompts before this token, among their last 16"
+    )
+
+    flag = parser.add_argument_group("speculation", "None of these changes an answer.").add_argument
+    flag("--speculate", choices=["mtp", "ngram"], help="draft with the model's MTP head, or by lookup in the text")
+    flag("--draft-tokens", type=int, metavar="N", help="the longest draft (default: 3 for mtp, 11 for ngram)")
+    flag(
+        "--fixed-drafts", dest="adaptive_drafts", action="store_false", help="keep that length even if it does not pay"
     )
 
     flag = parser.add_argument_group("chats").add_argument

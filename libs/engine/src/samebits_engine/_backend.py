@@ -6,7 +6,7 @@ end's business. A position counts tokens: the snapshot at position p is the stat
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 import attrs
@@ -43,6 +43,27 @@ class Traits:
     page_bytes: int
     snapshot_bytes: int
     """0 for a model without recurrent layers, which needs no snapshots."""
+    mtp: bool = False
+    """Pages and snapshots hold the MTP head's state too, and a span may ask for guesses."""
+    cheap_rows: int = 16
+    """About how many rows take as long to compute as the weights take to read."""
+    stages: int = 1
+    """How many batches can be computed at a time."""
+    batch_invariant: bool = True
+    """False if bits may change with the batch or with the cuts. Such state must never outlive the process."""
+    self_test_tokens: int = 0
+    """The length of the prompt on which the promise is tried at start-up, or 0 for no such test."""
+    memory_share: float = 0.4
+    """How much of the free memory the pools take by default."""
+    most_running: int = 32
+    """The most requests that run at a time by default."""
+    running_extra_bytes: int = 0
+    """What a running slot holds beyond a snapshot."""
+
+    @property
+    def state_format(self) -> str:
+        """Keys stored state. The MTP head changes no logit, and so no fingerprint, but it adds to every block."""
+        return f"{self.fingerprint}+mtp" if self.mtp else self.fingerprint
 
 
 @attrs.frozen(kw_only=True)
@@ -54,6 +75,8 @@ class Pools:
     snapshots: int
     step_tokens: int
     """The most rows that one step holds."""
+    drafts: int = 0
+    """The most draft tokens that are being verified at a time. Each needs a state to roll back to."""
 
 
 @attrs.frozen(kw_only=True)
@@ -86,6 +109,14 @@ class Span:
     top_logprobs: int = 0
     decode: bool = False
     """The span is one output token. Where decode differs from prefill, this alone says which arithmetic to use."""
+    checks: Sequence[Draw] = ()
+    """The span ends in this many drafts, and each of these chooses the token that belongs in the place of one.
+
+    The span is cut short before the first draft that differs: the state ends there, and later snapshots are not
+    written.
+    """
+    guesses: int = 0
+    """How many tokens the MTP head is to guess after the one that is drawn. `pages` has room for them."""
 
 
 @attrs.frozen
@@ -96,6 +127,9 @@ class Outcome:
     drawn: Token | None = None
     error: str | None = None
     """Why nothing could be drawn: the mask allows no token, or the logits are not finite."""
+    accepted: Sequence[Token] = ()
+    """The drafts that were right. `drawn` or `error` is for the place after them."""
+    guesses: Sequence[int] = ()
 
 
 class Backend(Device, Protocol):
@@ -113,8 +147,11 @@ class Backend(Device, Protocol):
     def begin(self, slot: int, snapshot: int | None) -> None:
         """Set a running slot to a copy of a snapshot, or to the state before any token."""
 
-    def forward(self, spans: Sequence[Span]) -> list[Outcome]:
-        """Compute the spans in one pass. Each has its own running slot, and writes no page that another reads."""
+    def forward(self, spans: Sequence[Span]) -> Iterable[Outcome]:
+        """Compute the spans in one pass. Each has its own running slot, and writes no page that another reads.
+
+        With several stages it returns at once, and iterating waits. Results must be taken in order of the calls.
+        """
 
     def close(self) -> None:
         """Release threads and memory."""

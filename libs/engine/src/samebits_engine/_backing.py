@@ -21,7 +21,7 @@ def open_tiers(device: Device, layout: Layout) -> Tiers:
     traits, options = layout.traits, layout.options
     sizes = [(KV, traits.page_bytes), (SNAPSHOT, traits.snapshot_bytes)]
     components = [Component(name, size, cumulative=name == KV) for name, size in sizes if size]
-    schema = Schema(traits.fingerprint, traits.page_tokens, components, layout.grid.step)
+    schema = Schema(traits.state_format, traits.page_tokens, components, layout.grid.step)
     store = options.store
     if isinstance(store, str | os.PathLike):
         store = open_store(store, options.store_size)

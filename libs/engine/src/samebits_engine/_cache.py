@@ -117,12 +117,11 @@ class PrefixCache:
         if self._hybrid and self._make_room_for_snapshot():
             lease.reserved[position] = self._snapshot_slots.take()
 
-    def roll(self, lease: Lease, position: int) -> int | None:
-        """The slot to which the current step writes the lease's rolling snapshot, if snapshots are kept."""
+    def roll(self, lease: Lease) -> int | None:
+        """The slot for the lease's rolling snapshot, if snapshots are kept. Set its position once it is written."""
         if lease.rolling_slot is None and self._layout.cached_snapshots:
             lease.rolling_slot = self._snapshot_slots.take()
             self._rolling += 1
-        lease.rolling_position = position
         return lease.rolling_slot
 
     def publish(self, lease: Lease, tokens: Tokens, position: int, *, lasting: bool = False) -> None:
@@ -140,7 +139,7 @@ class PrefixCache:
 
     def publish_rolling(self, lease: Lease, tokens: Tokens) -> None:
         """Move the rolling snapshot into the tree, unless it has one there already or has no room."""
-        if lease.rolling_slot is None:
+        if lease.rolling_slot is None or not lease.rolling_position:
             return
         self.publish(lease, tokens, lease.rolling_position)
         if not self._has_snapshot(lease) and self._make_room_for_snapshot():

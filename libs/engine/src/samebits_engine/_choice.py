@@ -35,6 +35,8 @@ class Run:
     anchors: dict[int, Anchor]
     """Those that the prefill has yet to pass."""
     last_step: int = 0
+    under_way: bool = False
+    """It is in a batch whose results have not been taken yet."""
 
 
 @attrs.define(eq=False, repr=False, kw_only=True)
@@ -75,17 +77,19 @@ class Choice:
         boundary = len(self.prompt)
         return self.prompt[start:stop] + array("I", self.output[max(start - boundary, 0) : max(stop - boundary, 0)])
 
-    def draw(self, vocabulary: int) -> Draw:
-        """How to choose the next token. Passes on whatever the constraint raises."""
+    def draw(self, vocabulary: int, drafts: Sequence[int] = ()) -> Draw:
+        """How to choose the next token, after drafts that the constraint has accepted. Passes on whatever it raises."""
         if self.constraint is None and self.request.constraint is not None:
             self.constraint = self.request.constraint()
+            for token in self.output:
+                self.constraint.accept(token)
         allowed = None if self.constraint is None else self.constraint.allowed()
         return Draw(
             sampling=self.request.sampling,
             seed=self.seed % 2**64,
             choice=self.index,
             prompt=self.request.prompt,
-            output=self.output,
+            output=[*self.output, *drafts] if drafts else self.output,
             allowed=None if allowed is None else _whole_mask(allowed, vocabulary),
         )
 

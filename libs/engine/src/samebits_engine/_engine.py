@@ -5,16 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Self
 
+import attrs
+
 from ._backend import Backend
 from ._checkpoint import fetch_checkpoint
 from ._choice import make_choices
 from ._completion import Completion, gather
-from ._cpu import CpuBackend
+from ._devices import choose_device, load_backend
 from ._events import Event, Finished
 from ._handoff import Prefiller
 from ._layout import lay_out
+from ._model import Share
 from ._options import EngineOptions
 from ._requests import Request
+from ._selftest import check_invariance
 from ._stats import Stats
 from ._worker import Job, Worker
 
@@ -23,6 +27,7 @@ class Engine:
     """A model, its cache and the thread that runs them. `model` is a hub name or a folder.
 
     Raises `ValueError` for options that cannot work, and `CheckpointError` for a model that cannot be loaded.
+    On a GPU it raises `SelfTestError` if the kernels break the promise there.
     """
 
     def __init__(self, model: str | os.PathLike[str], options: EngineOptions | None = None) -> None:
@@ -31,15 +36,16 @@ class Engine:
         try:
             self._layout = lay_out(backend.traits, options, backend.free_bytes())
             backend.allocate(self._layout.pools)
+            if backend.traits.self_test_tokens:
+                check_invariance(backend, self._layout.pools)
             self._worker = Worker(backend, self._layout)
         except BaseException:
             backend.close()
             raise
 
     def _load(self, model: str | os.PathLike[str], options: EngineOptions) -> Backend:
-        if options.device not in (None, "cpu"):
-            raise ValueError(f"device is {options.device!r}, but this build has no CUDA back end: use 'cpu'")
-        return CpuBackend(fetch_checkpoint(model), options.threads, options.quantize)
+        options = attrs.evolve(options, device=choose_device(options))  # Refuses before anything is downloaded.
+        return load_backend(fetch_checkpoint(model), options, Share(mtp=options.speculate == "mtp"))
 
     @property
     def fingerprint(self) -> str:

@@ -1,7 +1,7 @@
 """From options, a model and the free memory to the sizes of the pools.
 
-Sizes that were asked for are kept or refused, never adjusted. The others share 40% of the free memory: half for KV,
-a quarter for cached snapshots and a quarter for the states of running requests.
+Sizes that were asked for are kept or refused, never adjusted. The others share a part of the free memory: half for
+KV, a quarter for cached snapshots and a quarter for the states of running requests. Drafts add up to an eighth.
 """
 
 import logging
@@ -15,8 +15,6 @@ from ._options import EngineOptions
 
 _log = logging.getLogger(__package__)
 
-_MEMORY_SHARE = 0.4
-_MOST_RUNNING = 32
 _MOST_SNAPSHOTS = 256
 _MOST_KV_TOKENS = 2**20
 
@@ -57,9 +55,15 @@ def lay_out(traits: Traits, options: EngineOptions, free_bytes: int) -> Layout:
             raise ValueError(f"{name} is {tokens}, below the grid of {grid.step} tokens on which prompts are cut")
     if options.fork_token is not None and options.fork_token >= traits.vocabulary:
         raise ValueError(f"fork_token is {options.fork_token}, but the vocabulary has {traits.vocabulary} tokens")
+    if options.store is not None and not traits.batch_invariant:
+        raise ValueError("a store needs kernels whose bits do not depend on the batch: use attention 'triton'")
+    if options.speculate and not (traits.decode_equals_prefill and traits.cut_grid == 1):
+        raise ValueError(
+            "speculate needs kernels whose bits are the same wherever a sequence is cut, and these are not"
+        )
 
     spare_bytes = free_bytes - sum(_bytes(_sized(traits, options, grid, spare_bytes=0)).values())
-    layout = _sized(traits, options, grid, int(max(spare_bytes, 0) * _MEMORY_SHARE))
+    layout = _sized(traits, options, grid, int(max(spare_bytes, 0) * traits.memory_share))
     needed = _bytes(layout)
     if sum(needed.values()) > free_bytes:
         parts = ", ".join(f"{size / 2**20:,.0f} MiB for {name}" for name, size in needed.items() if size)
@@ -70,7 +74,9 @@ def lay_out(traits: Traits, options: EngineOptions, free_bytes: int) -> Layout:
 
 def _sized(traits: Traits, options: EngineOptions, grid: Grid, spare_bytes: int) -> Layout:
     states = spare_bytes // 4 // traits.snapshot_bytes if traits.snapshot_bytes else None
-    running = options.max_running or (_MOST_RUNNING if states is None else max(1, min(states // 2, _MOST_RUNNING)))
+    running_bytes = 2 * traits.snapshot_bytes + traits.running_extra_bytes
+    affordable = spare_bytes // 4 // running_bytes if running_bytes else traits.most_running
+    running = options.max_running or max(1, min(affordable, traits.most_running))
     cached = 0
     if states is not None and options.prefix_cache:
         cached = min(states, _MOST_SNAPSHOTS) if options.snapshots is None else options.snapshots
@@ -78,11 +84,13 @@ def _sized(traits: Traits, options: EngineOptions, grid: Grid, spare_bytes: int)
     kv_bytes = spare_bytes if states is None else spare_bytes // 2
     fitting = kv_bytes // max(traits.page_bytes, 1) * traits.page_tokens
     kv_tokens = options.kv_tokens or max(grid.step, min(fitting, max(traits.context, _MOST_KV_TOKENS)))
+    drafts = min(running * options.most_drafts, options.chunk_tokens * traits.stages)
     pools = Pools(
         pages=kv_tokens // traits.page_tokens,
         running=running,
         snapshots=cached + running if cached else 0,
         step_tokens=options.chunk_tokens,
+        drafts=drafts if states is None else min(drafts, max(options.most_drafts, states // 2)),
     )
     budget = Budget(options.chunk_tokens, grid)
     return Layout(traits=traits, options=options, budget=budget, pools=pools, cached_snapshots=cached)
@@ -93,7 +101,9 @@ def _bytes(layout: Layout) -> dict[str, int]:
     return {
         "kv_tokens": pools.pages * traits.page_bytes,
         "snapshots": layout.cached_snapshots * traits.snapshot_bytes,
-        "max_running": (pools.running + pools.snapshots - layout.cached_snapshots) * traits.snapshot_bytes,
+        "max_running": (pools.running + pools.snapshots - layout.cached_snapshots) * traits.snapshot_bytes
+        + pools.running * traits.running_extra_bytes,
+        "draft_tokens": pools.drafts * traits.snapshot_bytes,
     }
 
 

@@ -8,12 +8,17 @@ from samebits_hicache import Store, TierOptions
 
 from ._checks import checked, instance, integer, optional
 
+_CHOICES = {"device": ("cpu", "cuda", None), "attention": ("triton", "flashinfer"), "gdn": ("recurrent", "chunked")}
+_DEFAULT_DRAFTS = {"mtp": 3, "ngram": 11}
+_MOST_DRAFTS = 15  # With the token before them they fill a page, so they pass at most one point of the grid.
+
 
 @attrs.frozen(kw_only=True)
 class EngineOptions:
     """None stands for a default that follows the machine: its cores and its free memory."""
 
     device: str | None = None
+    """`cpu` or `cuda`. By default the GPU, if there is one that can be used."""
     threads: int | None = None
     chunk_tokens: int = 512
     """The token budget of one step."""
@@ -27,6 +32,17 @@ class EngineOptions:
     """A request with no `fork` forks before this token's last occurrence among its final 16 ids."""
     quantize: str | None = None
     """`int8` converts the weights as they are loaded. That changes the answers, and so the fingerprint."""
+    attention: str = "triton"
+    """On a GPU. With `flashinfer`, bits depend on the batch."""
+    gdn: str = "recurrent"
+    """On a GPU, the form of the delta rule. `chunked` has a parallel prefill, and snapshots on a grid of 64."""
+    cuda_graphs: bool = True
+    speculate: str | None = None
+    """Draft tokens with the checkpoint's `mtp` head, or by `ngram` lookup in the text so far. No answer changes."""
+    draft_tokens: int | None = None
+    """The longest draft, up to 15. By default 3 for `mtp` and 11 for `ngram`."""
+    adaptive_drafts: bool = True
+    """Shorten the drafts of a request while they do not pay."""
     store: str | os.PathLike[str] | Store | None = attrs.field(default=None, repr=False)
     """A folder, a `file://`, `redis://` or `valkey://` URL, or a store of your own."""
     store_size: int | None = None
@@ -38,14 +54,16 @@ class EngineOptions:
         checked(
             self,
             ValueError,
-            device=optional(instance(str)),
             threads=optional(integer(1)),
             chunk_tokens=integer(1),
             max_running=optional(integer(1)),
             kv_tokens=optional(integer(1)),
             snapshots=optional(integer(0)),
             prefix_cache=instance(bool),
+            cuda_graphs=instance(bool),
             fork_token=optional(integer(0)),
+            draft_tokens=optional(integer(1, _MOST_DRAFTS)),
+            adaptive_drafts=instance(bool),
             store_size=optional(integer(1)),
             tiers=instance(TierOptions),
         )
@@ -55,3 +73,25 @@ class EngineOptions:
             raise ValueError("a store or a host cache needs the prefix cache, which is turned off")
         if self.quantize not in (None, "int8"):
             raise ValueError(f"quantize must be 'int8' or None, not {self.quantize!r}")
+        for name, known in _CHOICES.items():
+            if (value := getattr(self, name)) not in known:
+                raise ValueError(f"{name} must be {' or '.join(map(repr, known))}, not {value!r}")
+        if self.needs_cuda and (self.quantize or self.device == "cpu"):
+            other = "int8 weights run on the CPU only" if self.quantize else "device is 'cpu'"
+            raise ValueError(f"{self.needs_cuda} needs a GPU, but {other}")
+        if self.speculate not in (None, *_DEFAULT_DRAFTS):
+            raise ValueError(f"speculate must be 'mtp', 'ngram' or None, not {self.speculate!r}")
+        if self.speculate is None and (self.draft_tokens is not None or not self.adaptive_drafts):
+            raise ValueError("options for drafts need speculate, which is off")
+
+    @property
+    def needs_cuda(self) -> str | None:
+        """The first setting that only a GPU can follow."""
+        for name, value in (("device", "cuda"), ("attention", "flashinfer"), ("gdn", "chunked")):
+            if getattr(self, name) == value:
+                return f"{name} {value!r}"
+        return None
+
+    @property
+    def most_drafts(self) -> int:
+        return 0 if self.speculate is None else self.draft_tokens or _DEFAULT_DRAFTS[self.speculate]

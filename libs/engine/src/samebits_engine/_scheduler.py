@@ -3,10 +3,15 @@
 It has no thread and waits for nothing: it only polls the lower tiers. Between steps every ledger balances, so
 choices may be added and cancelled there. When pages run out, the youngest running choice is preempted; the oldest
 always fits, so it always advances. No work in a decode step depends on the length of a context or the size of the tree.
+
+A pipeline has a batch under way for each stage. No choice is in two of them, or is stopped while it is in one.
 """
 
 import logging
+from collections import deque
 from collections.abc import Callable, Iterable
+
+import attrs
 
 from samebits_chunking import Anchor, rolling_anchor
 from samebits_hicache import Receipt, Write
@@ -16,10 +21,11 @@ from ._backend import Backend, Outcome, Span
 from ._backing import open_tiers
 from ._cache import PrefixCache
 from ._choice import Choice, Run
-from ._events import Event, Finished, FinishReason, Generated, Published, Started
+from ._events import Event, Finished, FinishReason, Generated, Published, Started, Token
 from ._layout import Layout
 from ._retrieval import Retrieval
 from ._slots import Slots
+from ._speculation import Speculator
 from ._stats import Stats, Tally
 
 _log = logging.getLogger(__package__)
@@ -37,6 +43,8 @@ class Scheduler:
         self._cache = PrefixCache(layout, self._tiers, self._tally)
         self.retrieval = Retrieval(layout, self._cache, self._tiers, self._tally)
         self._admission = Admission(layout, self._cache, self.retrieval, self._slots, self._tally)
+        self._speculator = Speculator(layout, self._cache, self._tally) if layout.options.speculate else None
+        self._under_way: deque[tuple[dict[Choice, Span], Iterable[Outcome]]] = deque()
         self._receipts: dict[Receipt, Callable[[Write], None]] = {}
         self._running: dict[Choice, Run] = {}
         self._events: list[tuple[Choice, Event]] = []
@@ -57,6 +65,8 @@ class Scheduler:
 
     def finish(self, choice: Choice, reason: FinishReason, error: str | None = None) -> None:
         """End a choice, and cache what it computed. One that has ended already is left alone."""
+        while choice in self._running and self._running[choice].under_way:
+            self._land()
         if choice in self._running:
             if choice.request.publish and reason in (FinishReason.STOP, FinishReason.LENGTH):
                 self._finish_when_stored(choice, reason)
@@ -88,20 +98,17 @@ class Scheduler:
     def step(self) -> None:
         """Compute one batch. If the back end raises, the choices in that batch fail and the others go on."""
         self.poll()
+        while self._under_way and self._must_land():
+            self._land()
         self._grow()
         self._admit()
         if not self._running:
             return
-        batch = self._plan()
-        self._tally.counts["steps"] += 1
-        try:
-            outcomes = self._backend.forward(list(batch.values())) if batch else []
-        except Exception as error:
-            self._fail(list(batch), error)
-            return
-        self.failures_in_a_row = 0
-        for (choice, span), outcome in zip(batch.items(), outcomes, strict=True):
-            self._commit(choice, span, outcome)
+        if batch := self._plan():
+            self._launch(batch)
+        full = len(self._under_way) == self._layout.traits.stages
+        if self._under_way and (full or not batch or all(run.under_way for run in self._running.values())):
+            self._land()
 
     def take_events(self) -> list[tuple[Choice, Event]]:
         events, self._events = self._events, []
@@ -141,12 +148,41 @@ class Scheduler:
 
         self._when_written(self._tiers.publish(chain.path(0, cut) + chain.state(cut) if cut else []), end)
 
+    def _launch(self, batch: dict[Choice, Span]) -> None:
+        self._tally.counts["steps"] += 1
+        try:
+            self._under_way.append((batch, self._backend.forward(list(batch.values()))))
+        except Exception as error:
+            self._fail(list(batch), error)
+            return
+        for choice in batch:
+            self._running[choice].under_way = True
+
+    def _land(self) -> None:
+        """Wait for the oldest batch, and commit it."""
+        batch, pending = self._under_way.popleft()
+        try:
+            outcomes = list(pending)
+        except Exception as error:
+            self._fail(list(batch), error)
+            return
+        self.failures_in_a_row = 0
+        for (choice, span), outcome in zip(batch.items(), outcomes, strict=True):
+            self._commit(choice, span, outcome)
+
     def _admit(self) -> None:
         for choice, snapshot in self._admission.admit(self._running):
             try:
                 self._backend.begin(self._running[choice].slot, snapshot)
             except Exception as error:
                 self._fail([choice], error)
+
+    def _must_land(self) -> bool:
+        """Before a choice is preempted, and before a newcomer may ask a prefill for a snapshot in its next chunk."""
+        prefills = (not span.decode for batch, _ in self._under_way for span in batch.values())
+        if self._admission.waiting and self._admission.worth_a_look and any(prefills):
+            return True
+        return not all(self._cache.grow(run.lease, choice.length) for choice, run in self._running.items())
 
     def _grow(self) -> None:
         """Give each running choice, oldest first, a page for its newest token."""
@@ -166,9 +202,11 @@ class Scheduler:
 
     def _plan(self) -> dict[Choice, Span]:
         turn = self._tally.counts["steps"]
-        decoding = [(choice, run) for choice, run in self._running.items() if run.computed >= run.prefill_end]
-        prefilling = [(choice, run) for choice, run in self._running.items() if run.computed < run.prefill_end]
-        shares = self._layout.budget.divide(turn, len(decoding), [(r.computed, r.prefill_end) for _, r in prefilling])
+        ready = [(choice, run) for choice, run in self._running.items() if not run.under_way]
+        decoding = [(choice, run) for choice, run in ready if run.computed >= run.prefill_end]
+        prefilling = [(choice, run) for choice, run in ready if run.computed < run.prefill_end]
+        decodes = min(len(decoding), -(-len(self._running) // self._layout.traits.stages))
+        shares = self._layout.budget.divide(turn, decodes, [(r.computed, r.prefill_end) for _, r in prefilling])
         if shares.decodes < len(decoding):
             decoding.sort(key=lambda decoder: decoder[1].last_step)
 
@@ -176,6 +214,10 @@ class Scheduler:
         for (choice, run), stop in zip(prefilling, shares.stops, strict=True):
             if stop > run.computed:
                 stops[choice] = stop
+        if self._speculator is not None:
+            rows = sum(stop - self._running[choice].computed for choice, stop in stops.items())
+            checks = sum(len(span.checks) for batch, _ in self._under_way for span in batch.values())
+            self._speculator.begin_step(rows, checks)
         return {choice: span for choice, stop in stops.items() if (span := self._span(choice, stop))}
 
     def _span(self, choice: Choice, stop: int) -> Span | None:
@@ -186,7 +228,7 @@ class Scheduler:
         except BaseException as error:
             self._constraint_failed(choice, error)
             return None
-        return Span(
+        span = Span(
             slot=run.slot,
             start=start,
             tokens=choice.tokens(start, stop),
@@ -197,6 +239,9 @@ class Scheduler:
             top_logprobs=choice.request.sampling.top_logprobs,
             decode=start >= run.prefill_end,
         )
+        if self._speculator is not None and (span := self._speculator.extend(choice, run, span)).checks:
+            return attrs.evolve(span, snapshots=self._snapshots(choice, run, stop + len(span.checks)))
+        return span
 
     def _snapshots(self, choice: Choice, run: Run, stop: int) -> list[tuple[int, int]]:
         """Find slots for the anchors that a span passes, the most useful first, and for its rolling snapshot."""
@@ -213,13 +258,16 @@ class Scheduler:
         )
         if rolling is None or rolling in run.anchors:
             return snapshots
-        slot = self._cache.roll(run.lease, rolling)
+        slot = self._cache.roll(run.lease)
         return snapshots if slot is None else [*snapshots, (rolling, slot)]
 
     def _commit(self, choice: Choice, span: Span, outcome: Outcome) -> None:
         run = self._running[choice]
-        run.computed += len(span.tokens)
-        run.last_step = self._tally.counts["steps"]
+        run.computed += len(span.tokens) - len(span.checks) + len(outcome.accepted)
+        run.last_step, run.under_way = self._tally.counts["steps"], False
+        for position, slot in span.snapshots:
+            if slot == run.lease.rolling_slot and position <= run.computed:
+                run.lease.rolling_position = position
         self._tally.counts["computed_tokens"] += len(span.tokens)
         if len(outcome.scores) == len(span.targets) > 0:
             choice.scores[span.start : span.start + len(span.targets)] = outcome.scores
@@ -228,11 +276,15 @@ class Scheduler:
         if not choice.started and run.computed == len(choice.prompt) and not choice.scoring:
             self._report_start(choice)
 
+        if self._speculator is not None:
+            self._speculator.conclude(choice, run, span, outcome)
+        for token in outcome.accepted:
+            self._report_token(choice, token)
+            choice.output.append(token.id)
         if outcome.error is not None:
             self.finish(choice, FinishReason.ERROR, outcome.error)
         elif outcome.drawn is not None:
-            self._events.append((choice, Generated(choice.request_index, choice.index, outcome.drawn)))
-            self._tally.counts["generated_tokens"] += 1
+            self._report_token(choice, outcome.drawn)
             self._accept(choice, outcome.drawn.id)
         elif choice.started and not choice.max_tokens:
             self.finish(choice, FinishReason.LENGTH)
@@ -304,6 +356,10 @@ class Scheduler:
         self._tally.counts["prompt_tokens"] += len(choice.prompt)
         self._tally.reused.update(report.reused)
         self._tally.recomputed.update(report.recomputed)
+
+    def _report_token(self, choice: Choice, token: Token) -> None:
+        self._events.append((choice, Generated(choice.request_index, choice.index, token)))
+        self._tally.counts["generated_tokens"] += 1
 
     def _report_end(
         self, choice: Choice, reason: FinishReason, error: str | None, published: Published | None = None

@@ -48,6 +48,9 @@ class Stats:
     generated_tokens: int = 0
     computed_tokens: int = 0
     """Rows that went through the model."""
+    draft_tokens: int = 0
+    """Those that were verified. They count among the computed tokens, accepted or not."""
+    draft_tokens_accepted: int = 0
     preemptions: int = 0
     preempted_tokens: int = 0
     """Tokens that had to be computed again after a preemption."""

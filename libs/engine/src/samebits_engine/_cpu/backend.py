@@ -7,6 +7,7 @@ import torch
 
 from samebits_row_kernels import Team
 
+from .._model import Share
 from .._runner import ModelBackend
 from .device import CpuDevice
 from .transfer import Transfers
@@ -15,11 +16,13 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 class CpuBackend(ModelBackend, Transfers):
-    def __init__(self, folder: Path, threads: int | None = None, quantize: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, threads: int | None = None, quantize: str | None = None, share: Share | None = None
+    ) -> None:
         self._team = Team(threads)
         try:
             device = CpuDevice(self._team, torch.int8 if quantize else torch.bfloat16)
-            super().__init__(folder, device, ["cpu", quantize or "bfloat16"])
+            super().__init__(folder, device, ["cpu", quantize or "bfloat16"], share)
         except BaseException:
             self._team.close()
             raise
@@ -30,10 +33,6 @@ class CpuBackend(ModelBackend, Transfers):
         if limit.exists() and (most := limit.read_text().strip()).isdigit():
             return max(0, min(free, int(most) - psutil.Process().memory_info().rss))
         return free
-
-    def begin(self, slot: int, snapshot: int | None) -> None:
-        states = self.states.numpy()
-        states[slot] = 0 if snapshot is None else states[self._running + snapshot]
 
     def close(self) -> None:
         self._team.close()

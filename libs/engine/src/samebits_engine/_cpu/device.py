@@ -3,6 +3,7 @@
 Data is moved with numpy, not torch, whose own thread pool would compete with the kernels' for the cores.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -22,8 +23,12 @@ def _kernels(on: row.Team | row.Graph, weights: torch.dtype) -> Kernels:
         empty_weight=partial(row.Weight.empty, dtype=weights),
         swiglu_weight=partial(row.Weight.pack_swiglu, dtype=weights, on=on),
         fill=partial(row.Weight.fill, on=on),
+        unquantized_weight=partial(row.Weight.pack, on=on),
+        empty_experts=partial(row.ExpertWeights.empty, dtype=weights),
+        fill_expert=partial(row.ExpertWeights.fill, on=on),
         paged_batch=row.PagedBatch,
-        state_batch=lambda starts, slots, snapshots, _positions: gdn.StateBatch(starts, slots, snapshots),
+        state_batch=lambda starts, slots, snapshots, *_: gdn.StateBatch(starts, slots, snapshots),
+        call=on.call if isinstance(on, row.Graph) else operator.call,
         embed=partial(row.embed, on=on),
         linear=partial(row.linear, on=on),
         rms_norm=partial(row.rms_norm, on=on),
@@ -34,6 +39,9 @@ def _kernels(on: row.Team | row.Graph, weights: torch.dtype) -> Kernels:
         log_softmax=partial(row.log_softmax, on=on),
         top_tokens=partial(row.top_tokens, on=on),
         sample=partial(row.sample, on=on),
+        route=partial(row.route, on=on),
+        expert_linear=partial(row.expert_linear, on=on),
+        add_experts=partial(row.add_experts, on=on),
         causal_conv=partial(gdn.causal_conv, on=on),
         gates=partial(gdn.gates, on=on),
         gated_delta_rule=partial(gdn.gated_delta_rule, on=on),
@@ -74,8 +82,15 @@ class CpuDevice:
 
         return replay
 
-    def copy(self, source: torch.Tensor, numbers: Sequence[int], out: torch.Tensor) -> None:
-        out.numpy()[:] = source.numpy()[list(numbers)]
+    def copy(
+        self, source: torch.Tensor, numbers: Sequence[int], out: torch.Tensor, places: Sequence[int] | None = None
+    ) -> None:
+        rows, targets = source.numpy(), out.numpy()
+        for place, number in zip(places or range(len(numbers)), numbers, strict=True):
+            targets[place] = rows[number]
+
+    def assign(self, target: torch.Tensor, source: torch.Tensor | None) -> None:
+        target.numpy()[...] = 0 if source is None else source.numpy()
 
     def pick(self, values: torch.Tensor, columns: Sequence[Sequence[int]]) -> list[list[float]]:
         picked: list[list[float]] = np.take_along_axis(values.numpy(), np.array(columns), axis=1).tolist()

@@ -1,7 +1,6 @@
 """Copies between the pools and the lower tiers. They are done when they return.
 
-A stored page is [attention layers, 2, kv heads, page] and a stored snapshot is [recurrent layers, state]: whole
-layers and heads in the model's order, whatever the size of the pools.
+A stored page or snapshot is laid out as `Footprint` says, whatever the size of the pools.
 """
 
 from collections.abc import Iterator, Sequence

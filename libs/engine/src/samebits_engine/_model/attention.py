@@ -24,35 +24,50 @@ def scaled_frequencies(config: ModelConfig) -> torch.Tensor:
 
 
 class Attention:
-    def __init__(self, load: Loader, index: int) -> None:
-        """`index` counts attention layers only."""
-        config = self._config = load.config
-        self._index, kernels = index, load.device.kernels
+    def __init__(self, load: Loader, index: int, *, skip_first: bool = False) -> None:
+        """`index` counts this rank's attention layers only."""
+        config, share, kernels = load.config, load.share, load.device.kernels
+        self._config, self._share, self._index, self._skip_first = config, share, index, skip_first
+        self._heads, self._kv_heads = share.size(config.heads), share.size(config.kv_heads)
         size, hidden = config.head_size, config.hidden
-        queries, keys = config.heads * size, config.kv_heads * size
+        queries, keys = self._heads * size, self._kv_heads * size
         self._norms = [load.norm_scale(name, size) for name in ("q_norm", "k_norm") if config.qwen]
-        self._output = load.stacked(queries, o_proj=hidden)
+        self._output = load.strip(config.heads * size, o_proj=hidden)
 
         # The columns are q | k | v | gate. Qwen stores each head's gate right after its query.
         parts = 2 if config.qwen else 1
         self._projection = kernels.empty_weight(parts * queries + 2 * keys, hidden)
-        stored = load.read("q_proj.weight", parts * queries, hidden).view(config.heads, parts, size, hidden)
-        for head in range(config.heads):
+        stored = load.read("q_proj.weight", config.heads * parts * size, hidden).view(-1, parts, size, hidden)
+        for number, head in enumerate(stored[share.of(config.heads)]):
             for part in range(parts):
-                kernels.fill(self._projection, part * (queries + 2 * keys) + head * size, stored[head, part])
-        kernels.fill(self._projection, queries, load.read("k_proj.weight", keys, hidden))
-        kernels.fill(self._projection, queries + keys, load.read("v_proj.weight", keys, hidden))
+                kernels.fill(self._projection, part * (queries + 2 * keys) + number * size, head[part])
+        for name, first in (("k_proj", queries), ("v_proj", queries + keys)):
+            stored = load.read(f"{name}.weight", config.kv_heads * size, hidden)
+            kernels.fill(self._projection, first, stored[share.of(config.kv_heads, size)])
 
-    def add_to(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, step: Step) -> None:
-        config, kernels, cache = self._config, step.kernels, step.kv[self._index]
+    def remember(self, x: torch.Tensor, angles: torch.Tensor, step: Step) -> tuple[torch.Tensor, torch.Tensor]:
+        """Write the rows' keys and values, and give their queries and gates."""
+        config, kernels = self._config, step.kernels
         projected = kernels.linear(x, self._projection, out=step.buffer("projected", self._projection.outputs))
         heads = projected.unflatten(1, (-1, config.head_size))  # [rows, heads of q, k, v and gate, size]
-        rotated = config.heads + config.kv_heads
-        q, k, v, gate = heads.tensor_split([config.heads, rotated, rotated + config.kv_heads], dim=1)
+        rotated = self._heads + self._kv_heads
+        q, k, v, gate = heads.tensor_split([self._heads, rotated, rotated + self._kv_heads], dim=1)
         for part, scale in zip((q, k), self._norms, strict=False):
             kernels.rms_norm(part.flatten(1), scale, config.eps, out=part.flatten(1))
         kernels.rotate(heads[:, :rotated], angles)
-        kernels.store_kv(k, v, cache, step.paged)
+        kernels.store_kv(k, v, step.kv[self._index], step.paged)
+        return q, gate
+
+    def add_to(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, step: Step) -> None:
+        kernels, share = step.kernels, self._share
+        q, gate = self.remember(x, angles, step)
         mixed = step.operand("mixed", self._output.inputs)
-        kernels.attend(q, cache, step.paged, gate=gate if config.qwen else None, out=mixed.view(q.shape))
-        kernels.linear(mixed, self._output, out=residual, add=True)
+        kernels.attend(
+            q,
+            step.kv[self._index],
+            step.paged,
+            gate=gate if self._config.qwen else None,
+            skip_first=self._skip_first,
+            out=share.own(mixed).view(q.shape),
+        )
+        share.linear(share.gather(mixed, kernels), self._output, residual, kernels, add=True)

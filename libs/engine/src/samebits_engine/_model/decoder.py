@@ -4,68 +4,64 @@ import torch
 
 from .._checkpoint import CheckpointError, ModelConfig, Tensors
 from .attention import Attention, scaled_frequencies
-from .delta import GatedDelta, state_sizes
-from .device import Device, Kernels
+from .delta import GatedDelta
+from .device import Device, Kernels, Weight
+from .layer import Layer
 from .loader import Loader
+from .predictor import Predictor
+from .share import Share
 from .step import Step
 
 
-class _Layer:
-    def __init__(self, load: Loader, number: int) -> None:
-        config, mlp = load.config, load.within("mlp")
-        self._eps = config.eps
-        index = config.recurrent[:number].count(config.recurrent[number])
-        self._mixer_norm = load.norm_scale("input_layernorm", config.hidden)
-        self._mixer = (
-            GatedDelta(load.within("linear_attn"), config.delta, index)
-            if config.delta and config.recurrent[number]
-            else Attention(load.within("self_attn"), index)
-        )
-        self._mlp_norm = load.norm_scale("post_attention_layernorm", config.hidden)
-        gate, up = (mlp.read(f"{name}_proj.weight", config.intermediate, config.hidden) for name in ("gate", "up"))
-        self._expand = load.device.kernels.swiglu_weight(gate, up)
-        self._contract = mlp.stacked(config.intermediate, down_proj=config.hidden)
-
-    def add_to(self, residual: torch.Tensor, angles: torch.Tensor, step: Step) -> None:
-        normed, kernels = step.operand("normed", residual.shape[1]), step.kernels
-        kernels.rms_norm(residual, self._mixer_norm, self._eps, out=normed)
-        self._mixer.add_to(residual, normed, angles, step)
-        kernels.rms_norm(residual, self._mlp_norm, self._eps, out=normed)
-        expanded = kernels.linear(normed, self._expand, out=step.operand("expanded", self._expand.outputs))
-        kernels.linear(expanded, self._contract, out=residual, add=True)
-
-
 class Decoder:
-    def __init__(self, config: ModelConfig, tensors: Tensors, device: Device) -> None:
-        self.config = config
-        load = Loader(config, tensors, device)
-        self._embedding = load.stacked(config.hidden, embed_tokens=config.vocabulary)
-        self._layers = [_Layer(load.within(f"layers.{number}"), number) for number in range(len(config.recurrent))]
-        self._norm = load.norm_scale("norm", config.hidden)
-        self._head = self._embedding if config.tied_head else load.stacked(config.hidden, lm_head=config.vocabulary)
+    """One rank's share of the model."""
+
+    def __init__(self, config: ModelConfig, tensors: Tensors, device: Device, share: Share) -> None:
+        self.config, self.share = config, share
+        load, numbers = Loader(config, tensors, device, share), share.layers(config)
         self._frequencies = device.place(scaled_frequencies(config))
-        if config.tied_head and "lm_head.weight" in tensors:
-            _check_tied(tensors, config.vocabulary, config.hidden)
+        if share.first or share.predicts or (share.last and config.tied_head):
+            self._embedding = load.stacked(config.hidden, embed_tokens=config.vocabulary)
+        self._layers = [_load_layer(load, number, numbers.start) for number in numbers]
+        if share.last:
+            self._norm = load.norm_scale("norm", config.hidden)
+            self._head = self._load_head(load)
+        self.predictor = Predictor(load, self._embedding, self._frequencies) if share.predicts else None
+
+        tensors.pass_over(f"layers.{number}." for number in range(len(config.recurrent)) if number not in numbers)
+        tensors.pass_over(["embed_tokens.", "norm.", "lm_head."] + ([] if share.predicts else ["mtp."]))
         tensors.check_all_read()
 
-    @property
-    def state_shape(self) -> tuple[int, int]:
-        """Of one sequence's recurrent state: (layers, FP32 values of each)."""
-        return sum(self.config.recurrent), sum(state_sizes(self.config.delta)) if self.config.delta else 0
+    def _load_head(self, load: Loader) -> Weight:
+        config = self.config
+        if not config.tied_head:
+            read = load.stacked if config.vocabulary % self.share.strips else load.strip
+            return read(config.hidden, lm_head=config.vocabulary)
+        if "lm_head.weight" in load.tensors:
+            _check_tied(load.tensors, config.vocabulary, config.hidden)
+        return self._embedding
 
     def hidden_states(self, step: Step) -> torch.Tensor:
-        """[rows, hidden], before the final norm."""
-        kernels = step.kernels
-        residual = kernels.embed(step.tokens, self._embedding, out=step.buffer("residual", self.config.hidden))
-        angles = step.buffer("angles", self.config.rope.dimensions).unflatten(1, (2, -1))
-        kernels.rotary_angles(step.positions, self._frequencies, out=angles)
+        """[rows, hidden], normed by the last stage. A later stage goes on from what is in `step.residual`."""
+        residual, kernels = step.residual, step.kernels
+        if self.share.first:
+            kernels.embed(step.tokens, self._embedding, out=residual)
+        angles = step.angles(self._frequencies)
         for layer in self._layers:
             layer.add_to(residual, angles, step)
-        return residual
+        return kernels.rms_norm(residual, self._norm, self.config.eps, out=residual) if self.share.last else residual
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor, kernels: Kernels) -> None:
-        """Overwrites `hidden`."""
-        kernels.linear(kernels.rms_norm(hidden, self._norm, self.config.eps, out=hidden), self._head, out=out)
+        self.share.linear(hidden, self._head, out, kernels)
+
+
+def _load_layer(load: Loader, number: int, first: int) -> Layer:
+    """`first` is the number of the rank's first layer."""
+    config, load = load.config, load.within(f"layers.{number}")
+    index = config.recurrent[first:number].count(config.recurrent[number])
+    if config.delta and config.recurrent[number]:
+        return Layer(load, GatedDelta(load.within("linear_attn"), config.delta, index), number)
+    return Layer(load, Attention(load.within("self_attn"), index), number)
 
 
 def _check_tied(tensors: Tensors, *shape: int) -> None:

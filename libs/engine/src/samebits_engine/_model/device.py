@@ -28,8 +28,13 @@ class Kernels:
     empty_weight: Callable[[int, int], Weight]
     swiglu_weight: Callable[[torch.Tensor, torch.Tensor], Weight]
     fill: Callable[[Any, int, torch.Tensor], None]
+    unquantized_weight: Callable[[torch.Tensor], Weight]
+    empty_experts: Callable[..., Weight]
+    fill_expert: Callable[..., None]
     paged_batch: Callable[..., object]
     state_batch: Callable[..., object]
+    call: Callable[[Callable[[], None]], None]
+    """Runs a function on the device's tensors, in order with the kernels."""
 
     embed: Callable[..., torch.Tensor]
     linear: Callable[..., torch.Tensor]
@@ -41,6 +46,10 @@ class Kernels:
     log_softmax: Callable[..., torch.Tensor]
     top_tokens: Callable[..., torch.Tensor]
     sample: Callable[..., torch.Tensor]
+
+    route: Callable[..., tuple[torch.Tensor, torch.Tensor]]
+    expert_linear: Callable[..., torch.Tensor]
+    add_experts: Callable[..., None]
 
     causal_conv: Callable[..., torch.Tensor]
     gates: Callable[..., tuple[torch.Tensor, torch.Tensor]]
@@ -78,8 +87,13 @@ class Device(Protocol):
     def record(self, run: Callable[[Kernels], Result]) -> Callable[[], Result]:
         """A function that does what `run` does, on the same tensors, with as little Python as can be."""
 
-    def copy(self, source: torch.Tensor, numbers: Sequence[int], out: torch.Tensor) -> None:
-        """out[i] = source[numbers[i]]"""
+    def copy(
+        self, source: torch.Tensor, numbers: Sequence[int], out: torch.Tensor, places: Sequence[int] | None = None
+    ) -> None:
+        """out[places[i]] = source[numbers[i]], where `places` counts up from 0 by default."""
+
+    def assign(self, target: torch.Tensor, source: torch.Tensor | None) -> None:
+        """Copy a tensor of the same shape, or write zeros."""
 
     def pick(self, values: torch.Tensor, columns: Sequence[Sequence[int]]) -> list[list[float]]:
         """For each row, its values in some columns. All rows name equally many."""

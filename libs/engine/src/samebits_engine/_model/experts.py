@@ -52,7 +52,7 @@ class Experts:
         routing = kernels.linear(x, self._router, out=step.buffer("routing", self._router.outputs))
         logits, shared_gate = routing.split([shape.count, 1], dim=1)
         chosen, shares = step.buffer("chosen", top).view(torch.int32), step.buffer("shares", top)
-        kernels.route(logits, top, normalize=shape.normalize, out=(chosen, shares))
+        kernels.route(logits, top, normalize=shape.normalize, live=step.live, out=(chosen, shares))
 
         strip, expanded = (  # On one rank, these are the same.
             step.operand("expanded by experts", top * size).unflatten(1, (top, -1))

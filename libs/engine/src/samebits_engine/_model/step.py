@@ -17,7 +17,8 @@ class Buffers:
 
     def get(self, name: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         if (name, width, dtype) not in self._tensors:
-            self._tensors[name, width, dtype] = self._device.zeros((self._most_rows, width + _PADDING), dtype)
+            stride = width + -width % _PADDING + _PADDING  # GPU kernels need aligned rows.
+            self._tensors[name, width, dtype] = self._device.zeros((self._most_rows, stride), dtype)
         return self._tensors[name, width, dtype][:rows, :width]
 
     def operand(self, name: str, rows: int, width: int) -> torch.Tensor:
@@ -28,6 +29,11 @@ class Buffers:
 class Step:
     tokens: torch.Tensor
     positions: torch.Tensor
+    live: torch.Tensor
+    """One value: the number of rows that are not padding."""
+    residual: torch.Tensor
+    previous: torch.Tensor
+    """For the MTP head: the hidden state before each row's token."""
     paged: object
     recurrent: object
     kv: torch.Tensor
@@ -36,6 +42,11 @@ class Step:
     """[slots, recurrent layers, state]"""
     buffers: Buffers
     kernels: Kernels
+
+    def angles(self, frequencies: torch.Tensor) -> torch.Tensor:
+        angles = self.buffer("angles", 2 * len(frequencies)).unflatten(1, (2, -1))
+        self.kernels.rotary_angles(self.positions, frequencies, out=angles)
+        return angles
 
     def buffer(self, name: str, width: int) -> torch.Tensor:
         return self.buffers.get(name, len(self.tokens), width)

@@ -1,11 +1,9 @@
 """Owns the weights and the pools. A subclass adds what is particular to its device."""
 
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
-import attrs
 import torch
 
 import samebits_gdn_kernels
@@ -13,15 +11,18 @@ import samebits_row_kernels
 from samebits_row_kernels import PAGE_TOKENS
 
 from .. import _model
-from .._backend import Outcome, Pools, Span, Traits, fingerprint_of
+from .._backend import Draw, Outcome, Pools, Span, Traits, fingerprint_of
 from .._checkpoint import ModelConfig, Tensors, read_config, read_end_tokens, shard_digest
+from .._requests import Sampling
+from .guesser import Guesser
 from .head import Head
+from .states import States
 from .steps import Steps
 
 
 def _numerics(config: ModelConfig, shards: Sequence[Path], arithmetic: Sequence[str | int]) -> dict[str, str]:
     versions = [part.ARITHMETIC_VERSION for part in (samebits_row_kernels, samebits_gdn_kernels, _model)]
-    settings = attrs.asdict(config, filter=attrs.filters.exclude("context"))
+    settings = config.numerics()
     return {
         "arithmetic": " ".join(map(str, [*arithmetic, *versions])),
         "weights": " ".join(sorted(map(shard_digest, shards))),
@@ -29,10 +30,16 @@ def _numerics(config: ModelConfig, shards: Sequence[Path], arithmetic: Sequence[
 
 
 class ModelBackend:
-    def __init__(self, folder: Path, device: _model.Device, arithmetic: Sequence[str | int]) -> None:
-        """`arithmetic` names all about the device that may change a bit."""
-        config, end_tokens, tensors = read_config(folder), read_end_tokens(folder), Tensors(folder)
-        self._device, self._decoder = device, _model.Decoder(config, tensors, device)
+    cheap_rows = 16
+
+    def __init__(
+        self, folder: Path, device: _model.Device, arithmetic: Sequence[str | int], share: _model.Share | None = None
+    ) -> None:
+        """`arithmetic` names all about the device that may change a bit. Pages and states are those of the `share`."""
+        config, end_tokens = read_config(folder), read_end_tokens(folder)
+        tensors = Tensors(folder, config)
+        self.footprint = _model.Footprint(config, share or _model.Share())
+        self.device, self._decoder = device, _model.Decoder(config, tensors, device, self.footprint.share)
         numerics = _numerics(config, tensors.shards, arithmetic)
         self.traits = Traits(
             fingerprint=fingerprint_of(numerics),
@@ -44,30 +51,65 @@ class ModelBackend:
             cut_grid=1,
             snapshot_grid=1,
             decode_equals_prefill=True,
-            page_bytes=math.prod(self._kv_shape(1)) * torch.bfloat16.itemsize,
-            snapshot_bytes=math.prod(self._decoder.state_shape) * torch.float32.itemsize,
+            page_bytes=self.footprint.page_bytes,
+            snapshot_bytes=self.footprint.state_bytes,
+            mtp=self.footprint.share.mtp,
+            cheap_rows=self.cheap_rows,
         )
 
-    def _kv_shape(self, pages: int) -> tuple[int, ...]:
-        config = self._decoder.config
-        return config.recurrent.count(False), 2, config.kv_heads, pages, PAGE_TOKENS * config.head_size
-
     def allocate(self, pools: Pools) -> None:
+        device, predictor = self.device, self._decoder.predictor
+        *heads, page = self.footprint.page_shape
         self._running = pools.running
-        self.kv = self._device.zeros(self._kv_shape(pools.pages), torch.bfloat16)
-        self.states = self._device.zeros((pools.running + pools.snapshots, *self._decoder.state_shape))
-        """The running slots, then the snapshots."""
-        self._steps = Steps(self._decoder, pools, self.kv, self.states, self._device)
-        self._head = Head(self._decoder, self._device)
+        self.kv = device.zeros((*heads, pools.pages, page), torch.bfloat16)
+        self._states = States(pools, self.footprint.state_size, device)
+        self.states = self._states.pool
+        """The snapshots begin at row `_running`."""
+        self._steps = Steps(self.footprint, pools, self.kv, self._states, device)
+        self._head = Head(self._decoder, device)
+        self._guesser = predictor and Guesser(predictor, self._steps, self._states, self._head, device)
         self._warm_up()
 
     def _warm_up(self) -> None:
         """Compile or load every kernel now rather than in the first request."""
-        self._steps.run([Span(slot=0, start=0, tokens=[0], pages=[0])])
-        self._head.warm_up()
+        draw = Draw(sampling=Sampling(), seed=0, choice=0, prompt=[0], output=[])
+        spans = [Span(slot=0, start=0, tokens=[0], pages=[0], draw=draw, top_logprobs=1, guesses=1)]
+        hidden = self.hidden_states(spans)
+        if self.footprint.share.last:
+            self.outcomes(spans, hidden)
+
+    def begin(self, slot: int, snapshot: int | None) -> None:
+        self._states.begin(slot, snapshot)
 
     def forward(self, spans: Sequence[Span]) -> list[Outcome]:
-        return self._head.outcomes(spans, self._steps.run(spans)) if spans else []
+        try:
+            return self.outcomes(spans, self.hidden_states(spans)) if spans else []
+        except BaseException:
+            self._states.abandon(spans)
+            raise
+
+    @property
+    def incoming(self) -> torch.Tensor:
+        """Where a later stage of a pipeline expects the rows of the stage before."""
+        return self._steps.residual
+
+    def hidden_states(self, spans: Sequence[Span]) -> torch.Tensor:
+        """The first half of `forward`: this rank's layers."""
+        self._steps.load(spans)
+        return self._steps.run(self._decoder.hidden_states)
+
+    def outcomes(self, spans: Sequence[Span], hidden: torch.Tensor) -> list[Outcome]:
+        """The second half, on the last stage."""
+        if self._guesser:
+            self._guesser.follow(spans, hidden)
+        outcomes = self._head.outcomes(spans, hidden)
+        self.settle(spans, [len(outcome.accepted) for outcome in outcomes])
+        return self._guesser.guess(spans, outcomes) if self._guesser else outcomes
+
+    def settle(self, spans: Sequence[Span], accepted: Sequence[int]) -> None:
+        """Roll back the drafts that were not accepted."""
+        for span, count in zip(spans, accepted, strict=True):
+            self._states.settle(span, count)
 
     def close(self) -> None:
-        vars(self).update(dict.fromkeys(("kv", "states", "_steps", "_head", "_decoder")))
+        vars(self).update(dict.fromkeys(("kv", "states", "_states", "_steps", "_head", "_guesser", "_decoder")))

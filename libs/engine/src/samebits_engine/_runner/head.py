@@ -34,33 +34,22 @@ class Head:
         self._logprobs = device.zeros((device.head_rows, decoder.config.vocabulary))
         self._graphs: dict[int, Callable[[], None]] = {}
 
-    def warm_up(self) -> None:
-        self._compute(1)
-        self._device.kernels.top_tokens(self._logprobs[:1], 1)
-        self._device.kernels.sample(self._logits[:1], [Sampler()])
-
     def outcomes(self, spans: Sequence[Span], hidden: torch.Tensor) -> list[Outcome]:
         scored, drawn, first = [], [], 0
         for index, span in enumerate(spans):
             scored += [_Row(index, first + i, span.top_logprobs, target) for i, target in enumerate(span.targets)]
             first += len(span.tokens)
-            if span.draw is not None:
-                drawn.append(_Row(index, first - 1, span.top_logprobs, span.draw))
+            draws = [] if span.draw is None else [*span.checks, span.draw]
+            drawn += [_Row(index, first + i, span.top_logprobs, draw) for i, draw in enumerate(draws, -len(draws))]
 
         rows = drawn + scored
-        scores: list[list[Token]] = [[] for _ in spans]
-        choices: dict[int, Token] = {}
-        errors: dict[int, str] = {}
+        scores: list[list[Token | str]] = [[] for _ in spans]
+        choices: list[list[Token | str]] = [[] for _ in spans]
         for start in range(0, len(rows), self._device.head_rows):
             tile = rows[start : start + self._device.head_rows]
             for row, result in zip(tile, self._tokens(tile, hidden), strict=True):
-                if isinstance(result, str):
-                    errors[row.span] = result
-                elif isinstance(row.wanted, Draw):
-                    choices[row.span] = result
-                else:
-                    scores[row.span].append(result)
-        return [Outcome(scores[index], choices.get(index), errors.get(index)) for index in range(len(spans))]
+                (choices if isinstance(row.wanted, Draw) else scores)[row.span].append(result)
+        return list(map(_outcome, spans, scores, choices))
 
     def _tokens(self, rows: Sequence[_Row], hidden: torch.Tensor) -> list[Token | str]:
         """For each row a token, or why there is none. Rows that draw come first."""
@@ -97,6 +86,19 @@ class Head:
     def _launch(self, rows: int, kernels: Kernels) -> None:
         self._decoder.logits(self._hidden[:rows], self._logits[:rows], kernels)
         kernels.log_softmax(self._logits[:rows], out=self._logprobs[:rows])
+
+
+def _outcome(span: Span, scores: Sequence[Token | str], choices: Sequence[Token | str]) -> Outcome:
+    """A draft is accepted only if it is the token that was chosen in its place."""
+    accepted = []
+    for draft, chosen in zip(span.tokens[len(span.tokens) - len(span.checks) :], choices, strict=False):
+        if isinstance(chosen, str) or chosen.id != draft:
+            break
+        accepted.append(chosen)
+    drawn = choices[len(accepted)] if choices else None
+    error = next((result for result in (*scores, drawn) if isinstance(result, str)), None)
+    scored = [score for score in scores if isinstance(score, Token)]
+    return Outcome(scored, drawn if isinstance(drawn, Token) else None, error, accepted)
 
 
 def _sampler(draw: Draw) -> Sampler:

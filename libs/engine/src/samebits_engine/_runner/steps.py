@@ -7,6 +7,7 @@ rows that pad it belong to no sequence.
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,27 +15,35 @@ import torch
 from samebits_row_kernels import PAGE_TOKENS
 
 from .._backend import Pools, Span
-from .._model import Buffers, Decoder, Device, Kernels, Step
+from .._model import Buffers, Device, Footprint, Kernels, Step
+from .states import States
 
-_GRAPHS_KEPT = 48
+_GRAPHS_KEPT = 96
 _NARROWEST_TABLE = 16
+
+Pass = Callable[[Step], torch.Tensor]
 
 
 class Steps:
-    def __init__(self, decoder: Decoder, pools: Pools, kv: torch.Tensor, states: torch.Tensor, device: Device) -> None:
-        self._decoder, self._kv, self._states, self._device = decoder, kv, states, device
-        self._first_snapshot = pools.running
+    def __init__(self, footprint: Footprint, pools: Pools, kv: torch.Tensor, states: States, device: Device) -> None:
+        self._kv, self._states, self._device = kv, states, device
+        shape, config = footprint.recurrent_shape, footprint.config
+        self._recurrent = states.pool[:, : math.prod(shape)].unflatten(1, shape)
         rows, sequences = device.bucket(pools.step_tokens), device.bucket(pools.running)
         self._buffers = Buffers(device, rows)
+        self.residual, self.previous = (
+            self._buffers.get(name, rows, config.hidden) for name in ("residual", "previous")
+        )
         self._by_row = device.table(3, rows)
         """Tokens, positions and snapshot slots."""
-        self._by_sequence = device.table(3, sequences + 1)
-        """First rows, first positions and running slots."""
-        self._pages = device.table(sequences, -(-decoder.config.context // PAGE_TOKENS))
-        self._graphs = collections.OrderedDict[tuple[int, int, int], Callable[[], torch.Tensor]]()
+        self._by_sequence = device.table(4, sequences + 1)
+        """First rows, first positions, rows of the state pool, and running slots."""
+        self._pages = device.table(sequences, -(-config.context // PAGE_TOKENS))
+        self._graphs = collections.OrderedDict[tuple[Pass, int, int, int], Callable[[], torch.Tensor]]()
+        self._shape = 0, 0, 0
 
-    def run(self, spans: Sequence[Span]) -> torch.Tensor:
-        """The hidden state of every row, valid until the next call."""
+    def load(self, spans: Sequence[Span]) -> None:
+        """Make these spans the batch on which passes run."""
         rows, widest = self._tabulate(spans)
         device = self._device
         device.send(self._by_row)
@@ -42,9 +51,13 @@ class Steps:
         device.send(self._pages, slice(len(spans)), slice(widest))
 
         width = 1 << (max(widest, _NARROWEST_TABLE) - 1).bit_length()
-        shape = device.bucket(rows), device.bucket(len(spans)), width
-        replay = self._graphs.pop(shape, None) or device.record(functools.partial(self._hidden_states, *shape))
-        self._graphs[shape] = replay
+        self._shape = device.bucket(rows), device.bucket(len(spans)), width
+
+    def run(self, compute: Pass) -> torch.Tensor:
+        """A row for each token of the batch, valid until the same pass runs again."""
+        key = compute, *self._shape
+        replay = self._graphs.pop(key, None) or self._device.record(functools.partial(self._launch, *key))
+        self._graphs[key] = replay
         if len(self._graphs) > _GRAPHS_KEPT:
             self._graphs.popitem(last=False)
         return replay()
@@ -52,7 +65,7 @@ class Steps:
     def _tabulate(self, spans: Sequence[Span]) -> tuple[int, int]:
         """Returns the number of rows, and the most pages that a sequence has."""
         tokens, positions, snapshots = self._by_row.host
-        starts, first_positions, slots = self._by_sequence.host
+        starts, first_positions, slots, running = self._by_sequence.host
         rows = widest = 0
         snapshots[:] = -1
         for index, span in enumerate(spans):
@@ -62,25 +75,29 @@ class Steps:
             widest = max(widest, pages)
             tokens[first:rows] = span.tokens
             positions[first:rows] = range(span.start, end)
-            for position, slot in span.snapshots:
-                snapshots[first:rows][position - 1 - span.start] = self._first_snapshot + slot
-            starts[index], first_positions[index], slots[index] = first, span.start, span.slot
+            for row, place in self._states.in_passing(span):
+                snapshots[first:rows][row] = place
+            starts[index], first_positions[index], slots[index] = first, span.start, self._states.home(span.slot)
+            running[index] = span.slot
             self._pages.host[index, :pages] = span.pages[:pages]
         starts[len(spans) :] = rows
         return rows, widest
 
-    def _hidden_states(self, rows: int, sequences: int, width: int, kernels: Kernels) -> torch.Tensor:
+    def _launch(self, compute: Pass, rows: int, sequences: int, width: int, kernels: Kernels) -> torch.Tensor:
         tokens, positions, snapshots = self._by_row.device[:, :rows]
         starts = self._by_sequence.device[0, : sequences + 1]
-        first_positions, slots = self._by_sequence.device[1:, :sequences]
+        first_positions, slots, running = self._by_sequence.device[1:, :sequences]
         step = Step(
             tokens=tokens,
             positions=positions,
+            live=starts[-1:],
+            residual=self.residual[:rows],
+            previous=self.previous[:rows],
             paged=kernels.paged_batch(starts, first_positions, self._pages.device[:sequences, :width]),
-            recurrent=kernels.state_batch(starts, slots, snapshots, first_positions),
+            recurrent=kernels.state_batch(starts, slots, snapshots, first_positions, running),
             kv=self._kv,
-            states=self._states,
+            states=self._recurrent,
             buffers=self._buffers,
             kernels=kernels,
         )
-        return self._decoder.hidden_states(step)
+        return compute(step)

@@ -1,0 +1,27 @@
+"""One layer: a mixer and an MLP, each of which adds to the residual stream."""
+
+import torch
+
+from .attention import Attention
+from .delta import GatedDelta
+from .experts import load_mlp
+from .loader import Loader
+from .step import Step
+
+
+class Layer:
+    def __init__(self, load: Loader, mixer: Attention | GatedDelta, number: int | None = None) -> None:
+        config = load.config
+        self._eps, self._mixer, self._mlp = config.eps, mixer, load_mlp(load.within("mlp"), number)
+        self._mixer_norm = load.norm_scale("input_layernorm", config.hidden)
+        self._mlp_norm = load.norm_scale("post_attention_layernorm", config.hidden)
+
+    def mixer_input(self, residual: torch.Tensor, step: Step) -> torch.Tensor:
+        normed = step.operand("normed", residual.shape[1])
+        return step.kernels.rms_norm(residual, self._mixer_norm, self._eps, out=normed)
+
+    def add_to(self, residual: torch.Tensor, angles: torch.Tensor, step: Step) -> None:
+        normed, kernels = self.mixer_input(residual, step), step.kernels
+        self._mixer.add_to(residual, normed, angles, step)
+        kernels.rms_norm(residual, self._mlp_norm, self._eps, out=normed)
+        self._mlp.add_to(residual, normed, step)
