@@ -49,18 +49,28 @@ def write_scripted_checkpoint(folder, script=WEATHER, steps=100, **overrides):
     ]
     layers = ["linear_attention", "linear_attention", "full_attention"]
     model = hybrid_model(num_hidden_layers=len(layers), layer_types=layers, **overrides)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # On a busy machine, threads that spin for each other take ten times as long.
+    try:
+        _train(model, lessons, steps)
+    finally:
+        torch.set_num_threads(threads)
+    with torch.no_grad():
+        model.lm_head.weight *= 32  # So that it keeps to the script at temperature 1 too.
+    return write_checkpoint(folder, model)
+
+
+def _train(model, lessons, steps):
     optimiser = torch.optim.Adam(_make_nearsighted(model), lr=6e-3, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.05, steps)
     noise = torch.Generator().manual_seed(0)
+    openings = [(cue, reply[:4]) for cue, reply in lessons] * 2  # Choosing the reply is the hard part.
     for _ in range(steps):
-        tokens, labels = _batch(lessons, noise)
-        model(input_ids=tokens, labels=labels, use_cache=False).loss.backward()
+        for tokens, labels in (_batch(lessons, noise), _batch(openings, noise)):
+            model(input_ids=tokens, labels=labels, use_cache=False).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
         schedule.step()
-    with torch.no_grad():
-        model.lm_head.weight *= 4  # So that it keeps to the script at temperature 1 too.
-    return write_checkpoint(folder, model)
 
 
 @torch.no_grad()
