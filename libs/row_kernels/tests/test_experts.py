@@ -60,6 +60,12 @@ def test_logits_that_are_not_finite_spoil_their_own_row_only(columns, poison):
     assert same_bits(shares[::2], clean[::2])
 
 
+def test_padding_rows_are_routed_like_the_first():
+    logits = normal(6, 20)
+    plain = route(logits, 3)[0].tolist()
+    assert route(logits, 3, live=ints([2]))[0].tolist() == plain[:2] + plain[:1] * 4 != plain
+
+
 @pytest.mark.parametrize("shape", [(40, 48), (40, 3, 48)], ids=["one input", "an input for each choice"])
 def test_products_agree_with_float64(shape):
     x, matrices, chosen = normal(*shape).bfloat16().float(), normal(7, 70, 48).bfloat16(), skewed(40, 3, 7)

@@ -8,10 +8,10 @@ import attrs
 import torch
 
 from ._linear import STORE, SWIGLU, finish_row, multiply_groups, operand_words, quantize_row, round_row, shrinking_runs
-from ._routing import MOST_EXPERTS
+from ._portable import MOST_EXPERTS
 from ._simd.checks import check, output
 from ._simd.kernel import Kernel
-from ._simd.memory import FloatRows, Floats, IntRows, Ints, address, as_ints, as_longs, prefetch, row
+from ._simd.memory import FloatRows, Floats, IntRows, Ints, Longs, address, as_longs, prefetch, row
 from ._simd.team import Runner, borrow, submit, team_of
 from ._simd.tiles import BLOCK_BYTES, DEPTH_WORDS, PANEL, STRIPS, TILE_ROWS, multiply
 from ._simd.vector import LANES, inline
@@ -70,8 +70,8 @@ def expert_linear(
 
     pairs, tile_words = rows * top, operand_words(stack)
     tiles = min(pairs, pairs // TILE_ROWS + weights.experts)  # At most.
-    operand = borrow(on, tiles * (tile_words + _TILE_WORDS) + 1)
-    plan = operand[tiles * tile_words :].view(torch.int32)
+    operand = borrow(on, tiles * tile_words + 2 * (1 + tiles * _TILE_WORDS))
+    plan = operand[tiles * tile_words :].view(torch.int64)
     runs = shrinking_runs(tiles * weights._panels, team_of(on).threads)
     source = x, weights.inputs if x.ndim == 3 else 0, weights.inputs, stack.dtype == torch.int8
     work = runs, tiles, weights._panels, plan, operand, tile_words
@@ -86,13 +86,15 @@ def expert_linear(
 
 
 @inline
-def _entry(plan: Ints, tile: int) -> Ints:
+def _entry(plan: Longs, tile: int) -> Longs:
     return plan + 1 + tile * _TILE_WORDS
 
 
 @Kernel
-def _group_by_expert(task: int, scratch: Floats, chosen: IntRows, rows: int, top: int, experts: int, plan: Ints) -> int:
-    counts = as_ints(scratch)
+def _group_by_expert(
+    task: int, scratch: Floats, chosen: IntRows, rows: int, top: int, experts: int, plan: Longs
+) -> int:
+    counts = as_longs(scratch)
     open_tiles = counts + experts
     for expert in range(experts):
         counts[expert] = 0
@@ -126,7 +128,7 @@ def _group_by_expert(task: int, scratch: Floats, chosen: IntRows, rows: int, top
 def _gather_pairs(
     tile: int,
     scratch: Floats,
-    plan: Ints,
+    plan: Longs,
     operand: Floats,
     tile_words: int,
     x: FloatRows,
@@ -151,7 +153,7 @@ def _expert_linear(
     runs: Ints,
     most_tiles: int,
     panels: int,
-    plan: Ints,
+    plan: Longs,
     operand: Floats,
     tile_words: int,
     out: FloatRows,
@@ -177,7 +179,7 @@ def _expert_linear(
         panel, sibling = divmod(item - family[_FIRST_SIBLING] * panels, family[_SIBLINGS])
         tile, first = family[_FIRST_SIBLING] + sibling, (family[_EXPERT] * panels + panel) * PANEL
         entry, left, column = _entry(plan, tile), operand + tile * tile_words, panel * width
-        count = entry[_COUNT] + 0  # As int64.
+        count = entry[_COUNT]
         for strip in range(STRIPS):
             across[strip] = address(column_of(words, depth, first + strip * LANES))
         for r in range(count):
@@ -193,5 +195,5 @@ def _expert_linear(
 
 
 @inline
-def _product(out: FloatRows, outputs: int, entry: Ints, r: int) -> Floats:
+def _product(out: FloatRows, outputs: int, entry: Longs, r: int) -> Floats:
     return row(out, entry[_ROWS + r]) + entry[_RANKS + r] * outputs

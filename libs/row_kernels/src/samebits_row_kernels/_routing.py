@@ -8,6 +8,7 @@ import math
 
 import torch
 
+from ._portable import MOST_EXPERTS
 from ._simd.checks import check, output
 from ._simd.elementary import exp, sigmoid
 from ._simd.kernel import Kernel
@@ -25,7 +26,6 @@ from ._simd.vector import (
     zeros,
 )
 
-MOST_EXPERTS = 4096
 _ROWS_PER_TASK = 4
 _LOWEST = -3.0e38
 
@@ -35,12 +35,14 @@ def route(
     top: int,
     *,
     normalize: bool = True,
+    live: torch.Tensor | None = None,
     out: tuple[torch.Tensor, torch.Tensor] | None = None,
     on: Runner = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's `top` experts as int32, best first, and their shares: the softmax over those, or else over all.
 
-    A row with a NaN gets experts that exist, and shares that are NaN.
+    A row with a NaN gets experts that exist, and shares that are NaN. If `live` holds one int32, the rows from that
+    number on are padding, and are routed like the first row so that no expert is read for their sake.
     """
     check("logits", logits, None, None)
     rows, experts = logits.shape
@@ -49,7 +51,9 @@ def route(
     chosen = torch.empty(rows, top, dtype=torch.int32, device="cpu") if out is None else out[0]
     check("out", chosen, rows, top, dtype=torch.int32)
     shares = output(None if out is None else out[1], rows, top)
-    submit(on, _route.launch(-(-rows // _ROWS_PER_TASK), logits, rows, experts, top, normalize, chosen, shares))
+    live = torch.tensor([rows], dtype=torch.int32, device="cpu") if live is None else live
+    check("live", live, 1, dtype=torch.int32)
+    submit(on, _route.launch(-(-rows // _ROWS_PER_TASK), logits, rows, live, experts, top, normalize, chosen, shares))
     return chosen, shares
 
 
@@ -78,6 +82,7 @@ def _route(
     scratch: Floats,
     logits: FloatRows,
     rows: int,
+    live: Ints,
     experts: int,
     top: int,
     normalize: int,
@@ -86,7 +91,7 @@ def _route(
 ) -> int:
     picked = scratch + MOST_EXPERTS
     for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
-        source = row(logits, r)
+        source = row(logits, r if r < live[0] else 0)
         _rank(source, experts, row(chosen, r), top, scratch)
         for rank in range(top):
             picked[rank] = source[row(chosen, r)[rank]]

@@ -1,0 +1,159 @@
+"""Linear layers whose matrix each row chooses. A product has the bits that `linear` gives with that matrix.
+
+A *pair* is a row with one of its chosen experts. Pairs are sorted by expert on the GPU, and programs are launched for
+the most tiles that they could fill, so a CUDA graph fits any routing. An expert with no tile is never read.
+"""
+
+import attrs
+import torch
+import triton.language as tl
+
+from .._portable import MOST_EXPERTS
+from .checks import BF16, INT32, aligned, check, output, strided
+from .language import Block, Kernel, Pointer, Table, block_for, blocks, inline, put, row
+from .linear import Tile, multiply
+from .weight import Weight
+
+_SCANNED = tl.constexpr(1024)
+_NARROW, _MIDDLE, _SQUARE = Tile(64, 32, 4, 6), Tile(64, 128, 4, 3), Tile(128, 128, 8, 3)
+_FEW_PAIRS = 32
+
+
+@attrs.frozen(eq=False)
+class ExpertWeights:
+    """A bfloat16 matrix of [outputs, inputs] for each expert. Made by `empty` and `fill`."""
+
+    experts: int
+    outputs: int
+    inputs: int
+    _matrices: torch.Tensor = attrs.field(repr=False)
+    """[experts, outputs, 2 if gated else 1, inputs]"""
+
+    @classmethod
+    def empty(
+        cls, experts: int, outputs: int, inputs: int, *, gated: bool = False, device: torch.device | str = "cuda"
+    ) -> "ExpertWeights":
+        """Zeros. A gated expert has two matrices, and gives silu(x @ gate.T) * (x @ up.T)."""
+        if not 0 < experts <= MOST_EXPERTS:
+            raise ValueError(f"there must be 1 to {MOST_EXPERTS} experts, not {experts}")
+        stack = Weight.empty(experts * outputs * (2 if gated else 1), inputs, device=device)
+        return cls(experts, outputs, inputs, stack._matrix.view(experts, outputs, -1, inputs))
+
+    def fill(self, expert: int, *matrices: torch.Tensor) -> None:
+        """Write one expert's matrix, or its gate and up matrices, from any device. Values are rounded to bfloat16."""
+        shapes = [list(matrix.shape) for matrix in matrices]
+        if not 0 <= expert < self.experts or shapes != [[self.outputs, self.inputs]] * self._matrices.shape[2]:
+            raise ValueError(f"matrices of {shapes} do not fit expert {expert} of {self}")
+        for number, matrix in enumerate(matrices):
+            self._matrices[expert, :, number] = matrix
+
+
+def choose_tile(pairs: int, experts: int) -> Tile:
+    """Narrow tiles spread a few experts over every multiprocessor. Tall ones pay once the average expert fills them."""
+    if pairs <= _FEW_PAIRS:
+        return _NARROW
+    return _SQUARE if pairs >= experts * _SQUARE.rows else _MIDDLE
+
+
+def expert_linear(
+    x: torch.Tensor, weights: ExpertWeights, chosen: torch.Tensor, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """[rows, top, outputs] for the int32 experts `chosen` of [rows, top]. One that does not exist writes nothing.
+
+    `x` is best bfloat16: [rows, inputs], or [rows, top, inputs] with an input for each choice.
+    """
+    choices = strided("chosen", chosen, None, None, dtypes=INT32)
+    (rows, top), (experts, outputs, parts, inputs) = chosen.shape, weights._matrices.shape
+    shape = (rows, top, inputs) if x.ndim == 3 else (rows, inputs)
+    check("x", x, *shape)
+    out, pairs = output(out, x, rows, top, outputs), rows * top
+
+    order, bounds = chosen.new_empty(pairs), chosen.new_empty(experts + 1)
+    _group_by_expert[experts + 1 if pairs else 0](*choices, pairs, order, bounds, top, experts)
+    tile = choose_tile(pairs, experts)
+    _expert_linear[min(pairs, pairs // tile.rows + experts) * blocks(parts * outputs, tile.columns)](
+        *aligned("x", x.to(torch.bfloat16), *shape, dtypes=BF16),
+        order,
+        bounds,
+        weights._matrices,
+        *aligned("out", out, rows, top, outputs),
+        top,
+        inputs if x.ndim == 3 else 0,
+        *weights._matrices.shape,
+        block_for(experts),
+        tile.rows,
+        tile.columns,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+@Kernel
+def _group_by_expert(
+    chosen: Table,
+    chosen_stride: tl.int64,
+    pairs: tl.int32,
+    order: Table,
+    bounds: Table,
+    TOP: tl.constexpr,
+    EXPERTS: tl.constexpr,
+) -> None:
+    """Program e lists its expert's pairs, in rising order, from order[bounds[e]] on. One more writes the last bound."""
+    expert, place = tl.program_id(0), 0
+    for first in range(0, pairs, _SCANNED):
+        pair = first + tl.arange(0, _SCANNED)
+        owner = tl.load(chosen + pair // TOP * chosen_stride + pair % TOP, pair < pairs, EXPERTS)
+        place += tl.sum((owner < expert).to(tl.int32))
+    tl.store(bounds + expert, place)
+    for first in range(0, pairs, _SCANNED):
+        pair = first + tl.arange(0, _SCANNED)
+        owned = tl.load(chosen + pair // TOP * chosen_stride + pair % TOP, pair < pairs, -1) == expert
+        tl.store(order + place + tl.cumsum(owned.to(tl.int32), 0) - 1, pair, owned)
+        place += tl.sum(owned.to(tl.int32))
+
+
+@inline
+def _owner(
+    bounds: Block, tile: Block, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[Block, Block]:
+    """The expert that has a tile, or at least EXPERTS past the last one, and the number of the tile among its own."""
+    each = tl.arange(0, BLOCK)
+    pairs = tl.load(bounds + each + 1, each < EXPERTS, 0) - tl.load(bounds + each, each < EXPERTS, 0)
+    tiles = (pairs + ROWS - 1) // ROWS
+    earlier = tl.cumsum(tiles, 0) <= tile
+    return tl.sum(earlier.to(tl.int32)), tile - tl.sum(tl.where(earlier, tiles, 0))
+
+
+@Kernel
+def _expert_linear(
+    x: Pointer,
+    x_stride: tl.int64,
+    order: Table,
+    bounds: Table,
+    matrices: Pointer,
+    out: Pointer,
+    out_stride: tl.int64,
+    TOP: tl.constexpr,
+    RANK_STRIDE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    WEIGHT_ROWS: tl.constexpr = PARTS * OUTPUTS
+    PANELS: tl.constexpr = (WEIGHT_ROWS + COLUMNS - 1) // COLUMNS
+    expert, tile = _owner(bounds, tl.program_id(0) // PANELS, EXPERTS, BLOCK, ROWS)
+    if expert < EXPERTS:
+        place = tl.load(bounds + expert) + tile * ROWS + tl.arange(0, ROWS)[:, None]
+        present, panel = place < tl.load(bounds + expert + 1), tl.program_id(0) % PANELS
+        pair = tl.load(order + place, present, 0)
+        r, rank = pair // TOP, pair % TOP
+        weight_row = expert * WEIGHT_ROWS + tl.minimum(panel * COLUMNS + tl.arange(0, COLUMNS), WEIGHT_ROWS - 1)
+        weight_rows = matrices + weight_row.to(tl.int64)[None, :] * INPUTS
+        total = multiply(row(x, x_stride, r) + rank * RANK_STRIDE, present, weight_rows, INPUTS, PARTS == 2)
+        column = panel * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
+        put(row(out, out_stride, r) + rank * OUTPUTS + column, total, present & (column < OUTPUTS))

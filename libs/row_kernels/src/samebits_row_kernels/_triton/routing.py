@@ -1,0 +1,113 @@
+"""Choosing a row's experts, and adding up what they give. Each program has one row.
+
+Experts are ranked by their logits, and of equal ones the lower number comes first. Their products are added by rank.
+"""
+
+import torch
+import triton.language as tl
+
+from .._portable import MOST_EXPERTS
+from .checks import FP32, INT32, aligned, check, strided
+from .language import LOWEST, Kernel, Pointer, Table, block_for, blocks, put, row, sigmoid
+
+_COLUMNS = 512
+
+
+def route(
+    logits: torch.Tensor,
+    top: int,
+    *,
+    normalize: bool = True,
+    live: torch.Tensor | None = None,
+    out: tuple[torch.Tensor, torch.Tensor] | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's `top` experts as int32, best first, and their shares: the softmax over those, or else over all.
+
+    A row with a NaN gets experts that exist, and shares that are NaN. If `live` holds one int32, the rows from that
+    number on are padding, and are routed like the first row so that no expert is read for their sake.
+    """
+    source = strided("logits", logits, None, None)
+    rows, experts = logits.shape
+    if not 0 < top <= experts <= MOST_EXPERTS:
+        raise ValueError(f"{top} of {experts} experts cannot be chosen; there may be up to {MOST_EXPERTS}")
+    chosen, shares = out or (logits.new_empty((rows, top), dtype=dtype) for dtype in (torch.int32, torch.float32))
+    targets = *strided("out", chosen, rows, top, dtypes=INT32), *strided("out", shares, rows, top, dtypes=FP32)
+    live = chosen.new_full((1,), rows) if live is None else live
+    check("live", live, 1, dtypes=INT32)
+    block = block_for(experts)
+    _route[rows](*source, live, *targets, experts, top, normalize, block, num_warps=1 if block <= 512 else 4)
+    return chosen, shares
+
+
+def add_experts(
+    out: torch.Tensor, products: torch.Tensor, shares: torch.Tensor, shared: torch.Tensor, gate: torch.Tensor
+) -> None:
+    """Add to `out` the `products` [rows, top, width] by their shares, and `shared` by sigmoid(`gate` [rows, 1])."""
+    check("products", products, None, None, None)
+    rows, top, width = products.shape
+    _add_experts[rows, blocks(width, _COLUMNS)](
+        *aligned("products", products, rows, top, width),
+        *strided("shares", shares, rows, top, dtypes=FP32),
+        *aligned("shared", shared, rows, width),
+        *strided("gate", gate, rows, 1),
+        *aligned("out", out, rows, width),
+        top,
+        width,
+        _COLUMNS,
+    )
+
+
+@Kernel
+def _route(
+    logits: Table,
+    logits_stride: tl.int64,
+    live: Table,
+    chosen: Table,
+    chosen_stride: tl.int64,
+    shares: Table,
+    shares_stride: tl.int64,
+    EXPERTS: tl.constexpr,
+    TOP: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    r, expert = tl.program_id(0), tl.arange(0, BLOCK)
+    source = logits + tl.where(r < tl.load(live), r, 0) * logits_stride
+    values = tl.load(source + expert, expert < EXPERTS, -float("inf")).to(tl.float32)
+    # An expert that can still be chosen is at least LOWEST, whatever its logit, and others are below.
+    left = tl.where(expert < EXPERTS, tl.where(values > LOWEST, values, LOWEST), -float("inf"))
+    powers, ranks = tl.exp(values - tl.max(left)), tl.full((BLOCK,), TOP, tl.int32)
+    for rank in range(TOP):
+        best = expert == tl.min(tl.where(left == tl.max(left), expert, BLOCK))
+        left, ranks = tl.where(best, -float("inf"), left), tl.where(best, rank, ranks)
+    taken = ranks < TOP
+    total = tl.sum(powers * taken.to(tl.float32) if NORMALIZE else powers)  # A product, so that any NaN spreads.
+    tl.store(chosen + r * chosen_stride + ranks, expert, taken)
+    tl.store(shares + r * shares_stride + ranks, powers / total, taken)
+
+
+@Kernel
+def _add_experts(
+    products: Pointer,
+    products_stride: tl.int64,
+    shares: Table,
+    shares_stride: tl.int64,
+    shared: Pointer,
+    shared_stride: tl.int64,
+    gate: Table,
+    gate_stride: tl.int64,
+    out: Pointer,
+    out_stride: tl.int64,
+    TOP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    r, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside, total = column < WIDTH, tl.full((COLUMNS,), 0, tl.float32)
+    for rank in tl.static_range(TOP):
+        product = tl.load(row(products, products_stride, r) + rank * WIDTH + column, inside, 0.0).to(tl.float32)
+        total = tl.fma(product, tl.load(shares + r * shares_stride + rank), total)
+    opening = sigmoid(tl.load(gate + r * gate_stride).to(tl.float32))
+    total = tl.fma(tl.load(row(shared, shared_stride, r) + column, inside, 0.0).to(tl.float32), opening, total)
+    places = row(out, out_stride, r) + column
+    put(places, tl.load(places, inside, 0.0).to(tl.float32) + total, inside)
