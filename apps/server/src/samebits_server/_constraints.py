@@ -12,6 +12,7 @@ from samebits_chat_templates import Tokenizer
 from samebits_engine import Constraint
 
 from ._errors import ApiError
+from ._heap import release_freed_memory
 
 # llguidance allows all the tokens that match this at once, without looking at each.
 _INSIDE_A_STRING = r'[^"\\\x00-\x1F\x7F]+'
@@ -40,6 +41,8 @@ class Constraints:
             if self._index is None:
                 spellings = llguidance.TokenizerWrapper(_Spellings(self._tokenizer, self._vocabulary, self._end_tokens))
                 self._index = llguidance.LLTokenizer(spellings, eos_token=self._end_tokens, slices=[_INSIDE_A_STRING])
+                del spellings
+                release_freed_memory()
             return self._index
 
 

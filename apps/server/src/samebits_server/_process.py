@@ -18,6 +18,7 @@ from collections.abc import Iterator
 import uvicorn
 
 from ._errors import CommandError
+from ._heap import release_freed_memory
 
 _log = logging.getLogger("samebits")
 
@@ -66,6 +67,7 @@ def _long_lived_objects() -> Iterator[None]:
         yield
         gc.collect()
         gc.freeze()
+        release_freed_memory()
     finally:
         gc.enable()
 
