@@ -7,13 +7,16 @@ from the device at any time in between, and no transfer holds a lock on the tree
 import os
 from collections.abc import Callable, Iterable, Sequence
 
-from samebits_hicache import Chain, Component, Device, Schema, Tiers, open_store
+from samebits_hicache import Chain, Component, Device, Move, Schema, Tiers, open_store
 
 from ._backend import KV, SNAPSHOT
 from ._layout import Layout
 
 Tokens = Callable[[int, int], Sequence[int]]
 """Gives a sequence's tokens from one position to another."""
+
+_WARM_PAGES = 1024
+_WARM_BYTES = 128 * 2**20
 
 
 def open_tiers(device: Device, layout: Layout) -> Tiers:
@@ -25,7 +28,23 @@ def open_tiers(device: Device, layout: Layout) -> Tiers:
     store = options.store
     if isinstance(store, str | os.PathLike):
         store = open_store(store, options.store_size)
+        _warm_first_slots(device, layout)
     return Tiers(schema, device, store, options.tiers)
+
+
+def _warm_first_slots(device: Device, layout: Layout) -> None:
+    """Pools take memory when they are first written, which in a virtual machine takes longer than reading a disk.
+
+    The first hit after a restart lands in the lowest slots, so that is paid for before the engine is ready.
+    """
+    traits = layout.traits
+    pages = min(layout.pools.pages, _WARM_PAGES, _WARM_BYTES // traits.page_bytes)
+    zeros = device.host_buffer(max(traits.page_bytes, traits.snapshot_bytes))
+    zeros[:] = bytes(len(zeros))
+    moves = [Move(KV, page, zeros[: traits.page_bytes]) for page in range(pages)]
+    if layout.pools.snapshots:
+        moves.append(Move(SNAPSHOT, 0, zeros[: traits.snapshot_bytes]))
+    device.copy_in(moves).wait()
 
 
 class Backing:
