@@ -13,7 +13,7 @@ from processors import run_on
 
 PINNED = {
     "sb_1f6c757e02ed6f08493f713148269c73": "8805847853873b76",
-    "sb_27687944a62637b341f94c5c062d979f": "afccc65fc5879995",
+    "sb_27687944a62637b341f94c5c062d979f": "7f239c7e22e0ffe2",
 }
 
 

@@ -6,7 +6,7 @@ from samebits_row_kernels import Graph, Team
 from samebits_row_kernels._simd.checks import check, output
 from samebits_row_kernels._simd.elementary import silu
 from samebits_row_kernels._simd.kernel import Kernel
-from samebits_row_kernels._simd.memory import FloatRows, Floats, Ints, copy, load_some, row, store_some
+from samebits_row_kernels._simd.memory import FloatRows, Floats, Ints, copy, load_some, prefetch, row, store_some
 from samebits_row_kernels._simd.packing import sequence_of
 from samebits_row_kernels._simd.team import submit
 from samebits_row_kernels._simd.vector import LANES, fma, inline
@@ -15,8 +15,8 @@ from ._batch import StateBatch, batch_arguments, in_range
 
 _TAPS = 4
 _KEPT = _TAPS - 1
-_ROWS_PER_TASK = 16
-_CHANNELS_PER_TASK = 2048
+_ROWS_PER_TASK = 32
+_CHANNELS_PER_TASK = 1024
 
 
 def causal_conv(
@@ -77,6 +77,8 @@ def _convolve(
         old, new = _input(x, r - 1, start, state, channels), row(x, r)
         for i in range(part * _CHANNELS_PER_TASK, min(channels, (part + 1) * _CHANNELS_PER_TASK), LANES):
             left = channels - i
+            prefetch(row(x, r + 1) + i)
+            prefetch(row(out, r + 1) + i)
             total = load_some(oldest + i, left, 0.0) * load_some(row(weight, 0) + i, left, 0.0)
             total = fma(load_some(older + i, left, 0.0), load_some(row(weight, 1) + i, left, 0.0), total)
             total = fma(load_some(old + i, left, 0.0), load_some(row(weight, 2) + i, left, 0.0), total)

@@ -27,6 +27,7 @@ _SLAB = 64 if target.AVX512 else 32
 _LARGEST_KEY = 1024
 _EPS = 1e-6
 _ROWS_AHEAD = 3
+_STATE_ROWS_AHEAD = 16
 _load_slab = loader(_SLAB)
 
 
@@ -100,7 +101,7 @@ def _delta_rule(
         width, column = min(_SLAB, value_size - first), head * value_size + first
         place = head * key_size * value_size + first
         state = row(states, slots[sequence]) + place
-        _copy_slab((slab, _SLAB), (state, value_size), key_size, width)
+        _fetch_slab(slab, state, key_size, value_size, width, first == 0)
         recalled = _recall(slab, row(k, start) + key_column, key_size)
         for r in range(start, end):
             query, key = row(q, r) + key_column, row(k, r) + key_column
@@ -123,6 +124,15 @@ def _delta_rule(
                 _copy_slab((row(states, snapshots[r]) + place, value_size), (slab, _SLAB), key_size, width)
         _copy_slab((state, value_size), (slab, _SLAB), key_size, width)
     return 0
+
+
+@inline
+def _fetch_slab(slab: Floats, state: Floats, key_size: int, value_size: int, width: int, first: bool) -> None:
+    """The first slab also asks for the others' columns, so that memory is read in one unbroken run."""
+    for i in range(key_size):
+        for column in range(0, value_size * first, LANES):
+            prefetch(state + (i + _STATE_ROWS_AHEAD) * value_size + column)
+        _copy_slab((slab + i * _SLAB, 0), (state + i * value_size, 0), 1, width)
 
 
 @inline

@@ -2,7 +2,7 @@
 
 A row is first mixed, 64 values at a time, by a Walsh-Hadamard transform. Doing so on both sides of a product only
 multiplies it by 64, but spreads each outlier over its neighbours, so that one scale can serve many values: a weight's
-whole row, and a *group* of 128 activations.
+whole row, and a *group* of 256 activations.
 """
 
 from ._simd.elementary import magnitude
@@ -24,7 +24,7 @@ from ._simd.vector import (
 )
 
 MIX = 64
-GROUP = 128
+GROUP = 256
 WEIGHT_ZERO = 128
 """Weights are stored unsigned, as the dot-product instruction wants one side."""
 

@@ -113,16 +113,18 @@ def round_row(tile: Floats, r: int, source: Floats, inputs: int) -> None:
 
 @inline
 def quantize_row(tile: Floats, r: int, source: Floats, inputs: int, scratch: Floats) -> None:
+    """In two passes, so that no group waits for its own scale."""
     for first in range(0, inputs, GROUP):
-        count, group = min(GROUP, inputs - first), tile + first // GROUP * _GROUP_WORDS
-        scale = mix(scratch, source + first, count)
-        inverse, sums = 1 / scale, bits_of(zeros())
-        for i in range(0, -(-count // MIX) * MIX, LANES):
-            values = quantize(scratch + i, inverse)
+        factors = tile + first // GROUP * _GROUP_WORDS + _FACTORS + 2 * r
+        factors[0] = mix(scratch + first, source + first, min(GROUP, inputs - first))
+    for first in range(0, inputs, GROUP):
+        group = tile + first // GROUP * _GROUP_WORDS
+        inverse, sums = 1 / group[_FACTORS + 2 * r], bits_of(zeros())
+        for i in range(0, -(-min(GROUP, inputs - first) // MIX) * MIX, LANES):
+            values = quantize(scratch + first + i, inverse)
             store_int8_operand(group, r, i, values)
             sums += values
-        factors = group + _FACTORS + 2 * r
-        factors[0], as_ints(factors)[1] = scale, word_sum(sums * -WEIGHT_ZERO)
+        as_ints(group)[_FACTORS + 2 * r + 1] = word_sum(sums * -WEIGHT_ZERO)
 
 
 @Kernel

@@ -5,11 +5,11 @@ import torch
 from ._simd.checks import check, output
 from ._simd.elementary import inverse_root, silu, sum_of_squares
 from ._simd.kernel import Kernel
-from ._simd.memory import FloatRows, Floats, load_some, row, store_some
+from ._simd.memory import FloatRows, Floats, load_some, prefetch, row, store_some
 from ._simd.team import Runner, submit
 from ._simd.vector import LANES
 
-_ROWS_PER_TASK = 8
+_ROWS_PER_TASK = 16
 
 
 def rms_norm(
@@ -58,7 +58,9 @@ def _rms_norm(
             factor = inverse_root(sum_of_squares(source, run) / run + eps)
             for i in range(0, run, LANES):
                 value = load_some(source + i, run - i, 0.0) * factor * load_some(scale + i, run - i, 0.0)
+                prefetch(row(x, r + 1) + first + i)
                 if gated:
+                    prefetch(row(gate, r + 1) + first + i)
                     value *= silu(load_some(row(gate, r) + first + i, run - i, 0.0))
                 store_some(target + i, value, run - i)
     return 0

@@ -1,6 +1,8 @@
 """A model's shape, read from config.json. A setting that we would have to ignore is refused."""
 
+import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -244,7 +246,15 @@ def read_end_tokens(folder: Path) -> frozenset[int]:
         tokens += given if isinstance(given, list) else [given]
     spelling = optional("tokenizer_config.json").get("eos_token")
     spelling = spelling.get("content") if isinstance(spelling, dict) else spelling
-    tokens += (
-        added["id"] for added in optional("tokenizer.json").get("added_tokens", ()) if added["content"] == spelling
-    )
+    tokens += (added["id"] for added in _added_tokens(folder / "tokenizer.json") if added["content"] == spelling)
     return frozenset(token for token in tokens if isinstance(token, int))
+
+
+def _added_tokens(path: Path) -> list[dict[str, Any]]:
+    """Parses that list alone: the vocabulary beside it would take a second."""
+    try:
+        text = path.read_text("utf-8") if path.exists() else ""
+        key = re.search(r'"added_tokens"\s*:\s*(?=\[)', text)
+        return json.JSONDecoder().raw_decode(text, key.end())[0] if key else []
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
