@@ -35,3 +35,26 @@ def rounded(x):
 def shapes(small, real):
     """The interpreter is too slow for the shapes of real models."""
     return small if INTERPRETED else small + real
+
+
+def _patch_the_language_once():
+    """The interpreter patches Triton's modules again at each call of a device function, which is most of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, seen = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def call(function, *arguments, **options):
+        if function.fn.__module__ not in seen:
+            seen.add(function.fn.__module__)
+            patch(function.fn)
+        return function.rewrite()(*arguments, **options)
+
+    def launch_afresh(executor, *arguments, **options):
+        seen.clear()
+        return launch(executor, *arguments, **options)
+
+    interpreter.InterpretedFunction.__call__, interpreter.GridExecutor.__call__ = call, launch_afresh
+
+
+if INTERPRETED:
+    _patch_the_language_once()

@@ -97,9 +97,14 @@ def test_the_grid_is_the_least_common_multiple_of_the_back_ends():
         FakeEngine(EngineOptions(chunk_tokens=128), cut_grid=24, snapshot_grid=64)
 
 
-def test_another_device_is_refused_before_anything_is_fetched(tmp_path):
-    with pytest.raises(ValueError, match="this build has no CUDA back end"):
-        Engine(tmp_path / "absent", EngineOptions(device="cuda"))
+@pytest.mark.parametrize("setting", [{"device": "cuda"}, {"attention": "flashinfer"}, {"gdn": "chunked"}], ids=str)
+def test_what_needs_a_gpu_is_refused_before_anything_is_fetched(tmp_path, monkeypatch, setting):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ValueError, match=r"needs a GPU, but .*torch"):
+        Engine(tmp_path / "absent", EngineOptions(**setting))
+    with pytest.raises(ValueError, match="needs a GPU, but int8 weights run on the CPU only"):
+        EngineOptions(quantize="int8", **setting)
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def causal_conv(
     rows, channels = x.shape
     taps, pool = aligned("weight", weight, 4, channels), state_arguments(batch, rows, states, 3, channels)
     out = output(out, x, rows, channels)
-    if out.is_set_to(x):
+    if out.data_ptr() == x.data_ptr() != 0:
         raise ValueError("the convolution cannot run in place")
     height, width = _DECODE_TILE if rows <= len(batch) else _PREFILL_TILE
     _convolve[packed_tiles(rows, len(batch), height), blocks(channels, width)](

@@ -9,14 +9,17 @@ The interpreter truncates to bfloat16 and cannot multiply it, so those two opera
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
 
-Block: TypeAlias = Any
-Pointer: TypeAlias = Annotated[Any, "a multiple of 16 bytes"]
-Table: TypeAlias = Annotated[Any, "any address"]
+# Triton evaluates annotations, and accepts only its own types there.
+Block: TypeAlias = tl.tensor
+Pointer: TypeAlias = tl.pointer_type
+"""An address that is a multiple of 16 bytes."""
+Table: TypeAlias = tl.tensor
+"""Any address."""
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOWEST = tl.constexpr(-3e38)

@@ -1,0 +1,179 @@
+"""The promise through the whole engine, on Triton kernels and tiny checkpoints with random weights.
+
+Under the interpreter the models have two layers, and CUDA graphs and FlashInfer are stand-ins.
+"""
+
+import contextlib
+import sys
+
+import attrs
+import pytest
+import torch
+
+from triton_rig import INTERPRETED  # isort: skip
+
+import cuda_doubles
+from checkpoints import hybrid_model, moe_model
+from mtp_heads import MtpHead, add_head
+from samebits_engine import Engine, EngineOptions, SelfTestError, TierOptions
+from samebits_engine._cuda import CudaBackend
+from samebits_engine._model import Share
+from samebits_engine._selftest import check_invariance
+from stepping import Stepper, bits, request, text
+
+SMALLER = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+    "linear_value_head_dim": 16,
+    "vocab_size": 101,
+    "eos_token_id": 0,
+}
+SHAPE = {"head_dim": 64} | (SMALLER if INTERPRETED else {})
+POOLS = {"device": "cuda", "kv_tokens": 4096, "snapshots": 8, "max_running": 4}
+SAMPLED = {"temperature": 0.9, "top_k": 50, "seed": 7, "top_logprobs": 2, "repetition_penalty": 1.3}
+SYSTEM = text(1, 64)
+FIRST, SECOND = request([*SYSTEM, 5, 6], 3, sampling=SAMPLED), request([*SYSTEM[:62], 7], 4)
+forms = pytest.mark.parametrize("gdn", ["recurrent", "chunked"])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return hybrid_model(**SHAPE).bfloat16()
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    model.save_pretrained(path := tmp_path_factory.mktemp("model"))
+    add_head(path, MtpHead(model))
+    return path
+
+
+@pytest.fixture
+def start(folder, monkeypatch):
+    """Engines whose unused slots hold NaN."""
+    if INTERPRETED:
+        cuda_doubles.use_graphs(monkeypatch)
+
+    def make(folder=folder, **settings):
+        share = Share(mtp=settings.get("speculate") == "mtp")
+        backend = CudaBackend(folder, EngineOptions(**POOLS | settings), share)
+        engine = Stepper(stack.enter_context(contextlib.closing(backend)), **POOLS | settings)
+        stack.callback(engine.scheduler.close)
+        backend.kv.fill_(torch.nan)
+        backend.states.fill_(torch.nan)
+        return engine
+
+    with contextlib.ExitStack() as stack:
+        yield make
+
+
+def scores(completion):
+    return torch.tensor([score.logprob for score in completion.prompt_scores if score])
+
+
+def oracle(model, tokens):
+    with torch.no_grad():
+        logprobs = model.float()(torch.tensor([tokens])).logits[0, :-1].log_softmax(1)
+    return logprobs.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+
+
+@forms
+def test_batches_cuts_hits_graphs_and_drafts_change_no_bit(start, gdn):
+    cold = start(gdn=gdn, cuda_graphs=False, prefix_cache=False, max_running=1)
+    expected = bits(cold.run(FIRST, SECOND))
+    drafts = {"speculate": "mtp", "draft_tokens": 2, "adaptive_drafts": False}
+    engine = start(gdn=gdn, chunk_tokens=64, **drafts)
+    unrelated = request(text(2, 3), 2)
+    _, *completions = engine.run(unrelated, FIRST, SECOND)
+    assert bits(completions) == expected
+    assert engine.stats.prefill_cuts > 0
+    assert engine.stats.draft_tokens > engine.stats.draft_tokens_accepted
+    assert all(graph._captured for graph in engine.backend._steps._graphs.values())
+
+    again = engine.one(FIRST)
+    assert (again.cache_report.reused["device"], bits([again])) == (64, expected[:1])
+    begin = engine.backend.begin
+    engine.backend.begin = lambda slot, snapshot: begin(slot, None)
+    assert bits(engine.run(FIRST)) != expected[:1], "a wrong snapshot would go unnoticed"
+
+
+def test_a_prefix_comes_back_from_a_store(start, tmp_path):
+    asked = request(SYSTEM[:18], 1)
+    writer, reader = (start(store=tmp_path, tiers=TierOptions(prefetch_threshold=16)) for _ in range(2))
+    expected = bits(writer.run(asked))
+    writer.flush()
+    restored = reader.one(asked)
+    assert (restored.cache_report.reused["storage"], bits([restored])) == (16, expected)
+
+
+def test_an_engine_passes_its_self_test_and_matches_transformers(folder, model, caplog):
+    caplog.set_level("INFO")
+    with Engine(folder, EngineOptions(**POOLS)) as engine:
+        (completion,) = engine.generate([request(SYSTEM[:20], 0, score_prompt=True)])
+        assert engine.numerics["arithmetic"].startswith("cuda interpreter triton" if INTERPRETED else "cuda sm_")
+    assert "the same bits when repeated; resumed from a snapshot; cut and then decoded; batched" in caplog.text
+    assert (scores(completion) - oracle(model, SYSTEM[:20])).abs().max() < 0.05
+
+
+def test_experts_match_transformers_in_a_padded_batch(start, tmp_path):
+    model = moe_model(**SHAPE).bfloat16()
+    model.save_pretrained(tmp_path)
+    completion = start(tmp_path).one(request(SYSTEM[:5], 0, score_prompt=True))
+    assert (scores(completion) - oracle(model, SYSTEM[:5])).abs().median() < 0.03
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda step: step.paged.starts[2] > step.paged.starts[1], "failed: batched, token 0"),
+        (lambda step: step.paged.starts[1] == 1, "failed: cut and then decoded, token 2"),
+    ],
+    ids=["batch", "decode"],
+)
+def test_the_self_test_finds_bits_that_move(start, fault, message):
+    engine = start(cuda_graphs=False, snapshots=0)
+    backend, hidden_states = engine.backend, engine.backend._decoder.hidden_states
+    backend.traits = attrs.evolve(backend.traits, self_test_tokens=7)
+    backend._decoder.hidden_states = lambda step: hidden_states(step).add_(0.01 * fault(step))
+    with pytest.raises(SelfTestError, match=message):
+        check_invariance(backend, engine.layout.pools)
+
+
+def test_an_engine_with_a_wrong_kernel_does_not_start(folder, monkeypatch):
+    monkeypatch.setattr("samebits_row_kernels.triton.rotate", lambda x, angles: None)
+    with pytest.raises(SelfTestError, match="the kernel rotate differs from its float64 reference"):
+        Engine(folder, EngineOptions(**POOLS))
+
+
+def test_flashinfer_declares_what_it_keeps(start, model, monkeypatch, caplog, tmp_path):
+    if INTERPRETED:
+        monkeypatch.setitem(sys.modules, "flashinfer", cuda_doubles.FLASHINFER)
+    else:
+        pytest.importorskip("flashinfer")
+    caplog.set_level("INFO")
+    engine = start(attention="flashinfer")
+    assert "With FlashInfer, answers can change with the batch" in caplog.text
+    assert (engine.layout.grid.step, engine.backend.traits.decode_equals_prefill) == (512, False)
+    prompts = SYSTEM[:16], text(2, 19)
+    completions = engine.run(*(request(prompt, 2, score_prompt=True) for prompt in prompts))
+    for prompt, each in zip(prompts, completions, strict=True):
+        got = torch.cat([scores(each), torch.tensor([token.logprob for token in each.tokens])])
+        assert (got - oracle(model, [*prompt, *each.token_ids])).abs().max() < 0.05
+
+    engine.backend.traits = attrs.evolve(engine.backend.traits, self_test_tokens=3)
+    check_invariance(engine.backend, engine.layout.pools)
+    assert caplog.messages[-1].endswith("the same bits when repeated")
+    with pytest.raises(ValueError, match="a store needs kernels whose bits do not depend on the batch"):
+        start(attention="flashinfer", store=tmp_path)
+
+
+def test_flashinfer_is_an_extra(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    with pytest.raises(ValueError, match="needs the package flashinfer-python"):
+        Engine(folder, EngineOptions(attention="flashinfer"))
