@@ -8,7 +8,9 @@ from ._engine import Engine
 from ._events import CacheReport, Event, Finished, FinishReason, Generated, Published, Started, Token
 from ._handoff import Handoff, HandoffError, Prefiller
 from ._options import EngineOptions
+from ._ranks import RankError, follow_leader
 from ._requests import Constraint, PromptTooLongError, Request, RequestError, Sampling
+from ._selftest import SelfTestError
 from ._stats import Stats
 from ._worker import Job
 
@@ -30,13 +32,16 @@ __all__ = [
     "Prefiller",
     "PromptTooLongError",
     "Published",
+    "RankError",
     "Request",
     "RequestError",
     "Sampling",
+    "SelfTestError",
     "Started",
     "Stats",
     "TierOptions",
     "TierStats",
     "Token",
     "fetch_checkpoint",
+    "follow_leader",
 ]

@@ -17,6 +17,7 @@ from ._handoff import Prefiller
 from ._layout import lay_out
 from ._model import Share
 from ._options import EngineOptions
+from ._ranks import Cluster
 from ._requests import Request
 from ._selftest import check_invariance
 from ._stats import Stats
@@ -42,10 +43,18 @@ class Engine:
         except BaseException:
             backend.close()
             raise
+        if isinstance(backend, Cluster):
+            backend.failure.add_done_callback(lambda failure: self._worker.stop(failure.result().error()))
 
     def _load(self, model: str | os.PathLike[str], options: EngineOptions) -> Backend:
         options = attrs.evolve(options, device=choose_device(options))  # Refuses before anything is downloaded.
+        if options.ranks > 1 or options.torchrun:
+            return Cluster(fetch_checkpoint(model), options)
         return load_backend(fetch_checkpoint(model), options, Share(mtp=options.speculate == "mtp"))
+
+    @property
+    def options(self) -> EngineOptions:
+        return self._layout.options
 
     @property
     def fingerprint(self) -> str:
@@ -54,8 +63,8 @@ class Engine:
 
     @property
     def numerics(self) -> Mapping[str, str]:
-        """The named parts of the fingerprint."""
-        return self._layout.traits.numerics
+        """What two engines must agree in to share stored state: the fingerprint's named parts, and the MTP head."""
+        return {**self._layout.traits.numerics, "MTP head": "on" if self._layout.traits.mtp else "off"}
 
     @property
     def context_limit(self) -> int:
@@ -72,8 +81,12 @@ class Engine:
 
     @property
     def healthy(self) -> bool:
-        """False once the engine has stopped, and while its last three steps have all failed."""
+        """False once the engine has stopped, while its last three steps have all failed, or 5 minutes into a step."""
         return self._worker.healthy
+
+    def on_failure(self, callback: Callable[[str], None]) -> None:
+        """Call this with the cause if the engine stops by itself, as when a rank dies. Its requests have ended then."""
+        self._worker.failure.add_done_callback(lambda cause: callback(cause.result()))
 
     def submit(self, requests: Sequence[Request], listener: Callable[[Sequence[Event]], None]) -> Job:
         """Queue the requests for the same step, or raise `RequestError` and queue none.

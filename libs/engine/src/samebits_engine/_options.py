@@ -6,10 +6,11 @@ import attrs
 
 from samebits_hicache import Store, TierOptions
 
-from ._checks import checked, instance, integer, optional
+from ._checks import checked, instance, integer, number, optional
 
 _CHOICES = {"device": ("cpu", "cuda", None), "attention": ("triton", "flashinfer"), "gdn": ("recurrent", "chunked")}
 _DEFAULT_DRAFTS = {"mtp": 3, "ngram": 11}
+_MOST_RANKS = 256
 _MOST_DRAFTS = 15  # With the token before them they fill a page, so they pass at most one point of the grid.
 
 
@@ -43,6 +44,14 @@ class EngineOptions:
     """The longest draft, up to 15. By default 3 for `mtp` and 11 for `ngram`."""
     adaptive_drafts: bool = True
     """Shorten the drafts of a request while they do not pay."""
+    pipeline_parallel: int = 1
+    """Stages that each hold some of the layers."""
+    tensor_parallel: int = 1
+    """Ranks within a stage that each hold a strip of every layer. `threads` counts those of one rank."""
+    torchrun: bool = False
+    """This is rank 0 of torchrun's processes, and the others call `follow_leader`. Otherwise the engine starts them."""
+    rank_timeout: float = 60.0
+    """The seconds of silence after which a rank counts as dead. One that is merely slow is never silent."""
     store: str | os.PathLike[str] | Store | None = attrs.field(default=None, repr=False)
     """A folder, a `file://`, `redis://` or `valkey://` URL, or a store of your own."""
     store_size: int | None = None
@@ -64,6 +73,10 @@ class EngineOptions:
             fork_token=optional(integer(0)),
             draft_tokens=optional(integer(1, _MOST_DRAFTS)),
             adaptive_drafts=instance(bool),
+            pipeline_parallel=integer(1, _MOST_RANKS),
+            tensor_parallel=integer(1, _MOST_RANKS),
+            torchrun=instance(bool),
+            rank_timeout=number(1, 86400),
             store_size=optional(integer(1)),
             tiers=instance(TierOptions),
         )
@@ -83,6 +96,8 @@ class EngineOptions:
             raise ValueError(f"speculate must be 'mtp', 'ngram' or None, not {self.speculate!r}")
         if self.speculate is None and (self.draft_tokens is not None or not self.adaptive_drafts):
             raise ValueError("options for drafts need speculate, which is off")
+        if self.ranks > 1 and self.attention == "flashinfer":
+            raise ValueError("ranks need kernels whose bits do not depend on the layout: use attention 'triton'")
 
     @property
     def needs_cuda(self) -> str | None:
@@ -91,6 +106,10 @@ class EngineOptions:
             if getattr(self, name) == value:
                 return f"{name} {value!r}"
         return None
+
+    @property
+    def ranks(self) -> int:
+        return self.pipeline_parallel * self.tensor_parallel
 
     @property
     def most_drafts(self) -> int:

@@ -7,6 +7,7 @@ accepted gets its `Finished`, whether the engine is closed or its thread dies, s
 import contextlib
 import logging
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -26,6 +27,7 @@ _log = logging.getLogger(__package__)
 Listener = Callable[[Sequence[Event]], None]
 
 _FAILURES_UNTIL_UNHEALTHY = 3
+_SECONDS_UNTIL_HUNG = 300
 _POLL_SECONDS = 0.002
 
 
@@ -63,7 +65,9 @@ class Worker:
         self._jobs: dict[Choice, Job] = {}
         """The choices that have not finished."""
         self._flushes: list[Future[Write]] = []
+        self.failure: Future[str] = Future()
         self._open = True
+        self._step_began: float | None = None
         self._lock = threading.Lock()
         """Makes sure that nothing joins `_jobs` or `_flushes` once `_open` is false."""
         self._thread = threading.Thread(target=self._run, name="samebits-engine", daemon=True)
@@ -71,7 +75,9 @@ class Worker:
 
     @property
     def healthy(self) -> bool:
-        return self._open and self._scheduler.failures_in_a_row < _FAILURES_UNTIL_UNHEALTHY
+        began = self._step_began
+        hung = began is not None and time.monotonic() - began > _SECONDS_UNTIL_HUNG
+        return self._open and not hung and self._scheduler.failures_in_a_row < _FAILURES_UNTIL_UNHEALTHY
 
     def submit(self, choices: Sequence[Choice], listener: Listener) -> Job:
         job = Job(self, choices, listener)
@@ -106,6 +112,14 @@ class Worker:
             self._commands.put(lambda: self._scheduler.flush(flushed))
         return done.result()
 
+    def stop(self, error: Exception) -> None:
+        """The back end is beyond repair."""
+
+        def command() -> None:
+            raise error
+
+        self._commands.put(command)
+
     def close(self) -> None:
         with self._lock:
             self._open = False
@@ -122,14 +136,16 @@ class Worker:
             raise RuntimeError("the engine is closed")
 
     def _run(self) -> None:
-        cause = "the engine was closed"
         try:
             while self._open:
                 self._turn()
         except BaseException as error:
             _log.critical("The engine stopped", exc_info=error)
-            cause = f"the engine stopped: {type(error).__name__}: {error}"
-        self._shut_down(cause)
+            self._end_requests(cause := f"the engine stopped: {type(error).__name__}: {error}")
+            self.failure.set_result(cause)
+        else:
+            self._end_requests("the engine was closed")
+        self._release()
 
     def _turn(self) -> None:
         if not self._scheduler.runnable:
@@ -138,7 +154,9 @@ class Worker:
         for _ in range(self._commands.qsize()):
             self._commands.get()()
         if self._scheduler.busy and self._open:
+            self._step_began = time.monotonic()
             self._scheduler.step()
+            self._step_began = None
         self.stats = self._scheduler.stats()
         self._deliver(self._scheduler.take_events())
 
@@ -149,16 +167,20 @@ class Worker:
         for job, own in by_job.items():
             job._deliver(own)
 
-    def _shut_down(self, cause: str) -> None:
+    def _end_requests(self, cause: str) -> None:
         with self._lock:
             self._open = False
         self._deliver(self._scheduler.take_events())
         self._deliver(
             [(each, Finished(each.request_index, each.index, FinishReason.ERROR, cause)) for each in self._jobs]
         )
+
+    def _release(self) -> None:
         outcome = Write.WRITE_FAILED
         try:
             outcome = self._scheduler.close()
+        except Exception:
+            _log.exception("The last writes to the store failed")
         finally:
             for done in self._flushes:
                 done.set_result(outcome)

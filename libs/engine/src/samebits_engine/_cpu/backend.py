@@ -15,7 +15,7 @@ from .transfer import Transfers
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-class CpuBackend(ModelBackend, Transfers):
+class CpuBackend(Transfers, ModelBackend):
     def __init__(
         self, folder: Path, threads: int | None = None, quantize: str | None = None, share: Share | None = None
     ) -> None:

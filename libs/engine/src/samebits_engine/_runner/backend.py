@@ -1,5 +1,6 @@
 """Owns the weights and the pools. A subclass adds what is particular to its device."""
 
+import abc
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 
 import samebits_gdn_kernels
 import samebits_row_kernels
+from samebits_hicache import Copy, Move
 from samebits_row_kernels import PAGE_TOKENS
 
 from .. import _model
@@ -29,7 +31,7 @@ def _numerics(config: ModelConfig, shards: Sequence[Path], arithmetic: Sequence[
     } | {f"config.{name}": json.dumps(value, sort_keys=True) for name, value in settings.items()}
 
 
-class ModelBackend:
+class ModelBackend(abc.ABC):
     cheap_rows = 16
 
     def __init__(
@@ -56,6 +58,18 @@ class ModelBackend:
             mtp=self.footprint.share.mtp,
             cheap_rows=self.cheap_rows,
         )
+
+    @abc.abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abc.abstractmethod
+    def host_buffer(self, size: int) -> memoryview: ...
+
+    @abc.abstractmethod
+    def copy_out(self, moves: Sequence[Move]) -> Copy: ...
+
+    @abc.abstractmethod
+    def copy_in(self, moves: Sequence[Move]) -> Copy: ...
 
     def allocate(self, pools: Pools) -> None:
         device, predictor = self.device, self._decoder.predictor

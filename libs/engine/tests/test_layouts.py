@@ -1,0 +1,166 @@
+"""More layouts and kinds of model, with random weights. To start quickly, the ranks are threads that talk over gloo."""
+
+import contextlib
+import functools
+import threading
+
+import pytest
+
+from checkpoints import hybrid_model, llama_model, moe_model, next_model, write_checkpoint
+from samebits_engine import Engine, EngineOptions, RankError, Sampling, TierOptions
+from samebits_engine._backend import Draw, Span
+from samebits_engine._cpu import CpuBackend
+from samebits_engine._ranks import following
+from samebits_engine._ranks.batches import cut_batch
+from samebits_engine._ranks.crew import Crew
+from samebits_engine._ranks.meeting import Meeting
+from samebits_engine._ranks.shares import share_of
+from samebits_row_kernels import ExpertWeights, Weight
+from stepping import bits, request, text
+from tier_rig import MemoryStore
+
+POOLS = {"device": "cpu", "threads": 1, "kv_tokens": 2048, "snapshots": 8, "max_running": 4}
+PENALISED = {"temperature": 0.5, "repetition_penalty": 1.1, "logit_bias": {20: 30, 21: 30, 22: 30}, "top_logprobs": 2}
+REQUESTS = [request(text(1, 290), 12, score_prompt=True, anchors=[100]), request(text(2, 9), 24, sampling=PENALISED)]
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    threads = []
+
+    def follow(file, rank, size, folder):
+        with contextlib.suppress(RankError):
+            following.follow(Meeting.at_file(file, rank, size), folder)
+
+    def make(folder, others=None, **options):
+        def start_threads(crew, folder, size):
+            file = str(tmp_path / f"ranks{len(threads)}")
+            for rank in range(1, size):
+                threads.append(threading.Thread(target=follow, args=(file, rank, size, others or folder), daemon=True))
+                threads[-1].start()
+            return Meeting.at_file(file, 0, size)
+
+        monkeypatch.setattr(Crew, "_start_children", start_threads)
+        return Engine(folder, EngineOptions(**POOLS | options))
+
+    monkeypatch.setattr(following, "_leave_signals_to_the_leader", lambda: None)
+    yield make
+    for thread in threads:
+        thread.join(30)
+        assert not thread.is_alive()
+
+
+@pytest.mark.parametrize(
+    ("make", "stages", "strips", "options"),
+    [
+        (hybrid_model, 4, 1, {}),  # Stages with no KV, and stages with no state.
+        (hybrid_model, 3, 1, {"quantize": "int8"}),
+        (next_model, 2, 2, {}),
+        (moe_model, 1, 2, {"quantize": "int8"}),
+        (functools.partial(llama_model, num_attention_heads=4, head_dim=16), 1, 4, {}),  # Two ranks to a KV head.
+        (functools.partial(hybrid_model, tie_word_embeddings=True), 2, 1, {}),
+        (functools.partial(hybrid_model, vocab_size=301), 1, 2, {}),
+    ],
+)
+def test_the_same_answers_and_stored_bytes_as_one_rank(start, tmp_path, make, stages, strips, options):
+    folder, stores = write_checkpoint(tmp_path / "model", make()), [MemoryStore(), MemoryStore()]
+    again = request([*REQUESTS[0].prompt, 7], 4)
+    with start(folder, store=stores[0], **options) as alone:
+        expected = bits(alone.generate(REQUESTS) + alone.generate([again]))
+    layout = {"pipeline_parallel": stages, "tensor_parallel": strips, "tiers": TierOptions(prefetch_timeout=60)}
+    with start(folder, store=stores[1], speculate="ngram", **layout, **options) as engine:
+        completions = engine.generate(REQUESTS)
+        engine.flush_cache()
+        completions += engine.generate([again])
+        assert completions[-1].cache_report.reused["storage"] == 288
+        assert 0 < engine.stats().draft_tokens_accepted < engine.stats().draft_tokens
+    assert bits(completions) == expected
+    assert stores[1].values == stores[0].values
+
+
+@pytest.mark.parametrize("work", ["one long prompt", "two decodes"])
+def test_stages_overlap(start, tmp_path, monkeypatch, work):
+    """The last stage does not go on with a batch until the first has computed the next one."""
+    compute, computed, overlapped = CpuBackend.hidden_states, threading.Semaphore(0), []
+
+    def watched(backend, spans):
+        hidden = compute(backend, spans)
+        if work == "one long prompt" or spans[0].decode:
+            if backend.footprint.share.first:
+                computed.release()
+            elif not overlapped:
+                overlapped.append(computed.acquire(timeout=20) and computed.acquire(timeout=20))
+        return hidden
+
+    requests = [request(text(1, 256), 1)] if work == "one long prompt" else [request(text(n, 5), 3) for n in range(2)]
+    with start(write_checkpoint(tmp_path / "model", hybrid_model()), pipeline_parallel=2) as engine:
+        monkeypatch.setattr(CpuBackend, "hidden_states", watched)
+        engine.generate(requests)
+    assert overlapped == [True]
+
+
+def test_a_step_that_raises_on_one_rank_stops_all(start, tmp_path, monkeypatch):
+    compute = CpuBackend.hidden_states
+    with start(write_checkpoint(tmp_path / "model", hybrid_model()), tensor_parallel=2) as engine:
+        monkeypatch.setattr(
+            CpuBackend,
+            "hidden_states",
+            lambda self, spans: 1 / 0 if self.footprint.share.strip else compute(self, spans),
+        )
+        (completion,) = engine.generate(REQUESTS[:1])
+    assert "rank 1 failed: ZeroDivisionError" in completion.error
+
+
+def test_ranks_with_different_weights_are_refused(start, tmp_path):
+    ours, theirs = (write_checkpoint(tmp_path / str(seed), hybrid_model(seed)) for seed in range(2))
+    with pytest.raises(ValueError, match=r"the ranks differ in their weights: \w+ on rank 0, and \w+ on rank 1"):
+        start(ours, others=theirs, pipeline_parallel=2)
+
+
+def values_in(thing):
+    if isinstance(thing, Weight | ExpertWeights):
+        return thing.outputs * thing.inputs * getattr(thing, "experts", 1)
+    if isinstance(thing, list):
+        return sum(map(values_in, thing))
+    return sum(map(values_in, vars(thing).values())) if hasattr(thing, "add_to") else 0
+
+
+@pytest.mark.parametrize("layout", ["pipeline_parallel", "tensor_parallel"])
+def test_each_of_two_ranks_holds_half_of_the_layers_weights(tmp_path, layout):
+    """But for the routers, which every strip has whole: 4 layers of 13 rows."""
+
+    def held(rank, **options):
+        with contextlib.closing(CpuBackend(tmp_path, 1, None, share_of(rank, EngineOptions(**options)))) as backend:
+            return values_in(backend._decoder._layers)
+
+    write_checkpoint(tmp_path, moe_model())
+    whole, copies = held(0), 4 * 13 * 96 if layout == "tensor_parallel" else 0
+    assert whole == 854_400  # A gated pair of matrices counts once.
+    assert [2 * held(rank, **{layout: 2}) for rank in range(2)] == [whole + copies] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pipeline_parallel": 5}, "pipeline_parallel is 5, but the model has only 4 layers"),
+        ({"tensor_parallel": 3}, "does not divide the model's num_attention_heads of 4"),
+        ({"tensor_parallel": 4}, "does not divide the model's linear_num_key_heads of 2"),
+        ({"tensor_parallel": 0}, "tensor_parallel must be an integer from 1 to 256"),
+        ({"tensor_parallel": 2, "attention": "flashinfer"}, "ranks need kernels whose bits"),
+        ({"tensor_parallel": 2, "torchrun": True}, "environment variable RANK expected"),
+    ],
+)
+def test_layouts_that_cannot_work_are_refused(tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        Engine(write_checkpoint(tmp_path, hybrid_model()), EngineOptions(**options))
+
+
+def test_a_batch_is_cut_in_its_prefills_alone():
+    draw = Draw(sampling=Sampling(), seed=0, choice=0, prompt=[1], output=[])
+    verifying = Span(slot=0, start=9, tokens=[1] * 6, pages=[], draw=draw, checks=[draw] * 5, decode=True)
+    prefill = Span(slot=1, start=16, tokens=range(10), pages=[], snapshots=[(20, 7), (21, 8)], draw=draw, guesses=3)
+    found = [
+        [(number, span.start, len(span.tokens), list(span.snapshots), span.guesses) for number, span in batch.items()]
+        for batch in cut_batch([verifying, prefill], 4)
+    ]
+    assert found == [[(0, 9, 6, [], 0)], [(1, 16, 4, [(20, 7)], 0)], [(1, 20, 4, [(21, 8)], 0)], [(1, 24, 2, [], 3)]]
