@@ -1,9 +1,12 @@
+import contextlib
 import time
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from samebits_hicache import Component, Schema, StoreError
-from tier_rig import KV, PAGE, SNAPSHOT, STATE, chain, prefix
+from tier_rig import KV, PAGE, SNAPSHOT, STATE, MemoryStore, Rig, chain, prefix
 
 A = chain(0)
 
@@ -125,6 +128,24 @@ def test_damage_falls_back_to_the_next_length_and_is_removed(rig, store, caplog,
     assert victim.key.hex() in caplog.text
     assert reader.restore(A).outcome == "hit"
     reader.settle()
+
+
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@given(st.data())
+def test_whatever_the_store_holds_the_longest_whole_prefix_is_restored(data):
+    store, ends = MemoryStore(), (8, 20, 40)
+    blocks = [*A.path(0, 40), *(block for end in ends for block in A.state(end))]
+    writer, reader = Rig(store), Rig(store, prefetch_threshold=0)
+    with contextlib.closing(writer.tiers), contextlib.closing(reader.tiers):
+        writer.save(blocks)
+        written = dict(store.values)
+        for victim in data.draw(st.lists(st.sampled_from(blocks), max_size=3)):
+            head, tail = (written[block.key] for block in (victim, data.draw(st.sampled_from(blocks))))
+            cut, resume = data.draw(st.integers(0, len(head))), data.draw(st.integers(0, len(tail)))
+            store.values[victim.key] = head[:cut] + data.draw(st.binary(max_size=8)) + tail[resume:]
+        whole = [end for end in ends if all(store.values[each.key] == written[each.key] for each in prefix(A, end))]
+        assert reader.restore(A).length == max(whole, default=0)
+        reader.settle()
 
 
 def test_a_block_evicted_after_the_search_has_vanished(rig, store):

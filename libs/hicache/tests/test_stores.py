@@ -1,5 +1,6 @@
 import contextlib
 import fcntl
+import random
 import subprocess
 import sys
 import time
@@ -123,6 +124,9 @@ def test_a_wrong_password_is_logged_at_the_start_and_not_shown(redis, rig, caplo
         "redis://user:cret",
         "redis://:[cret@127.0.0.1",
         "redis://:cret@",
+        "redis:/:cret@127.0.0.1",
+        "redis//:cret@127.0.0.1",
+        "user:cret@127.0.0.1:6379",
         "s3://key:cret@bucket",
         "file://cret/folder",
         "",
@@ -192,14 +196,25 @@ def test_a_folder_that_turns_into_a_file_is_down(tmp_path):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
-def test_a_full_disk_leaves_the_old_value_and_the_count(tmp_path, monkeypatch):
+@pytest.mark.parametrize("size", [2 * PAGE, 2**21])
+def test_a_full_disk_leaves_the_old_value_and_the_count(tmp_path, monkeypatch, size):
     store = open_store(tmp_path)
     put(store, 1)
-    write = Path.write_bytes
-    monkeypatch.setattr(Path, "write_bytes", lambda path, data: (write(path, data[:9]), write(Path("/dev/full"), data)))
+    open_file = Path.open
+    monkeypatch.setattr(Path, "open", lambda path, mode: path.symlink_to("/dev/full") or open_file(path, mode))
     with pytest.raises(StoreFullError, match="No space left"):
-        put(store, 1, size=2 * PAGE)
+        put(store, 1, size=size)
+    assert not (tmp_path / "samebits.incoming").is_symlink()
     assert (size_of(tmp_path), store.usage[0]) == (PAGE, PAGE)
+
+
+@pytest.mark.parametrize("size", [2**20, 3 * 2**20 + 65])
+def test_a_large_value_is_kept_exactly(url, size):
+    value, buffer = random.Random(0).randbytes(size), bytearray(size)
+    with contextlib.closing(open_store(url)) as store:
+        store.write([key(77)], [memoryview(value)])
+        assert store.read([key(77)], [memoryview(buffer)]) == [size]
+    assert buffer == value
 
 
 WRITER = """

@@ -9,6 +9,7 @@ blocks are counted or removed. Nothing is synced: a file that a power cut has to
 import contextlib
 import errno
 import fcntl
+import mmap
 import os
 import re
 import time
@@ -19,6 +20,7 @@ from ._store import StoreError, StoreFullError
 
 _BLOCK_NAME = re.compile(r"[0-9a-f]{64}\.block")
 _DISK_BLOCK = 4096
+_DIRECT_BYTES = 2**20
 _COUNT_DIGITS = 20
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -30,6 +32,7 @@ class FolderStore:
         self._folder = folder
         self._incoming = folder / "samebits.incoming"
         self._capacity = capacity
+        self._aligned = mmap.mmap(-1, _DIRECT_BYTES)
         self._used = 0
         self._stalest: list[tuple[int, str]] = []
         """Times and names from the last scan, the oldest last. Whatever was written since is newer than all."""
@@ -142,7 +145,7 @@ class FolderStore:
 
     def _replace(self, path: Path, value: memoryview) -> None:
         try:
-            self._incoming.write_bytes(value)
+            self._write_incoming(value)
             self._touch(self._incoming)
             replaced = path.stat().st_size if path.exists() else 0
             self._incoming.replace(path)
@@ -151,6 +154,20 @@ class FolderStore:
             self._used -= _on_disk(len(value))
             raise
         self._used -= _on_disk(replaced)
+
+    def _write_incoming(self, value: memoryview) -> None:
+        """Whole mebibytes go past the page cache where the system allows, which takes a fraction of the CPU time."""
+        whole = len(value) - len(value) % _DIRECT_BYTES
+        with self._incoming.open("wb") as file:
+            if whole:
+                with contextlib.suppress(OSError):
+                    fcntl.fcntl(file, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
+                for offset in range(0, whole, _DIRECT_BYTES):
+                    self._aligned[:] = value[offset : offset + _DIRECT_BYTES]
+                    if os.write(file.fileno(), self._aligned) < _DIRECT_BYTES:
+                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                fcntl.fcntl(file, fcntl.F_SETFL, 0)
+            file.write(value[whole:])
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -12,6 +13,7 @@ _log = logging.getLogger(__package__)
 
 _DEFAULT_SIZE = 16 * 2**30
 _SERVERS = ("redis", "rediss", "valkey", "valkeys")
+_MISTYPED_URL = re.compile(r"[^/]*:.*@|(redis|valkey)s?(:|//)", re.IGNORECASE)
 
 
 def open_store(url: str | os.PathLike[str], size: int | None = None) -> Store:
@@ -22,6 +24,8 @@ def open_store(url: str | os.PathLike[str], size: int | None = None) -> Store:
     location = os.fspath(url)
     scheme, separator, rest = location.partition("://")
     if not separator:
+        if _MISTYPED_URL.match(location):  # As a folder's name, its password would be logged.
+            raise ValueError("the store looks like a URL that lacks its ://; if it is a folder, begin it with ./")
         return _folder(location, size)
     if scheme.lower() == "file":
         path = rest.removeprefix("localhost")
