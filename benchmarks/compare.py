@@ -1,6 +1,6 @@
 """Runs the workloads of `samebits bench` on several servers in turn, and writes the figures as JSON.
 
-usage: python benchmarks/servers.py SERVERS.toml RESULTS.json [--only WORKLOAD ...] [--repeats N]
+usage: python benchmarks/compare.py SERVERS.toml RESULTS.json [--only WORKLOAD ...] [--repeats N]
 
 SERVERS.toml maps each server's name to its command, in which {port} and {scratch} stand for a free port and an empty
 folder. Servers take turns at each repeat of each workload, so that a busy spell of the machine falls on all alike.
@@ -107,6 +107,7 @@ def main():
                 for server in servers:
                     server.signal(signal.SIGCONT)
                     try:
+                        prefill(server.remote, 32)  # Whatever was paged out comes back.
                         record(server.name, measure(workload, server.remote, server.restart))
                     except RefusedError as error:
                         print(f"{server.name} refused {workload}: {error}")
