@@ -45,5 +45,4 @@ def output(out: torch.Tensor | None, beside: torch.Tensor, *shape: int) -> torch
     if out is not None:
         return out
     width = torch.Size(shape[1:]).numel()
-    padded = beside.new_empty((shape[0], width + -width % 4), dtype=torch.float32)
-    return padded[:, :width].unflatten(1, shape[1:])
+    return beside.new_empty((shape[0], width + -width % 4), dtype=torch.float32)[:, :width].view(shape)
