@@ -8,22 +8,29 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import _bench, _serve
+from . import _bench, _serve, _verify
 from ._errors import CommandError
+
+
+def _parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
+        prog="samebits", description="Serve language models, with the same bits every time."
+    )
+    commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    _serve.add_command(commands)
+    _verify.add_command(commands)
+    _bench.add_command(commands)
+    return root
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and return its exit status."""
-    parser = argparse.ArgumentParser(
-        prog="samebits", description="Serve language models, with the same bits every time."
-    )
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    _serve.add_command(commands)
-    _bench.add_command(commands)
-    arguments = parser.parse_args(argv)
+    arguments = _parser().parse_args(argv)
     try:
         status: int = arguments.run(arguments)
     except CommandError as error:
         print(f"samebits: error: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130
     return status
