@@ -114,6 +114,16 @@ def test_the_date_is_an_option(published):
         ("{{ ('a' * 99999) | replace('a', 'b' * 99999) | length }}", "longer than"),
         ("{{ ('a' * 99999).replace('a', 'b' * 99999) | length }}", "longer than"),
         ("{{ range(99999) | join('b' * 99999) | length }}", "longer than"),
+        ("{{ ('%99999999s' % 'a') | length }}", "longer than"),
+        ("{{ '%(a)99999999s' | format(a=1) | length }}", "longer than"),
+        ("{{ '{:>99999999}'.format('a') | length }}", "longer than"),
+        ("{{ '{:{}}'.format('a', 99999999) | length }}", "width"),
+        ("{{ ('%*s' % (99999999, 'a')) | length }}", "width"),
+        ("{{ '\t'.expandtabs(tabsize=99999999) | length }}", "longer than"),
+        ("{{ 'a' | indent(99999999) | length }}", "longer than"),
+        ("{{ [1] | tojson(indent=99999999) | length }}", "longer than"),
+        ("{{ [1] | batch(99999999, 0) | list | length }}", "longer than"),
+        ("{{ [1] | slice(9999999) | list | length }}", "longer than"),
         ("{{ 9 ** (9 ** 9) }}", "bits"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages[0].__class__.__mro__ }}", "unsafe"),
@@ -129,6 +139,14 @@ def test_a_template_is_confined(body, reason, from_source):
     template = from_source("{% if go %}" + body + "{% endif %}")
     with pytest.raises(ChatError, match=reason):
         template.render(from_openai_chat({"messages": [QUERY], "chat_template_kwargs": {"go": True}}))
+
+
+def test_ordinary_formatting_is_left_alone(from_source):
+    source = (
+        "{{ '%3d' % (7 % 4) }}{{ '%s: %s' | format(1, 2) }}{{ '{}: {:>2}'.format(3, 4) }}{{ 'a' | indent(1, true) }}"
+    )
+    source += "{{ [1, 2, 3] | batch(2) | list }}{{ [1, 2] | slice(2) | list }}{{ '{{\"a\": {}}}'.format(5) }}"
+    assert from_source(source).render(CHAT).text == '  31: 23:  4 a[[1, 2], [3]][[1], [2]]{"a": 5}'
 
 
 def test_generation_tags_change_nothing(from_source):

@@ -7,13 +7,15 @@ counting and not by a timer, so a request is refused every time or never.
 
 import datetime
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from string import Formatter
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
-from jinja2.filters import sync_do_join
+from jinja2.filters import do_batch, do_format, do_indent, sync_do_join, sync_do_slice
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -24,8 +26,12 @@ from ._errors import LoadError
 BASE_STEPS = 1_000_000
 MAX_SIZE = 1 << 26
 _MAX_INTEGER_BITS = 4096
+_MAX_JSON_INDENT = 64
+_LIST_BYTES = 64
 _BUDGET = "steps left"  # Not an identifier, so no template can name it.
+_JINJAS_KEYWORDS = ("_loop_vars", "_block_vars")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_PERCENT_SPECIFIER = re.compile(r"%(?:%|(?:\([^()]*\))?([-#+_^ \d.*]*))")
 
 
 class TemplateFailure(Exception):
@@ -88,6 +94,40 @@ def _check_growth(method: str, text: str, arguments: Sequence[Any]) -> None:
             _check_size(len(text) * len(items))
         case "center" | "ljust" | "rjust" | "zfill", [int(width), *_]:
             _check_size(width)
+        case "expandtabs", [int(width)]:
+            _check_size(text.count("\t") * width)
+
+
+def _check_widths(specifiers: Iterable[str], indirection: str) -> None:
+    """A format asks for any amount of padding in a few digits."""
+    joined = " ".join(specifiers)
+    if indirection in joined:
+        raise TemplateFailure("it takes the width of a format from a variable")
+    _check_size(sum(map(int, re.findall(r"\d+", joined))))
+
+
+def _checked_format(pattern: str) -> str:
+    _check_widths(_PERCENT_SPECIFIER.findall(pattern), "*")
+    return pattern
+
+
+def _format(value: object, *args: Any, **kwargs: Any) -> str:
+    return do_format(_checked_format(str(value)), *args, **kwargs)
+
+
+def _indent(s: str, width: int | str = 4, first: bool = False, blank: bool = False) -> str:
+    _check_size(len(str(s).splitlines() or [""]) * (width if isinstance(width, int) else len(width)))
+    return do_indent(s, width, first, blank)
+
+
+def _batch(value: Iterable[Any], linecount: int, fill_with: Any = None) -> Iterable[list[Any]]:
+    _check_size(linecount)
+    return do_batch(value, linecount, fill_with)
+
+
+def _slice(value: Any, slices: int, fill_with: Any = None) -> Iterable[list[Any]]:
+    _check_size(slices * _LIST_BYTES)
+    return sync_do_slice(value, slices, fill_with)
 
 
 def _center(value: object, width: int = 80) -> str:
@@ -134,10 +174,12 @@ def _raise_exception(message: object) -> NoReturn:
 def _to_json(
     value: Any,
     ensure_ascii: bool = False,
-    indent: int | None = None,
+    indent: int | str | None = None,
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
+    if (indent if isinstance(indent, int) else len(indent or "")) > _MAX_JSON_INDENT:
+        raise TemplateFailure(f"it asked for an indentation longer than {_MAX_JSON_INDENT}")
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -148,7 +190,7 @@ def _concatenate(pieces: Iterable[str]) -> str:
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
+    intercepted_binops = frozenset({"*", "**", "%"})
     concat = staticmethod(_concatenate)
 
     def __init__(self, date: datetime.date) -> None:
@@ -156,7 +198,10 @@ class _Environment(ImmutableSandboxedEnvironment):
         self.filters.update(
             tojson=_to_json, center=_center, replace=_replace, join=_join, counted=_counted, bounded=_bounded
         )
-        self.globals.update(raise_exception=_raise_exception, strftime_now=lambda pattern: date.strftime(pattern))
+        self.filters.update(format=_format, indent=_indent, batch=_batch, slice=_slice)
+        self.globals.update(
+            raise_exception=_raise_exception, strftime_now=lambda pattern: date.strftime(_checked_format(pattern))
+        )
         del self.filters["random"], self.globals["lipsum"]
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -167,15 +212,23 @@ class _Environment(ImmutableSandboxedEnvironment):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        if (wrapper := super().wrap_str_format(value)) is not None:
+            _check_widths((specifier or "" for _, _, specifier, _ in Formatter().parse(value.__self__)), "{")
+        return wrapper
+
     def call(self, context: Context, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         context.parent[_BUDGET].spend(1)
-        for argument in args:
+        arguments = [*args, *(value for name, value in kwargs.items() if name not in _JINJAS_KEYWORDS)]
+        for argument in arguments:
             _bounded(argument)
         if isinstance(text := getattr(function, "__self__", None), str):
-            _check_growth(function.__name__, text, args)
+            _check_growth(function.__name__, text, arguments)
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%":
+            return (_checked_format(left) if isinstance(left, str) else left) % right
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > _MAX_INTEGER_BITS:
