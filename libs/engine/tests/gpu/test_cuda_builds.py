@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,13 +16,21 @@ SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
 TILED_BY_BATCH = {"linear", "convolve", "expert_linear"}
 
 
-@pytest.mark.parametrize("architecture", SHARED_MEMORY)
-def test_kernels_fit_and_do_not_depend_on_the_batch(architecture):
-    """A process compiles or interprets, never both."""
-    script = Path(triton_rig.__file__).with_name("triton_build.py")
-    command, environment = [sys.executable, script, str(architecture)], os.environ | {"TRITON_INTERPRET": "0"}
-    built = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+def build(architecture):
+    """In a process of its own, since one compiles or interprets, never both."""
+    command = [sys.executable, Path(triton_rig.__file__).with_name("triton_build.py"), str(architecture)]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
 
+
+@pytest.fixture(scope="module")
+def builds():
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(SHARED_MEMORY, threads.map(build, SHARED_MEMORY), strict=True))
+
+
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+def test_kernels_fit_and_do_not_depend_on_the_batch(builds, architecture):
+    built = builds[architecture]
     assert {each["name"] for each in built} >= {"linear", "attend", "sample", "recur", "solve", "carry", "route"}
     assert [each for each in built if each["shared_bytes"] > SHARED_MEMORY[architecture]] == []
     assert {each["name"] for each in built if not each["in_decode"]} <= TILED_BY_BATCH
