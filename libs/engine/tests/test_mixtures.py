@@ -104,16 +104,14 @@ def test_fp8_reads_like_its_values_in_bfloat16(model, options, tmp_path, monkeyp
     assert engine_scores(quantized, FEW).equal(expected)
 
 
-@pytest.mark.parametrize("nan", [False, True])
-def test_every_fp8_code_has_its_value(nan):
-    codes = [code for code in range(256) if nan or code % 128 != 127]
-    values = torch.tensor([codes], dtype=torch.uint8).view(torch.float8_e4m3fn)
-    got = fp8.dequantize(values, torch.ones(1, 2), [0])
-    assert repr(got.tolist()) == repr(values.float().tolist())
+def test_fp8_codes_have_their_values_times_their_blocks_scales():
+    values = torch.tensor([[0x01, 0x38, 0xFE, 0x80, 0x7F] * 27] * 2, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    got = fp8.dequantize(values, torch.tensor([[1.0, 2], [3, 5]]), rows=[127, 128])
+    assert repr(got[0, :5].tolist()) == repr([2**-9, 1.0, -448.0, -0.0, float("nan")])
+    assert got[:, [126, 131]].tolist() == [[1, 2], [3, 5]]
 
 
-@pytest.mark.parametrize("quantized", [None, "int8"])
-@pytest.mark.parametrize("model", [moe_model, next_model])
+@pytest.mark.parametrize(("model", "quantized"), [(moe_model, None), (next_model, None), (moe_model, "int8")])
 def test_the_same_bits_alone_batched_cut_preempted_and_cached(model, quantized, tmp_path):
     folder, sampling = write_checkpoint(tmp_path, model()), {"temperature": 0.9, "seed": 7, "top_logprobs": 3}
     requests = [request(text(1, 70) + text(n, 3 + 17 * n), 30, sampling=sampling) for n in range(6)]

@@ -1,3 +1,5 @@
+import hashlib
+
 import pytest
 import torch
 
@@ -113,6 +115,15 @@ def test_experts_are_added_by_rank_then_the_shared_one_then_the_residual():
     shared, out = torch.tensor([[0], [0], [-(2.0**25)], [-(2.0**25)]]), torch.tensor([[0.0], [0], [0], [1]])
     add_experts(out, products[..., None], torch.ones(4, 3), shared, torch.zeros(4, 1))
     assert out[:, 0].tolist() == [0, 1, 0, 1]
+
+
+def test_the_bits_of_routing_and_adding_are_pinned():
+    """If they change, raise ARITHMETIC_VERSION. The values come from a hash, as torch's differ by processor."""
+    noise = torch.frombuffer(bytearray(hashlib.shake_128(b"experts").digest(2 * 50 * 145)), dtype=torch.int16)
+    logits, products, shared, out, gate = (noise / 2**13).view(50, 145).split([39, 75, 15, 15, 1], dim=1)
+    shares = [route(logits, 5, normalize=normalize)[1] for normalize in (True, False)]
+    add_experts(out, products.unflatten(1, (5, 15)), shares[0], shared, gate)
+    assert hashlib.sha256(torch.cat([*shares, out], 1).numpy().tobytes()).hexdigest()[:16] == "bc52f4f33b3926db"
 
 
 @pytest.mark.parametrize("expert", [-1, 4])

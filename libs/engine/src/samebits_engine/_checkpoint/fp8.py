@@ -1,12 +1,18 @@
-"""FP8 (E4M3) matrices with a scale for each block. A value times its scale is rounded to FP32, then to bfloat16."""
+"""FP8 (E4M3) matrices with a scale for each block. A value times its scale is rounded to FP32, then to bfloat16.
+
+Values are looked up in a table for each block, with numpy. torch converts FP8 slowly, and its threads would compete
+with those that pack the weights.
+"""
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 BLOCK = 128
 SCALES_SUFFIX = "_scale_inv"
-_NAN = 0x7F
+_CODES = 256
+_ROWS_AT_ONCE = 32  # Their indices stay in the cache.
 
 
 def scales_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -15,13 +21,14 @@ def scales_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 def dequantize(values: torch.Tensor, scales: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
     """`values` are these `rows` of the matrix that `scales` belong to."""
-    factors = scales.float()[torch.tensor(rows) // BLOCK].repeat_interleave(BLOCK, dim=1)[:, : values.shape[1]]
-    return _widened(values).mul_(factors).bfloat16()
-
-
-def _widened(values: torch.Tensor) -> torch.Tensor:
-    """`values.float()`, which torch computes one value at a time. Moved into FP16's fields, they are 256 times less."""
-    codes = values.view(torch.int8)
-    if (codes & _NAN).max() == _NAN:
-        return values.float()
-    return codes.short().mul_(1 << 7).bitwise_and_(~0x4000).view(torch.float16).float().mul_(256)
+    meanings = torch.arange(_CODES, dtype=torch.uint8).view(values.dtype).float()
+    tables = (scales.float()[..., None] * meanings).bfloat16().view(torch.int16).numpy()
+    by_row = np.array(rows)[:, None] // BLOCK * scales.shape[1] * _CODES
+    by_column = np.arange(values.shape[1]) // BLOCK * _CODES
+    codes, result = values.view(torch.uint8).numpy(), np.empty(values.shape, np.int16)
+    for first in range(0, len(rows), _ROWS_AT_ONCE):
+        some = slice(first, first + _ROWS_AT_ONCE)
+        places = codes[some] + by_column
+        places += by_row[some]
+        tables.take(places, out=result[some], mode="wrap")  # All are in range; the default mode would copy.
+    return torch.from_numpy(result).view(torch.bfloat16)
