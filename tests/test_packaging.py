@@ -1,4 +1,4 @@
-"""Installs go to a folder of their own, ahead of the checkout on the path, and borrow this environment's dependencies."""
+"""Installs go to a folder that is ahead of the checkout on the path, and borrow this environment's dependencies."""
 
 import os
 import subprocess
