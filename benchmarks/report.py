@@ -1,0 +1,100 @@
+"""Turns the figures of compare.py into a Markdown table, and optionally a plot, which needs matplotlib.
+
+usage: python benchmarks/report.py MODEL RESULTS.json [PLOT.png]
+
+Each figure is a median. Its share is of what the median limits allow for bfloat16 weights: prefill counts the layers'
+and attention's products, and decode the weights, the KV and the recurrent state, which is read and written.
+"""
+
+import json
+import re
+import statistics
+import sys
+from pathlib import Path
+
+from samebits_engine import fetch_checkpoint
+from samebits_engine._checkpoint import read_config
+
+DECODE_CONTEXT = 150
+"""The mean over the short decode workloads."""
+
+
+def layer_weights(config):
+    queries, keys, delta = config.heads * config.head_size, config.kv_heads * config.head_size, config.delta
+    attention = (3 if config.qwen else 2) * queries + 2 * keys
+    recurrent = delta and delta.channels + 2 * delta.value_heads * (delta.value_size + 1)
+    return config.hidden * sum(
+        3 * config.intermediate + (recurrent if kind else attention) for kind in config.recurrent
+    )
+
+
+def ceiling(label, config, limits):
+    """The most tokens a second for a row, or None."""
+    attention_layers, delta = config.recurrent.count(False), config.delta
+    match = re.match(r"(Prefill of|Decode at|Decode,) ([\d,]+)", label)
+    if match is None:
+        return None
+    number = int(match[2].replace(",", ""))
+    if match[1] == "Prefill of":
+        operations = 2 * layer_weights(config) + 2 * number * attention_layers * config.heads * config.head_size
+        return 1e9 * limits["Products (GFLOP/s)"] / operations
+    streams, context = (number, DECODE_CONTEXT) if match[1] == "Decode," else (1, max(number, DECODE_CONTEXT))
+    state = sum(config.recurrent) * delta.value_heads * delta.key_size * delta.value_size if delta else 0
+    each = 8 * state + 4 * context * attention_layers * config.kv_heads * config.head_size
+    weights = 2 * (layer_weights(config) + config.vocabulary * config.hidden)
+    return streams * 1e9 * limits["Memory (GB/s)"] / (weights + streams * each)
+
+
+def lead(label, ours, theirs):
+    return ours / max(theirs) if label.endswith("/s)") else min(theirs) / ours
+
+
+def table(servers, config, limits):
+    ours, *peers = servers.values()
+    yield "| | " + " | ".join(servers) + " | Against the best other |"
+    yield "| ---" * (len(servers) + 2) + " |"
+    for label, value in ours.items():
+        most = ceiling(label, config, limits)
+        cells = [
+            f"{each[label]:,.1f}" + (f" ({each[label] / most:.0%})" if most else "") if label in each else ""
+            for each in servers.values()
+        ]
+        others = [each[label] for each in peers if label in each]
+        yield f"| {label} | " + " | ".join(cells) + (f" | {lead(label, value, others):.2f} |" if others else " | |")
+
+
+def plot(servers, config, limits, path):
+    import matplotlib.pyplot as plt
+
+    labels = sorted(label for label in next(iter(servers.values())) if ceiling(label, config, limits))
+    figure, axes = plt.subplots(figsize=(8, 4.4), layout="constrained")
+    height = 0.8 / len(servers)
+    for index, (name, figures) in enumerate(servers.items()):
+        places = [row + index * height for row in range(len(labels))]
+        bars = axes.barh(
+            places, [100 * figures[label] / ceiling(label, config, limits) for label in labels], height, label=name
+        )
+        axes.bar_label(bars, [f"{figures[label]:,.1f}" for label in labels], padding=3, fontsize=8)
+    axes.set_yticks([row + 0.4 - height / 2 for row in range(len(labels))], [label.split(" (")[0] for label in labels])
+    axes.set(xlabel="Share of the machine's limit (%); labels are tokens a second", xlim=(0, 110))
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(servers), frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def main(model, results, picture=None):
+    runs, config = json.loads(Path(results).read_text()), read_config(fetch_checkpoint(model))
+    servers = {
+        name: {label: statistics.median(values) for label, values in each.items()} for name, each in runs.items()
+    }
+    limits = servers.pop("limits")
+    print(*table(servers, config, limits), sep="\n")
+    for label, values in runs["limits"].items():
+        print(f"{label}: {limits[label]:.0f}, from {min(values):.0f} to {max(values):.0f}")
+    if picture:
+        plot(servers, config, limits, picture)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:]) if len(sys.argv) in (3, 4) else sys.exit(__doc__)
