@@ -203,6 +203,15 @@ def test_a_dead_or_frozen_rank_ends_its_requests_and_the_engine(folder, tmp_path
     assert not rank.is_running()
 
 
+def test_a_rank_that_dies_while_nothing_runs_is_noticed(folder):
+    before, causes = set(psutil.Process().children()), queue.SimpleQueue()
+    with Engine(folder, EngineOptions(device="cpu", pipeline_parallel=2, **POOLS)) as engine:
+        engine.on_failure(causes.put)
+        (rank,) = set(psutil.Process().children()) - before
+        rank.kill()
+        assert "rank 1 has died" in causes.get(timeout=30)
+
+
 def test_a_rank_that_cannot_start_is_named(folder, monkeypatch):
     monkeypatch.setattr("sys.executable", shutil.which("false"))
     with pytest.raises(RankError, match="rank 1 ended with the status 1 as it started"):

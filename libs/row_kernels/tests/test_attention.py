@@ -53,6 +53,15 @@ def test_cuts_neighbours_pages_and_threads_change_no_bit(shape, threads):
             assert same_bits(got[len(before) :], whole[start:end]), (start, end)
 
 
+def test_skip_first_hides_token_0_from_all_later_rows():
+    sequence, cache = Sequence(300, 4, 2, 32, pages=list(range(20))), dirty_cache(2, 32)
+    batch = PagedBatch(ints([0, 300]), ints([0]), ints([sequence.pages]))
+    plain = step(cache, [(sequence, 0, 300)])
+    got = attend(sequence.q, cache, batch, skip_first=True)
+    assert same_bits(got[0], plain[0])
+    assert error(got[1:], reference.attend(sequence.q[1:], sequence.k[1:], sequence.v[1:])) < 2e-3
+
+
 def test_scores_far_apart_do_not_overflow():
     sequence = Sequence(600, 2, 1, 32, pages=list(range(40)))
     sequence.q *= 64

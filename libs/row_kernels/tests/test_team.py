@@ -20,6 +20,18 @@ def test_a_graph_runs_only_when_replayed_and_reads_its_tensors_afresh():
             assert same_bits(out, rms_norm(linear(linear(x, weight), weight), torch.ones(64), 1e-6))
 
 
+def test_a_graph_calls_python_between_its_kernels():
+    x, weight, between, out = normal(2, 64), Weight.pack(normal(64, 64)), torch.zeros(2, 64), torch.zeros(2, 64)
+    with Team(2) as team:
+        graph = Graph(team)
+        linear(x, weight, out=between, on=graph)
+        graph.call(between.neg_)
+        linear(between, weight, out=out, on=graph)
+        for _ in range(2):
+            graph.replay()
+            assert same_bits(out, linear(-linear(x, weight), weight))
+
+
 def test_a_graph_stops_at_a_refused_index_and_can_run_again():
     tokens, weight, out = ints([70]), Weight.pack(normal(64, 64)), torch.zeros(1, 64)
     with Team(2) as team:
@@ -63,7 +75,10 @@ def test_compiled_kernels_are_kept_and_damaged_ones_compiled_again(tmp_path, mon
     script = "import logging, samebits_row_kernels as k; logging.basicConfig(level='INFO'); k.Team(1)"
 
     def compiles():
-        return "compiling" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr
+        return (
+            "compiling"
+            in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr
+        )
 
     assert compiles()
     assert not compiles()

@@ -108,7 +108,7 @@ class Span:
     draw: Draw | None = None
     top_logprobs: int = 0
     decode: bool = False
-    """The span is one output token. Where decode differs from prefill, this alone says which arithmetic to use."""
+    """The span is one output token and its drafts. Where decode differs from prefill, this alone tells them apart."""
     checks: Sequence[Draw] = ()
     """The span ends in this many drafts, and each of these chooses the token that belongs in the place of one.
 

@@ -44,7 +44,7 @@ class Step:
     kernels: Kernels
 
     def angles(self, frequencies: torch.Tensor) -> torch.Tensor:
-        angles = self.buffer("angles", 2 * len(frequencies)).unflatten(1, (2, -1))
+        angles: torch.Tensor = self.buffer("angles", 2 * len(frequencies)).unflatten(1, (2, -1))
         self.kernels.rotary_angles(self.positions, frequencies, out=angles)
         return angles
 

@@ -91,7 +91,7 @@ class Crew:
                 f"pipeline_parallel times tensor_parallel is {options.ranks}, and the engine belongs on rank 0, "
                 f"but torchrun has made this rank {meeting.rank} of {meeting.size}"
             )
-        meeting.store.set("options", pickle.dumps(options))  # type: ignore[arg-type]
+        meeting.store.set("options", pickle.dumps(options))
         for rank in range(1, meeting.size):
             while not meeting.store.check([f"here/{rank}"]):
                 if self._children and (status := self._children[rank - 1].poll()) is not None:

@@ -1,7 +1,7 @@
 """Messages between the leader and one other rank, in order, over gloo.
 
-Sending never blocks. An end that has nothing to say sends an empty message now and then, so a peer that is frozen or cut
-off is noticed after `timeout`, however long its steps take. One that has died is noticed at once.
+Sending never blocks. An end that has nothing to say sends an empty message now and then, so a peer that is frozen or
+cut off is noticed after `timeout`, however long its steps take. One that has died is noticed at once.
 """
 
 import contextlib

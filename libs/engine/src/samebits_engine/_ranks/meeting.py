@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
-import torch.distributed as dist
+import torch.distributed
+
+dist: Any = torch.distributed  # Its stubs leave out what a build may lack.
 
 PATIENCE = datetime.timedelta(hours=24)
 """For a rank that still loads or computes. Whether it lives is told much sooner, by its `Link`."""
@@ -14,7 +16,7 @@ PATIENCE = datetime.timedelta(hours=24)
 
 @attrs.frozen(kw_only=True)
 class Meeting:
-    store: dist.Store
+    store: Any
     rank: int
     size: int
     local_rank: int
@@ -51,7 +53,7 @@ class Meeting:
             on_gpus = dist.ProcessGroupNCCL.Options()
             on_gpus._timeout = PATIENCE
             return dist.ProcessGroupNCCL(*place, on_gpus)
-        gloo: Any = dist.ProcessGroupGloo
+        gloo = dist.ProcessGroupGloo
         if not self.loopback:
             return gloo(*place, PATIENCE)
         options = gloo._Options()

@@ -60,7 +60,8 @@ class Rank:
                     self._reply(Answer(value))
         except BaseException as error:
             if type(error) is not RuntimeError or not self._stopping.wait(_GRACE_SECONDS):
-                if (failure := Failure.of(self._meeting.rank, error)).kind is RankError:
+                failure = Failure.of(self._meeting.rank, error)
+                if failure.kind is RankError or "_backend" in vars(self):  # A refusal to load needs no traceback.
                     _log.error("Rank %d failed", self._meeting.rank, exc_info=error)
                 self._reply(failure)
         finally:

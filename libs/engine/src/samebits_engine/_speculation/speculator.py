@@ -105,7 +105,7 @@ class Speculator:
     def _allowed(
         self, choice: Choice, own: _Drafting, proposal: Sequence[int], first: Draw
     ) -> tuple[list[int], list[Draw]]:
-        """The drafts up to one that is forbidden or final, and a draw before and after each. Advances the constraint."""
+        """The drafts up to a forbidden or final one, and a draw before and after each. Advances the constraint."""
         drafts, draws = list[int](), [first]
         try:
             for token in proposal:
