@@ -1,6 +1,7 @@
 """A client for any OpenAI-compatible server, for the commands that measure or audit one."""
 
 import argparse
+import contextlib
 import json
 import os
 import time
@@ -31,12 +32,10 @@ class Remote:
     """Safe to share between threads. Every failure is a `CommandError` that names the route and the cause."""
 
     def __init__(self, url: str, model: str | None = None, api_key: str | None = None) -> None:
-        if not url.startswith(("http://", "https://")):
-            raise CommandError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
         # No connection is kept: the server may be restarted between two requests.
         self._client = httpx.Client(
-            base_url=url.rstrip("/").removesuffix("/v1"),
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            base_url=_root(url),
+            headers={b"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {},
             timeout=_PATIENCE,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
@@ -93,3 +92,11 @@ class Remote:
         if not isinstance(content, dict) or content.get("error"):
             raise RefusedError(f"{path} answered {text[:300]!r}")
         return content
+
+
+def _root(url: str) -> httpx.URL:
+    with contextlib.suppress(httpx.InvalidURL):
+        root = httpx.URL(url.rstrip("/").removesuffix("/v1"))
+        if root.scheme in ("http", "https") and root.host and 0 <= (root.port or 0) < 2**16:
+            return root
+    raise CommandError(f"{url!r} is not a URL such as http://127.0.0.1:8000")

@@ -1,0 +1,85 @@
+"""What a check concludes.
+
+A difference is a failure whatever else went wrong. A pass needs more than the absence of one: the situation that the
+check is about must be seen to have happened.
+"""
+
+import enum
+import itertools
+from collections.abc import Sequence
+
+import attrs
+
+
+class Verdict(enum.StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    NOT_OBSERVED = "not observed"
+
+
+class NotObservedError(Exception):
+    """A check cannot go on, for want of something that a server need not offer."""
+
+
+@attrs.frozen
+class Token:
+    text: str
+    logprob: float | None
+
+    def __str__(self) -> str:
+        return f"{self.text!r} ({self.logprob!r})"
+
+
+@attrs.frozen
+class Difference:
+    """The first place at which two runs of one request part. A run that had ended there has None."""
+
+    request: int
+    position: int
+    reference: Token | None
+    observed: Token | None
+
+    def __str__(self) -> str:
+        sides = (self.reference or "the end", self.observed or "the end")
+        return f"request {self.request}, token {self.position}: {sides[0]} became {sides[1]}"
+
+
+@attrs.frozen
+class Reuse:
+    prompt_tokens: int
+    computed: int
+    computed_again: int
+    """Those of the computed tokens that an earlier prompt had held too."""
+
+
+@attrs.frozen
+class Finding:
+    verdict: Verdict
+    detail: str
+    differences: Sequence[Difference] = ()
+    """One for each request that differed, the earliest position first."""
+    reuse: Reuse | None = None
+
+
+def compare(references: Sequence[Sequence[Token]], observed: Sequence[Sequence[Token]], doubt: str | None) -> Finding:
+    """`doubt` names the precondition that did not hold, if there is one."""
+    pairs = list(zip(references, observed, strict=True))
+    found = (_first_difference(request, *pair) for request, pair in enumerate(pairs))
+    if differences := sorted(filter(None, found), key=lambda difference: difference.position):
+        reworded = sum(_spelling(reference) != _spelling(other) for reference, other in pairs)
+        detail = f"{len(differences)} of {len(pairs)} replies differ, {reworded} of them in their tokens"
+        return Finding(Verdict.FAILED, detail, differences)
+    if doubt is not None:
+        return Finding(Verdict.NOT_OBSERVED, doubt)
+    return Finding(Verdict.PASSED, f"{sum(map(len, observed))} tokens and their log-probabilities are equal")
+
+
+def _first_difference(request: int, reference: Sequence[Token], observed: Sequence[Token]) -> Difference | None:
+    for position, (expected, found) in enumerate(itertools.zip_longest(reference, observed)):
+        if expected != found:
+            return Difference(request, position, expected, found)
+    return None
+
+
+def _spelling(tokens: Sequence[Token]) -> list[str]:
+    return [token.text for token in tokens]
