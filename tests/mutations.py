@@ -1,0 +1,127 @@
+"""Break each central rule in turn, and show that a test notices: `python tests/mutations.py [RULE ...]`.
+
+All of it happens in a temporary copy of the tree. Exits with 1 if a patch no longer applies, if a test fails on the
+unbroken code, or if a test passes on the broken code.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+import attrs
+
+ROOT = Path(__file__).resolve().parents[1]
+INVARIANCE = "libs/engine/tests/test_invariance.py::"
+NEXT_TURNS = INVARIANCE + "test_a_repeat_a_sibling_and_next_turns_each_lose_at_most_a_grid_step"
+
+
+@attrs.frozen
+class Mutation:
+    file: str
+    whole: str
+    broken: str
+    test: str
+
+
+MUTATIONS = {
+    "snapshot-in-bf16": Mutation(
+        "libs/engine/src/samebits_engine/_runner/states.py",
+        "else self.pool[self._first_snapshot + snapshot]",
+        "else self.pool[self._first_snapshot + snapshot].bfloat16().float()",
+        NEXT_TURNS + "[hybrid-96]",
+    ),
+    "anchor-past-the-fork": Mutation(
+        "libs/chunking/src/samebits_chunking/_anchors.py",
+        "(fork, Anchor.FORK),",
+        "(fork and fork + grid.step, Anchor.FORK),",
+        NEXT_TURNS + "[hybrid-97]",
+    ),
+    "conv-state-left-out": Mutation(
+        "libs/gdn_kernels/src/samebits_gdn_kernels/_conv.py",
+        "(snapshots[r], r + 1) if r < end",
+        "(-1, r + 1) if r < end",
+        INVARIANCE + "test_the_choices_of_a_seeded_request[hybrid]",
+    ),
+    "validator-skipped": Mutation(
+        "libs/radix/src/samebits_radix/_tree.py",
+        "(node for node in deepest.path() if self._refusal(node) is None)",
+        "deepest.path()",
+        "libs/radix/tests/test_tree.py::test_a_refusal_does_not_stop_the_walk",
+    ),
+    "checksum-skipped": Mutation(
+        "libs/hicache/src/samebits_hicache/_format.py",
+        "if data[_FIELDS.size : HEADER_BYTES] != _checksum(data):",
+        "if False:",
+        "libs/hicache/tests/test_format.py::test_every_flipped_bit_is_found",
+    ),
+    "system-message-hoisted": Mutation(
+        "libs/chat_templates/src/samebits_chat_templates/_layout.py",
+        "    if hoist:",
+        "    if True:",
+        "libs/chat_templates/tests/test_prefixes.py::"
+        "test_no_step_of_an_agent_loop_loses_a_token_before_its_fork[qwen3_5_think]",
+    ),
+}
+
+
+def copy_tree(copy):
+    for folder in ("apps", "libs", "tests"):
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", copy)
+
+
+def failures(copy, tests):
+    """The message of each test that fails. Anything but a pass or a failed assertion stops the script."""
+    sources = os.pathsep.join(map(str, copy.glob("*/*/src")))
+    environment = os.environ | {"PYTHONPATH": sources, "PYTHONDONTWRITEBYTECODE": "1"}
+    command = [sys.executable, "-m", "pytest", "-q", "--junit-xml=report.xml", *tests]
+    run = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True)
+    if run.returncode in (0, 1):
+        report = ElementTree.parse(copy / "report.xml")
+        messages = [failure.get("message") for failure in report.iter("failure")]
+        all_ran = len(report.findall(".//testcase")) == len(tests) and report.find(".//skipped") is None
+        asserted = all(message.startswith(("assert", "AssertionError")) for message in messages)
+        if all_ran and asserted and report.find(".//error") is None:
+            return messages
+    sys.exit(f"{run.stdout}{run.stderr}\nThe tests did not run as far as their assertions.")
+
+
+def is_caught(copy, mutation):
+    file = copy / mutation.file
+    source = file.read_text()
+    file.write_text(source.replace(mutation.whole, mutation.broken))
+    caught = bool(failures(copy, [mutation.test]))
+    file.write_text(source)
+    return caught
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rules", nargs="*", metavar="RULE", help=f"any of {', '.join(MUTATIONS)} (default: all)")
+    rules = parser.parse_args().rules or list(MUTATIONS)
+    if unknown := set(rules) - set(MUTATIONS):
+        parser.error(f"no such rule: {', '.join(unknown)}")
+    with tempfile.TemporaryDirectory(prefix="samebits-mutations-") as folder:
+        copy_tree(copy := Path(folder))
+        for rule in rules:
+            mutation = MUTATIONS[rule]
+            if (count := (copy / mutation.file).read_text().count(mutation.whole)) != 1:
+                sys.exit(f"{rule} no longer applies: {mutation.file} has {mutation.whole!r} {count} times, not once")
+        if messages := failures(copy, {MUTATIONS[rule].test for rule in rules}):
+            sys.exit("\n".join(["A test fails on the unbroken code:", *messages]))
+        print("Unbroken, the tests pass.", flush=True)
+        missed = False
+        for rule in rules:
+            caught = is_caught(copy, MUTATIONS[rule])
+            missed |= not caught
+            print(f"{rule}: {'caught' if caught else 'MISSED'} by {MUTATIONS[rule].test}", flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
