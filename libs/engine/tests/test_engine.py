@@ -137,6 +137,19 @@ def test_health_follows_the_last_three_steps(engine):
     assert [*health, engine.healthy] == [True, True, False, True]
 
 
+def test_a_step_that_hangs_is_unhealthy_while_it_lasts(engine, monkeypatch):
+    health = []
+
+    def hang(spans):
+        health.append(engine.healthy)
+        monkeypatch.setattr("samebits_engine._worker._SECONDS_UNTIL_HUNG", -1)
+        health.append(engine.healthy)
+
+    engine.backend.before_forward = hang
+    engine.generate([request([1], 1)])
+    assert [*health, engine.healthy] == [True, False, True]
+
+
 def test_if_the_thread_dies_nobody_waits_for_ever(engine):
     engine.backend.forward = lambda spans: []
     assert "the engine stopped: ValueError" in engine.generate([request([1])])[0].error
