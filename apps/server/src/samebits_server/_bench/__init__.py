@@ -79,19 +79,25 @@ def _run(arguments: argparse.Namespace) -> int:
     with Remote(arguments.url, arguments.model, arguments.api_key) as server:
         restart = functools.partial(_restart, arguments.restart, server) if arguments.restart else None
         prefill(server, 64)  # A server's first request may pay for lazy set-up.
-        for name in arguments.only:
-            print(f"Measuring {name}", file=sys.stderr)
-            try:
-                runs = [measure(name, server, restart, arguments.long_tokens) for _ in range(arguments.repeats)]
-            except RefusedError as error:
-                refusals[name] = str(error)
-            else:
-                figures |= {label: statistics.median(run[label] for run in runs) for label in runs[0]}
-    if arguments.json:
+        try:
+            for name in arguments.only:
+                print(f"Measuring {name}", file=sys.stderr)
+                try:
+                    runs = [measure(name, server, restart, arguments.long_tokens) for _ in range(arguments.repeats)]
+                except RefusedError as error:
+                    refusals[name] = str(error)
+                else:
+                    figures |= {label: statistics.median(run[label] for run in runs) for label in runs[0]}
+        finally:  # A server that dies in one workload does not cost the figures of those before.
+            _show(figures, refusals, as_json=arguments.json)
+    return 1 if refusals else 0
+
+
+def _show(figures: Figures, refusals: dict[str, str], *, as_json: bool) -> None:
+    if as_json:
         print(json.dumps({"figures": figures, "refused": refusals}, indent=2))
     else:
         for label, value in figures.items():
             print(f"{label:<60}{value:>10.1f}")
         for name, cause in refusals.items():
             print(f"{name} was not measured: {cause}")
-    return 1 if refusals else 0

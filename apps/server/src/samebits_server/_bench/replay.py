@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from .._remote import Remote
+from .._remote import RefusedError, Remote
 from .workloads import Figures
 
 Message = dict[str, Any]
@@ -56,8 +56,11 @@ def replay(server: Remote, restart: Callable[[], None] | None) -> Figures:
 
     def ask(messages: list[Message]) -> None:
         settings = {"max_tokens": _REPLY_TOKENS, "temperature": 0, "ignore_eos": True}
-        reply = server.post("/v1/chat/completions", messages=messages, tools=tools, **settings)
-        prompt_tokens.append(reply["usage"]["prompt_tokens"])
+        match server.post("/v1/chat/completions", messages=messages, tools=tools, **settings):
+            case {"usage": {"prompt_tokens": int(count)}}:
+                prompt_tokens.append(count)
+            case _:
+                raise RefusedError("the server reports no usage")
 
     def converse(history: list[Message], turns: range) -> None:
         with ThreadPoolExecutor(2) as pair:

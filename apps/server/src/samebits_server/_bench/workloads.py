@@ -42,7 +42,7 @@ def _generate(server: Remote, prompt_tokens: int, tokens: int, go_on: Callable[[
     ):
         generated = (event.get("usage") or {}).get("completion_tokens", generated)
         # Some servers close with an event of its own, which holds no token.
-        if any(choice.get("text") or not choice.get("finish_reason") for choice in event.get("choices", ())):
+        if any(choice.get("text") or not choice.get("finish_reason") for choice in event.get("choices") or ()):
             arrivals.append(arrival)
         if not go_on():
             break
