@@ -1,4 +1,4 @@
-"""The API key. It guards every path but /health, so a new route is guarded from the start."""
+"""The API key. It guards all but /health and the page, which holds no data, so a new route is guarded at once."""
 
 import secrets
 from collections.abc import Awaitable, Callable
@@ -10,6 +10,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ._errors import ApiError
 
+_OPEN = ("/health", "/")
+
 
 @attrs.frozen
 class RequireKey:
@@ -19,7 +21,7 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self.app
-        if scope["type"] == "http" and scope["path"] != "/health" and not self._has_key(Request(scope)):
+        if scope["type"] == "http" and scope["path"] not in _OPEN and not self._has_key(Request(scope)):
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
             app = await self.refuse(Request(scope), ApiError(message, status=401, code="invalid_api_key"))
             app.headers["www-authenticate"] = "Bearer"
