@@ -63,8 +63,8 @@ class Engine:
 
     @property
     def numerics(self) -> Mapping[str, str]:
-        """What two engines must agree in to share stored state: the fingerprint's named parts, and the MTP head."""
-        return {**self._layout.traits.numerics, "MTP head": "on" if self._layout.traits.mtp else "off"}
+        """The named parts of the fingerprint."""
+        return self._layout.traits.numerics
 
     @property
     def context_limit(self) -> int:
