@@ -13,11 +13,11 @@ import time
 import anthropic
 import httpx
 import openai
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from samebits_server import _serve
 from samebits_server._app import create_app
+from samebits_server._http import HttpServer
 from samebits_server._loading import load_service
 
 SERVE = [sys.executable, "-m", "samebits_server", "serve"]
@@ -57,6 +57,18 @@ class Server(contextlib.ExitStack):
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
+def send_raw(server, route, body, withheld=0):
+    """Send a request, but for its last `withheld` bytes, on a connection that buffers little of the reply."""
+    connection = socket.socket()
+    connection.settimeout(PATIENCE)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**14)
+    connection.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
+    content = json.dumps(body).encode()
+    head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(content)}\r\n\r\n"
+    connection.sendall(head.encode() + content[: len(content) - withheld])
+    return connection
+
+
 def wait_until(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -74,8 +86,8 @@ def serve(model, *flags, **app_options):
     arguments = parser.parse_args([str(flag) for flag in flags])
     with load_service(arguments) as service, socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        app = create_app(service, api_key=arguments.api_key, **app_options)
-        runner = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none"))
+        app = create_app(service, api_key=arguments.api_key, max_queued=arguments.max_queued, **app_options)
+        runner = HttpServer(app, arguments.drain_timeout, service.engine.close)
         thread = threading.Thread(target=runner.run, args=([listener],), daemon=True)
         with Server(f"http://127.0.0.1:{listener.getsockname()[1]}", arguments.api_key or "unused") as server:
             server.service = service

@@ -1,26 +1,14 @@
-import json
 import logging
 import re
-import socket
 
 import pytest
 
-from servers import serve, wait_until
+from servers import send_raw, serve, wait_until
 
 ROUTES = ["/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"]
 HELLO = {"prompt": "Hello", "messages": [{"role": "user", "content": "Hello"}], "input": "Hello"}
 ENDLESS = HELLO | {"max_tokens": 30_000, "ignore_eos": True}
 SHORT = ENDLESS | {"max_tokens": 4, "max_output_tokens": 4}
-
-
-def send_raw(server, route, body):
-    """Send a request on a connection whose reply is never read."""
-    connection = socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])))
-    content = json.dumps(body).encode()
-    connection.sendall(
-        f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(content)}\r\n\r\n".encode() + content
-    )
-    return connection
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -9,6 +9,11 @@ from servers import serve
 COMPLETIONS, CHAT, MESSAGES, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 VALID = {"prompt": "Hello", "messages": HELLO, "input": "Hello", "max_tokens": 1, "max_output_tokens": 1}
+NESTED_FOR_EVER = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
+ENDLESS = {"thinking": {"type": "disabled"}, "max_tokens": 9}
+ENDLESS["output_config"] = {"format": {"type": "json_schema", "schema": NESTED_FOR_EVER}}
+HUGE = "a" * 4_000_001
+HUGE_CALL = {"type": "function_call", "call_id": "c", "name": "f", "arguments": json.dumps({"text": HUGE})}
 
 
 def refusal(response, status=400):
@@ -29,7 +34,7 @@ def refusal(response, status=400):
         (COMPLETIONS, {"prompt": [2**70]}, str(2**70)),
         (COMPLETIONS, {"prompt": ["a"] * 1025}, "limit is 1024"),
         (COMPLETIONS, {"prompt": ["a", "b"], "n": 513}, "limit is 1024"),
-        (COMPLETIONS, {"prompt": "a" * 4_000_001}, "prompt is too long: 4000001 characters"),
+        (COMPLETIONS, {"prompt": HUGE}, "prompt is too long: 4000001 characters"),
         (COMPLETIONS, {"n": 0}, "n "),
         (COMPLETIONS, {"n": 2, "best_of": 1}, "best_of must be at least n"),
         (COMPLETIONS, {"best_of": 2, "stream": True}, "best_of cannot be streamed"),
@@ -43,6 +48,7 @@ def refusal(response, status=400):
         (COMPLETIONS, {"logprobs": 21}, "logprobs is 21, but the limit is 20"),
         (COMPLETIONS, {"logit_bias": {"word": 1}}, "logit_bias.word is not a token id"),
         (COMPLETIONS, {"logit_bias": {"300": 1}}, "logit_bias"),
+        (COMPLETIONS, {"logit_bias": dict.fromkeys(range(100_001), 1)}, "limit is 100000"),
         (COMPLETIONS, {"stop": [1]}, "stop must be a string or a list of strings"),
         (COMPLETIONS, {"stop": ["a"] * 65}, "limit is 64"),
         (COMPLETIONS, {"stop": "a" * 1025}, "limit is 1024"),
@@ -52,10 +58,15 @@ def refusal(response, status=400):
         (CHAT, {"messages": [{"role": "pirate", "content": "Arr"}]}, "messages[0].role"),
         (CHAT, {"messages": HELLO * 20_001}, "limit is 20000"),
         (CHAT, {"tools": [{"type": "function", "function": {"name": f"f{i}"}} for i in range(2001)]}, "limit is 2000"),
+        (RESPONSES, {"input": [None] * 20_001}, "the length of input is 20001, but the limit is 20000"),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "f", "description": HUGE}}]}, "characters >"),
+        (CHAT, {"chat_template_kwargs": {"preface": HUGE}}, "characters >"),
+        (RESPONSES, {"input": [*HELLO, HUGE_CALL]}, "characters >"),
         (CHAT, {"tool_choice": "required"}, "tool"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions is not supported; use tools"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities may only be text"),
         (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos cannot be combined"),
+        (MESSAGES, ENDLESS, "schema could not be followed"),
         (MESSAGES, {"stop_sequences": [""]}, "stop_sequences must not hold an empty string"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"max_output_tokens": -1}, "max_output_tokens must be 0 or more"),
@@ -77,6 +88,7 @@ def test_a_bad_field_is_named(server, route, fields, cause):
         (b"[]", "must be a JSON object"),
         (b'{"a":' + b"[" * 100 + b"]" * 100 + b"}", "limit of 100 levels"),
         (b"[" * 100_000, "limit of 100 levels"),
+        (b'{"a":[' + b"{}," * 999_998 + b"{}]}", "opening brackets in the body is 1000001"),
     ],
     ids=lambda value: str(value)[:24],
 )

@@ -15,13 +15,17 @@ from starlette.routing import Route
 
 from samebits_chat_templates import from_anthropic, from_request
 
+from . import _handoff
 from ._auth import RequireKey
 from ._body import Fields, Json, parse_body, read_body
 from ._chat_completions import ChatReply
 from ._completions import CompletionReply
 from ._delivery import GeneratingRoute
+from ._limits import QUEUE
 from ._messages import MessageReply
 from ._monitor import Monitor
+from ._page import page_routes
+from ._queue import Queue, RequirePlace
 from ._refusals import REFUSALS, as_api_error, error_response, json_response
 from ._reply import Reply
 from ._responses import ResponsesReply
@@ -35,7 +39,9 @@ _FORMATS: dict[str, type[Reply]] = {
 }
 
 
-def create_app(service: Service, *, api_key: str | None = None, ping_seconds: float = 10.0) -> Starlette:
+def create_app(
+    service: Service, *, api_key: str | None = None, max_queued: int = QUEUE, ping_seconds: float = 10.0
+) -> Starlette:
     monitor = Monitor(service.engine)
     handlers = _Handlers(service, monitor, loaded_at=int(time.time()))
     routes = [
@@ -50,10 +56,14 @@ def create_app(service: Service, *, api_key: str | None = None, ping_seconds: fl
         Route("/flush_cache", handlers.flush_cache, methods=["POST"]),
         Route("/health", handlers.health),
         Route("/metrics", handlers.metrics),
+        *page_routes(service, monitor),
     ]
+    guards = [Middleware(RequireKey, api_key, handlers.refuse)] if api_key else []
+    if service.role == "prefill":
+        routes.append(Route(_handoff.PATH, _handoff.PrefillRoute(service, monitor).handle, methods=["GET", "POST"]))
     return Starlette(
         routes=routes,
-        middleware=[Middleware(RequireKey, api_key, handlers.refuse)] if api_key else [],
+        middleware=[*guards, Middleware(RequirePlace, Queue(max_queued), handlers.refuse)],
         exception_handlers=dict.fromkeys((*REFUSALS, Exception), handlers.refuse),
     )
 
@@ -79,7 +89,8 @@ class _Handlers:
         return json_response(self._model())
 
     def flush_cache(self, request: Request) -> Response:
-        self.service.engine.flush_cache()
+        if (outcome := self.service.engine.flush_cache()) != "stored":
+            return json_response({"status": "flushed", "writes_lost": outcome})
         return json_response({"status": "flushed"})
 
     async def health(self, request: Request) -> Response:

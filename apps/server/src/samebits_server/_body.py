@@ -4,6 +4,7 @@ Null reads as absent, and fields that nobody asks for are ignored. Only JSON typ
 a value is checked by whoever gives it meaning.
 """
 
+import asyncio
 import json
 import sys
 from typing import Any, NoReturn
@@ -12,9 +13,11 @@ import attrs
 from starlette.requests import Request
 
 from ._errors import ApiError
-from ._limits import BODY_BYTES, JSON_DEPTH
+from ._limits import BIASES, BODY_BYTES, JSON_BRACKETS, JSON_DEPTH, MESSAGES, STALL_SECONDS, TOOLS, check_limit
 
 Json = dict[str, Any]
+
+_LENGTH_LIMITS = {"messages": MESSAGES, "input": MESSAGES, "tools": TOOLS, "logit_bias": BIASES}
 
 
 @attrs.frozen
@@ -75,15 +78,22 @@ async def read_body(request: Request) -> bytearray:
     too_large = ApiError(f"the request body is larger than the limit of {BODY_BYTES} bytes", status=413)
     if int(request.headers.get("content-length", 0)) > BODY_BYTES:
         raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > BODY_BYTES:
-            raise too_large
+    body, clock = bytearray(), asyncio.get_running_loop().time
+    try:
+        async with asyncio.timeout(STALL_SECONDS) as silence:
+            async for chunk in request.stream():
+                silence.reschedule(clock() + STALL_SECONDS)
+                body += chunk
+                if len(body) > BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(f"no more of the request body has come for {STALL_SECONDS:g} s", status=408) from None
     return body
 
 
 def parse_body(body: bytearray) -> Fields:
+    """Building and walking millions of objects would hold every stream up for seconds, so they are counted first."""
+    check_limit("the number of opening brackets in the body", body.count(b"{") + body.count(b"["), JSON_BRACKETS)
     try:
         value = json.loads(body, parse_constant=_refuse_constant)
     except RecursionError:
@@ -92,6 +102,9 @@ def parse_body(body: bytearray) -> Fields:
         raise ApiError(f"the request body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise ApiError("the request body must be a JSON object")
+    for name, limit in _LENGTH_LIMITS.items():
+        if isinstance(items := value.get(name), list | dict):
+            check_limit(f"the length of {name}", len(items), limit, param=name)
     return Fields(_well_formed(value, depth=1))
 
 

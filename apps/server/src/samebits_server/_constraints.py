@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from samebits_chat_templates import Tokenizer
 from samebits_engine import Constraint
 
-from ._errors import ApiError
+from ._errors import DEAD_END, ApiError
 from ._heap import release_freed_memory
 
 # llguidance allows all the tokens that match this at once, without looking at each.
@@ -73,7 +73,7 @@ class _Matching:
         mask = self._matcher.compute_bitmask()
         # A matcher in error allows only the end of the turn, which would pass a broken answer off as a whole one.
         if self._matcher.is_error():
-            raise RuntimeError(f"the schema could not be followed: {_cause(self._matcher)}")
+            raise RuntimeError(f"{DEAD_END} {_cause(self._matcher)}")
         return np.frombuffer(bytearray(mask), np.int32)
 
     def accept(self, token: int) -> None:

@@ -18,6 +18,7 @@ from samebits_engine import PromptTooLongError
 from ._body import parse_body, read_body
 from ._errors import ApiError
 from ._monitor import Monitor
+from ._queue import Places
 from ._refusals import as_api_error, error_response, json_response
 from ._reply import Reply
 from ._service import Service
@@ -41,15 +42,18 @@ class GeneratingRoute:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         arrived = time.monotonic()
         request = Request(scope, receive)
-        exchange = await run_in_threadpool(self._begin, await read_body(request), asyncio.get_running_loop())
+        body = await read_body(request)
+        exchange = await run_in_threadpool(self._begin, body, Places.of(scope), asyncio.get_running_loop())
+        del body  # A request may wait long, and its body may be large.
         try:
             await exchange.deliver(request, send)
         finally:
             exchange.reply.generation.cancel()
             self.monitor.ended(scope["path"], exchange.reply, arrived, exchange.error)
 
-    def _begin(self, body: bytearray, loop: asyncio.AbstractEventLoop) -> "_Exchange":
+    def _begin(self, body: bytearray, places: Places, loop: asyncio.AbstractEventLoop) -> "_Exchange":
         reply = self.format(self.service, parse_body(body))
+        places.take(len(reply.generation.choices))
         try:
             reply.generation.start(loop, streamed=reply.streamed)
         except PromptTooLongError as error:

@@ -1,6 +1,7 @@
 """Failures that a user can mend. Each message names its cause, and none is shown with a traceback."""
 
 TOO_LONG = "context_length_exceeded"
+DEAD_END = "the schema could not be followed:"
 
 
 class CommandError(Exception):

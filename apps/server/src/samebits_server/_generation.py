@@ -14,7 +14,7 @@ import attrs
 from samebits_engine import CacheReport, Event, Finished, FinishReason, Generated, Job, Started, Token
 
 from ._choice import Change, Choice, Ending
-from ._errors import ApiError
+from ._errors import DEAD_END, ApiError
 from ._order import Order
 from ._service import Service
 
@@ -97,7 +97,10 @@ class Generation:
     def start(self, loop: asyncio.AbstractEventLoop, *, streamed: bool) -> None:
         """Submit the order. This may be called from any thread."""
         pace = _WATCHED_PACE_SECONDS if streamed or self.order.stop else _UNWATCHED_PACE_SECONDS
-        self._job = self._engine.submit(self.order.requests, _Courier(loop, self._steps, pace))
+        try:
+            self._job = self._engine.submit(self.order.requests, _Courier(loop, self._steps, pace))
+        except RuntimeError as error:
+            raise self._failure(str(error)) from None
 
     def cancel(self) -> None:
         if self._job is not None and not self.finished:
@@ -131,7 +134,13 @@ class Generation:
             case Finished(reason=FinishReason.STOP):
                 return Update(choice, changes=choice.end(Ending.TURN))
             case Finished():
-                raise ApiError(f"generation failed: {event.error or 'the engine stopped'}", status=500)
+                raise self._failure(event.error or "the engine stopped")
+
+    def _failure(self, cause: str) -> ApiError:
+        """A schema's dead end is the request's fault, and a client that took it for the server's would try again."""
+        if DEAD_END in cause:
+            return ApiError(cause[cause.index(DEAD_END) :])
+        return ApiError(f"generation failed: {cause}", status=500 if self._engine.healthy else 503)
 
     def _release(self, last: Event) -> None:
         """The engine knows no text, so it has to be told of an ending that was found in the text."""

@@ -4,6 +4,7 @@ from ._errors import ApiError
 
 BODY_BYTES = 32 * 2**20
 JSON_DEPTH = 100
+JSON_BRACKETS = 1_000_000
 TEXT_CHARACTERS = 4_000_000
 MESSAGES = 20_000
 TOOLS = 2_000
@@ -11,7 +12,10 @@ CHOICES = 1_024
 STOP_STRINGS = 64
 STOP_CHARACTERS = 1_024
 TOP_LOGPROBS = 20
+BIASES = 100_000
 SCHEMA_BYTES = 2**20
+QUEUE = 4_096
+STALL_SECONDS = 60
 
 
 def check_limit(what: str, count: int, limit: int, *, param: str | None = None) -> None:

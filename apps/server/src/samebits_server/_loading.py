@@ -10,9 +10,20 @@ from typing import Any
 import attrs
 
 from samebits_chat_templates import ChatTemplate, LoadError, RenderOptions
-from samebits_engine import CheckpointError, CheckpointUnavailableError, Engine, EngineOptions, fetch_checkpoint
+from samebits_engine import (
+    CheckpointError,
+    CheckpointUnavailableError,
+    Engine,
+    EngineOptions,
+    RankError,
+    SelfTestError,
+    TierOptions,
+    fetch_checkpoint,
+    follow_leader,
+)
 
 from ._errors import CommandError
+from ._handoff import PrefillClient, identity_of
 from ._serve import DEFAULT_MODEL, FALLBACK_MODEL
 from ._service import Service
 
@@ -21,17 +32,37 @@ _log = logging.getLogger("samebits")
 
 @contextlib.contextmanager
 def load_service(arguments: argparse.Namespace) -> Iterator[Service]:
+    with contextlib.ExitStack() as stack:
+        try:
+            service = _load(arguments, stack)
+        except (CheckpointError, LoadError, RankError, SelfTestError, ValueError) as error:
+            raise CommandError(str(error)) from None
+        yield service
+
+
+def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> Service:
+    tiers = TierOptions(**_given(arguments, TierOptions))
+    options = EngineOptions(tiers=tiers, **_given(arguments, EngineOptions))
+    prefiller = None
+    if arguments.prefill_url:
+        prefiller = PrefillClient(arguments.prefill_url, arguments.api_key, arguments.prefill_timeout)
+        stack.enter_context(prefiller)  # Before the engine, so that it is closed after it.
+    name, folder = _fetch(arguments.model)
+    _log.info("Loading %s", name)
+    render_options = RenderOptions(**_given(arguments, RenderOptions))
+    template = ChatTemplate.load(folder, template=arguments.template, options=render_options)
+    service = Service(name, stack.enter_context(Engine(folder, options)), template, role=arguments.role)
+    if prefiller is not None:
+        service.engine.use_prefiller(prefiller, arguments.prefill_threshold)
+        prefiller.connect(identity_of(service))
+    return service
+
+
+def follow_service(arguments: argparse.Namespace) -> None:
     try:
-        options = EngineOptions(**_given(arguments, EngineOptions))
-        name, folder = _fetch(arguments.model)
-        _log.info("Loading %s", name)
-        render_options = RenderOptions(**_given(arguments, RenderOptions))
-        template = ChatTemplate.load(folder, template=arguments.template, options=render_options)
-        engine = Engine(folder, options)
-    except (CheckpointError, LoadError, ValueError) as error:
+        follow_leader(_fetch(arguments.model)[1])
+    except (CheckpointError, RankError, ValueError) as error:
         raise CommandError(str(error)) from None
-    with engine:
-        yield Service(name, engine, template)
 
 
 def _fetch(model: str | None) -> tuple[str, Path]:

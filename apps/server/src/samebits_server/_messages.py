@@ -16,7 +16,7 @@ from ._order import Order
 from ._reply import Reply, named_event, parse_arguments
 from ._sampling import read_count, read_sampling, read_top_logprobs
 
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
 _STOP_REASONS = {
     None: None,
     Ending.TURN: "end_turn",

@@ -27,7 +27,8 @@ _FINISH_REASONS = {
 
 
 def error_body(error: ApiError) -> Json:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    refusal = "rate_limit_error" if error.status == 429 else "invalid_request_error"
+    kind = "server_error" if error.status >= 500 else refusal
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 

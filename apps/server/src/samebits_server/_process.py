@@ -9,22 +9,25 @@ import argparse
 import contextlib
 import gc
 import logging
+import resource
 import signal
 import socket
 import sys
 import time
 from collections.abc import Iterator
-
-import uvicorn
+from typing import TYPE_CHECKING
 
 from ._errors import CommandError
 from ._heap import release_freed_memory
+from ._http import HttpServer
+
+if TYPE_CHECKING:
+    from samebits_engine import Engine
 
 _log = logging.getLogger("samebits")
 
 _TALKERS = ("samebits", "uvicorn")  # These log from INFO, and all others from WARNING.
-_DRAIN_SECONDS = 30
-_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle connection, so that they never write to a closed one.
+_OPEN_FILES = 65_536
 # While a long chat is rendered, the engine's thread waits this long for the GIL each time it returns from a kernel.
 _SWITCH_INTERVAL_SECONDS = 0.0001
 
@@ -32,6 +35,7 @@ _SWITCH_INTERVAL_SECONDS = 0.0001
 def serve(arguments: argparse.Namespace) -> None:
     began = time.monotonic()
     _configure_logging()
+    _allow_many_connections()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # torch would report a KeyboardInterrupt as a fault of the model.
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as resources:
         listener = resources.enter_context(_bind(arguments.host, arguments.port))
@@ -40,15 +44,7 @@ def serve(arguments: argparse.Namespace) -> None:
             from ._loading import load_service
 
             service = resources.enter_context(load_service(arguments))
-        config = uvicorn.Config(
-            create_app(service, api_key=arguments.api_key),
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
-        )
+        app = create_app(service, api_key=arguments.api_key, max_queued=arguments.max_queued)
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, signal.default_int_handler)  # uvicorn raises the signal again once it has drained.
         sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
@@ -56,7 +52,30 @@ def serve(arguments: argparse.Namespace) -> None:
             listener.listen()
         model = f"context {service.engine.context_limit} tokens, fingerprint {service.engine.fingerprint}"
         _log.info("Serving %s at %s after %.1f s: %s", service.name, _url(listener), time.monotonic() - began, model)
-        uvicorn.Server(config).run([listener])
+        _run(HttpServer(app, arguments.drain_timeout, service.engine.close), listener, service.engine)
+
+
+def follow(arguments: argparse.Namespace) -> None:
+    """Under torchrun, rank 0 serves and every other rank does this."""
+    _configure_logging()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from ._loading import follow_service
+
+    follow_service(arguments)
+
+
+def _run(server: HttpServer, listener: socket.socket, engine: "Engine") -> None:
+    """An engine that has stopped cannot be mended, so the process ends, and whatever watches it can start another."""
+    causes = []
+
+    def stop(cause: str) -> None:
+        causes.append(cause)
+        server.should_exit = True
+
+    engine.on_failure(stop)
+    server.run([listener])
+    if causes:
+        raise CommandError(causes[0])
 
 
 @contextlib.contextmanager
@@ -70,6 +89,15 @@ def _long_lived_objects() -> Iterator[None]:
         release_freed_memory()
     finally:
         gc.enable()
+
+
+def _allow_many_connections() -> None:
+    """Under the usual limit of 1,024 open files, connections would fail long before the queue is full."""
+    allowed, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if ceiling == resource.RLIM_INFINITY else min(_OPEN_FILES, ceiling)
+    if allowed < wanted:
+        with contextlib.suppress(ValueError):  # macOS has a lower ceiling than it reports.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, ceiling))
 
 
 def _configure_logging() -> None:

@@ -13,6 +13,8 @@ from ._reply import to_json
 
 REFUSALS = (ApiError, ChatError, RequestError, HTTPException, ClientDisconnect)
 
+_RETRY_SECONDS = 5
+
 
 def json_response(value: object, status: int = 200) -> Response:
     return Response(to_json(value), status, media_type="application/json")
@@ -20,7 +22,10 @@ def json_response(value: object, status: int = 200) -> Response:
 
 def error_response(path: str, error: ApiError) -> Response:
     api = _messages if path.startswith("/v1/messages") else _openai
-    return json_response(api.error_body(error), error.status)
+    response = json_response(api.error_body(error), error.status)
+    if error.status == 429:
+        response.headers["retry-after"] = str(_RETRY_SECONDS)
+    return response
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -88,7 +88,7 @@ class Reply(abc.ABC):
         return {
             "system_fingerprint": self.service.engine.fingerprint,
             "seed": self.order.sampling.seed,
-            "cache_report": report and attrs.asdict(report),
+            "cache_report": report and attrs.asdict(report, filter=lambda _, value: value is not None),
         }
 
     def token_details(self, choice: Choice) -> Json:

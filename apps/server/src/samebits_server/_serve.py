@@ -5,6 +5,9 @@ import datetime
 import os
 from pathlib import Path
 
+from ._limits import QUEUE
+from ._tier_flags import add_tier_flags, check_role
+
 DEFAULT_MODEL = "Qwen/Qwen3.5-0.8B"
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -22,8 +25,10 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
         metavar="KEY",
         type=_key,
         default=os.environ.get("SAMEBITS_API_KEY") or None,
-        help="require this key on every route but /health (default: $SAMEBITS_API_KEY)",
+        help="require this key on every route but /health and / (default: $SAMEBITS_API_KEY)",
     )
+    flag("--max-queued", type=_count, default=QUEUE, metavar="N", help="choices before a 429 (default: %(default)s)")
+    flag("--drain-timeout", type=_count, default=30, metavar="S", help="time to finish after SIGTERM (default: 30)")
 
     # Each of these is stored under the name of its field in EngineOptions.
     flag = parser.add_argument_group(
@@ -53,6 +58,13 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
         "--fixed-drafts", dest="adaptive_drafts", action="store_false", help="keep that length even if it does not pay"
     )
 
+    flag = parser.add_argument_group("ranks", "They are started here, unless torchrun has started them.").add_argument
+    flag("--pipeline-parallel", type=int, metavar="N", help="stages that each hold some of the layers")
+    flag("--tensor-parallel", type=int, metavar="N", help="ranks in a stage, which each hold a strip of its layers")
+    flag("--rank-timeout", type=float, metavar="S", help="a rank that is silent this long is dead (default: 60)")
+
+    add_tier_flags(parser)
+
     flag = parser.add_argument_group("chats").add_argument
     flag(
         "--template", "--chat-template", type=Path, metavar="FILE", help="a chat template to use instead of the model's"
@@ -71,6 +83,12 @@ def _key(text: str) -> str:
     return text.strip()
 
 
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
 def _date(text: str) -> datetime.date:
     try:
         return datetime.date.fromisoformat(text)
@@ -79,7 +97,11 @@ def _date(text: str) -> datetime.date:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from ._process import serve
+    from ._process import follow, serve
 
-    serve(arguments)
+    check_role(arguments)
+    # A server on one rank may have been started by a trainer, and so have inherited torchrun's variables.
+    several = max(arguments.pipeline_parallel or 1, arguments.tensor_parallel or 1) > 1
+    arguments.torchrun = several and "TORCHELASTIC_RUN_ID" in os.environ
+    (follow if arguments.torchrun and os.environ.get("RANK") != "0" else serve)(arguments)
     return 0

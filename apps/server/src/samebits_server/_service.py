@@ -3,7 +3,9 @@
 Everything here may take long, so it is called from worker threads and never on the event loop.
 """
 
-from collections.abc import Sequence
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
@@ -14,14 +16,18 @@ from ._body import Fields
 from ._constraints import Constraints
 from ._errors import TOO_LONG, ApiError
 from ._grammar import reply_grammar
+from ._heap import release_freed_memory
 from ._limits import CHOICES, MESSAGES, TEXT_CHARACTERS, TOOLS, check_limit
 from ._order import Order
 from ._sampling import read_stop_strings
 
+_LARGE_TEXT_CHARACTERS = 1_000_000
+
 
 class Service:
-    def __init__(self, name: str, engine: Engine, template: ChatTemplate) -> None:
+    def __init__(self, name: str, engine: Engine, template: ChatTemplate, role: str | None = None) -> None:
         self.name = name
+        self.role = role
         self.engine = engine
         self.template = template
         self.tokenizer = template.tokenizer
@@ -29,17 +35,18 @@ class Service:
         self.template_fingerprint = template.fingerprint.as_json()
         self._end_tokens = engine.end_tokens | template.stop_ids
         self._constraints = Constraints(template.tokenizer, engine.vocabulary, self._end_tokens)
+        self._large_text = threading.Lock()
 
     def encode(self, texts: Sequence[str], body: Fields) -> list[list[int]]:
-        _check_text(sum(map(len, texts)))
         add_special_tokens = body.flag("add_special_tokens", default=True)
-        return [self.tokenizer.encode(text, add_special_tokens=add_special_tokens) for text in texts]
+        with self._room_for(texts):
+            return [self.tokenizer.encode(text, add_special_tokens=add_special_tokens) for text in texts]
 
     def render(self, chat: Chat) -> Prompt:
         check_limit("the number of messages", len(chat.messages), MESSAGES)
         check_limit("the number of tools", len(chat.tools) + sum(len(m.added_tools) for m in chat.messages), TOOLS)
-        _check_text(sum(len(message.content) + len(message.reasoning or "") for message in chat.messages))
-        return self.template.render(chat)
+        with self._room_for(_texts(chat)):
+            return self.template.render(chat)
 
     def order_prompts(
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, body: Fields, *, score: bool
@@ -56,6 +63,19 @@ class Service:
         request = Request(tuple(prompt.token_ids), fork=prompt.fork, anchors=prompt.anchors, constraint=constraint)
         return attrs.evolve(self._order([request], sampling, body, stop_field), conversation=(chat, prompt))
 
+    @contextlib.contextmanager
+    def _room_for(self, texts: Iterable[str]) -> Iterator[None]:
+        """Tokenising takes a second and some 150 MB for each megabyte of text, so large ones take turns."""
+        characters = sum(map(len, texts))
+        if characters > TEXT_CHARACTERS:
+            raise ApiError(f"prompt is too long: {characters} characters > {TEXT_CHARACTERS} maximum", code=TOO_LONG)
+        if characters <= _LARGE_TEXT_CHARACTERS:
+            yield
+            return
+        with self._large_text:
+            yield
+            release_freed_memory()
+
     def _order(self, requests: Sequence[Request], sampling: Sampling, body: Fields, stop_field: str) -> Order:
         check_limit("the number of choices (prompts times n)", len(requests) * sampling.n, CHOICES, param="n")
         if not sampling.ignore_eos:
@@ -69,7 +89,12 @@ class Service:
         )
 
 
-def _check_text(characters: int) -> None:
-    """Tokenising takes seconds and much memory for each megabyte, so a hopeless prompt is refused unread."""
-    if characters > TEXT_CHARACTERS:
-        raise ApiError(f"prompt is too long: {characters} characters > {TEXT_CHARACTERS} maximum", code=TOO_LONG)
+def _texts(chat: Chat) -> Iterator[str]:
+    """All that a template may print. What is not a string is about as long in Python's spelling as in JSON."""
+    tools = [*chat.tools, *(tool for message in chat.messages for tool in message.added_tools)]
+    yield from (str(tool.definition) for tool in tools)
+    yield from map(str, chat.template_kwargs.values())
+    for message in chat.messages:
+        yield from filter(None, (message.content, message.reasoning, message.name, message.call_id))
+        yield from message.removed_tools
+        yield from (f"{call.id}{call.name}{call.arguments}" for call in message.calls)

@@ -26,6 +26,7 @@ def identity_of(service: Service) -> dict[str, str]:
     return {
         "handoff protocol": _VERSION,
         **service.engine.numerics,
+        "--speculate mtp": "on" if service.engine.options.speculate == "mtp" else "off",  # It adds to the stored state.
         "tokenizer": rendering["tokenizer"],
         "template": rendering["template"],
         "render options": rendering["options"],
