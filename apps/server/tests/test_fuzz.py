@@ -1,12 +1,12 @@
 """Seeded fuzzing of the wire formats: any request is served or refused, and any output streams as it reads whole."""
 
-import copy
 import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from damage import damaged
 from samebits_engine import CacheReport, Finished, FinishReason, Generated, Started, Token
 from samebits_server._body import Fields
 from samebits_server._chat_completions import ChatReply
@@ -56,13 +56,6 @@ ODD_VALUES = [None, True, False, 0, -1, 2, 2**31, 2**64, 10**400, 1e-320, 1e308,
 ODD_VALUES += [[], [None], [[]], ["a"], [-1], [{}], {}, {"type": []}, {"٧": 1}, {"$ref": "#"}]  # noqa: RUF001
 
 
-def places(value):
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            yield value, key
-            yield from places(value[key])
-
-
 def parsed(stream):
     return [json.loads(line[6:]) for line in stream.splitlines() if line.startswith("data: {")]
 
@@ -71,12 +64,8 @@ def parsed(stream):
 @seeded
 @given(data=st.data())
 def test_a_damaged_request_is_served_or_is_a_bad_request(server, route, data):
-    body = copy.deepcopy(REQUESTS[route] | SAMPLING)
     damages = data.draw(st.integers(0, 2))
-    for _ in range(damages):
-        spots = list(places(body))
-        container, key = spots[data.draw(st.integers(0, len(spots) - 1))]
-        container[key] = copy.deepcopy(data.draw(st.sampled_from(ODD_VALUES)))
+    body = damaged(REQUESTS[route] | SAMPLING, ODD_VALUES, damages, data)
     response = server.http.post(route, content=json.dumps(body | {"max_tokens": 3, "max_output_tokens": 3}))
     assert response.status_code in ((200, 400) if damages else (200,)), response.text
     assert "generation failed" not in response.text

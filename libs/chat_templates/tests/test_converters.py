@@ -7,6 +7,7 @@ from hypothesis import given, settings
 
 from agent_loop import claude_code_loop
 from chat_models import said
+from damage import damaged
 from samebits_chat_templates import (
     Chat,
     ChatError,
@@ -268,13 +269,6 @@ def test_a_bad_request_names_its_field(api, body, message):
     assert str(refusal.value).startswith(message)
 
 
-def places(value):
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            yield value, key
-            yield from places(value[key])
-
-
 ODD_VALUES = [None, True, 0, 1.5, "", "user", "system", "\ud800", [], [None], [[]], ["a"], [{}], {}, {"type": []}]
 
 
@@ -282,11 +276,7 @@ ODD_VALUES = [None, True, 0, 1.5, "", "user", "system", "\ud800", [], [None], [[
 @settings(max_examples=200)
 @given(data=st.data())
 def test_a_damaged_request_renders_or_is_a_bad_request(body, data, qwen):
-    body = copy.deepcopy(body)
-    for _ in range(data.draw(st.integers(1, 3))):
-        spots = list(places(body))
-        container, key = spots[data.draw(st.integers(0, len(spots) - 1))]
-        container[key] = copy.deepcopy(data.draw(st.sampled_from(ODD_VALUES)))
+    body = damaged(body, ODD_VALUES, data.draw(st.integers(1, 3)), data)
     try:
         outcome = qwen.render(from_request(body)).text
     except ChatError as refusal:
