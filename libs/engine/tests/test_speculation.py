@@ -39,6 +39,20 @@ def start(folder):
         yield make
 
 
+@pytest.fixture
+def drawn(monkeypatch):
+    """Every token that is drawn or guessed, with its log-probability."""
+    tokens, outcomes = [], Head.outcomes
+
+    def watch(self, spans, hidden):
+        found = outcomes(self, spans, hidden)
+        tokens.extend(outcome.drawn for outcome in found if outcome.drawn)
+        return found
+
+    monkeypatch.setattr(Head, "outcomes", watch)
+    return tokens
+
+
 def cold(start, *requests, **options):
     return bits(start(prefix_cache=False, max_running=1, **options).run(*requests))
 
@@ -52,25 +66,18 @@ def accepted_and_rejected(engine):
 
 
 @pytest.mark.parametrize("make", [hybrid_model, functools.partial(moe_model, num_experts=3)], ids=["dense", "moe"])
-def test_the_mtp_head_matches_a_plain_reference(start, tmp_path, monkeypatch, make):
+def test_the_mtp_head_matches_a_plain_reference(start, tmp_path, drawn, make):
     """Every expert is chosen, since rounding could otherwise tip the choice."""
-    model, guessed, outcomes = make(), [], Head.outcomes
-
-    def watch(self, spans, hidden):
-        found = outcomes(self, spans, hidden)
-        guessed.extend(outcome.drawn for outcome in found)
-        return found
-
+    model = make()
     write_checkpoint(tmp_path, model)
     head = MtpHead(model.float())
     engine = start(add_head(tmp_path, head), chunk_tokens=32, **FIXED)
-    monkeypatch.setattr(Head, "outcomes", watch)
     errors = []
     for length in (1, 2, 3, 5, 17, 65, 300):  # Short prompts show a key too many or too few.
-        guessed.clear()
+        drawn.clear()
         prompt = text(length, length)
         first = engine.one(request(prompt, 5)).token_ids[0]
-        ours = [token for token in guessed if token is not None][1:4]
+        ours = drawn[1:4]
         expected = draft_logprobs(model, head, [*prompt, first], [token.id for token in ours])
         for token, logprobs in zip(ours, expected, strict=True):
             errors += [token.logprob - logprobs[token.id], token.logprob - logprobs.max()]
@@ -147,11 +154,10 @@ def test_stop_tokens_and_limits_end_a_choice_where_they_would_have(start):
 
 
 @pytest.mark.parametrize("tier", ["device", "host", "storage"])
-def test_a_hit_in_any_tier_gives_the_same_guesses(start, tier):
+def test_a_hit_in_any_tier_gives_the_same_guesses_to_the_bit(start, drawn, tier):
     def guesses(engine):
-        forward, found = engine.backend.forward, []
-        engine.backend.forward = lambda spans: [found.extend(each.guesses) or each for each in forward(spans)]
-        return engine.one(SIX[2]).cache_report.reused[tier], found
+        drawn.clear()
+        return engine.one(SIX[2]).cache_report.reused[tier], list(drawn)
 
     lower = {"host": {"tiers": TierOptions(host_cache=2**24), "kv_tokens": 1056}, "storage": {"store": MemoryStore()}}
     engine = start(**FIXED, **lower.get(tier, {}))
@@ -161,7 +167,7 @@ def test_a_hit_in_any_tier_gives_the_same_guesses(start, tier):
     if tier == "storage":
         engine.flush()
     expected = guesses(start(prefix_cache=False, **FIXED))[1]
-    assert len(expected) > 15
+    assert len(expected) > 24
     assert guesses(engine) == (960, expected)
 
 
