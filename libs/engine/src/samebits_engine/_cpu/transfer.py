@@ -3,6 +3,9 @@
 A stored page or snapshot is laid out as `Footprint` says, whatever the size of the pools.
 """
 
+import collections
+import functools
+import weakref
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -14,6 +17,8 @@ from samebits_hicache import Copied, Copy, Move
 from .._backend import KV, SNAPSHOT
 
 _Bytes = NDArray[np.uint8]
+_LARGE = 1 << 20
+_SPARE_BYTES = 192 << 20
 
 
 class Transfers:
@@ -24,7 +29,21 @@ class Transfers:
     _running: int
 
     def host_buffer(self, size: int) -> memoryview:
-        return np.empty(size, np.uint8).data
+        """Large buffers come back when they are dropped: the first touch of new memory costs more than the copy."""
+        if size < _LARGE:
+            return np.empty(size, np.uint8).data
+        spares = self._spares.setdefault(size, collections.deque(maxlen=_SPARE_BYTES // size))
+        try:
+            memory = spares.pop()
+        except IndexError:
+            memory = np.empty(size, np.uint8)
+        lent = memory[:]
+        weakref.finalize(lent, spares.append, memory)
+        return lent.data
+
+    @functools.cached_property
+    def _spares(self) -> dict[int, collections.deque[_Bytes]]:
+        return {}
 
     def copy_out(self, moves: Sequence[Move]) -> Copy:
         for slot, data in self._pairs(moves):
