@@ -92,7 +92,9 @@ def test_a_snapshot_continues_exactly_and_a_rounded_one_would_not(kind, shape):
 )
 def test_refuses_a_table_that_points_outside(case, starts, slot, snapshot):
     with pytest.raises(IndexError, match="out of range"):
-        case.run(*(rows[:1] for rows in case.rows), pool(case), StateBatch(ints(starts), ints([slot]), ints([snapshot])))
+        case.run(
+            *(rows[:1] for rows in case.rows), pool(case), StateBatch(ints(starts), ints([slot]), ints([snapshot]))
+        )
 
 
 def test_a_transposed_state_is_refused():

@@ -34,7 +34,14 @@ def test_greedy_takes_the_first_of_a_tie():
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"temperature": 0.5}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.2}, {"temperature": 2, "top_k": 9, "top_p": 0.8}],
+    [
+        {},
+        {"temperature": 0.5},
+        {"top_k": 5},
+        {"top_p": 0.7},
+        {"min_p": 0.2},
+        {"temperature": 2, "top_k": 9, "top_p": 0.8},
+    ],
 )
 @pytest.mark.parametrize("varied", ["seed", "stream", "position"])
 def test_draws_follow_the_distribution(settings, varied):

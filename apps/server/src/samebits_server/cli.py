@@ -13,9 +13,7 @@ from ._errors import CommandError
 
 
 def _parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser(
-        prog="samebits", description="Serve language models, with the same bits every time."
-    )
+    root = argparse.ArgumentParser(prog="samebits", description="Serve language models, with the same bits every time.")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _serve.add_command(commands)
     _verify.add_command(commands)

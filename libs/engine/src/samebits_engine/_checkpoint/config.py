@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +115,7 @@ class _Settings:
             raise self.refusal(f"{name} must be {wanted}, not {value:g}")
         return int(value)
 
-    def require(self, wanted: dict[str, object]) -> None:
+    def require(self, wanted: Mapping[str, object]) -> None:
         """Each of these settings must be absent or have this value."""
         for name, value in wanted.items():
             if self.values.get(name, value) != value:
