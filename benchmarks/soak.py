@@ -26,7 +26,8 @@ import psutil
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 
 from checkpoints import hybrid_model, write_checkpoint
-from servers import serve_in_process, wait_until
+from servers import serve_in_process
+from waiting import wait_until
 
 FLAGS = "--threads 1 --kv-tokens 2048 --snapshots 6 --max-running 4 --chunk-tokens 128"
 FLAGS += " --host-cache 4M --store-size 32M --prefetch-threshold 32"

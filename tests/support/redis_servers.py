@@ -5,17 +5,10 @@ import shutil
 import signal
 import socket
 import subprocess
-import time
 
 import valkey
 
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.005)
-    return result
+from waiting import wait_until
 
 
 def _free_ports(count):

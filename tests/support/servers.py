@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 
 import anthropic
 import httpx
@@ -19,6 +18,7 @@ from samebits_server import _serve
 from samebits_server._app import create_app
 from samebits_server._http import HttpServer
 from samebits_server._loading import load_service
+from waiting import wait_until
 
 SERVE = [sys.executable, "-m", "samebits_server", "serve"]
 PATIENCE = 300  # A first start compiles the kernels.
@@ -67,14 +67,6 @@ def send_raw(server, route, body, withheld=0):
     head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(content)}\r\n\r\n"
     connection.sendall(head.encode() + content[: len(content) - withheld])
     return connection
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
-    return result
 
 
 @contextlib.contextmanager

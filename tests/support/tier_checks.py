@@ -1,6 +1,7 @@
 """What every test of a server with lower tiers checks."""
 
-from servers import serve, wait_until
+from servers import serve
+from waiting import wait_until
 
 
 def cold_server(model):

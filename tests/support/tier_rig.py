@@ -5,8 +5,8 @@ import hashlib
 import itertools
 import threading
 
-from redis_servers import wait_until
 from samebits_hicache import Chain, Component, Schema, TierOptions, Tiers
+from waiting import wait_until
 
 KV = Component("kv", 192, cumulative=True)
 STATE = Component("state", 960, cumulative=False)

@@ -5,7 +5,7 @@ import pytest
 
 from checkpoints import IM_END
 from scripted import AFTER_TOOL_RESULT, GENERATION_PROMPT
-from servers import wait_until
+from waiting import wait_until
 
 ROUTE = "/v1/completions"
 CUE = "Some text" + AFTER_TOOL_RESULT + GENERATION_PROMPT

@@ -3,7 +3,8 @@ import re
 
 import pytest
 
-from servers import send_raw, serve, wait_until
+from servers import send_raw, serve
+from waiting import wait_until
 
 ROUTES = ["/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"]
 HELLO = {"prompt": "Hello", "messages": [{"role": "user", "content": "Hello"}], "input": "Hello"}

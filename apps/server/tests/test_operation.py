@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import httpx
 import pytest
 
-from servers import send_raw, serve, serve_in_process, wait_until
+from servers import send_raw, serve, serve_in_process
+from waiting import wait_until
 
 COMPLETIONS, CHAT, MESSAGES, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"
 HELLO = {"prompt": "Hello", "messages": [{"role": "user", "content": "Hello"}], "input": "Hello", "ignore_eos": True}

@@ -9,7 +9,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from page_traffic import FLAGS, SECRET, send_traffic
-from servers import serve, wait_until
+from servers import serve
+from waiting import wait_until
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 PATIENCE_MS = 30_000

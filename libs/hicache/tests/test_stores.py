@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from redis_servers import Redis, cluster, wait_until
+from redis_servers import Redis, cluster
 from samebits_hicache import StoreError, StoreFullError, open_store
 from tier_rig import chain, prefix
+from waiting import wait_until
 
 PAGE = 4096
 A = chain(0)
