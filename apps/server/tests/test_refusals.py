@@ -79,6 +79,13 @@ def test_a_bad_field_is_named(server, route, fields, cause):
     assert cause in refusal(server.http.post(route, json=VALID | fields))
 
 
+def test_a_responses_stream_blames_a_dead_end_on_the_request(server):
+    fields = {"reasoning": {"effort": "none"}, "text": ENDLESS["output_config"], "max_output_tokens": 9}
+    error = server.events(RESPONSES, input="Hello", **fields)[-1]["response"]["error"]
+    assert "schema could not be followed" in error["message"]
+    assert error["code"] == "invalid_prompt"
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [

@@ -76,7 +76,9 @@ class ResponsesReply(Reply):
         yield self._event(f"response.{response['status']}", response=response)
 
     def failure(self, error: ApiError) -> Iterator[str]:
-        cause = {"code": error.code or "server_error", "message": str(error)}
+        """A client would send a request again if it took the request's own fault for the server's."""
+        code = error.code or ("server_error" if error.status >= 500 else "invalid_prompt")
+        cause = {"code": code, "message": str(error)}
         yield self._event("response.failed", response=self._response("failed") | {"error": cause})
 
     def _response(self, status: str) -> Json:
