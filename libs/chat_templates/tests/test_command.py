@@ -197,7 +197,7 @@ def test_parity_of_a_model_and_a_server_with_a_key(run, serve, qwen, model_folde
         2,
         f"samebits-template: {url}/tokenize wants another API key: set SAMEBITS_API_KEY\n",
     )
-    monkeypatch.setenv("SAMEBITS_API_KEY", "secret")
+    monkeypatch.setenv("SAMEBITS_API_KEY", "secret\n")  # As read from a file.
     status, output = run("parity", model_folder, f"{url}/v1/")
     assert (status, output.count("the same")) == (0, 6)
 

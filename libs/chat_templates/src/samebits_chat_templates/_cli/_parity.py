@@ -53,9 +53,9 @@ class Server:
         return tokens
 
     def _post(self, body: Mapping[str, Any]) -> Mapping[str, Any]:
-        headers = {"Content-Type": "application/json"}
-        if key := os.environ.get("SAMEBITS_API_KEY"):
-            headers["Authorization"] = f"Bearer {key}"
+        headers = {b"Content-Type": b"application/json"}
+        if key := os.environ.get("SAMEBITS_API_KEY", "").strip():
+            headers[b"Authorization"] = f"Bearer {key}".encode()
         try:
             response = httpx.post(self._url, content=json.dumps(body), headers=headers, timeout=_TIMEOUT_SECONDS)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
