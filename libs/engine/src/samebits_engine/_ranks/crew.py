@@ -29,7 +29,6 @@ from .messages import Answer, Command, Failure, Farewell, RankError
 from .rank import Rank
 
 _POLL_SECONDS = 0.02
-_SECONDS_TO_UNWIND = 3.0
 
 
 class Crew:
@@ -80,7 +79,7 @@ class Crew:
         for link in self._links.values():
             link.join()
         if self._own is not None:
-            self._own.join(self._timeout if cause is None else _SECONDS_TO_UNWIND)
+            self._own.join()
         self._resources.close()
         self._links, self._own, self._children = {}, None, []
 

@@ -12,8 +12,6 @@ from .meeting import Meeting
 from .messages import Command, Failure, Farewell, RankError
 from .rank import Rank
 
-_SECONDS_TO_UNWIND = 3.0
-
 
 def follow_leader(model: str | os.PathLike[str]) -> None:
     """In a process that torchrun has started with a `RANK` above 0: serve rank 0's engine until that is closed.
@@ -37,7 +35,7 @@ def follow(meeting: Meeting, folder: Path) -> None:
 
     cause = message.message if isinstance(message, Failure) else message.cause
     rank.stop(in_step=cause is None)
-    rank.join(options.rank_timeout if cause is None else _SECONDS_TO_UNWIND)
+    rank.join()
     link.say_farewell()
     link.join()
     if cause is not None:

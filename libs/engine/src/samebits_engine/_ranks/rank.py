@@ -23,6 +23,7 @@ from .wires import Wires
 
 _log = logging.getLogger(__package__)
 
+_SECONDS_TO_UNWIND = 3.0
 _GRACE_SECONDS = 2.0
 """A rank that fails takes its peers' collectives with it. They keep quiet this long, so that it is the one named."""
 
@@ -47,10 +48,9 @@ class Rank:
             self._stopping.set()
         self._inbox.put(None)
 
-    def join(self, timeout: float) -> bool:
-        """Whether the thread has ended."""
-        self._thread.join(timeout)
-        return not self._thread.is_alive()
+    def join(self) -> None:
+        """Wait for the thread after `stop`, and only briefly if that was not in step."""
+        self._thread.join(_SECONDS_TO_UNWIND if self._stopping.is_set() else self._options.rank_timeout)
 
     def _run(self) -> None:
         try:
