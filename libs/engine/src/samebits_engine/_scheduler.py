@@ -1,8 +1,9 @@
 """The step function: plan a batch, run it, commit.
 
-It has no thread and waits for nothing: it only polls the lower tiers. Between steps every ledger balances, so
+It has no thread and waits only for the back end: the lower tiers are polled. Between steps every ledger balances, so
 choices may be added and cancelled there. When pages run out, the youngest running choice is preempted; the oldest
-always fits, so it always advances. No work in a decode step depends on the length of a context or the size of the tree.
+always fits, so it always advances. Prompt lookup aside, no work in a decode step depends on the length of a context or
+the size of the tree.
 
 A pipeline has a batch under way for each stage. No choice is in two of them, or is stopped while it is in one.
 """
@@ -119,7 +120,7 @@ class Scheduler:
         return self._tally.freeze(self._tiers.stats(), **queues, **self._cache.gauges())
 
     def close(self) -> Write:
-        """Finish the writes to the store, which is the one thing that waits. The back end must still be open."""
+        """Wait for the last writes to the store. The back end must still be open."""
         for choice in list(self._admission.waiting):
             self._admission.remove(choice)
         return self._tiers.close()

@@ -1,4 +1,4 @@
-"""The first half of the self-test: each kernel against its float64 reference, at the model's shapes."""
+"""The first half of the self-test: the dense layers' kernels against float64 references, at the model's shapes."""
 
 from collections.abc import Iterator
 

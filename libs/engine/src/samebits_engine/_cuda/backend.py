@@ -83,7 +83,7 @@ class CudaBackend(ModelBackend):
             )
 
     def check_accuracy(self) -> None:
-        """Raises `SelfTestError` unless every kernel is close to its reference. Call it before `allocate`."""
+        """Raises `SelfTestError` if a kernel that it tries is far from its reference. Call it before `allocate`."""
         check_accuracy(self.device.kernels, self.footprint.config, self._where)
 
     def free_bytes(self) -> int:
