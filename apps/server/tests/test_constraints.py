@@ -16,13 +16,16 @@ SCHEMA = {
     "properties": {
         "colour": {"allOf": [{"$ref": "#/$defs/colour"}]},
         "count": {"type": "integer", "minimum": 1, "maximum": 9},
-        "ok": {"type": "boolean"},
+        "ok": {"$ref": "#/$defs/flags/properties/ok"},
         "level": {"anyOf": [{"const": 7}, {"type": "null"}]},
         "tags": {"type": "array", "items": {"$ref": "#/$defs/colour"}, "minItems": 1, "maxItems": 2},
     },
     "required": ["colour", "count", "ok", "tags"],
     "additionalProperties": False,
-    "$defs": {"colour": {"type": "string", "enum": ['r"ed', "grün", "grön"]}},
+    "$defs": {
+        "colour": {"type": "string", "enum": ['r"ed', "grün", "grön"]},
+        "flags": {"properties": {"ok": {"type": "boolean"}}},
+    },
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("paint", "wash")]
 FORMAT = {"type": "json_schema", "json_schema": {"name": "choice", "schema": SCHEMA}}

@@ -29,6 +29,8 @@ class Constraints:
         self._index: llguidance.LLTokenizer | None = None
 
     def compile(self, grammar: str) -> Callable[[], Constraint]:
+        if not self._end_tokens:
+            raise ApiError("a schema or a forced call cannot be enforced: the model names no end token")
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self._token_index(), grammar, log_level=0, limits=limits)
         if matcher.is_error():

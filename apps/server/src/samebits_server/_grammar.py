@@ -122,13 +122,14 @@ def _options(schema: object, root: Mapping[str, Any]) -> list[Mapping[str, Any]]
 
 
 def _resolved(schema: object, root: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Follow references to the root's definitions, bare or wrapped in `allOf`. What is not a schema allows anything."""
+    """Follow references within the root, bare or wrapped in `allOf`. What is not a schema allows anything."""
     for _ in range(_REFERENCE_DEPTH):
         if not isinstance(schema, Mapping):
             break
         if "$ref" in schema:
-            section, _slash, name = str(schema["$ref"]).removeprefix("#/").partition("/")
-            schema = _member(root, section, dict).get(name)
+            steps, schema = str(schema["$ref"]).split("/")[1:], root
+            for step in steps:
+                schema = schema.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(schema, Mapping) else None
         elif len(_member(schema, "allOf", list)) == 1 and "type" not in schema:
             [schema] = schema["allOf"]
         else:

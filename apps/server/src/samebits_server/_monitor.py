@@ -1,4 +1,4 @@
-"""What the operator sees: one log line for each request, and the metrics.
+"""What the operator sees: a log line, a record and metrics for each request.
 
 A request's line holds none of its text, and no label's value is chosen by a client.
 """
@@ -6,15 +6,14 @@ A request's line holds none of its text, and no label's value is chosen by a cli
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import attrs
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
-from samebits_engine import CacheReport, Engine, Finished, Handoff, Stats
+from samebits_engine import CacheReport, Engine, Finished
 
+from ._engine_metrics import EngineCollector
 from ._errors import ApiError
 from ._reply import Reply
 
@@ -22,52 +21,6 @@ _log = logging.getLogger("samebits.requests")
 
 _RECENT_REQUESTS = 100
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
-_GAUGES = {
-    "running": "Choices that are being computed",
-    "waiting": "Choices that wait for room",
-    "pages_total": "The size of the KV pool, in pages",
-    "pages_used": "KV pages held by running requests or by the cache",
-    "pages_evictable": "KV pages that only the cache holds",
-    "snapshots_total": "The size of the snapshot pool",
-    "snapshots_used": "Snapshot slots in use",
-}
-_COUNTERS = {
-    "steps": "Steps of the engine",
-    "failed_steps": "Steps that raised an error",
-    "prompt_tokens": "Tokens of prompts, reused or not",
-    "generated_tokens": "Tokens generated",
-    "computed_tokens": "Rows run through the model",
-    "draft_tokens": "Draft tokens that were verified",
-    "draft_tokens_accepted": "Draft tokens that were the token sampled in their place",
-    "preemptions": "Choices that gave up their room and were queued again",
-    "preempted_tokens": "Tokens computed again after a preemption",
-    "prefill_cuts": "Times that a prefill was cut and continued in a later step",
-    "shared_heads": "Times that a request waited for another to compute their common head",
-    "pages_evicted": "KV pages evicted from the cache",
-    "snapshots_evicted": "Snapshots evicted from the cache",
-    "snapshots_attempted": "Snapshots that were wanted",
-    "snapshots_refused": "Snapshots that were wanted and found no slot",
-}
-_LABELLED_COUNTERS = {
-    "reused": ("reused_tokens", "tier", "Prompt tokens reused"),
-    "recomputed": ("recomputed_tokens", "reason", "Prompt tokens computed"),
-    "finished": ("finished_choices", "reason", "Choices that the engine has finished"),
-    "prefilled_twice": ("prefilled_twice_tokens", "cause", "Tokens prefilled although they had been computed before"),
-}
-_TIER_GAUGES = {
-    "host_used": ("host_cache_used_bytes", "KV and snapshots in the host tier"),
-    "host_capacity": ("host_cache_capacity_bytes", "The budget of the host tier"),
-    "staging_used": ("staging_used_bytes", "Blocks on their way to or from the store"),
-    "staging_capacity": ("staging_capacity_bytes", "The size of the staging area"),
-    "store_used": ("store_used_bytes", "What the store held at this server's latest write"),
-    "store_capacity": ("store_capacity_bytes", "The size of the store"),
-    "unwritten_blocks": ("unwritten_blocks", "Blocks that have yet to be written to the store"),
-}
-_TIER_COUNTERS = {
-    "host_evictions": ("host_cache_evicted_blocks", "Blocks evicted from the host tier"),
-    "read_bytes": ("store_read_bytes", "Bytes read from the store and verified"),
-    "written_bytes": ("store_written_bytes", "Bytes written to the store"),
-}
 
 
 @attrs.frozen
@@ -89,7 +42,7 @@ class Monitor:
         self.recent: deque[Record] = deque(maxlen=_RECENT_REQUESTS)
         """Used on the event loop alone."""
         self._registry = registry = CollectorRegistry()
-        registry.register(_EngineCollector(engine))
+        registry.register(EngineCollector(engine))
         self._requests = Counter("samebits_requests", "Generating requests", ["route", "outcome"], registry=registry)
         self._refusals = Counter("samebits_refusals", "Requests refused at once", ["status"], registry=registry)
         self._first_token = Histogram(
@@ -141,41 +94,6 @@ class Monitor:
         seconds = time.monotonic() - arrived
         self.recent.append(Record(route, outcome, report, seconds))
         _log.info("%s: prompt %s; %s; %.2f s", route, _account(report), ending, seconds)
-
-
-@attrs.frozen
-class _EngineCollector(Collector):
-    engine: Engine
-
-    def collect(self) -> Iterator[Metric]:
-        stats = self.engine.stats()
-        for name, meaning in _GAUGES.items():
-            yield GaugeMetricFamily(f"samebits_{name.replace('_total', '_capacity')}", meaning, getattr(stats, name))
-        for name, meaning in _COUNTERS.items():
-            yield CounterMetricFamily(f"samebits_{name}", meaning, getattr(stats, name))
-        for field, (name, label, meaning) in _LABELLED_COUNTERS.items():
-            yield _labelled(name, label, meaning, getattr(stats, field))
-        yield from _tier_metrics(stats)
-
-
-def _tier_metrics(stats: Stats) -> Iterator[Metric]:
-    """A size that was never observed is left out."""
-    for family, table in ((GaugeMetricFamily, _TIER_GAUGES), (CounterMetricFamily, _TIER_COUNTERS)):
-        for field, (name, meaning) in table.items():
-            if (value := getattr(stats.tiers, field)) is not None:
-                yield family(f"samebits_{name}", meaning, value)
-    yield _labelled("prefetches", "outcome", "Searches of the tiers below the device", stats.tiers.prefetches)
-    yield _labelled("store_writes", "outcome", "Blocks that were to be written to the store", stats.tiers.writes)
-    local = dict(stats.handoffs)
-    yield CounterMetricFamily("samebits_handoffs", "Prompts prefilled elsewhere", local.pop(Handoff.COMPLETE))
-    yield _labelled("local_prefills", "reason", "Prompts that a decode server computed itself", local)
-
-
-def _labelled(name: str, label: str, meaning: str, counts: Mapping[str, int]) -> Metric:
-    family = CounterMetricFamily(f"samebits_{name}", meaning, labels=[label])
-    for value, count in counts.items():
-        family.add_metric([value], count)
-    return family
 
 
 def _account(report: CacheReport | None) -> str:

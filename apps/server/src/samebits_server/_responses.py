@@ -130,7 +130,8 @@ class ResponsesReply(Reply):
 
     def _finished_item(self, block: Block) -> Json:
         [choice] = self.generation.choices
-        cut_short = choice.ending is Ending.LENGTH and block is choice.blocks[-1]
+        stopped_in_call = choice.ending is Ending.STOP_STRING and block.kind is Kind.CALL
+        cut_short = (choice.ending is Ending.LENGTH or stopped_in_call) and block is choice.blocks[-1]
         item = self._empty_item(block) | {"status": "incomplete" if cut_short else "completed"}
         if block.kind is Kind.REASONING:
             return item | {"content": [_part(block, block.text)], "encrypted_content": seal_reasoning(block.text)}

@@ -5,6 +5,7 @@ import datetime
 import os
 from pathlib import Path
 
+from ._flag_values import count
 from ._limits import QUEUE
 from ._tier_flags import add_tier_flags, check_role
 
@@ -27,8 +28,8 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
         default=os.environ.get("SAMEBITS_API_KEY") or None,
         help="require this key on every route but /health and / (default: $SAMEBITS_API_KEY)",
     )
-    flag("--max-queued", type=_count, default=QUEUE, metavar="N", help="choices before a 429 (default: %(default)s)")
-    flag("--drain-timeout", type=_count, default=30, metavar="S", help="time to finish after SIGTERM (default: 30)")
+    flag("--max-queued", type=count, default=QUEUE, metavar="N", help="choices before a 429 (default: %(default)s)")
+    flag("--drain-timeout", type=count, default=30, metavar="S", help="time to finish after SIGTERM (default: 30)")
 
     # Each of these is stored under the name of its field in EngineOptions.
     flag = parser.add_argument_group(
@@ -81,12 +82,6 @@ def _key(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("the key is empty, which would guard nothing")
     return text.strip()
-
-
-def _count(text: str) -> int:
-    if not (text.isdecimal() and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
 
 
 def _date(text: str) -> datetime.date:

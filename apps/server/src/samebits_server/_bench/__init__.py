@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 from .._errors import CommandError
+from .._flag_values import count
 from .._remote import RefusedError, Remote, add_remote_flags
 from .replay import replay
 from .workloads import Figures, decode, long_context, pace, prefill
@@ -25,21 +26,15 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     add_remote_flags(parser)
     flag = parser.add_argument
     flag("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="the workloads to run (default: all)")
-    flag("--repeats", type=_positive, default=3, metavar="N", help="report the median of N runs (default: %(default)s)")
+    flag("--repeats", type=count, default=3, metavar="N", help="report the median of N runs (default: %(default)s)")
     flag(
         "--long-tokens",
-        type=_positive,
+        type=count,
         default=_LONG_TOKENS,
         metavar="N",
         help="the long prompt (default: %(default)s)",
     )
     flag("--restart", metavar="COMMAND", help="a shell command that restarts the server, run in mid-replay")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
 
 
 def _restart(command: str, server: Remote) -> None:

@@ -40,7 +40,10 @@ class PrefillRoute:
             body = parse_body(data)
             if difference := mismatch(body.nested("identity").values, self._identity):
                 raise ApiError(difference, status=MISMATCH_STATUS)
-            return self._engine.submit([read_order(body)], hand_over)
+            try:
+                return self._engine.submit([read_order(body)], hand_over)
+            except RuntimeError as error:
+                raise ApiError(str(error), status=503) from None
 
         job = await run_in_threadpool(submit, await read_body(request))
         return StreamingResponse(self._answer(job, inbox, arrived), media_type="application/json")
