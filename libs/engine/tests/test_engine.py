@@ -166,3 +166,17 @@ def test_close_ends_open_requests_and_refuses_new_ones(engine):
     assert not engine.healthy
     with pytest.raises(RuntimeError, match="closed"):
         engine.generate([request([1])])
+
+
+def test_a_prefiller_that_raises_fails_only_its_handoff(tmp_path):
+    with FakeEngine(EngineOptions(store=tmp_path)) as engine:
+        with pytest.raises(ValueError, match="threshold"):
+            engine.use_prefiller(print, None)
+        engine.use_prefiller(lambda asked: 1 / 0, 1)
+        [completion] = engine.generate([request(text(1, 100))])
+    assert (completion.error, completion.cache_report.handoff) == (None, "prefill_failed")
+
+
+def test_a_store_is_refused_for_a_model_without_attention(tmp_path):
+    with pytest.raises(ValueError, match="attention layer"):
+        FakeEngine(EngineOptions(store=tmp_path), page_bytes=0)

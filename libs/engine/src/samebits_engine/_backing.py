@@ -22,6 +22,8 @@ _WARM_BYTES = 128 * 2**20
 def open_tiers(device: Device, layout: Layout) -> Tiers:
     """Raises `ValueError` for a store or a budget that cannot be used."""
     traits, options = layout.traits, layout.options
+    if not traits.page_bytes and (options.store is not None or options.tiers.host_cache):
+        raise ValueError("a store or a host cache needs a model with an attention layer")
     sizes = [(KV, traits.page_bytes), (SNAPSHOT, traits.snapshot_bytes)]
     components = [Component(name, size, cumulative=name == KV) for name, size in sizes if size]
     schema = Schema(traits.state_format, traits.page_tokens, components, layout.grid.step)

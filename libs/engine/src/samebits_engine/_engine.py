@@ -1,5 +1,6 @@
 """The engine as callers see it. Every method is safe to call from any thread."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
@@ -13,7 +14,7 @@ from ._choice import make_choices
 from ._completion import Completion, gather
 from ._devices import choose_device, load_backend
 from ._events import Event, Finished
-from ._handoff import Prefiller
+from ._handoff import Prefiller, ask_safely
 from ._layout import lay_out
 from ._model import Share
 from ._options import EngineOptions
@@ -117,7 +118,9 @@ class Engine:
         """Have prompts with at least `threshold` uncached tokens prefilled elsewhere, and read them from the store."""
         if self._layout.options.store is None or not self._layout.reuses:
             raise ValueError("a handoff needs a store, and room for a snapshot")
-        self._worker.use_prefiller(prefiller, threshold)
+        if not isinstance(threshold, int):
+            raise ValueError(f"threshold must be a number of tokens, not {threshold!r}")
+        self._worker.use_prefiller(functools.partial(ask_safely, prefiller), threshold)
 
     def flush_cache(self) -> str:
         """Finish pending writes, then empty the device and host tiers but for what running requests still use.

@@ -37,3 +37,13 @@ class HandoffError(Exception):
 
 Prefiller = Callable[[Request], Future[Published]]
 """Called on the engine's thread, so it must return at once. Its future must end, and is cancelled if nobody waits."""
+
+
+def ask_safely(prefiller: Prefiller, request: Request) -> Future[Published]:
+    """A prefiller that raises fails its own handoff, not the engine."""
+    try:
+        return prefiller(request)
+    except Exception as error:
+        failed: Future[Published] = Future()
+        failed.set_exception(error)
+        return failed

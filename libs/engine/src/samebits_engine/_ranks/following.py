@@ -23,10 +23,10 @@ def follow_leader(model: str | os.PathLike[str]) -> None:
 
 
 def follow(meeting: Meeting, folder: Path) -> None:
-    meeting.store.set(f"here/{meeting.rank}", "")
     options = pickle.loads(meeting.store.get("options"))
     inbox: queue.SimpleQueue[Command | Failure | Farewell] = queue.SimpleQueue()
     rank = Rank(meeting, folder, options, lambda reply: link.send(pickle.dumps(reply)))
+    meeting.store.set(f"here/{meeting.rank}", "")  # Until this, the leader notices if the process ends.
     group = meeting.group("link", [0, meeting.rank])
     _leave_signals_to_the_leader()
     link = Link(group, 0, options.rank_timeout, inbox.put)
