@@ -11,6 +11,8 @@ import transformers
 from chat_models import ORIGINAL_TEMPLATES, function, said, template_file, tool_step
 from samebits_chat_templates import ChatError, from_openai_chat
 
+pytestmark = pytest.mark.slow
+
 QUESTION = said("user", "Qu'est-ce que c'est ? 你好 e\u0301 🙂\n")
 ORDINARY = {
     "one question": {"messages": [QUESTION]},

@@ -19,6 +19,8 @@ from samebits_row_kernels import ExpertWeights, Weight
 from stepping import bits, request, text
 from tier_rig import MemoryStore
 
+pytestmark = pytest.mark.slow
+
 POOLS = {"device": "cpu", "threads": 1, "kv_tokens": 2048, "snapshots": 8, "max_running": 4}
 PENALISED = {"temperature": 0.5, "repetition_penalty": 1.1, "logit_bias": {20: 30, 21: 30, 22: 30}, "top_logprobs": 2}
 REQUESTS = [request(text(1, 290), 12, score_prompt=True, anchors=[100]), request(text(2, 9), 24, sampling=PENALISED)]

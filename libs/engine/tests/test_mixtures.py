@@ -16,6 +16,8 @@ from samebits_engine._checkpoint import fp8, tensors
 from samebits_engine._cpu import CpuBackend
 from stepping import Stepper, bits, request, text
 
+pytestmark = pytest.mark.slow
+
 TOKENS = random.Random(0).choices(range(VOCABULARY), k=600)
 FEW = TOKENS[:60]
 FUSED = {"save_original_format": False}

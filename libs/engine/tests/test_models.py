@@ -7,6 +7,8 @@ import pytest
 from checkpoints import VOCABULARY, hybrid_model, llama_model, write_checkpoint
 from oracle import distances
 
+pytestmark = pytest.mark.slow
+
 TOKENS = random.Random(0).choices(range(VOCABULARY), k=600)
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 

@@ -11,6 +11,8 @@ import pytest
 import pinned
 from processors import run_on
 
+pytestmark = pytest.mark.slow
+
 PINNED = {
     "sb_1f6c757e02ed6f08493f713148269c73": "8805847853873b76",
     "sb_27687944a62637b341f94c5c062d979f": "7f239c7e22e0ffe2",

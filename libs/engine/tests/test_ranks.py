@@ -24,6 +24,8 @@ from samebits_engine._ranks import Cluster
 from stepping import Stepper, bits, request, text
 from tier_rig import MemoryStore
 
+pytestmark = pytest.mark.slow
+
 POOLS = {"kv_tokens": 8192, "snapshots": 32, "max_running": 6}
 MTP = {"speculate": "mtp", "adaptive_drafts": False}
 LAYOUTS = ["pipeline_parallel", "tensor_parallel"]

@@ -17,6 +17,8 @@ from samebits_engine._runner.head import Head
 from stepping import Stepper, bits, request, text
 from tier_rig import MemoryStore
 
+pytestmark = pytest.mark.slow
+
 POOLS = {"kv_tokens": 8192, "snapshots": 32, "max_running": 6}
 FIXED = {"speculate": "mtp", "adaptive_drafts": False}
 FEW_TOKENS = {"logit_bias": {20: 30, 21: 30, 22: 30}}  # So that even a random model repeats itself.

@@ -19,6 +19,8 @@ from samebits_hicache import Chain, Component, Schema
 from stepping import Stepper, bits, request, text
 from tier_rig import MemoryStore
 
+pytestmark = pytest.mark.slow
+
 PROMPT = text(1, 330)
 TOP = {"top_logprobs": 3}
 ASK = request(PROMPT, 6, sampling=TOP, anchors=[100])

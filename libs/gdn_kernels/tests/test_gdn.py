@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 import torch
+
 from samebits_gdn_kernels import StateBatch, causal_conv, gated_delta_rule, gates, reference
 from samebits_row_kernels import Team
 from tensors import error, ints, normal, same_bits

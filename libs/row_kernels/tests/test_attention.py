@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 import torch
+
 from samebits_row_kernels import PAGE_TOKENS, PagedBatch, Team, attend, reference, store_kv
 from tensors import error, ints, normal, same_bits
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+
 from samebits_row_kernels import Team, Weight, embed, linear, reference
 from tensors import error, ints, normal, same_bits
 

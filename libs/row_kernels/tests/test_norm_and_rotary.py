@@ -1,5 +1,6 @@
 import pytest
 import torch
+
 from samebits_row_kernels import reference, rms_norm, rotary_angles, rotary_frequencies, rotate
 from tensors import error, ints, normal, same_bits
 

@@ -9,6 +9,8 @@ import torch
 from processors import FEATURES, run_on
 from samebits_row_kernels import Weight, linear
 
+pytestmark = pytest.mark.slow
+
 
 def values(rows, exponents):
     """Each row has its own magnitude, so that products and sums land in, above and below the subnormal range."""

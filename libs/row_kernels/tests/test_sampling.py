@@ -1,6 +1,7 @@
 import attrs
 import pytest
 import torch
+
 from samebits_row_kernels import Sampler, log_softmax, reference, sample, top_tokens
 from tensors import normal, same_bits
 

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+
 from samebits_row_kernels import Graph, Team, Weight, embed, linear, rms_norm
 from tensors import ints, normal, same_bits
 
