@@ -55,7 +55,7 @@ def replay(server: Remote, restart: Callable[[], None] | None) -> Figures:
     prompt_tokens: list[int] = []
 
     def ask(messages: list[Message]) -> None:
-        settings = {"max_tokens": _REPLY_TOKENS, "temperature": 0, "ignore_eos": True}
+        settings = {"max_tokens": _REPLY_TOKENS, "temperature": 0}  # llama.cpp refuses ignore_eos beside tools.
         match server.post("/v1/chat/completions", messages=messages, tools=tools, **settings):
             case {"usage": {"prompt_tokens": int(count)}}:
                 prompt_tokens.append(count)
