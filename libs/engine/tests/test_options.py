@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fake_backend import FakeEngine
-from samebits_engine import Engine, EngineOptions, Request, RequestError, Sampling
+from samebits_engine import Engine, EngineOptions, Request, RequestError, Sampling, TierOptions
 
 MIB = 2**20
 SMALL_HYBRID = {"page_bytes": 192 * 1024, "snapshot_bytes": 19 * MIB, "context": 262_144}
@@ -126,6 +126,7 @@ def test_default_pools_follow_free_memory(free, running, snapshots, context, cap
         ({}, 100, "no room for a snapshot"),
         ({"kv_tokens": 16}, 1024, "no prefix can be reused"),
         ({"prefix_cache": False}, 1024, "The prefix cache is off"),
+        ({"tiers": TierOptions(host_cache=64 * MIB, prefetch_threshold=16)}, 1024, "There is no store"),
     ],
 )
 def test_options_that_prevent_reuse_are_warned_about(options, free, warning, caplog):

@@ -42,7 +42,7 @@ def load_backend(folder: Path, options: EngineOptions, share: Share) -> ModelBac
     if choose_device(options) == "cpu":
         from ._cpu import CpuBackend
 
-        return CpuBackend(folder, options.threads, options.quantize, share)
+        return CpuBackend(folder, options.threads, options.quantize, share, options.tiers.host_cache)
     from ._cuda import CudaBackend
 
     backend = CudaBackend(folder, options, share)

@@ -9,6 +9,7 @@ import logging
 import attrs
 
 from samebits_chunking import Budget, Grid
+from samebits_hicache import TierOptions
 
 from ._backend import Pools, Traits
 from ._options import EngineOptions
@@ -117,6 +118,10 @@ def _announce(layout: Layout) -> None:
     )
     if layout.context_limit < layout.traits.context:
         _log.info("The KV pool lowers the context limit from %d to %d", layout.traits.context, layout.context_limit)
+    tiers = layout.options.tiers
+    for_the_host = TierOptions(host_cache=tiers.host_cache, write_policy=tiers.write_policy)
+    if layout.options.store is None and tiers != for_the_host:
+        _log.warning("There is no store, so the settings for staging, write timeouts and prefetching have no effect")
     if not layout.options.prefix_cache:
         _log.warning("The prefix cache is off: every prompt will be computed in full")
     elif not layout.reuses:

@@ -64,6 +64,12 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
+    def count_values(self, prefixes: Iterable[str]) -> int:
+        """In all the tensors whose names begin with one of these. Only headers are read."""
+        starts, shards = tuple(prefixes), {shard: _open(shard) for shard in self.shards}
+        places = (place for name, place in self._places.items() if name.startswith(starts))
+        return sum(math.prod(shards[shard].get_slice(stored).get_shape()) for shard, stored in places)
+
     def read(self, name: str, *shape: int) -> torch.Tensor:
         """The tensor, which must have the shape that the configuration implies. Drop it soon: it maps its shard."""
         return self._rows(self._locate(name, shape))

@@ -17,23 +17,44 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 class CpuBackend(Transfers, ModelBackend):
     def __init__(
-        self, folder: Path, threads: int | None = None, quantize: str | None = None, share: Share | None = None
+        self,
+        folder: Path,
+        threads: int | None = None,
+        quantize: str | None = None,
+        share: Share | None = None,
+        host_cache: int = 0,
     ) -> None:
+        """The `host_cache` will take its bytes from the same memory as the weights and the pools."""
+        self._weights, self._host_cache = torch.int8 if quantize else torch.bfloat16, host_cache
         self._team = Team(threads)
         try:
-            device = CpuDevice(self._team, torch.int8 if quantize else torch.bfloat16)
+            device = CpuDevice(self._team, self._weights)
             super().__init__(folder, device, ["cpu", quantize or "bfloat16"], share)
         except BaseException:
             self._team.close()
             raise
 
+    def _check_room(self, weights: int) -> None:
+        """The system grants any amount of memory, and kills the process that then writes to too much of it."""
+        needed, free = weights * self._weights.itemsize, _free_memory()
+        if needed + self._host_cache > free:
+            beside = f" and the host cache {self._host_cache / 2**20:,.0f} MiB" if self._host_cache else ""
+            raise ValueError(
+                f"the weights need {needed / 2**20:,.0f} MiB{beside}, "
+                f"but only {free / 2**20:,.0f} MiB of memory are free"
+            )
+
     def free_bytes(self) -> int:
-        """In a container, the machine's free memory says nothing of what this process may take."""
-        free, limit = psutil.virtual_memory().available, _CGROUP / "memory.max"
-        if limit.exists() and (most := limit.read_text().strip()).isdigit():
-            return max(0, min(free, int(most) - psutil.Process().memory_info().rss))
-        return free
+        return max(0, _free_memory() - self._host_cache)
 
     def close(self) -> None:
         self._team.close()
         super().close()
+
+
+def _free_memory() -> int:
+    """In a container, the machine's free memory says nothing of what this process may take."""
+    free, limit = psutil.virtual_memory().available, _CGROUP / "memory.max"
+    if limit.exists() and (most := limit.read_text().strip()).isdigit():
+        return max(0, min(free, int(most) - psutil.Process().memory_info().rss))
+    return free

@@ -1,6 +1,6 @@
 """The forward pass, as calls of kernels. It does no arithmetic of its own, so it inherits their invariance."""
 
-from .decoder import Decoder
+from .decoder import Decoder, least_weights
 from .device import Device, Kernels, Table
 from .footprint import Footprint
 from .predictor import Predictor
@@ -21,4 +21,5 @@ __all__ = [
     "Share",
     "Step",
     "Table",
+    "least_weights",
 ]

@@ -20,7 +20,7 @@ class Decoder:
         self.config, self.share = config, share
         load, numbers = Loader(config, tensors, device, share), share.layers(config)
         self._frequencies = device.place(scaled_frequencies(config))
-        if share.first or share.predicts or (share.last and config.tied_head):
+        if _embeds(config, share):
             self._embedding = load.stacked(config.hidden, embed_tokens=config.vocabulary)
         self._layers = [_load_layer(load, number, numbers.start) for number in numbers]
         if share.last:
@@ -53,6 +53,21 @@ class Decoder:
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor, kernels: Kernels) -> None:
         self.share.linear(hidden, self._head, out, kernels)
+
+
+def least_weights(config: ModelConfig, tensors: Tensors, share: Share) -> int:
+    """How many values a `Decoder` will hold, but for the few that its strips each repeat."""
+    split = [f"layers.{number}." for number in share.layers(config)]
+    if share.last and not config.tied_head:
+        split.append("lm_head.")
+    if share.predicts:
+        split.append("mtp.")
+    whole = ["embed_tokens."] if _embeds(config, share) else []
+    return tensors.count_values(split) // share.strips + tensors.count_values(whole)
+
+
+def _embeds(config: ModelConfig, share: Share) -> bool:
+    return share.first or share.predicts or (share.last and config.tied_head)
 
 
 def _load_layer(load: Loader, number: int, first: int) -> Layer:

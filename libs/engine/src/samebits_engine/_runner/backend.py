@@ -41,6 +41,7 @@ class ModelBackend(abc.ABC):
         config, end_tokens = read_config(folder), read_end_tokens(folder)
         tensors = Tensors(folder, config)
         self.footprint = _model.Footprint(config, share or _model.Share())
+        self._check_room(_model.least_weights(config, tensors, self.footprint.share))
         self.device, self._decoder = device, _model.Decoder(config, tensors, device, self.footprint.share)
         numerics = _numerics(config, tensors.shards, arithmetic)
         self.traits = Traits(
@@ -58,6 +59,9 @@ class ModelBackend(abc.ABC):
             mtp=self.footprint.share.mtp,
             cheap_rows=self.cheap_rows,
         )
+
+    def _check_room(self, weights: int) -> None:  # noqa: B027 (a GPU's allocator refuses by itself)
+        """Raise `ValueError` if so many weights cannot be loaded."""
 
     @abc.abstractmethod
     def free_bytes(self) -> int: ...

@@ -1,0 +1,63 @@
+"""On a CPU, the weights, the pools and the host cache share one memory."""
+
+import contextlib
+
+import pytest
+
+from checkpoints import hybrid_model, write_checkpoint
+from samebits_engine import Engine, EngineOptions, TierOptions
+from samebits_engine._cpu import CpuBackend
+from samebits_engine._model import Share
+
+MIB = 2**20
+
+
+@pytest.fixture(scope="module")
+def model():
+    return hybrid_model(tie_word_embeddings=False)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, model):
+    return write_checkpoint(tmp_path_factory.mktemp("hybrid"), model)
+
+
+@pytest.fixture
+def set_free(monkeypatch):
+    return lambda size: monkeypatch.setattr("samebits_engine._cpu.backend._free_memory", lambda: size)
+
+
+def values(*modules):
+    return sum(parameter.numel() for module in modules for parameter in module.parameters())
+
+
+@pytest.mark.parametrize(
+    ("quantize", "share", "size"),
+    [
+        (None, Share(), lambda embed, layers, head: 2 * values(embed, layers, head)),
+        ("int8", Share(), lambda embed, layers, head: values(embed, layers, head)),
+        (None, Share(stages=2), lambda embed, layers, head: 2 * values(embed, layers[:2])),
+        (None, Share(stages=2, stage=1), lambda embed, layers, head: 2 * values(layers[2:], head)),
+        (None, Share(strips=2), lambda embed, layers, head: 2 * values(embed) + values(layers, head)),
+    ],
+    ids=["whole", "int8", "first stage", "last stage", "strip"],
+)
+def test_weights_that_cannot_fit_are_refused(folder, model, set_free, quantize, share, size):
+    needed = size(model.model.embed_tokens, model.model.layers, model.lm_head)
+    set_free(needed - 1)
+    with pytest.raises(ValueError, match=r"the weights need \d+ MiB, but only \d+ MiB of memory are free"):
+        CpuBackend(folder, 1, quantize, share)
+    set_free(needed)
+    with contextlib.closing(CpuBackend(folder, 1, quantize, share)) as backend:
+        assert backend.free_bytes() == needed
+
+
+def test_the_pools_leave_room_for_the_host_cache(folder, set_free):
+    def pages(free, host_cache):
+        set_free(free * MIB)
+        with Engine(folder, EngineOptions(device="cpu", tiers=TierOptions(host_cache=host_cache * MIB))) as engine:
+            return engine.stats().pages_total
+
+    assert pages(64, 40) == pages(24, 0) < pages(64, 0)
+    with pytest.raises(ValueError, match="and the host cache 64 MiB, but only 64 MiB"):
+        pages(64, 64)
