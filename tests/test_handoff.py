@@ -109,8 +109,9 @@ def test_a_server_that_cannot_prefill_for_us_is_refused(start, cold):
         start(cold.url)
     with pytest.raises(CommandError, match="give both the same --api-key"):
         start(start(flags=["--api-key", "sesame"]).url)
-    with pytest.raises(CommandError, match="--prefill-url must be a URL"):
-        start("127.0.0.1:8001")
+    for address in ("127.0.0.1:8001", "http://127.0.0.1:99999"):
+        with pytest.raises(CommandError, match="--prefill-url is not a URL"):
+            start(address)
 
 
 def test_every_order_is_checked_again(start, cold, caplog, monkeypatch):

@@ -1,8 +1,13 @@
-"""Numbers as flags spell them."""
+"""Numbers and addresses as flags spell them."""
 
 import argparse
+import contextlib
 import math
 import re
+
+import httpx
+
+from ._errors import CommandError
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])i?)?B?", re.IGNORECASE)
 
@@ -27,3 +32,12 @@ def positive(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def server_url(text: str, name: str, route: str = "") -> httpx.URL:
+    """A route of the server at `text`. The error shows `name` instead of the text, which may hold a password."""
+    with contextlib.suppress(httpx.InvalidURL):
+        url = httpx.URL(text.rstrip("/").removesuffix("/v1") + route)
+        if url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 2**16:
+            return url
+    raise CommandError(f"{name} is not a URL such as http://127.0.0.1:8000")

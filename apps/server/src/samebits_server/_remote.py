@@ -1,7 +1,6 @@
 """A client for any OpenAI-compatible server, for the commands that measure or audit one."""
 
 import argparse
-import contextlib
 import json
 import os
 import time
@@ -11,6 +10,7 @@ from typing import Any, Self
 import httpx
 
 from ._errors import CommandError
+from ._flag_values import server_url
 
 _PATIENCE = httpx.Timeout(3600, connect=10)
 
@@ -34,7 +34,7 @@ class Remote:
     def __init__(self, url: str, model: str | None = None, api_key: str | None = None) -> None:
         # No connection is kept: the server may be restarted between two requests.
         self._client = httpx.Client(
-            base_url=_root(url),
+            base_url=server_url(url, "the server's address"),
             headers={b"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {},
             timeout=_PATIENCE,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
@@ -92,11 +92,3 @@ class Remote:
         if not isinstance(content, dict) or content.get("error"):
             raise RefusedError(f"{path} answered {text[:300]!r}")
         return content
-
-
-def _root(url: str) -> httpx.URL:
-    with contextlib.suppress(httpx.InvalidURL):
-        root = httpx.URL(url.rstrip("/").removesuffix("/v1"))
-        if root.scheme in ("http", "https") and root.host and 0 <= (root.port or 0) < 2**16:
-            return root
-    raise CommandError(f"{url!r} is not a URL such as http://127.0.0.1:8000")

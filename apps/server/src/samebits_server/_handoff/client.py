@@ -18,6 +18,7 @@ import httpx
 from samebits_engine import Handoff, HandoffError, Published, Request
 
 from .._errors import CommandError
+from .._flag_values import server_url
 from .protocol import MISMATCH_STATUS, PATH, mismatch, read_answer, write_order
 
 _log = logging.getLogger("samebits")
@@ -42,7 +43,7 @@ class _NotBegunError(HandoffError):
 
 class PrefillClient:
     def __init__(self, urls: Sequence[str], api_key: str | None, timeout: float) -> None:
-        self._peers = [_Peer(_route(url)) for url in urls]
+        self._peers = [_Peer(server_url(url, "--prefill-url", PATH)) for url in urls]
         self._identity: Mapping[str, str] = {}
         # No connection is kept, since a restarted server would fail the first prompt on each old one.
         self._http = httpx.AsyncClient(
@@ -129,16 +130,6 @@ class PrefillClient:
             outcome = Handoff.MISMATCH if response.status_code == MISMATCH_STATUS else Handoff.PREFILL_FAILED
             raise _NotBegunError(outcome, f"it answered {response.status_code}: {response.text[:1000]!r}")
         return read_answer(_json(response))
-
-
-def _route(url: str) -> httpx.URL:
-    try:
-        route = httpx.URL(url.rstrip("/").removesuffix("/v1") + PATH)
-        if route.scheme in ("http", "https") and route.host:
-            return route
-    except httpx.InvalidURL:
-        pass
-    raise CommandError("--prefill-url must be a URL such as http://127.0.0.1:8001")
 
 
 def _json(response: httpx.Response) -> object:
