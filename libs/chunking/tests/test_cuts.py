@@ -40,6 +40,15 @@ def test_cut(start, end, tokens, stop):
 def test_a_budget_below_the_grid_is_refused():
     with pytest.raises(ValueError, match="15 tokens a step is below the grid of 16"):
         Budget(15, Grid(16))
+    with pytest.raises(ValueError, match="15 tokens a step is below the grid of 16"):
+        Budget(64, Grid(16), paced_tokens=15)
+
+
+def test_prefills_are_paced_only_beside_decode_rows():
+    budget, prefills = Budget(256, Grid(16), paced_tokens=64), [(0, 20), (0, 500)]
+    assert budget.divide(0, 3, prefills) == Shares(3, (20, 32))
+    assert budget.divide(0, 0, prefills) == Shares(0, (20, 224))
+    assert budget.divide(0, 220, prefills) == Shares(220, (20, 16))
 
 
 def test_decode_rows_come_first_and_prefills_fill_the_rest():
@@ -61,12 +70,13 @@ def test_many_decoders_yield_a_grid_step_on_every_second_turn():
 @given(
     step=st.integers(1, 32),
     extra=st.integers(0, 100),
+    paced=st.none() | st.integers(0, 100),
     decodes=st.integers(0, 150),
     work=st.lists(st.tuples(st.integers(0, 5), st.integers(1, 200)), max_size=5),
     first_turn=st.integers(0, 3),
 )
-def test_any_four_turns_keep_the_budget_and_the_grid_and_starve_nothing(step, extra, decodes, work, first_turn):
-    budget = Budget(step + extra, Grid(step))
+def test_any_four_turns_keep_the_budget_and_the_grid_and_starve_nothing(step, extra, paced, decodes, work, first_turn):
+    budget = Budget(step + extra, Grid(step), None if paced is None else step + paced)
     prefills = [(done * step, done * step + left) for done, left in work]
     turns = [budget.divide(turn, decodes, prefills) for turn in range(first_turn, first_turn + 4)]
     for shares in turns:

@@ -64,6 +64,21 @@ def test_any_chunk_size(start, cold, chunk_tokens):
     assert bits(completions) == cold(*requests)
 
 
+@pytest.mark.parametrize(
+    ("options", "cuts"),
+    [({"threads": 1}, 5), ({"threads": 2}, 2), ({"paced_tokens": 40}, 11), ({"paced_tokens": 512}, 0)],
+)
+def test_any_pace_of_a_prefill_beside_a_stream(start, cold, options, cuts):
+    stream, long = request(text(1, 10), 20), request(text(2, 384), 1)
+    engine = start(chunk_tokens=512, **options)
+    first = engine.submit(stream)
+    engine.step()
+    second = engine.submit(long)
+    engine.drain()
+    assert engine.stats.prefill_cuts == cuts
+    assert bits([*first.completions, *second.completions]) == cold(stream, long)
+
+
 @pytest.mark.parametrize("gap", [0, 1, 5])
 def test_every_arrival_order(start, cold, gap):
     requests = [request(SYSTEM + text(n, 20 + 30 * n), 20, sampling=SAMPLED, anchors=[70]) for n in range(3)]

@@ -80,6 +80,7 @@ def test_numpy_values_become_plain_ones_and_nothing_is_shared_with_the_caller():
         ({"snapshots": -1}, "snapshots must be an integer of at least 0"),
         ({"kv_tokens": "4k"}, "kv_tokens must be an integer"),
         ({"chunk_tokens": 15}, "chunk_tokens is 15, below the grid of 16"),
+        ({"paced_tokens": 15}, "paced_tokens is 15, below the grid of 16"),
         ({"kv_tokens": 15}, "kv_tokens is 15, below the grid of 16"),
         ({"fork_token": 100}, "fork_token is 100, but the vocabulary has 100"),
         ({"snapshots": 1000}, "19,000 MiB for snapshots, .* but only 1,024 MiB of memory are free"),

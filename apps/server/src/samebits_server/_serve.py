@@ -42,6 +42,7 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     flag("--quantize", choices=["int8"], help="quantise the weights as they load; this has its own fingerprint")
     flag("--threads", type=int, metavar="N", help="threads for the kernels")
     flag("--chunk-tokens", type=int, metavar="N", help="the token budget of one step")
+    flag("--paced-tokens", type=int, metavar="N", help="the most prompt tokens in a step that also decodes")
     flag("--max-running", type=int, metavar="N", help="how many choices are computed at once")
     flag(
         "--kv-tokens", type=int, metavar="N", help="the KV pool; one below the model's context lowers the context limit"

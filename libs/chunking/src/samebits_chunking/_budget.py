@@ -28,17 +28,22 @@ class Budget:
 
     tokens: int
     grid: Grid
+    paced_tokens: int | None = None
+    """The most prompt tokens beside decode rows, each of which waits for the whole step."""
 
     def __attrs_post_init__(self) -> None:
-        if self.tokens < self.grid.step:
-            raise ValueError(
-                f"a budget of {self.tokens} tokens a step is below the grid of {self.grid.step}, "
-                "so a long prompt could never advance"
-            )
+        for tokens in (self.tokens, self.paced_tokens):
+            if tokens is not None and tokens < self.grid.step:
+                raise ValueError(
+                    f"a budget of {tokens} tokens a step is below the grid of {self.grid.step}, "
+                    "so a long prompt could never advance"
+                )
 
     def divide(self, turn: int, decodes: int, prefills: Sequence[tuple[int, int]]) -> Shares:
         """Share out step number `turn`. `prefills` holds the (start, end) of the work that is left, oldest first."""
         left = max(self.tokens - decodes, self.grid.step if turn % 2 == 0 else 0)
+        if decodes and self.paced_tokens is not None:
+            left = min(left, self.paced_tokens)
         order = list(range(len(prefills)))
         if turn % 4 >= 2:
             order.sort(key=lambda index: prefills[index][1] - prefills[index][0])

@@ -47,6 +47,8 @@ class Traits:
     """Pages and snapshots hold the MTP head's state too, and a span may ask for guesses."""
     cheap_rows: int = 16
     """About how many rows take as long to compute as the weights take to read."""
+    paced_tokens: int | None = None
+    """How many prompt tokens a decoding stream waits for in one step, by default."""
     stages: int = 1
     """How many batches can be computed at a time."""
     batch_invariant: bool = True

@@ -51,7 +51,7 @@ class Layout:
 def lay_out(traits: Traits, options: EngineOptions, free_bytes: int) -> Layout:
     """Size the pools. Raises `ValueError` for options that cannot work, and warns of those that prevent reuse."""
     grid = Grid.common(traits.page_tokens, traits.cut_grid, traits.snapshot_grid)
-    for name in ("chunk_tokens", "kv_tokens"):
+    for name in ("chunk_tokens", "paced_tokens", "kv_tokens"):
         if (tokens := getattr(options, name)) is not None and tokens < grid.step:
             raise ValueError(f"{name} is {tokens}, below the grid of {grid.step} tokens on which prompts are cut")
     if options.fork_token is not None and options.fork_token >= traits.vocabulary:
@@ -93,7 +93,8 @@ def _sized(traits: Traits, options: EngineOptions, grid: Grid, spare_bytes: int)
         step_tokens=options.chunk_tokens,
         drafts=drafts if states is None else min(drafts, max(options.most_drafts, states // 2)),
     )
-    budget = Budget(options.chunk_tokens, grid)
+    paced = options.paced_tokens or traits.paced_tokens
+    budget = Budget(options.chunk_tokens, grid, paced and max(paced, grid.step))
     return Layout(traits=traits, options=options, budget=budget, pools=pools, cached_snapshots=cached)
 
 

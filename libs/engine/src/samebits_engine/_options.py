@@ -23,6 +23,8 @@ class EngineOptions:
     threads: int | None = None
     chunk_tokens: int = 512
     """The token budget of one step."""
+    paced_tokens: int | None = None
+    """The most prompt tokens in a step that also decodes. By default 64 for each thread, and no limit on a GPU."""
     max_running: int | None = None
     kv_tokens: int | None = None
     """The size of the KV pool. A pool smaller than the model's context lowers the context limit."""
@@ -65,6 +67,7 @@ class EngineOptions:
             ValueError,
             threads=optional(integer(1)),
             chunk_tokens=integer(1),
+            paced_tokens=optional(integer(1)),
             max_running=optional(integer(1)),
             kv_tokens=optional(integer(1)),
             snapshots=optional(integer(0)),

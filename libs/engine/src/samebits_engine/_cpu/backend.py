@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import attrs
 import psutil
 import torch
 
@@ -13,6 +14,7 @@ from .device import CpuDevice
 from .transfer import Transfers
 
 _CGROUP = Path("/sys/fs/cgroup")
+_PACED_TOKENS_PER_THREAD = 64
 
 
 class CpuBackend(Transfers, ModelBackend):
@@ -33,6 +35,7 @@ class CpuBackend(Transfers, ModelBackend):
         except BaseException:
             self._team.close()
             raise
+        self.traits = attrs.evolve(self.traits, paced_tokens=_PACED_TOKENS_PER_THREAD * self._team.threads)
 
     def _check_room(self, weights: int) -> None:
         """The system grants any amount of memory, and kills the process that then writes to too much of it."""

@@ -73,6 +73,7 @@ class Cluster:
             first,
             page_bytes=whole.page_bytes,
             snapshot_bytes=whole.state_bytes,
+            paced_tokens=first.paced_tokens and len(traits) * first.paced_tokens,
             running_extra_bytes=len(traits) * max(each.running_extra_bytes for each in traits),
             stages=stages,
         )
