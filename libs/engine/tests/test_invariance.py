@@ -33,8 +33,8 @@ def cold(folder):
 @pytest.fixture
 def start(folder):
     with contextlib.ExitStack() as stack:
-        yield lambda **options: Stepper(
-            stack.enter_context(contextlib.closing(CpuBackend(folder, 2))), **POOLS | options
+        yield lambda threads=2, **options: Stepper(
+            stack.enter_context(contextlib.closing(CpuBackend(folder, threads))), **POOLS | options
         )
 
 
