@@ -5,6 +5,7 @@
 It starts its own server on loopback: a tiny hybrid with random weights, small pools, a host cache and a store. Rounds
 of concurrent requests mix the four APIs, streams, hang-ups and bad requests. Each answer's tokens and log-probabilities
 are compared with its first occurrence. It rests between rounds, so that both sides together use half a core.
+The timed run begins once the engine's history of recent prompts has reached its cap.
 It exits with 1 on a failure, if memory grew after the first quarter of the run, or if a tier was never hit.
 """
 
@@ -26,6 +27,7 @@ import psutil
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 
 from checkpoints import hybrid_model, write_checkpoint
+from samebits_engine._misses import HISTORY_TOKENS
 from servers import serve_in_process
 from waiting import wait_until
 
@@ -99,13 +101,13 @@ class Traffic:
         self.requests = catalogue(self.chance)
         self.first_answers, self.counts = {}, Counter()
 
-    def round(self, clients):
+    def round(self, clients, new_salts=0.15):
         """Some requests have a salt that was never seen, so that new keys keep passing through every tier."""
         chance, jobs = self.chance, []
         for kind in chance.choices(list(KINDS), list(KINDS.values()), k=CLIENTS):
             number = int(len(self.requests) * chance.random() ** 2)
             extra = chance.choice(FAULTS) if kind == "bad" else {"stream": kind != "whole"}
-            extra = extra | {"cache_salt": str(chance.random()) if chance.random() < 0.15 else ""}
+            extra = extra | {"cache_salt": str(chance.random()) if chance.random() < new_salts else ""}
             jobs.append((kind, number, clients.submit(self.send, kind, number, extra)))
         for kind, number, job in jobs:
             self.counts.update(["requests", kind])
@@ -150,9 +152,12 @@ def soak(server, seconds, seed):
     def work():
         return time.process_time() + sum(process.cpu_times()[:2])
 
-    print(f"{'seconds':>8}{'requests':>10}{'failures':>10}{'resident MB':>13}{'open files':>12}{'threads':>9}")
-    began = time.monotonic()
     with ThreadPoolExecutor(CLIENTS) as clients:
+        print("Filling the history of prompts", flush=True)
+        while server.metric("recomputed_tokens_total", reason="new") < HISTORY_TOKENS:
+            traffic.round(clients, new_salts=1)
+        print(f"{'seconds':>8}{'requests':>10}{'failures':>10}{'resident MB':>13}{'open files':>12}{'threads':>9}")
+        began = time.monotonic()
         for report in range(1, REPORTS + 1):
             while (now := time.monotonic()) < began + seconds * report / REPORTS:
                 worked = work()

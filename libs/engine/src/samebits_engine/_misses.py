@@ -21,8 +21,8 @@ REASONS = (*_ALWAYS_LISTED, "evicted", *_FAULTS, "handoff", "scoring", "cache_di
 CAUSES = {"evicted": "eviction", "no_snapshot": "no_snapshot", "handoff": "handoff"} | dict.fromkeys(_FAULTS, "restore")
 """The reasons that stand for tokens which were prefilled before, and the cause under which the census counts each."""
 
-_MOST_TOKENS = 2**22
-_MOST_NODES = 2**14
+HISTORY_TOKENS = 2**22
+_HISTORY_NODES = 2**14
 
 
 @attrs.frozen(kw_only=True)
@@ -55,8 +55,8 @@ class History:
 
     def record(self, tokens: Sequence[int], salt: str) -> None:
         self._tree.insert(tokens, salt)
-        self._tree.evict(max(0, self._tree.tokens - _MOST_TOKENS))
-        while self._tree.nodes > _MOST_NODES:
+        self._tree.evict(max(0, self._tree.tokens - HISTORY_TOKENS))
+        while self._tree.nodes > _HISTORY_NODES:
             self._tree.evict(256)
 
     def explain(self, prompt: Sequence[int], salt: str, match: Match, retrieved: Retrieved) -> CacheReport:
