@@ -146,8 +146,8 @@ def require(condition, problem):
 
 
 def soak(server, seconds, seed):
-    """Returns the counts of requests, and the server's resident megabytes at each report."""
-    process, traffic, resident = psutil.Process(server.process.pid), Traffic(server.http, seed), []
+    """Returns the counts of requests, and the server's private megabytes at each report."""
+    process, traffic, private = psutil.Process(server.process.pid), Traffic(server.http, seed), []
 
     def work():
         return time.process_time() + sum(process.cpu_times()[:2])
@@ -156,17 +156,18 @@ def soak(server, seconds, seed):
         print("Filling the history of prompts", flush=True)
         while server.metric("recomputed_tokens_total", reason="new") < HISTORY_TOKENS:
             traffic.round(clients, new_salts=1)
-        print(f"{'seconds':>8}{'requests':>10}{'failures':>10}{'resident MB':>13}{'open files':>12}{'threads':>9}")
+        print(f"{'seconds':>8}{'requests':>10}{'failures':>10}{'private MB':>13}{'open files':>12}{'threads':>9}")
         began = time.monotonic()
         for report in range(1, REPORTS + 1):
             while (now := time.monotonic()) < began + seconds * report / REPORTS:
                 worked = work()
                 traffic.round(clients)
                 time.sleep(max(0, now + (work() - worked) / CORES - time.monotonic()))
-            resident.append(process.memory_info().rss / 1e6)
+            memory = process.memory_info()  # Mapped files are left out: the system may drop them, and so hide a leak.
+            private.append((memory.rss - memory.shared) / 1e6)
             counts = f"{now - began:8.0f}{traffic.counts['requests']:10}{traffic.counts['failures']:10}"
-            print(f"{counts}{resident[-1]:13.1f}{process.num_fds():12}{process.num_threads():9}", flush=True)
-    return traffic.counts, resident
+            print(f"{counts}{private[-1]:13.1f}{process.num_fds():12}{process.num_threads():9}", flush=True)
+    return traffic.counts, private
 
 
 def main():
@@ -178,10 +179,10 @@ def main():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="samebits-soak-")))
         flags = ["--model", write_checkpoint(folder / "model", hybrid_model()), "--store", folder / "store"]
         server = stack.enter_context(serve_in_process(folder / "log", *flags, *FLAGS.split()))
-        counts, resident = soak(server, 60 * arguments.minutes, arguments.seed)
+        counts, private = soak(server, 60 * arguments.minutes, arguments.seed)
         wait_until(lambda: server.metric("running") + server.metric("waiting") == 0)
         reused = {tier: int(server.metric("reused_tokens_total", tier=tier)) for tier in ("device", "host", "storage")}
-        growth = max(resident[REPORTS // 4 :]) - resident[REPORTS // 4 - 1]
+        growth = max(private[REPORTS // 4 :]) - private[REPORTS // 4 - 1]
         print(f"Requests: {dict(counts)}\nTokens reused: {reused}")
         print(f"Preemptions: {server.metric('preemptions_total'):.0f}\nGrowth after the first quarter: {growth:.1f} MB")
         server.process.terminate()
