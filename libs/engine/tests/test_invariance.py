@@ -11,6 +11,7 @@ import pytest
 from checkpoints import hybrid_model, llama_model, write_checkpoint
 from samebits_engine import Engine, EngineOptions
 from samebits_engine._cpu import CpuBackend
+from samebits_engine._model import Decoder
 from stepping import Stepper, bits, request, text
 
 SYSTEM = text(1, 70)
@@ -77,6 +78,14 @@ def test_any_pace_of_a_prefill_beside_a_stream(start, cold, options, cuts):
     engine.drain()
     assert engine.stats.prefill_cuts == cuts
     assert bits([*first.completions, *second.completions]) == cold(stream, long)
+
+
+@pytest.mark.parametrize("score_prompt", [False, True])
+def test_chunks_whose_outputs_are_unread_skip_work_and_change_no_bit(start, cold, monkeypatch, score_prompt):
+    long, remember, skipping = request(text(1, 150), 4, score_prompt=score_prompt), Decoder.remember, []
+    monkeypatch.setattr(Decoder, "remember", lambda self, step: skipping.append(step) or remember(self, step))
+    assert bits(start(chunk_tokens=64).run(long)) == cold(long)
+    assert bool(skipping) != score_prompt
 
 
 @pytest.mark.parametrize("gap", [0, 1, 5])

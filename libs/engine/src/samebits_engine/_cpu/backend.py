@@ -18,6 +18,8 @@ _PACED_TOKENS_PER_THREAD = 64
 
 
 class CpuBackend(Transfers, ModelBackend):
+    skips_unread_rows = True
+
     def __init__(
         self,
         folder: Path,

@@ -44,12 +44,22 @@ class Decoder:
     def hidden_states(self, step: Step) -> torch.Tensor:
         """[rows, hidden], normed by the last stage. A later stage goes on from what is in `step.residual`."""
         residual, kernels = step.residual, step.kernels
-        if self.share.first:
-            kernels.embed(step.tokens, self._embedding, out=residual)
-        angles = step.angles(self._frequencies)
-        for layer in self._layers:
-            layer.add_to(residual, angles, step)
+        self._layers[-1].add_to(residual, self._all_but_last_layer(step), step)
         return kernels.rms_norm(residual, self._norm, self.config.eps, out=residual) if self.share.last else residual
+
+    def remember(self, step: Step) -> torch.Tensor:
+        """Write the same KV and states as `hidden_states`, and skip the rest of the last layer. Returns junk rows."""
+        self._layers[-1].remember(step.residual, self._all_but_last_layer(step), step)
+        return step.residual
+
+    def _all_but_last_layer(self, step: Step) -> torch.Tensor:
+        """Returns the rotary angles."""
+        if self.share.first:
+            step.kernels.embed(step.tokens, self._embedding, out=step.residual)
+        angles = step.angles(self._frequencies)
+        for layer in self._layers[:-1]:
+            layer.add_to(step.residual, angles, step)
+        return angles
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor, kernels: Kernels) -> None:
         self.share.linear(hidden, self._head, out, kernels)

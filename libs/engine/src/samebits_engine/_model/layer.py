@@ -16,12 +16,20 @@ class Layer:
         self._mixer_norm = load.norm_scale("input_layernorm", config.hidden)
         self._mlp_norm = load.norm_scale("post_attention_layernorm", config.hidden)
 
-    def mixer_input(self, residual: torch.Tensor, step: Step) -> torch.Tensor:
+    def _mixer_input(self, residual: torch.Tensor, step: Step) -> torch.Tensor:
         normed = step.operand("normed", residual.shape[1])
         return step.kernels.rms_norm(residual, self._mixer_norm, self._eps, out=normed)
 
+    def remember(self, residual: torch.Tensor, angles: torch.Tensor, step: Step) -> None:
+        """Compute only what later tokens need: the KV, or the recurrent state."""
+        normed = self._mixer_input(residual, step)
+        if isinstance(self._mixer, Attention):
+            self._mixer.remember(normed, angles, step)
+        else:
+            self._mixer.add_to(residual, normed, angles, step)
+
     def add_to(self, residual: torch.Tensor, angles: torch.Tensor, step: Step) -> None:
-        normed, kernels = self.mixer_input(residual, step), step.kernels
+        normed, kernels = self._mixer_input(residual, step), step.kernels
         self._mixer.add_to(residual, normed, angles, step)
         kernels.rms_norm(residual, self._mlp_norm, self._eps, out=normed)
         self._mlp.add_to(residual, normed, step)

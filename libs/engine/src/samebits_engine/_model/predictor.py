@@ -27,14 +27,14 @@ class Predictor:
         self._input_norms = [load.norm_scale(f"pre_fc_norm_{name}", config.hidden) for name in ("embedding", "hidden")]
         self._join = load.strip(2 * config.hidden, fc=config.hidden)
         last = Footprint(config, load.share).page_shape[0] - 1
-        self._attention = Attention(load.within("layers.0.self_attn"), last, skip_first=True)
-        self._layer = Layer(load.within("layers.0"), self._attention)
+        attention = Attention(load.within("layers.0.self_attn"), last, skip_first=True)
+        self._layer = Layer(load.within("layers.0"), attention)
         self._norm = load.norm_scale("norm", config.hidden)
 
     def remember(self, step: Step) -> torch.Tensor:
         """Write the KV of tokens that the model has read, which takes neither attention nor the MLP."""
         residual = self._inputs(step)
-        self._attention.remember(self._layer.mixer_input(residual, step), step.angles(self._frequencies), step)
+        self._layer.remember(residual, step.angles(self._frequencies), step)
         return residual
 
     def predict(self, step: Step) -> torch.Tensor:

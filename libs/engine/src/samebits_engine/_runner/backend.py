@@ -33,6 +33,8 @@ def _numerics(config: ModelConfig, shards: Sequence[Path], arithmetic: Sequence[
 
 class ModelBackend(abc.ABC):
     cheap_rows = 16
+    skips_unread_rows = False
+    """Whether a step that neither draws nor scores gets a shorter graph of its own."""
 
     def __init__(
         self, folder: Path, device: _model.Device, arithmetic: Sequence[str | int], share: _model.Share | None = None
@@ -114,7 +116,9 @@ class ModelBackend(abc.ABC):
     def hidden_states(self, spans: Sequence[Span]) -> torch.Tensor:
         """The first half of `forward`: this rank's layers."""
         self._steps.load(spans)
-        return self._steps.run(self._decoder.hidden_states)
+        read = self._guesser or not self.footprint.share.last or any(span.draw or span.targets for span in spans)
+        whole = read or not self.skips_unread_rows
+        return self._steps.run(self._decoder.hidden_states if whole else self._decoder.remember)
 
     def outcomes(self, spans: Sequence[Span], hidden: torch.Tensor) -> list[Outcome]:
         """The second half, on the last stage."""
