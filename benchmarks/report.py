@@ -52,7 +52,7 @@ def lead(label, ours, theirs):
 def table(servers, config, limits):
     ours, *peers = servers.values()
     yield "| | " + " | ".join(servers) + " | Against the best other |"
-    yield "| ---" * (len(servers) + 2) + " |"
+    yield "| --- " * (len(servers) + 2) + "|"
     for label, value in ours.items():
         most = ceiling(label, config, limits)
         cells = [
