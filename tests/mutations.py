@@ -60,7 +60,7 @@ MUTATIONS = {
         "libs/hicache/tests/test_format.py::test_every_flipped_bit_is_found",
     ),
     "system-message-hoisted": Mutation(
-        "libs/chat_templates/src/samebits_chat_templates/_layout.py",
+        "libs/chat_templates/src/samebits_chat_templates/_render/layout.py",
         "    if hoist:",
         "    if True:",
         "libs/chat_templates/tests/test_prefixes.py::"

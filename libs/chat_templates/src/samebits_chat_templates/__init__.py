@@ -1,18 +1,18 @@
 """Chats to tokens and anchors; tokens back to text, reasoning and tool calls."""
 
-from ._anthropic import from_anthropic
 from ._chat import Chat, Message, Tool, ToolCall
-from ._deltas import CallArguments, CallStart, Delta, ReasoningDelta, TextDelta
-from ._detokenizer import Detokenizer
 from ._errors import ChatError, LoadError
-from ._openai_chat import from_openai_chat
-from ._openai_responses import from_openai_responses
-from ._parser import OutputParser
-from ._requests import from_request
-from ._sealing import seal_reasoning
+from ._parse.deltas import CallArguments, CallStart, Delta, ReasoningDelta, TextDelta
+from ._parse.output_parser import OutputParser
+from ._requests.anthropic import from_anthropic
+from ._requests.detection import from_request
+from ._requests.openai_chat import from_openai_chat
+from ._requests.openai_responses import from_openai_responses
+from ._requests.sealed_reasoning import seal_reasoning
 from ._syntax import Syntax
 from ._template import ChatTemplate, Fingerprint, Prompt, RenderOptions
-from ._tokenizer import Tokenizer
+from ._tokenizer.detokenizer import Detokenizer
+from ._tokenizer.tokenizer import Tokenizer
 
 __all__ = [
     "CallArguments",

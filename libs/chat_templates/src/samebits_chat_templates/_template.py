@@ -11,18 +11,18 @@ from typing import Literal
 
 import attrs
 
-from . import _anchors as anchors
 from ._chat import Chat
 from ._errors import ChatError
-from ._files import ModelFiles, read_model
-from ._habits import probe
-from ._layout import Layout, lay_out
-from ._markup import Markup, unguessable_digits
-from ._parser import OutputParser
-from ._sandbox import Sandbox, TemplateFailure
+from ._loading.model_files import ModelFiles, read_model
+from ._parse.output_parser import OutputParser
+from ._render import anchors
+from ._render.capabilities import probe
+from ._render.layout import Layout, lay_out
+from ._render.renderer import Writer
+from ._render.sandbox import Sandbox, TemplateFailure
 from ._syntax import Syntax
-from ._tokenizer import Tokenizer, well_formed
-from ._writer import Writer
+from ._tokenizer.prompt_encoder import Markup, unguessable_digits
+from ._tokenizer.tokenizer import Tokenizer, well_formed
 
 RENDERING_VERSION = 1
 """Part of the fingerprint. It rises whenever a release gives other tokens for the same request."""

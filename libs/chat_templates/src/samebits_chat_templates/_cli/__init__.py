@@ -11,12 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._errors import LoadError
-from .._files import read_model
+from .._loading.model_files import read_model
 from .._template import ChatTemplate, RenderOptions
-from . import _check as check
-from . import _parity as parity
-from ._inputs import CommandError, Request, read_requests
-from ._samples import sample_requests
+from . import check, parity
+from .inputs import CommandError, Request, read_requests
+from .samples import sample_requests
 
 _MODEL_HELP = "a hub name or a folder"
 _REQUESTS_HELP = "JSON or JSON Lines, in OpenAI's or Anthropic's shape; - for standard input"

@@ -8,10 +8,10 @@ announces it, wherever it stands in `tools`. Tools that Anthropic defines or hos
 import re
 from collections.abc import Iterator, Mapping
 
-from . import _conversion as convert
-from ._chat import Chat, Message, Role, Tool, ToolCall, ToolChoice
-from ._fields import Field
-from ._sealing import unseal_reasoning
+from .._chat import Chat, Message, Role, Tool, ToolCall, ToolChoice
+from . import conversion as convert
+from .fields import Field
+from .sealed_reasoning import unseal_reasoning
 
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _TOOL_LOADED = "Tool loaded."  # Claude Code adds this after a tool search. As a user's turn it would end the loop.

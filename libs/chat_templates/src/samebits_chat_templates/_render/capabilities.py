@@ -8,11 +8,11 @@ from typing import Any
 
 import attrs
 
-from ._chat import EFFORTS, Message, Tool, ToolCall
-from ._deltas import CallArguments, CallStart
-from ._parser import OutputParser
-from ._syntax import REASONING_CLOSE, REASONING_OPEN, CallFormat, Syntax
-from ._writer import Shape, Writer
+from .._chat import EFFORTS, Message, Tool, ToolCall
+from .._parse.deltas import CallArguments, CallStart
+from .._parse.output_parser import OutputParser
+from .._syntax import REASONING_CLOSE, REASONING_OPEN, CallFormat, Syntax
+from .renderer import Shape, Writer
 
 TOOL = Tool(
     "probe_tool",

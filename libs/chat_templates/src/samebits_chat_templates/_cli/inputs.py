@@ -14,7 +14,7 @@ import attrs
 
 from .._chat import Chat
 from .._errors import ChatError
-from .._requests import api_of, from_request
+from .._requests.detection import api_of, from_request
 from .._template import ChatTemplate, Prompt
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Files that were joined end to end each bring their byte order mark.

@@ -4,9 +4,9 @@ This is the shape that templates are written for, so nothing is changed that the
 and their order, and text parts are joined with nothing between them.
 """
 
-from . import _conversion as convert
-from ._chat import Chat, Message, Tool, ToolCall, ToolChoice
-from ._fields import Field
+from .._chat import Chat, Message, Tool, ToolCall, ToolChoice
+from . import conversion as convert
+from .fields import Field
 
 
 def from_openai_chat(body: object) -> Chat:

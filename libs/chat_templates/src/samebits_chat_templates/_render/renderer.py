@@ -9,8 +9,8 @@ from typing import Any
 
 import attrs
 
-from ._chat import Message, ToolCall
-from ._sandbox import Sandbox, TemplateFailure
+from .._chat import Message, ToolCall
+from .sandbox import Sandbox, TemplateFailure
 
 
 @attrs.frozen

@@ -5,13 +5,13 @@ assumed about a template's tokens. The offset is then counted in the prompt's ow
 reaches across it.
 """
 
-from ._chat import Message
-from ._habits import Habits
-from ._layout import Layout
-from ._markup import Encoded, Markup, unguessable_digits
-from ._notes import Turns
-from ._prefixes import common_length
-from ._writer import Writer
+from .._chat import Message
+from .._prefixes import common_length
+from .._tokenizer.prompt_encoder import Encoded, Markup, unguessable_digits
+from .capabilities import Habits
+from .inline_system import Turns
+from .layout import Layout
+from .renderer import Writer
 
 _TURN_HEADER = 32  # Characters: an added token and a role's name fit in this, and a system prompt worth saving doesn't.
 

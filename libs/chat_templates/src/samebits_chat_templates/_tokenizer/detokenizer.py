@@ -7,10 +7,10 @@ stop string. The stop string that is complete first ends the text, wherever the 
 import codecs
 from collections.abc import Sequence
 
-from ._errors import ChatError
-from ._prefixes import unfinished_marker
-from ._syntax import CALL_CLOSE, CALL_OPEN, REASONING_CLOSE, REASONING_OPEN
-from ._tokenizer import Tokenizer
+from .._errors import ChatError
+from .._prefixes import unfinished_marker
+from .._syntax import CALL_CLOSE, CALL_OPEN, REASONING_CLOSE, REASONING_OPEN
+from .tokenizer import Tokenizer
 
 _PARSED_MARKERS = (REASONING_OPEN, REASONING_CLOSE, CALL_OPEN, CALL_CLOSE)
 

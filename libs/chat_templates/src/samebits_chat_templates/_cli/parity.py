@@ -14,9 +14,9 @@ import httpx
 from .._errors import ChatError
 from .._prefixes import common_length
 from .._template import ChatTemplate
-from .._tokenizer import Tokenizer
-from ._differences import around
-from ._inputs import CommandError, Request
+from .._tokenizer.tokenizer import Tokenizer
+from .differences import around
+from .inputs import CommandError, Request
 
 _PARTS = ("tokenizer", "template", "options")
 _TIMEOUT_SECONDS = 60

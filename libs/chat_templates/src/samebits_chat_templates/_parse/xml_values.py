@@ -10,8 +10,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ._stream import Sink
-from ._tokenizer import well_formed
+from .._tokenizer.tokenizer import well_formed
+from .stream import Sink
 
 _TYPE_NAMES = {
     str: "string",

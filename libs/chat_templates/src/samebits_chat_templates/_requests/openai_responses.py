@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 import attrs
 
-from . import _conversion as convert
-from ._chat import NAMESPACE_SEPARATOR, Chat, Message, Tool, ToolCall, ToolChoice
-from ._fields import Field
-from ._sealing import unseal_reasoning
+from .._chat import NAMESPACE_SEPARATOR, Chat, Message, Tool, ToolCall, ToolChoice
+from . import conversion as convert
+from .fields import Field
+from .sealed_reasoning import unseal_reasoning
 
 _STATELESS = "refers to stored state, but nothing is stored here: send the whole conversation in `input`"
 

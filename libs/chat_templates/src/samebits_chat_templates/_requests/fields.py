@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from ._errors import ChatError
+from .._errors import ChatError
 
 T = TypeVar("T")
 Word = TypeVar("Word", bound=str)

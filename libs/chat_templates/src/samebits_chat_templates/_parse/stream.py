@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from ._prefixes import unfinished_marker
+from .._prefixes import unfinished_marker
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]

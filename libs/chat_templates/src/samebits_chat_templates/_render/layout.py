@@ -12,11 +12,11 @@ from typing import Any
 
 import attrs
 
-from ._chat import Chat, Message, Role
-from ._habits import Habits
-from ._markup import Markup
-from ._notes import Spot, Turns, is_reminder
-from ._writer import Writer
+from .._chat import Chat, Message, Role
+from .._tokenizer.prompt_encoder import Markup
+from .capabilities import Habits
+from .inline_system import Spot, Turns, is_reminder
+from .renderer import Writer
 
 
 @attrs.frozen

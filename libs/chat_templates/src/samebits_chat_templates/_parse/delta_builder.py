@@ -6,7 +6,7 @@ before and between calls. All other white space is the model's own, and is kept.
 
 from itertools import groupby
 
-from ._deltas import CallArguments, CallStart, Delta, ReasoningDelta, TextDelta
+from .deltas import CallArguments, CallStart, Delta, ReasoningDelta, TextDelta
 
 
 class Output:

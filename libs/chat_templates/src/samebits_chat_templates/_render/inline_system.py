@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import attrs
 
-from ._chat import Message, Role
-from ._habits import ANSWER, CALL, QUERY, RESULT, with_probe_tool
-from ._prefixes import common_length
-from ._writer import Writer
+from .._chat import Message, Role
+from .._prefixes import common_length
+from .capabilities import ANSWER, CALL, QUERY, RESULT, with_probe_tool
+from .renderer import Writer
 
 _OPEN, _CLOSE = "<system-reminder>", "</system-reminder>"
 _NOTES = (Message("system", "ProbeNote"), Message("system", "ProbeSecondNote"))

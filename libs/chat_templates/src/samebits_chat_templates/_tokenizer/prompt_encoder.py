@@ -18,7 +18,7 @@ from typing import Any
 import attrs
 import tokenizers
 
-from ._prefixes import common_length
+from .._prefixes import common_length
 
 
 @attrs.frozen

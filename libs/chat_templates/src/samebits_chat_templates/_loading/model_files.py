@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import tokenizers
 
-from ._errors import LoadError
+from .._errors import LoadError
 
 _NEEDED = [
     "tokenizer.json",

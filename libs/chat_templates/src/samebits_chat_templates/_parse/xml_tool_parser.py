@@ -10,11 +10,11 @@ from collections.abc import Sequence
 
 import attrs
 
-from ._chat import Tool
-from ._output import Output
-from ._stream import Reading, Stream
-from ._syntax import Syntax
-from ._values import ValueWriter, parameter_types
+from .._chat import Tool
+from .._syntax import Syntax
+from .delta_builder import Output
+from .stream import Reading, Stream
+from .xml_values import ValueWriter, parameter_types
 
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"

@@ -8,13 +8,13 @@ such a call on, output is held back until that is known.
 import re
 from collections.abc import Sequence
 
-from ._chat import Tool
-from ._deltas import Delta
-from ._json_calls import JsonCalls
-from ._output import Output
-from ._stream import Reading, Stream
-from ._syntax import Syntax
-from ._xml_calls import XmlCalls
+from .._chat import Tool
+from .._syntax import Syntax
+from .delta_builder import Output
+from .deltas import Delta
+from .json_tool_parser import JsonCalls
+from .stream import Reading, Stream
+from .xml_tool_parser import XmlCalls
 
 _LINE_ENDS = re.compile(r"[\r\n]*")
 

@@ -9,8 +9,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ._chat import EFFORTS, Chat, Role, ToolChoice
-from ._fields import Field
+from .._chat import EFFORTS, Chat, Role, ToolChoice
+from .fields import Field
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .._tokenizer import Tokenizer
+from .._tokenizer.tokenizer import Tokenizer
 
 _BEFORE, _AFTER = 12, 16
 

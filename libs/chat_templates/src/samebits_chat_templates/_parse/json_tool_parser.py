@@ -7,10 +7,10 @@ it then breaks off, what is open is closed, and the rest is text. Tags inside st
 import json
 import re
 
-from ._output import Output
-from ._stream import Reading, Sink, Stream
-from ._syntax import Syntax
-from ._tokenizer import well_formed
+from .._syntax import Syntax
+from .._tokenizer.tokenizer import well_formed
+from .delta_builder import Output
+from .stream import Reading, Sink, Stream
 
 STREAM_FROM = 200
 """Characters of arguments from which a call streams."""

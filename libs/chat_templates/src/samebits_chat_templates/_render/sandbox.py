@@ -21,7 +21,7 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from ._errors import LoadError
+from .._errors import LoadError
 
 BASE_STEPS = 1_000_000
 MAX_SIZE = 1 << 26

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ._inputs import Request
+from .inputs import Request
 
 _Json = dict[str, Any]
 

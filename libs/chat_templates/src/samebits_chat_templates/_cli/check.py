@@ -14,8 +14,8 @@ from .._chat import Chat, Message, Tool
 from .._errors import ChatError
 from .._prefixes import common_length
 from .._template import ChatTemplate
-from ._differences import around
-from ._inputs import CommandError, Request
+from .differences import around
+from .inputs import CommandError, Request
 
 
 @attrs.frozen

@@ -5,11 +5,11 @@ Each shape is recognised by keys that the other never has. A request with none o
 
 from typing import Any
 
-from ._anthropic import from_anthropic
-from ._chat import Chat
-from ._fields import Field
-from ._openai_chat import from_openai_chat
-from ._openai_responses import from_openai_responses
+from .._chat import Chat
+from .anthropic import from_anthropic
+from .fields import Field
+from .openai_chat import from_openai_chat
+from .openai_responses import from_openai_responses
 
 _CONVERTERS = {"chat": from_openai_chat, "messages": from_anthropic, "responses": from_openai_responses}
 _OPENAI_KEYS = ("function", "tool_calls", "tool_call_id", "reasoning_content", "reasoning_effort", "response_format")

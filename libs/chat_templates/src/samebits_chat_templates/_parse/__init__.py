@@ -1,0 +1,1 @@
+"""Parses streamed model output into reasoning, text and tool calls."""

@@ -1,0 +1,1 @@
+"""Converts OpenAI chat, OpenAI Responses and Anthropic Messages requests to one `Chat`."""

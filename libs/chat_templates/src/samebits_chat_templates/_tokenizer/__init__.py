@@ -1,0 +1,1 @@
+"""Converts between text and token ids: raw text, rendered prompts and streamed output."""
