@@ -9,7 +9,7 @@ T = TypeVar("T")
 _BLOCK = 4096
 
 
-def common_length(first: Sequence[T], second: Sequence[T]) -> int:
+def common_prefix_length(first: Sequence[T], second: Sequence[T]) -> int:
     """The length of the longest common prefix. Whole slices are compared, which is far quicker than a loop."""
     limit = min(len(first), len(second))
     start = 0
@@ -19,7 +19,7 @@ def common_length(first: Sequence[T], second: Sequence[T]) -> int:
     return start + bisect_left(ends, True, key=lambda end: first[start:end] != second[start:end])
 
 
-def unfinished_marker(text: str, markers: Iterable[str], start: int = 0) -> int:
+def partial_marker_start(text: str, markers: Iterable[str], start: int = 0) -> int:
     """The first offset from `start` where the rest of the text begins a marker; the text's length if there is none."""
     first = len(text)
     for marker in markers:

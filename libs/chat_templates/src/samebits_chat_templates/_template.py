@@ -16,13 +16,14 @@ from ._errors import ChatError
 from ._loading.model_files import ModelFiles, read_model
 from ._parse.output_parser import OutputParser
 from ._render import anchors
-from ._render.capabilities import probe
+from ._render.capabilities import detect_capabilities
 from ._render.layout import Layout, lay_out
-from ._render.renderer import Writer
+from ._render.renderer import Renderer
 from ._render.sandbox import Sandbox, TemplateFailure
+from ._surrogates import replace_surrogates
 from ._syntax import Syntax
-from ._tokenizer.prompt_encoder import Markup, unguessable_digits
-from ._tokenizer.tokenizer import Tokenizer, well_formed
+from ._tokenizer.prompt_encoder import PromptEncoder, random_digits
+from ._tokenizer.tokenizer import Tokenizer
 
 RENDERING_VERSION = 1
 """Part of the fingerprint. It rises whenever a release gives other tokens for the same request."""
@@ -80,13 +81,13 @@ class ChatTemplate:
     def __init__(self, files: ModelFiles, options: RenderOptions) -> None:
         self._files = files
         self._options = options
-        self._markup = Markup(files.tokenizer)
-        writer = Writer(Sandbox(files.template or "", options.date), files.named_tokens)
-        self._habits = probe(writer)
-        self._writer = attrs.evolve(writer, shape=self._habits.shape)
+        self._encoder = PromptEncoder(files.tokenizer)
+        renderer = Renderer(Sandbox(files.template or "", options.date), files.named_tokens)
+        self._capabilities = detect_capabilities(renderer)
+        self._renderer = attrs.evolve(renderer, message_format=self._capabilities.message_format)
         self.tokenizer = Tokenizer(files.tokenizer, files.named_tokens.get("eos_token"))
-        self.syntax: Syntax = self._habits.syntax
-        closing = self._markup.encode(self._habits.after_reply.lstrip()).token_ids[:1]
+        self.syntax: Syntax = self._capabilities.syntax
+        closing = self._encoder.encode(self._capabilities.after_reply.lstrip()).token_ids[:1]
         eos = [] if self.tokenizer.eos_id is None else [self.tokenizer.eos_id]
         self.stop_ids: frozenset[int] = self.tokenizer.special_ids.intersection(closing).union(eos)
 
@@ -112,7 +113,7 @@ class ChatTemplate:
         try:
             return self._render(chat)
         except TemplateFailure as failure:
-            reason = well_formed(self._markup.unguard(str(failure)))
+            reason = replace_surrogates(self._encoder.unescape(str(failure)))
             raise ChatError(f"the model's chat template did not render this chat: {reason}", "messages") from None
         except RecursionError:
             raise ChatError("the request is nested too deeply") from None
@@ -128,26 +129,26 @@ class ChatTemplate:
         )
 
     def _render(self, chat: Chat) -> Prompt:
-        habits, markup = self._habits, self._markup
+        capabilities, encoder = self._capabilities, self._encoder
         variables = {
-            **habits.reasoning_variables(chat.thinking, chat.effort),
-            **markup.guard_json(chat.template_kwargs),
+            **capabilities.reasoning_variables(chat.thinking, chat.effort),
+            **encoder.escape_json(chat.template_kwargs),
         }
-        writer = attrs.evolve(self._writer, variables={**self._writer.variables, **variables})
-        layout = lay_out(chat, writer, habits, markup, hoist=self._options.inline_system == "hoist")
-        writer = writer.using(tools=layout.tools or None)
+        renderer = attrs.evolve(self._renderer, variables={**self._renderer.variables, **variables})
+        layout = lay_out(chat, renderer, capabilities, encoder, hoist=self._options.inline_system == "hoist")
+        renderer = renderer.with_variables(tools=layout.tools or None)
         if chat.prefill:
-            text = _continued(layout, writer)
+            text = _render_prefill(layout, renderer)
         else:
-            text = writer.write(layout.messages, ask_reply=chat.add_generation_prompt)
-        encoded = markup.encode(well_formed(text))
-        fork = anchors.before_message(len(layout.messages) - chat.prefill, layout, writer, encoded, markup)
-        loop_start = layout.loop_start and anchors.before_message(layout.loop_start, layout, writer, encoded, markup)
+            text = renderer.render(layout.messages, add_generation_prompt=chat.add_generation_prompt)
+        encoded = encoder.encode(replace_surrogates(text))
+        fork = anchors.before_message(len(layout.messages) - chat.prefill, layout, renderer, encoded, encoder)
+        loop_start = layout.loop_start and anchors.before_message(layout.loop_start, layout, renderer, encoded, encoder)
         return Prompt(
-            text=markup.unguard(encoded.text),
+            text=encoder.unescape(encoded.text),
             token_ids=encoded.token_ids,
             fork=fork or None,
-            head_end=anchors.end_of_head(layout, writer, habits, encoded, markup) or None,
+            head_end=anchors.end_of_system_prompt(layout, renderer, capabilities, encoded, encoder) or None,
             loop_start=loop_start or None,
             reasoning_open=self._opens_reasoning(encoded.token_ids[fork:]),
         )
@@ -158,18 +159,18 @@ class ChatTemplate:
         return opener is not None and closer is not None and text.rfind(opener) > text.rfind(closer)
 
 
-def _continued(layout: Layout, writer: Writer) -> str:
+def _render_prefill(layout: Layout, renderer: Renderer) -> str:
     """The text up to the last word of the last message: of its content, or else of its reasoning."""
     *history, reply = layout.messages
-    end = unguessable_digits()
+    end = random_digits()
     # The space shows whether the template trims the message; if so, the reply must not end in white space either.
     if reply.content:
         reply = attrs.evolve(reply, content=f"{reply.content}{end} ")
     elif reply.reasoning:
         reply = attrs.evolve(reply, reasoning=f"{reply.reasoning}{end} ")
     else:
-        return writer.write(history)
-    text, found, rest = writer.write([*history, reply], ask_reply=False).partition(end)
+        return renderer.render(history)
+    text, found, rest = renderer.render([*history, reply], add_generation_prompt=False).partition(end)
     if not found:
         raise TemplateFailure("it leaves out the message that is to be continued")
     return text if rest.startswith(" ") else text.rstrip()

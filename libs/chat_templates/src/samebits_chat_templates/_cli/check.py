@@ -12,7 +12,7 @@ import attrs
 
 from .._chat import Chat, Message, Tool
 from .._errors import ChatError
-from .._prefixes import common_length
+from .._prefixes import common_prefix_length
 from .._template import ChatTemplate
 from .differences import around
 from .inputs import CommandError, Request
@@ -75,7 +75,7 @@ def breaks(template: ChatTemplate, conversation: Conversation) -> Iterator[Break
         answered = _up_to_end_of_reply(template, _with_reply(*conversation.turns[turn - 1 : turn + 1]))
         # Where the reply itself rewrites what came before it, only the prompt says what a server holds.
         computed = answered if answered[:fork] == prompt.token_ids[:fork] else prompt.token_ids[:fork]
-        if (position := common_length(computed, following.token_ids)) < len(computed):
+        if (position := common_prefix_length(computed, following.token_ids)) < len(computed):
             yield Break(turn, position, fork, computed, following.token_ids)
 
 
@@ -83,7 +83,7 @@ def _up_to_end_of_reply(template: ChatTemplate, chat: Chat) -> list[int]:
     """The chat's tokens without those that close any reply, which a model never computes."""
     other = attrs.evolve(chat, messages=(Message("user", "?"), Message("assistant", "\N{SNOWMAN}")))
     token_ids, other_ids = template.render(chat).token_ids, template.render(other).token_ids
-    return token_ids[: len(token_ids) - common_length(token_ids[::-1], other_ids[::-1])]
+    return token_ids[: len(token_ids) - common_prefix_length(token_ids[::-1], other_ids[::-1])]
 
 
 def _with_reply(chat: Chat, following: Chat) -> Chat:

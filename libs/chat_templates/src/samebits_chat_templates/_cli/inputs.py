@@ -14,7 +14,7 @@ import attrs
 
 from .._chat import Chat
 from .._errors import ChatError
-from .._requests.detection import api_of, from_request
+from .._requests.detection import detect_api, from_request
 from .._template import ChatTemplate, Prompt
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Files that were joined end to end each bring their byte order mark.
@@ -34,7 +34,7 @@ class Request:
     @classmethod
     def of(cls, name: str, body: Any, api: str | None = None) -> "Request":
         try:
-            api = api or api_of(body)
+            api = api or detect_api(body)
             return cls(name, body, api, from_request(body, api))
         except ChatError as error:
             raise CommandError(f"{name}: {error}") from error

@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from .._errors import ChatError
-from .._prefixes import common_length
+from .._prefixes import common_prefix_length
 from .._template import ChatTemplate
 from .._tokenizer.tokenizer import Tokenizer
 from .differences import around
@@ -108,7 +108,7 @@ def _compare_tokens(first: Side, second: Side, request: Request) -> bool | None:
     elif a == b:
         print(f"{request.name}: the same {len(a)} tokens")
     else:
-        position = common_length(a, b)
+        position = common_prefix_length(a, b)
         print(f"{request.name}: first difference at token {position}, of {len(a)} and {len(b)}")
         for label, token_ids, side, other in (("A", a, first, second), ("B", b, second, first)):
             token = f"id {token_ids[position]}" if position < len(token_ids) else "the end"

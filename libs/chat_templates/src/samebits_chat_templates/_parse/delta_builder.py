@@ -9,7 +9,7 @@ from itertools import groupby
 from .deltas import CallArguments, CallStart, Delta, ReasoningDelta, TextDelta
 
 
-class Output:
+class DeltaBuilder:
     def __init__(self, *, calls_possible: bool) -> None:
         self._calls_possible = calls_possible
         self._pieces: list[tuple[type[Delta], int, str]] = []  # The kind, the latest call's index, and the text.

@@ -7,10 +7,10 @@ it then breaks off, what is open is closed, and the rest is text. Tags inside st
 import json
 import re
 
+from .._surrogates import replace_surrogates
 from .._syntax import Syntax
-from .._tokenizer.tokenizer import well_formed
-from .delta_builder import Output
-from .stream import Reading, Sink, Stream
+from .delta_builder import DeltaBuilder
+from .stream import Reading, Sink, TextStream
 
 STREAM_FROM = 200
 """Characters of arguments from which a call streams."""
@@ -27,7 +27,7 @@ _WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "Fal
 class _Call:
     """One call as far as it has been read."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: DeltaBuilder) -> None:
         self.name: str | None = None
         self.arguments = ""
         self.streaming = False
@@ -44,7 +44,7 @@ class _Call:
     def send_whole(self) -> bool:
         arguments = self.arguments if self.arguments not in ("", "null") else "{}"
         if arguments.startswith('"'):  # Some models quote the object, as OpenAI's API does.
-            arguments = well_formed(json.loads(arguments))
+            arguments = replace_surrogates(json.loads(arguments))
         if not (self.name and _is_object(arguments)):
             return False
         self._send(self.name, arguments)
@@ -56,15 +56,15 @@ class _Call:
         self._output.arguments(arguments)
 
 
-class JsonCalls:
+class JsonToolParser:
     """Reads from just after the marker that opens a call."""
 
-    def __init__(self, stream: Stream, output: Output, syntax: Syntax) -> None:
+    def __init__(self, stream: TextStream, output: DeltaBuilder, syntax: Syntax) -> None:
         self._stream = stream
         self._output = output
         self._syntax = syntax
 
-    def begins(self) -> Reading[bool]:
+    def is_call_next(self) -> Reading[bool]:
         """Whether a call follows. Reads nothing."""
         start = self._stream.position
         key = (yield from self._key()) if (yield from self._stream.accept("{")) else None
@@ -85,7 +85,7 @@ class JsonCalls:
             if not (yield from self._value(call.write if is_arguments else pieces.append, depth=0)):
                 return False
             if key == "name" and pieces[0] == '"':
-                call.name = well_formed(json.loads("".join(pieces)))
+                call.name = replace_surrogates(json.loads("".join(pieces)))
             if not (yield from self._stream.accept(",")):
                 break
         return (yield from self._stream.accept("}"))
@@ -96,7 +96,7 @@ class JsonCalls:
         pieces: list[str] = []
         is_string = (yield from self._stream.accept('"')) and (yield from self._string(pieces.append))
         if is_string and (yield from self._stream.accept(":")):
-            return well_formed(json.loads("".join(pieces)))
+            return replace_surrogates(json.loads("".join(pieces)))
         self._stream.position = start
         return None
 

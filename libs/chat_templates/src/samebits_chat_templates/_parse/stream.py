@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from .._prefixes import unfinished_marker
+from .._prefixes import partial_marker_start
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -17,7 +17,7 @@ Sink = Callable[[str], object]
 _SPACE = re.compile(r"\s*")
 
 
-class Stream:
+class TextStream:
     def __init__(self) -> None:
         self.text = ""
         self.position = 0
@@ -78,7 +78,7 @@ class Stream:
             if found := pattern.search(self.text, self.position):
                 end = found.start()
             else:
-                end = len(self.text) if self.ended else unfinished_marker(self.text, markers, self.position)
+                end = len(self.text) if self.ended else partial_marker_start(self.text, markers, self.position)
             if sink and end > self.position:
                 sink(self.text[self.position : end])
             self.position = end

@@ -12,8 +12,8 @@ import attrs
 
 from .._chat import Tool
 from .._syntax import Syntax
-from .delta_builder import Output
-from .stream import Reading, Stream
+from .delta_builder import DeltaBuilder
+from .stream import Reading, TextStream
 from .xml_values import ValueWriter, parameter_types
 
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
@@ -28,16 +28,16 @@ class _Next:
     key: str | None = None
 
 
-class XmlCalls:
+class XmlToolParser:
     """Reads from just after the marker that opens a call."""
 
-    def __init__(self, stream: Stream, output: Output, syntax: Syntax, tools: Sequence[Tool]) -> None:
+    def __init__(self, stream: TextStream, output: DeltaBuilder, syntax: Syntax, tools: Sequence[Tool]) -> None:
         self._stream = stream
         self._output = output
         self._syntax = syntax
         self._schemas = {tool.name: tool.parameters or {} for tool in tools}
 
-    def begins(self) -> Reading[bool]:
+    def is_call_next(self) -> Reading[bool]:
         """Whether a call follows. Reads nothing."""
         start = self._stream.position
         header = yield from self._header()

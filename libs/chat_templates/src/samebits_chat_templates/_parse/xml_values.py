@@ -10,7 +10,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from .._tokenizer.tokenizer import well_formed
+from .._surrogates import replace_surrogates
 from .stream import Sink
 
 _TYPE_NAMES = {
@@ -112,7 +112,7 @@ class ValueWriter:
             try:
                 value = parse(text.strip())
                 if "string" not in self._types or _TYPE_NAMES.get(type(value)) in self._types - {"string"}:
-                    return well_formed(json.dumps(value, ensure_ascii=False, allow_nan=False))
+                    return replace_surrogates(json.dumps(value, ensure_ascii=False, allow_nan=False))
             except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 continue
         return None

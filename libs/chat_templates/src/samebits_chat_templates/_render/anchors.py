@@ -6,28 +6,32 @@ reaches across it.
 """
 
 from .._chat import Message
-from .._prefixes import common_length
-from .._tokenizer.prompt_encoder import Encoded, Markup, unguessable_digits
-from .capabilities import Habits
-from .inline_system import Turns
+from .._prefixes import common_prefix_length
+from .._tokenizer.prompt_encoder import Encoded, PromptEncoder, random_digits
+from .capabilities import Capabilities
+from .inline_system import MessageList
 from .layout import Layout
-from .renderer import Writer
+from .renderer import Renderer
 
-_TURN_HEADER = 32  # Characters: an added token and a role's name fit in this, and a system prompt worth saving doesn't.
+_MAX_TURN_HEADER = 32
+"""Characters. An added token and a role name fit in this; a system prompt that is worth a snapshot does not."""
 
 
-def before_message(index: int, layout: Layout, writer: Writer, encoded: Encoded, markup: Markup) -> int:
+def before_message(index: int, layout: Layout, renderer: Renderer, encoded: Encoded, encoder: PromptEncoder) -> int:
     """The tokens shared with the chat that ends before this message, with no generation prompt."""
-    shared = common_length(encoded.text, writer.attempt(layout.messages[:index], ask_reply=False))
-    return markup.tokens_before(encoded, shared)
+    earlier = renderer.try_render(layout.messages[:index], add_generation_prompt=False)
+    return encoder.tokens_before(encoded, common_prefix_length(encoded.text, earlier))
 
 
-def end_of_head(layout: Layout, writer: Writer, habits: Habits, encoded: Encoded, markup: Markup) -> int:
+def end_of_system_prompt(
+    layout: Layout, renderer: Renderer, capabilities: Capabilities, encoded: Encoded, encoder: PromptEncoder
+) -> int:
     """The tokens shared with every chat that has this system prompt and these tools."""
-    query = unguessable_digits()
-    other = Turns(writer, habits.alternates, [layout.opening] if layout.opening else [])
+    query = random_digits()
+    system = [layout.system_prompt] if layout.system_prompt else []
+    other = MessageList(renderer, capabilities.requires_alternation, system)
     other.add(Message("user", query))
-    head = writer.attempt(other.messages).partition(query)[0].rstrip()
-    shared = common_length(encoded.text, head)
+    prefix = renderer.try_render(other.messages).partition(query)[0].rstrip()
+    shared = common_prefix_length(encoded.text, prefix)
     text_start, token_start = encoded.segment_at(shared)
-    return token_start if shared - text_start <= _TURN_HEADER else markup.tokens_before(encoded, shared)
+    return token_start if shared - text_start <= _MAX_TURN_HEADER else encoder.tokens_before(encoded, shared)

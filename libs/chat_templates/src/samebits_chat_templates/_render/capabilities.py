@@ -12,7 +12,7 @@ from .._chat import EFFORTS, Message, Tool, ToolCall
 from .._parse.deltas import CallArguments, CallStart
 from .._parse.output_parser import OutputParser
 from .._syntax import REASONING_CLOSE, REASONING_OPEN, CallFormat, Syntax
-from .renderer import Shape, Writer
+from .renderer import MessageFormat, Renderer
 
 TOOL = Tool(
     "probe_tool",
@@ -31,11 +31,11 @@ _CALL_FORMATS: tuple[CallFormat, ...] = ("xml", "json")
 
 
 @attrs.frozen
-class Habits:
-    shape: Shape
-    takes_system: bool
+class Capabilities:
+    message_format: MessageFormat
+    supports_system: bool
     """A system message at the head is shown."""
-    alternates: bool
+    requires_alternation: bool
     """Two messages in a row from the user are refused."""
     thinking_switch: str
     efforts: tuple[str, ...]
@@ -54,53 +54,55 @@ class Habits:
         return variables
 
 
-def probe(writer: Writer) -> Habits:
-    writer = attrs.evolve(writer, shape=_shape(writer))
-    exchange = writer.attempt([QUERY, ANSWER, NEXT_QUERY])
-    return Habits(
-        shape=writer.shape,
-        takes_system=SYSTEM.content in writer.attempt([SYSTEM, QUERY]) or not exchange,
-        alternates=bool(exchange) and not writer.attempt([QUERY, NEXT_QUERY]),
-        thinking_switch=next((name for name in _THINKING_SWITCHES if _switches(writer, name)), _THINKING_SWITCHES[0]),
-        efforts=_efforts(writer),
-        syntax=_syntax(writer),
+def detect_capabilities(renderer: Renderer) -> Capabilities:
+    renderer = attrs.evolve(renderer, message_format=_message_format(renderer))
+    exchange = renderer.try_render([QUERY, ANSWER, NEXT_QUERY])
+    return Capabilities(
+        message_format=renderer.message_format,
+        supports_system=SYSTEM.content in renderer.try_render([SYSTEM, QUERY]) or not exchange,
+        requires_alternation=bool(exchange) and not renderer.try_render([QUERY, NEXT_QUERY]),
+        thinking_switch=next((name for name in _THINKING_SWITCHES if _switches(renderer, name)), _THINKING_SWITCHES[0]),
+        efforts=_efforts(renderer),
+        syntax=_syntax(renderer),
         after_reply=exchange.partition(ANSWER.content)[2].partition(NEXT_QUERY.content)[0],
     )
 
 
-def with_probe_tool(writer: Writer) -> Writer:
-    return writer.using(tools=[TOOL.definition])
+def with_probe_tool(renderer: Renderer) -> Renderer:
+    return renderer.with_variables(tools=[TOOL.definition])
 
 
-def _shape(writer: Writer) -> Shape:
-    def shows(shape: Shape, messages: list[Message], word: str) -> bool:
-        return word in attrs.evolve(with_probe_tool(writer), shape=shape).attempt(messages)
+def _message_format(renderer: Renderer) -> MessageFormat:
+    def shows(candidate: MessageFormat, messages: list[Message], word: str) -> bool:
+        return word in attrs.evolve(with_probe_tool(renderer), message_format=candidate).try_render(messages)
 
-    in_parts = not shows(Shape(), [QUERY], QUERY.content) and shows(Shape(True), [QUERY], QUERY.content)
-    shapes = [Shape(in_parts, as_text, null) for null in (False, True) for as_text in (False, True)]
-    return next((shape for shape in shapes if shows(shape, [QUERY, CALL, RESULT], "ProbeValue")), shapes[0])
-
-
-def _switches(writer: Writer, name: str) -> bool:
-    return writer.using(**{name: True}).attempt([QUERY]) != writer.using(**{name: False}).attempt([QUERY])
+    in_parts = not shows(MessageFormat(), [QUERY], QUERY.content) and shows(MessageFormat(True), [QUERY], QUERY.content)
+    formats = [MessageFormat(in_parts, as_text, null) for null in (False, True) for as_text in (False, True)]
+    return next((each for each in formats if shows(each, [QUERY, CALL, RESULT], "ProbeValue")), formats[0])
 
 
-def _efforts(writer: Writer) -> tuple[str, ...]:
-    texts = {effort: writer.using(reasoning_effort=effort).attempt([QUERY]) for effort in EFFORTS}
+def _switches(renderer: Renderer, name: str) -> bool:
+    return renderer.with_variables(**{name: True}).try_render([QUERY]) != renderer.with_variables(
+        **{name: False}
+    ).try_render([QUERY])
+
+
+def _efforts(renderer: Renderer) -> tuple[str, ...]:
+    texts = {effort: renderer.with_variables(reasoning_effort=effort).try_render([QUERY]) for effort in EFFORTS}
     if len(set(texts.values())) == 1:
         return ()
     # A template that prints any word it is given would print "none", which no model was taught to understand.
-    takes_any_word = bool(writer.using(reasoning_effort="ProbeEffort").attempt([QUERY]))
+    takes_any_word = bool(renderer.with_variables(reasoning_effort="ProbeEffort").try_render([QUERY]))
     return tuple(effort for effort, text in texts.items() if text and not (takes_any_word and effort == "none"))
 
 
-def _syntax(writer: Writer) -> Syntax:
-    loop = with_probe_tool(writer).attempt([QUERY, CALL, RESULT]).partition(QUERY.content)[2]
+def _syntax(renderer: Renderer) -> Syntax:
+    loop = with_probe_tool(renderer).try_render([QUERY, CALL, RESULT]).partition(QUERY.content)[2]
     calls = next((form for form in _CALL_FORMATS if _parses(loop, Syntax(calls=form))), None)
     thought_inline = Message("assistant", f"{REASONING_OPEN}ProbeThought{REASONING_CLOSE}ProbeAnswer")
-    history = writer.attempt([QUERY, thought_inline, NEXT_QUERY])
+    history = renderer.try_render([QUERY, thought_inline, NEXT_QUERY])
     strips_thought = ANSWER.content in history and "ProbeThought" not in history
-    shown = loop + writer.attempt([QUERY])
+    shown = loop + renderer.try_render([QUERY])
     if strips_thought or REASONING_OPEN in shown or REASONING_CLOSE in shown:
         return Syntax(REASONING_OPEN, REASONING_CLOSE, calls)
     return Syntax(calls=calls)

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import attrs
 
 from .._chat import Message, Role
-from .._prefixes import common_length
+from .._prefixes import common_prefix_length
 from .capabilities import ANSWER, CALL, QUERY, RESULT, with_probe_tool
-from .renderer import Writer
+from .renderer import Renderer
 
 _OPEN, _CLOSE = "<system-reminder>", "</system-reminder>"
-_NOTES = (Message("system", "ProbeNote"), Message("system", "ProbeSecondNote"))
+_PROBE_MESSAGES = (Message("system", "ProbeNote"), Message("system", "ProbeSecondNote"))
 
 
 class Form(enum.Enum):
@@ -28,7 +28,7 @@ class Form(enum.Enum):
 
 
 @attrs.frozen
-class Spot:
+class Placement:
     """All that the form of a note depends on."""
 
     role: Role
@@ -44,26 +44,26 @@ def is_reminder(text: str) -> bool:
     return not rest.strip() and all(block.lstrip().startswith(_OPEN) for block in blocks)
 
 
-class Turns:
+class MessageList:
     """The messages for a template, as they are collected."""
 
-    def __init__(self, writer: Writer, alternates: bool, messages: Sequence[Message] = ()) -> None:
+    def __init__(self, renderer: Renderer, requires_alternation: bool, messages: Sequence[Message] = ()) -> None:
         self.messages = list(messages)
-        self._writer = writer
-        self._alternates = alternates
-        self._forms: dict[Spot, Form] = {}
+        self._renderer = renderer
+        self._requires_alternation = requires_alternation
+        self._forms: dict[Placement, Form] = {}
 
     def add(self, message: Message) -> None:
         previous = self.messages[-1] if self.messages else None
-        if self._alternates and previous and previous.role == message.role != "tool" and not message.calls:
+        if self._requires_alternation and previous and previous.role == message.role != "tool" and not message.calls:
             self._append(message.content)
         else:
             self.messages.append(message)
 
-    def add_note(self, text: str, spot: Spot) -> None:
-        if spot not in self._forms:
-            self._forms[spot] = self._form_for(spot)
-        self._add_as(self._forms[spot], text)
+    def add_inline(self, text: str, placement: Placement) -> None:
+        if placement not in self._forms:
+            self._forms[placement] = self._form_for(placement)
+        self._add_as(self._forms[placement], text)
 
     def _add_as(self, form: Form, text: str) -> None:
         reminder = text if is_reminder(text) else f"{_OPEN}\n{text}\n{_CLOSE}"
@@ -80,24 +80,26 @@ class Turns:
     def _append(self, text: str) -> None:
         self.messages[-1] = attrs.evolve(self.messages[-1], content=f"{self.messages[-1].content}\n\n{text}")
 
-    def _form_for(self, spot: Spot) -> Form:
-        forms = [Form.SYSTEM_TURN] if spot.role == "system" else []
+    def _form_for(self, placement: Placement) -> Form:
+        forms = [Form.SYSTEM_TURN] if placement.role == "system" else []
         forms += [Form.USER_TURN, Form.TOOL_RESPONSE]
-        last_resort = Form.APPENDED if spot.after == "tool" else Form.USER_TURN
-        return next((form for form in forms if self._works(form, spot)), last_resort)
+        last_resort = Form.APPENDED if placement.after == "tool" else Form.USER_TURN
+        return next((form for form in forms if self._works(form, placement)), last_resort)
 
-    def _works(self, form: Form, spot: Spot) -> bool:
-        writer = with_probe_tool(self._writer)
-        earlier = [QUERY, CALL, RESULT] if spot.in_loop or spot.after == "tool" else [QUERY]
-        if spot.after == "assistant":
+    def _works(self, form: Form, placement: Placement) -> bool:
+        renderer = with_probe_tool(self._renderer)
+        earlier = [QUERY, CALL, RESULT] if placement.in_loop or placement.after == "tool" else [QUERY]
+        if placement.after == "assistant":
             earlier.append(ANSWER)
-        trial = Turns(writer, self._alternates, earlier)
-        for note in _NOTES:
-            trial._add_as(form, note.content)
-        text = writer.attempt(trial.messages)
+        trial = MessageList(renderer, self._requires_alternation, earlier)
+        for inline in _PROBE_MESSAGES:
+            trial._add_as(form, inline.content)
+        text = renderer.try_render(trial.messages)
         last_word = max(text.rfind(message.content) for message in earlier if message.content)
-        in_place = 0 <= last_word < text.find(_NOTES[0].content) < text.find(_NOTES[1].content)
-        if not (in_place and spot.in_loop):
+        in_place = 0 <= last_word < text.find(_PROBE_MESSAGES[0].content) < text.find(_PROBE_MESSAGES[1].content)
+        if not (in_place and placement.in_loop):
             return in_place
-        before = writer.attempt(earlier)
-        return common_length(before, text) >= common_length(before, writer.attempt(earlier, ask_reply=False))
+        before = renderer.try_render(earlier)
+        return common_prefix_length(before, text) >= common_prefix_length(
+            before, renderer.try_render(earlier, add_generation_prompt=False)
+        )

@@ -13,37 +13,41 @@ from typing import Any
 import attrs
 
 from .._chat import Chat, Message, Role
-from .._tokenizer.prompt_encoder import Markup
-from .capabilities import Habits
-from .inline_system import Spot, Turns, is_reminder
-from .renderer import Writer
+from .._tokenizer.prompt_encoder import PromptEncoder
+from .capabilities import Capabilities
+from .inline_system import MessageList, Placement, is_reminder
+from .renderer import Renderer
 
 
 @attrs.frozen
 class Layout:
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]]
-    opening: Message | None
+    system_prompt: Message | None
     """The system prompt, or the start of the first user turn where the template takes none."""
     loop_start: int | None
     """The index of the first reply of the tool loop that the chat ends in."""
 
 
-def lay_out(chat: Chat, writer: Writer, habits: Habits, markup: Markup, *, hoist: bool) -> Layout:
+def lay_out(
+    chat: Chat, renderer: Renderer, capabilities: Capabilities, encoder: PromptEncoder, *, hoist: bool
+) -> Layout:
     leading = list(takewhile(lambda message: message.role == "system", chat.messages))
     tools = [*chat.tools, *(tool for message in leading for tool in message.added_tools if tool not in chat.tools)]
-    head = [attrs.evolve(message, added_tools=()) for message in leading if message.content or not message.added_tools]
+    system_messages = [
+        attrs.evolve(message, added_tools=()) for message in leading if message.content or not message.added_tools
+    ]
     body = list(_results_in_call_order(chat.messages[len(leading) :]))
     if hoist:
-        head += [message for message in body if message.role == "system"]
+        system_messages += [message for message in body if message.role == "system"]
         body = [message for message in body if message.role != "system"]
-    opening = None
-    if head:
-        text = "\n\n".join(filter(None, (_guarded(message, markup).content for message in head)))
-        opening = Message("system" if habits.takes_system else "user", text)
-    turns = Turns(writer, habits.alternates, [opening] if opening else [])
-    loop_start = _add_body(turns, [_guarded(message, markup) for message in body])
-    return Layout(turns.messages, [markup.guard_json(tool.definition) for tool in tools], opening, loop_start)
+    system_prompt = None
+    if system_messages:
+        text = "\n\n".join(filter(None, (_escaped(message, encoder).content for message in system_messages)))
+        system_prompt = Message("system" if capabilities.supports_system else "user", text)
+    turns = MessageList(renderer, capabilities.requires_alternation, [system_prompt] if system_prompt else [])
+    loop_start = _add_body(turns, [_escaped(message, encoder) for message in body])
+    return Layout(turns.messages, [encoder.escape_json(tool.definition) for tool in tools], system_prompt, loop_start)
 
 
 def _results_in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
@@ -58,15 +62,15 @@ def _results_in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
         yield from run
 
 
-def _guarded(message: Message, markup: Markup) -> Message:
+def _escaped(message: Message, encoder: PromptEncoder) -> Message:
     """The message with its tool announcements spelled out, and the text that others wrote guarded."""
     if message.role == "assistant":
         return message
     text = message.content
     if message.added_tools or message.removed_tools:
         text = "\n\n".join(filter(None, [text, *_announcements(message)]))
-    call_id, name = (label and markup.guard(label) for label in (message.call_id, message.name))
-    return Message(message.role, markup.guard(text), call_id=call_id, name=name)
+    call_id, name = (label and encoder.escape(label) for label in (message.call_id, message.name))
+    return Message(message.role, encoder.escape(text), call_id=call_id, name=name)
 
 
 def _announcements(message: Message) -> Iterator[str]:
@@ -77,22 +81,22 @@ def _announcements(message: Message) -> Iterator[str]:
         yield f"These tools are now available too:\n<tools>\n{definitions}\n</tools>"
 
 
-def _add_body(turns: Turns, messages: Sequence[Message]) -> int | None:
+def _add_body(turns: MessageList, messages: Sequence[Message]) -> int | None:
     """Add the messages after the head, and return where the last tool loop starts if the chat ends in one."""
     first_reply: int | None = None
     in_loop = False
     after: Role = "user"
-    notes: list[Message] = []
+    pending: list[Message] = []
     for message in [*messages, None]:
         if message and (message.role == "system" or (in_loop and _is_user_reminder(message))):
-            notes.append(message)
+            pending.append(message)
             continue
         if message and message.role == "user":
             in_loop, first_reply = False, None
-        for note in notes:
-            if note.content:
-                turns.add_note(note.content, Spot(note.role, after, in_loop))
-        notes.clear()
+        for inline in pending:
+            if inline.content:
+                turns.add_inline(inline.content, Placement(inline.role, after, in_loop))
+        pending.clear()
         if message:
             if message.calls and first_reply is None:
                 first_reply = len(turns.messages)

@@ -14,24 +14,24 @@ from .sandbox import Sandbox, TemplateFailure
 
 
 @attrs.frozen
-class Shape:
+class MessageFormat:
     """Where templates disagree about the form of a message. The defaults suit nearly all of them."""
 
     content_in_parts: bool = False
     arguments_as_text: bool = False
-    null_beside_calls: bool = False
+    null_content_with_calls: bool = False
 
 
 @attrs.frozen
-class Writer:
+class Renderer:
     sandbox: Sandbox
     variables: Mapping[str, Any]
-    shape: Shape = Shape()
+    message_format: MessageFormat = MessageFormat()
 
-    def using(self, **variables: Any) -> "Writer":
+    def with_variables(self, **variables: Any) -> "Renderer":
         return attrs.evolve(self, variables={**self.variables, **variables})
 
-    def write(self, messages: Sequence[Message], *, ask_reply: bool = True) -> str:
+    def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
         """Render the messages; with `ask_reply`, followed by the generation prompt."""
         entries = [self._entry(message) for message in messages]
         return self.sandbox.render(
@@ -40,26 +40,26 @@ class Writer:
                 "documents": None,
                 **self.variables,
                 "messages": entries,
-                "add_generation_prompt": ask_reply,
+                "add_generation_prompt": add_generation_prompt,
             }
         )
 
-    def attempt(self, messages: Sequence[Message], *, ask_reply: bool = True) -> str:
+    def try_render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
         """As `write`, with no text at all where the template refuses."""
         try:
-            return self.write(messages, ask_reply=ask_reply)
+            return self.render(messages, add_generation_prompt=add_generation_prompt)
         except TemplateFailure:
             return ""
 
     def _entry(self, message: Message) -> dict[str, Any]:
         entry: dict[str, Any] = {"role": message.role, "content": message.content}
-        if self.shape.content_in_parts:
+        if self.message_format.content_in_parts:
             entry["content"] = [{"type": "text", "text": message.content}]
         if message.reasoning is not None:
             entry["reasoning_content"] = entry["thinking"] = message.reasoning
         if message.calls:
             entry["tool_calls"] = [self._call(call) for call in message.calls]
-            if self.shape.null_beside_calls and not message.content:
+            if self.message_format.null_content_with_calls and not message.content:
                 entry["content"] = None
         if message.call_id is not None:
             entry["tool_call_id"] = message.call_id
@@ -69,6 +69,6 @@ class Writer:
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
         arguments = dict(call.arguments)
-        shown = json.dumps(arguments, ensure_ascii=False) if self.shape.arguments_as_text else arguments
+        shown = json.dumps(arguments, ensure_ascii=False) if self.message_format.arguments_as_text else arguments
         entry = {"type": "function", "function": {"name": call.name, "arguments": shown}}
         return {"id": call.id, **entry} if call.id else entry

@@ -29,7 +29,7 @@ _MAX_INTEGER_BITS = 4096
 _MAX_JSON_INDENT = 64
 _LIST_BYTES = 64
 _BUDGET = "steps left"  # Not an identifier, so no template can name it.
-_JINJAS_KEYWORDS = ("_loop_vars", "_block_vars")
+_JINJA_KEYWORDS = ("_loop_vars", "_block_vars")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PERCENT_SPECIFIER = re.compile(r"%(?:%|(?:\([^()]*\))?([-#+_^ \d.*]*))")
 
@@ -219,7 +219,7 @@ class _Environment(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         context.parent[_BUDGET].spend(1)
-        arguments = [*args, *(value for name, value in kwargs.items() if name not in _JINJAS_KEYWORDS)]
+        arguments = [*args, *(value for name, value in kwargs.items() if name not in _JINJA_KEYWORDS)]
         for argument in arguments:
             _bounded(argument)
         if isinstance(text := getattr(function, "__self__", None), str):

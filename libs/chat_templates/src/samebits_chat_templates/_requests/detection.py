@@ -20,11 +20,11 @@ _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking",
 def from_request(body: object, api: str | None = None) -> Chat:
     """Convert a request to the API `chat`, `messages` or `responses`; by default, the one whose shape it has."""
     if api is None:
-        api = api_of(body)
+        api = detect_api(body)
     return _CONVERTERS[Field({"api": api})["api"].choice(tuple(_CONVERTERS))](body)
 
 
-def api_of(body: object) -> str:
+def detect_api(body: object) -> str:
     request = Field(body).mapping()
     if "input" in request and "messages" not in request:
         return "responses"

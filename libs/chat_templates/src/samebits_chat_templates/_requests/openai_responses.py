@@ -24,12 +24,12 @@ def from_openai_responses(body: object) -> Chat:
         if request[reference].value:
             raise request[reference].error(_STATELESS)
     instructions = request["instructions"].optional_text()
-    head = [Message("system", instructions)] if instructions else []
+    system = [Message("system", instructions)] if instructions else []
     effort = convert.effort(request["reasoning"]["effort"])
     tool_choice, forced_tool = _tool_choice(request["tool_choice"])
     output_format = request["text"]["format"]
     chat = Chat(
-        messages=(*head, *_messages(request["input"])),
+        messages=(*system, *_messages(request["input"])),
         tools=tuple(_tools(request["tools"], with_deferred=False)),
         thinking=convert.thinking_for(effort),
         effort=effort,

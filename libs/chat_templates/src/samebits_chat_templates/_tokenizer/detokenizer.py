@@ -8,7 +8,7 @@ import codecs
 from collections.abc import Sequence
 
 from .._errors import ChatError
-from .._prefixes import unfinished_marker
+from .._prefixes import partial_marker_start
 from .._syntax import CALL_CLOSE, CALL_OPEN, REASONING_CLOSE, REASONING_OPEN
 from .tokenizer import Tokenizer
 
@@ -49,6 +49,6 @@ class Detokenizer:
         if matches:
             end, start, self.stopped = min(matches)
             return text[: end if self._include_stop else start]
-        safe = len(text) if final else unfinished_marker(text, self._stops)
+        safe = len(text) if final else partial_marker_start(text, self._stops)
         self._held = text[safe:]
         return text[:safe]

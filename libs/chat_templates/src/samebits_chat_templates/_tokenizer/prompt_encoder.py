@@ -18,7 +18,7 @@ from typing import Any
 import attrs
 import tokenizers
 
-from .._prefixes import common_length
+from .._prefixes import common_prefix_length
 
 
 @attrs.frozen
@@ -36,45 +36,45 @@ class Encoded:
         return self.text_starts[index], self.token_starts[index]
 
 
-class Markup:
+class PromptEncoder:
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
         added = tokenizer.get_added_tokens_decoder()
         self._ids = {token.content: token_id for token_id, token in added.items()}
         self._strips_before = {token.content for token in added.values() if token.lstrip}
         self._strips_after = {token.content for token in added.values() if token.rstrip}
-        self._guard = unguessable_digits()
+        self._escape = random_digits()
         # Some vocabularies add runs of white space as tokens. Those are ordinary text, and stay tokens.
-        self._spelled = re.compile(_any_of(token for token in self._ids if not token.isspace()))
-        self._markup = re.compile(f"{_any_of(self._ids)}(?!{self._guard})")
+        self._to_escape = re.compile(_any_of(token for token in self._ids if not token.isspace()))
+        self._unescaped = re.compile(f"{_any_of(self._ids)}(?!{self._escape})")
         self._plain = tokenizers.Tokenizer(tokenizer.model)
         self._plain.normalizer = tokenizer.normalizer
         self._plain.pre_tokenizer = tokenizer.pre_tokenizer
         # Text after an added token is tokenised differently from text at the very start, so this stands in for one.
-        self._stand_in = f"<{self._guard}>"
-        self._plain.add_tokens([tokenizers.AddedToken(self._stand_in, normalized=False)])
+        self._placeholder = f"<{self._escape}>"
+        self._plain.add_tokens([tokenizers.AddedToken(self._placeholder, normalized=False)])
 
-    def guard(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         pieces, done = [], 0
-        while spelled := self._spelled.search(text, done):
-            pieces.append(text[done : spelled.start() + 1])
-            done = spelled.start() + 1
-        return self._guard.join([*pieces, text[done:]]) if pieces else text
+        while match := self._to_escape.search(text, done):
+            pieces.append(text[done : match.start() + 1])
+            done = match.start() + 1
+        return self._escape.join([*pieces, text[done:]]) if pieces else text
 
-    def guard_json(self, value: Any) -> Any:
+    def escape_json(self, value: Any) -> Any:
         """A copy of a JSON value with every string guarded, keys included."""
         if isinstance(value, str):
-            return self.guard(value)
+            return self.escape(value)
         if isinstance(value, Mapping):
-            return {self.guard_json(key): self.guard_json(item) for key, item in value.items()}
+            return {self.escape_json(key): self.escape_json(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.guard_json(item) for item in value]
+            return [self.escape_json(item) for item in value]
         return value
 
-    def unguard(self, text: str) -> str:
-        return text.replace(self._guard, "")
+    def unescape(self, text: str) -> str:
+        return text.replace(self._escape, "")
 
     def encode(self, text: str) -> Encoded:
-        matches = list(self._markup.finditer(text))
+        matches = list(self._unescaped.finditer(text))
         openers = ["", *(match[0] for match in matches)]
         starts = [0, *(match.start() for match in matches)]
         bodies = [
@@ -103,17 +103,17 @@ class Markup:
         if offset == text_start:
             return token_start
         partial = self.encode(encoded.text[text_start:offset]).token_ids
-        return token_start + common_length(partial, encoded.token_ids[token_start : token_start + len(partial)])
+        return token_start + common_prefix_length(partial, encoded.token_ids[token_start : token_start + len(partial)])
 
     def _plain_text(self, opener: str, body: str, closer: str) -> str:
         if opener in self._strips_after:
             body = body.lstrip()
         if closer in self._strips_before:
             body = body.rstrip()
-        return self._stand_in + self.unguard(body) if opener else self.unguard(body)
+        return self._placeholder + self.unescape(body) if opener else self.unescape(body)
 
 
-def unguessable_digits() -> str:
+def random_digits() -> str:
     return f"{secrets.randbelow(10**30):030}"
 
 

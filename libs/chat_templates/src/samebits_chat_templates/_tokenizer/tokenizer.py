@@ -8,12 +8,9 @@ from collections.abc import Iterable, Mapping
 
 import tokenizers
 
+from .._surrogates import replace_surrogates
+
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
-
-
-def well_formed(text: str) -> str:
-    """The text with U+FFFD for each lone surrogate, which JSON can spell and clients make by cutting strings."""
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 class Tokenizer:
@@ -35,7 +32,9 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Of the library's calls, only those for batches release the GIL.
-        [encoding] = self._tokenizer.encode_batch_fast([well_formed(text)], add_special_tokens=add_special_tokens)
+        [encoding] = self._tokenizer.encode_batch_fast(
+            [replace_surrogates(text)], add_special_tokens=add_special_tokens
+        )
         token_ids: list[int] = encoding.ids
         return token_ids
 
