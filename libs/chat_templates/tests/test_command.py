@@ -58,7 +58,7 @@ def test_render_prints_text_ids_and_anchors_without_torch_or_transformers(model_
         codecs.BOM_UTF16_LE + f"{LINE}\r\n{LINE}\r\n".encode("utf-16-le"),
     ],
 )
-def test_files_as_people_save_them(content, run, saved, model_folder):
+def test_request_files_load_in_any_layout_and_encoding(content, run, saved, model_folder):
     _, clean = run("render", model_folder, saved([REQUEST, REQUEST]))
     assert clean.count('"token_ids"') == 2
     assert run("render", model_folder, saved(content)) == (0, clean)
@@ -105,7 +105,7 @@ def test_check_follows_a_recorded_conversation_past_a_side_request(run, saved, m
 
 
 @pytest.mark.parametrize(("field", "value"), [("system", "Today is Tuesday."), ("tools", [])])
-def test_check_finds_a_client_that_edits_its_head(field, value, run, saved, model_folder):
+def test_check_finds_a_client_that_edits_its_system_prompt_or_tools(field, value, run, saved, model_folder):
     requests = claude_code_loop(3)
     status, output = run("check", model_folder, saved([*requests[:2], requests[2] | {field: value}]))
     assert (status, re.findall(r"turn (\d) breaks .* in the (\w+)", output)) == (1, [("2", "prompt")])
@@ -215,7 +215,7 @@ def test_parity_with_a_server_that_has_no_fingerprint_and_refuses_tools(run, ser
     assert "tool loop: only B refuses it" in output
 
 
-def test_parity_with_something_else(run, serve, qwen, model_folder):
+def test_parity_reports_a_url_that_is_not_a_tokenize_server(run, serve, qwen, model_folder):
     status, output = run("parity", model_folder, serve(qwen) + "/elsewhere")
     assert status == 2
     assert "gave no tokens: status 404" in output

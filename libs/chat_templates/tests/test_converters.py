@@ -154,7 +154,7 @@ def test_a_tool_may_be_defined_removed_and_named_again_in_messages():
     assert offered == [0, 1, 0, 0, 1]
 
 
-def test_a_tool_announced_before_the_first_query_joins_the_head(qwen):
+def test_a_tool_announced_before_the_first_query_joins_the_declared_tools(qwen):
     tool = READ | {"type": "function", "parameters": SCHEMA}
     announced = {"input": [{"type": "additional_tools", "role": "developer", "tools": [tool]}, QUERY]}
     assert qwen.render(from_request(announced)) == qwen.render(from_request({"input": [QUERY], "tools": [tool]}))
@@ -191,7 +191,7 @@ def test_namespaces_and_custom_tools():
         ({"encrypted_content": "gAAAAforeign", "summary": []}, None),
     ],
 )
-def test_reasoning_is_recovered_from_its_best_copy(item, reasoning):
+def test_reasoning_is_read_from_its_most_complete_field(item, reasoning):
     chat = from_openai_responses({"input": [QUERY, item | {"type": "reasoning"}, said("assistant", "So."), QUERY]})
     assert chat.messages[1] == Message("assistant", "So.", reasoning)
 
@@ -284,7 +284,7 @@ def test_a_damaged_request_renders_or_is_a_bad_request(body, data, qwen):
     assert outcome.encode(), "either way there is text that can be sent"
 
 
-def test_only_anthropics_api_continues_a_last_reply_unasked():
+def test_only_anthropics_api_continues_a_final_assistant_message_by_default():
     body = {"messages": [QUERY, said("assistant", "It is")]}
     assert (from_anthropic(body).prefill, from_openai_chat(body).prefill) == (True, False)
 

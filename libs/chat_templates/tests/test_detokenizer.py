@@ -13,7 +13,7 @@ def pieces(template, text, *stop, **options):
     return [*map(detokenizer.push, token_ids), detokenizer.finish()], detokenizer.stopped
 
 
-def test_a_character_comes_out_with_its_last_byte(qwen):
+def test_a_character_is_held_back_until_its_last_byte(qwen):
     assert pieces(qwen, "é🙂") == (["", "é", "", "", "", "🙂", ""], None)
     assert [qwen.tokenizer.token_bytes(token_id) for token_id in qwen.tokenizer.encode("é")] == [b"\xc3", b"\xa9"]
 

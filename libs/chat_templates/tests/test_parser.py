@@ -116,7 +116,7 @@ def test_a_call_inside_reasoning_that_is_never_closed_is_a_call(value, calls, ca
 
 @both_formats
 @pytest.mark.parametrize("length", [None, -20, 11])
-def test_a_call_inside_reasoning_that_is_closed_is_a_thought(length, calls, call):
+def test_a_call_inside_reasoning_that_is_closed_is_reasoning(length, calls, call):
     thought = f"I could say {call(text='a long enough value')[:length]} but no."
     assert parse(f"{thought}</think>No.", calls=calls, in_reasoning=True) == [("reasoning", thought), ("text", "No.")]
     assert parse(f"{thought}</think>{call()}", calls=calls, in_reasoning=True) == [("reasoning", thought), ("edit", {})]
@@ -272,7 +272,7 @@ def test_what_cannot_be_parsed_is_text(calls, reply):
     ],
 )
 @pytest.mark.parametrize("ending", ["\n</tool_call>", ""])
-def test_json_calls_as_models_write_them(body, arguments, ending):
+def test_json_calls_tolerate_common_model_mistakes(body, arguments, ending):
     assert parse(f"<tool_call>\n{body}{ending}", calls="json") == [("edit", arguments)]
 
 

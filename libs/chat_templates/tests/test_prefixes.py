@@ -9,7 +9,7 @@ from chat_models import function, said, tool_step
 from samebits_chat_templates import from_anthropic, from_openai_chat
 
 QWENS = ["qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"]
-HEAD = [said("system", "Be brief."), said("user", "Query.")]
+START = [said("system", "Be brief."), said("user", "Query.")]
 
 
 def shared(first, second):
@@ -38,7 +38,7 @@ def test_no_step_of_an_agent_loop_loses_a_token_before_its_fork(name, published)
 
 
 @pytest.mark.parametrize("name", QWENS)
-def test_a_new_conversation_shares_the_head(name, published):
+def test_a_new_conversation_shares_the_system_prompt_and_tools(name, published):
     template = published(name)
     old, new = loop_prompts(template)[-1], loop_prompts(template, steps=1, conversation=1)[0]
     assert old.head_end == new.head_end <= shared(old, new)
@@ -59,7 +59,7 @@ def test_deferred_tools_are_rendered_where_they_are_announced(qwen):
 
 def test_hoisting_breaks_the_prefix_at_the_end_of_the_system_prompt(published):
     template = published("qwen3_5_think", inline_system="hoist")
-    chat = [*HEAD, said("assistant", "Answer."), said("user", "More.")]
+    chat = [*START, said("assistant", "Answer."), said("user", "More.")]
     before, after = (
         template.render(from_openai_chat({"messages": m})) for m in (chat, [*chat, said("system", "Note.")])
     )
@@ -88,41 +88,41 @@ def test_leading_system_and_developer_messages_are_merged(render):
         ),
     ],
 )
-def test_the_form_of_a_note(name, earlier, turn, render):
+def test_the_form_of_an_inline_system_message(name, earlier, turn, render):
     assert (
-        f"<|im_end|>\n<|im_start|>{turn}<|im_end|>\n" in render([*HEAD, *earlier, said("system", "Note.")], name).text
+        f"<|im_end|>\n<|im_start|>{turn}<|im_end|>\n" in render([*START, *earlier, said("system", "Note.")], name).text
     )
 
 
-def test_the_form_of_a_note_follows_the_requests_template_arguments(render):
-    messages = [*HEAD, *tool_step(1), said("system", "Note.")]
+def test_the_form_of_an_inline_system_message_follows_the_requests_template_arguments(render):
+    messages = [*START, *tool_step(1), said("system", "Note.")]
     assert "Plan 1." in render(messages, "qwen3_8", chat_template_kwargs={"preserve_thinking": False}).text
 
 
-def test_a_note_after_the_last_answer_of_a_loop_keeps_its_reasoning(render):
-    assert "Plan 1." in render([*HEAD, *tool_step(1), said("assistant", "Done."), said("system", "Go on.")]).text
+def test_a_system_message_after_the_last_answer_of_a_loop_keeps_its_reasoning(render):
+    assert "Plan 1." in render([*START, *tool_step(1), said("assistant", "Done."), said("system", "Go on.")]).text
 
 
 @pytest.mark.parametrize(
     "text", ["Stop.", "<system-reminder>a</system-reminder> Stop. <system-reminder>b</system-reminder>"]
 )
 def test_the_users_own_words_after_a_result_are_a_new_query(text, render):
-    prompt = render([*HEAD, *tool_step(1), said("user", text)])
+    prompt = render([*START, *tool_step(1), said("user", text)])
     assert f"<|im_start|>user\n{text}<|im_end|>" in prompt.text
     assert prompt.loop_start is None
 
 
-def test_results_are_sorted_by_call_and_notes_follow_them(render):
+def test_results_are_sorted_by_call_and_system_messages_follow_them(render):
     (first_call, first), (second_call, second) = tool_step(1), tool_step(2)
     reply = first_call | {"tool_calls": first_call["tool_calls"] + second_call["tool_calls"]}
     note = said("system", "Note.")
-    ordered = render([*HEAD, reply, first, second, note])
+    ordered = render([*START, reply, first, second, note])
     assert ordered.text.index("Result 1.") < ordered.text.index("Result 2.") < ordered.text.index("Note.")
-    assert render([*HEAD, reply, second, note, first]) == ordered
+    assert render([*START, reply, second, note, first]) == ordered
 
 
 def test_the_loop_starts_at_the_fork_of_its_first_request_and_survives_the_next_query(render):
-    earlier = [*HEAD, *tool_step(1), said("assistant", "Done."), said("user", "Second query.")]
+    earlier = [*START, *tool_step(1), said("assistant", "Done."), said("user", "Second query.")]
     loop = [*earlier, *tool_step(2), *tool_step(3)]
     first, inside = render(earlier, tools=[function()]), render(loop, tools=[function()])
     following = render([*loop, said("assistant", "Done."), said("user", "Third query.")], tools=[function()])
@@ -131,23 +131,23 @@ def test_the_loop_starts_at_the_fork_of_its_first_request_and_survives_the_next_
     assert first.anchors == (first.head_end,)
 
 
-def test_a_chat_with_no_head_has_no_anchor_at_zero(render):
+def test_a_chat_with_no_system_prompt_has_no_anchor_at_zero(render):
     assert render([said("user", "Hello.")]).anchors == ()
 
 
-def test_anchors_leave_out_a_token_that_reaches_across_them(from_source):
+def test_anchors_leave_out_a_token_that_straddles_them(from_source):
     source = (
         "{% for m in messages %}{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}{{ '\\nA:' }}{% endif %}"
     )
     template = from_source(source)
-    head = "The system prompt is long enough to be worth saving"
-    prompt = template.render(from_openai_chat({"messages": [said("system", head), said("user", "the file")]}))
+    system = "The system prompt is long enough to be worth saving"
+    prompt = template.render(from_openai_chat({"messages": [said("system", system), said("user", "the file")]}))
     pieces = [template.tokenizer.decode([token_id]) for token_id in prompt.token_ids]
     assert pieces[prompt.fork :] == ["\n\n", "A", ":"]
-    assert "".join(pieces[: prompt.head_end]) == head
+    assert "".join(pieces[: prompt.head_end]) == system
 
 
-def test_the_head_is_found_where_the_system_prompt_shares_a_turn_with_the_query(published, render):
+def test_the_end_of_the_system_prompt_is_found_when_it_shares_a_turn_with_the_query(published, render):
     system = said("system", "The system prompt is long enough to be worth saving")
     for name in ("gemma", "gemma3"):
         one, other = (render([system, said("user", query)], name) for query in ("First.", "Second."))

@@ -26,7 +26,7 @@ ORDINARY = {
         "tools": [function()],
     },
 }
-# These drop a plain string, or a call beside an empty one. We give them the shape they read, and so does the oracle.
+# These drop a plain string, or a call beside an empty one. We give them the format they expect, and so does the oracle.
 READS_PARTS = {"idefics2", "idefics3", "llava_next", "smolvlm"}
 READS_NULL_BESIDE_CALLS = {"deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3_v3"}
 WITHOUT_TOOL_LOOPS = {"cohere", "cohere2", "gemma", "gemma3", "llava_next", "mistral", "mistral_v2", "mistral_v3"}
@@ -38,7 +38,7 @@ def oracle(model_folder):
     return transformers.AutoTokenizer.from_pretrained(model_folder)
 
 
-def in_its_shape(message, name):
+def in_its_format(message, name):
     if name in READS_PARTS:
         return message | {"content": [{"type": "text", "text": message["content"]}]}
     if name in READS_NULL_BESIDE_CALLS and "tool_calls" in message:
@@ -59,7 +59,7 @@ def test_ordinary_chats_give_the_text_and_ids_of_transformers(name, published, o
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: now))
     template, compared = published(name), []
     for label, request in ORDINARY.items():
-        messages = [in_its_shape(message, name) for message in request["messages"]]
+        messages = [in_its_format(message, name) for message in request["messages"]]
         options = {"tools": request.get("tools"), "chat_template": template_file(name).read_text(encoding="utf-8")}
         try:
             text = oracle.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
@@ -96,7 +96,7 @@ def test_inline_system_messages_stay_in_place(name, render):
 
 @pytest.mark.parametrize("name", ORIGINAL_TEMPLATES)
 @pytest.mark.parametrize("note", [said("system", "Note."), said("user", "<system-reminder>Note.</system-reminder>")])
-def test_a_note_inside_a_tool_loop_disturbs_nothing(name, note, render):
+def test_a_system_message_inside_a_tool_loop_preserves_the_prefix(name, note, render):
     loop = [said("system", "Head."), said("user", "Query."), *tool_step(1)]
     chats = [loop, [*loop, *tool_step(2)], [*loop, *tool_step(2), note], [*loop, *tool_step(2), note, *tool_step(3)]]
     if name in WITHOUT_TOOL_LOOPS:

@@ -135,7 +135,7 @@ def test_the_date_is_an_option(published):
         ("{{ messages | random }}", "No filter named 'random'"),
     ],
 )
-def test_a_template_is_confined(body, reason, from_source):
+def test_the_sandbox_stops_a_runaway_or_unsafe_template(body, reason, from_source):
     template = from_source("{% if go %}" + body + "{% endif %}")
     with pytest.raises(ChatError, match=reason):
         template.render(from_openai_chat({"messages": [QUERY], "chat_template_kwargs": {"go": True}}))
@@ -170,7 +170,7 @@ def turns_during(job):
 
 
 def test_tokenising_lets_other_threads_run(qwen):
-    """Without that there are a few turns, for imports and system calls; with it, far more."""
+    """If the GIL were held, this thread would run only a few times, during imports and system calls."""
     text = "the file is read " * 50_000
     assert turns_during(lambda: sum(range(3_000_000))) == 0
     assert turns_during(lambda: qwen.tokenizer.encode(text)) > 30

@@ -1,4 +1,4 @@
-"""Chats to tokens and anchors; tokens back to text, reasoning and tool calls."""
+"""Chat templates: requests to token ids and anchors, and token ids back to text, reasoning and tool calls."""
 
 from ._chat import Chat, Message, Tool, ToolCall
 from ._errors import ChatError, LoadError

@@ -1,7 +1,7 @@
-"""The one model of a chat that every API is converted to.
+"""`Chat`, the one representation that every API's request is converted to.
 
-A chat records what the client said, in the client's order. It knows no template: where an inline system message
-or a tool announcement ends up is decided when the chat is rendered.
+A chat records what the client sent, in the client's order, and is independent of any template. Where an inline
+system message or a tool announcement goes is decided when the chat is rendered.
 """
 
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ class Tool:
     freeform: bool = False
     """The client wants raw text, which the model passes as the one parameter `input`."""
     as_sent: Mapping[str, Any] | None = attrs.field(default=None, eq=False, repr=False)
-    """The client's own entry, where it had the shape that templates read. They print it key by key."""
+    """The client's original entry, if it was in OpenAI's chat format. Templates print it key by key."""
 
     @property
     def local_name(self) -> str:
@@ -69,7 +69,7 @@ class Chat:
 
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
-    """The tools known from the start. Later ones are in the message that announces them."""
+    """The tools declared up front. A tool that is added later is in the message that announces it."""
     thinking: bool | None = None
     effort: str | None = attrs.field(default=None, validator=attrs.validators.in_((None, *EFFORTS)))
     template_kwargs: Mapping[str, Any] = attrs.field(factory=dict)
@@ -83,7 +83,7 @@ class Chat:
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:
-        """What the reply may call: the tools on offer after the last message, narrowed by the tool choice."""
+        """The tools that are available after the last message, narrowed by the tool choice."""
         if self.tool_choice == "none":
             return ()
         offered = {tool.name: tool for tool in self.tools}

@@ -1,8 +1,8 @@
-"""The two ways to fail: a request that cannot be served, and a model that cannot be loaded."""
+"""The library's errors: a request that cannot be served, and a model that cannot be loaded."""
 
 
 class ChatError(ValueError):
-    """A bad request. `field` is the path of the value at fault, where there is one, and opens the message."""
+    """A bad request. `field` is the path of the offending value, if there is one, and starts the message."""
 
     def __init__(self, problem: str, field: str | None = None) -> None:
         super().__init__(f"{field}: {problem}" if field else problem)

@@ -1,4 +1,4 @@
-"""Where two sequences part, and where a text may be running into a marker."""
+"""Prefix matching: the common prefix of two sequences, and a partial marker at the end of streamed text."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ def common_prefix_length(first: Sequence[T], second: Sequence[T]) -> int:
 
 
 def partial_marker_start(text: str, markers: Iterable[str], start: int = 0) -> int:
-    """The first offset from `start` where the rest of the text begins a marker; the text's length if there is none."""
+    """The first offset at or after `start` from which the text is a prefix of a marker, or else its length."""
     first = len(text)
     for marker in markers:
         offset = text.find(marker[0], max(start, len(text) - len(marker) + 1), first)

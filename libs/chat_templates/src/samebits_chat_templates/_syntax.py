@@ -1,4 +1,4 @@
-"""The markup in which a template's model writes reasoning and tool calls."""
+"""The tags in which a model writes reasoning and tool calls."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 
 @attrs.frozen
 class Syntax:
-    """What is `None` here, the model either does not write, or writes in a form that stays text."""
+    """`None` means that the model does not write this, or writes it in a format that is returned as text."""
 
     reasoning_open: str | None = None
     reasoning_close: str | None = None

@@ -1,6 +1,6 @@
-"""A model's tokenizer and chat template together: chats in, tokens and anchors out.
+"""`ChatTemplate`: a model's tokenizer and chat template, which together turn a chat into token ids and anchors.
 
-Rendering is a pure function of the chat and the options. A `ChatTemplate` never changes, and threads may share it.
+Rendering is a pure function of the chat and the options. A `ChatTemplate` is immutable, and threads may share it.
 """
 
 import datetime
@@ -26,7 +26,7 @@ from ._tokenizer.prompt_encoder import PromptEncoder, random_digits
 from ._tokenizer.tokenizer import Tokenizer
 
 RENDERING_VERSION = 1
-"""Part of the fingerprint. It rises whenever a release gives other tokens for the same request."""
+"""Part of the fingerprint. Raise it when the same tokenizer, template and request give different tokens."""
 
 
 @attrs.frozen
@@ -35,7 +35,7 @@ class RenderOptions:
         default="in-place", validator=attrs.validators.in_(("in-place", "hoist"))
     )
     date: datetime.date = datetime.date(2026, 1, 1)
-    """What a template that asks for today's date is told."""
+    """The date given to templates that print today's date."""
 
 
 @attrs.frozen
@@ -45,7 +45,7 @@ class Prompt:
     text: str
     token_ids: list[int]
     fork: int | None
-    """Just before the generation prompt, or before a reply that is continued."""
+    """Where the next turn branches off: before the generation prompt, or before a reply that is continued."""
     head_end: int | None
     """The end of the system prompt and tools."""
     loop_start: int | None
@@ -55,13 +55,13 @@ class Prompt:
 
     @property
     def anchors(self) -> tuple[int, ...]:
-        """The positions besides the fork at which a snapshot is worth having, in order."""
+        """The positions other than the fork that are worth a snapshot, in ascending order."""
         return tuple(sorted({anchor for anchor in (self.head_end, self.loop_start) if anchor and anchor != self.fork}))
 
 
 @attrs.frozen
 class Fingerprint:
-    """Equal fingerprints give equal tokens for every request. The parts say what differs."""
+    """Equal fingerprints give equal tokens for every request. The fields show which part differs."""
 
     tokenizer: str
     template: str
@@ -160,10 +160,10 @@ class ChatTemplate:
 
 
 def _render_prefill(layout: Layout, renderer: Renderer) -> str:
-    """The text up to the last word of the last message: of its content, or else of its reasoning."""
+    """Render up to the end of the last message's content or, if it has none, of its reasoning."""
     *history, reply = layout.messages
     end = random_digits()
-    # The space shows whether the template trims the message; if so, the reply must not end in white space either.
+    # The trailing space detects a template that trims messages. If it does, the prefill is trimmed too.
     if reply.content:
         reply = attrs.evolve(reply, content=f"{reply.content}{end} ")
     elif reply.reasoning:

@@ -1,7 +1,7 @@
-"""Is each turn a token prefix of the next?
+"""`samebits-template check`: tests whether each turn is a token prefix of the next.
 
-A turn is a request together with the reply that it got: what a server has computed and could reuse. A file may hold
-whole conversations, which are cut before each reply, or the successive requests of one, as a client sent them.
+A turn is a request together with its reply, which is what a server has in its prefix cache. A file may hold whole
+conversations, which are split before each reply, or the successive requests of one, as a client sent them.
 """
 
 from collections import defaultdict
@@ -27,7 +27,7 @@ class Conversation:
 @attrs.frozen
 class Break:
     turn: int
-    """Counted from 1. It is the next turn that fails to continue this one."""
+    """The turn, counted from 1, that is not a prefix of the next."""
     position: int
     fork: int
     computed: Sequence[int]
@@ -73,21 +73,21 @@ def breaks(template: ChatTemplate, conversation: Conversation) -> Iterator[Break
     for turn, (prompt, following) in enumerate(pairwise(prompts), start=1):
         fork = prompt.fork or 0
         answered = _up_to_end_of_reply(template, _with_reply(*conversation.turns[turn - 1 : turn + 1]))
-        # Where the reply itself rewrites what came before it, only the prompt says what a server holds.
+        # If adding the reply changes the earlier text, only the prompt is known to be in a server's cache.
         computed = answered if answered[:fork] == prompt.token_ids[:fork] else prompt.token_ids[:fork]
         if (position := common_prefix_length(computed, following.token_ids)) < len(computed):
             yield Break(turn, position, fork, computed, following.token_ids)
 
 
 def _up_to_end_of_reply(template: ChatTemplate, chat: Chat) -> list[int]:
-    """The chat's tokens without those that close any reply, which a model never computes."""
+    """The chat's tokens without the end-of-turn tokens, which are never fed to the model."""
     other = attrs.evolve(chat, messages=(Message("user", "?"), Message("assistant", "\N{SNOWMAN}")))
     token_ids, other_ids = template.render(chat).token_ids, template.render(other).token_ids
     return token_ids[: len(token_ids) - common_prefix_length(token_ids[::-1], other_ids[::-1])]
 
 
 def _with_reply(chat: Chat, following: Chat) -> Chat:
-    """The chat with the reply that the following one holds for it, where it holds one."""
+    """The chat plus its reply, if the following request contains one."""
     answered = sum(message.role == "assistant" for message in chat.messages)
     replies = [message for message in following.messages if message.role == "assistant"]
     messages = (*chat.messages, *replies[answered : answered + 1])

@@ -1,4 +1,4 @@
-"""Showing two token sequences around the position where they part."""
+"""Shows a token sequence around the position where it diverges from another."""
 
 from collections.abc import Sequence
 

@@ -17,7 +17,7 @@ from .._errors import ChatError
 from .._requests.detection import detect_api, from_request
 from .._template import ChatTemplate, Prompt
 
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Files that were joined end to end each bring their byte order mark.
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Concatenated files may each start with a byte order mark.
 
 
 class CommandError(Exception):

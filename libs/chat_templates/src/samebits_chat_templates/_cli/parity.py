@@ -1,4 +1,4 @@
-"""Do two models or servers give the same tokens?
+"""`samebits-template parity`: tests whether two models or servers give the same tokens.
 
 First the fingerprints are compared, part by part, and then the tokens of each request. A request that only one side
 refuses is a difference. One that both refuse shows nothing, and is not counted as agreement.

@@ -1,7 +1,7 @@
-"""Collecting a reply's deltas, without the white space that only frames its parts.
+"""Builds a reply's deltas, dropping the white space that only separates its parts.
 
-Reasoning loses the white space at both ends. Text loses the line ends that follow reasoning, and the white space
-before and between calls. All other white space is the model's own, and is kept.
+Reasoning is stripped at both ends. Text loses the newlines that follow reasoning, and the white space before and
+between tool calls. All other white space is kept.
 """
 
 from itertools import groupby
@@ -19,7 +19,7 @@ class DeltaBuilder:
         self._has_text = False
 
     def take(self) -> list[Delta]:
-        """The deltas since the last time, with neighbouring pieces joined."""
+        """The deltas since the previous call, with adjacent pieces of one kind merged."""
         deltas: list[Delta] = []
         for (kind, index), pieces in groupby(self._pieces, key=lambda piece: piece[:2]):
             text = "".join(piece[2] for piece in pieces)

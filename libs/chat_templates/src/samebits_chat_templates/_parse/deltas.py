@@ -1,4 +1,4 @@
-"""The pieces of a parsed reply. None has empty text."""
+"""The streamed pieces of a parsed reply. None has empty text."""
 
 import attrs
 

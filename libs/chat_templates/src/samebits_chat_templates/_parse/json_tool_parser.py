@@ -1,7 +1,8 @@
-"""JSON calls: `{"name": NAME, "arguments": {...}}`, whose values carry their own types.
+"""The parser for Hermes-style JSON tool calls, `{"name": NAME, "arguments": {...}}`, as in Qwen2.5 and Qwen3.
 
-A short call is held until it is whole, so that a malformed one can still come back as text. A long one streams: if
-it then breaks off, what is open is closed, and the rest is text. Tags inside strings are part of the strings.
+A short call is buffered until it is complete, so that a malformed one can still be returned as text. A long one is
+streamed: if it then turns out malformed, its open brackets are closed and the rest is text. Tags inside strings are
+part of the strings.
 """
 
 import json
@@ -13,7 +14,7 @@ from .delta_builder import DeltaBuilder
 from .stream import Reading, Sink, TextStream
 
 STREAM_FROM = 200
-"""Characters of arguments from which a call streams."""
+"""A call is streamed once its arguments are longer than this many characters."""
 
 _MAX_DEPTH = 64
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -101,7 +102,7 @@ class JsonToolParser:
         return None
 
     def _value(self, sink: Sink, depth: int) -> Reading[bool]:
-        """Copy one value. Even where this fails, the sink has been given one whole value."""
+        """Copy one value. Even on failure, the sink has received one complete JSON value."""
         stream, start = self._stream, self._stream.position
         if (yield from stream.accept('"')):
             return (yield from self._string(sink))

@@ -1,8 +1,6 @@
-"""Parsing a reply into reasoning, text and tool calls while it streams.
+"""The streaming output parser: runs the reasoning parser, then splits the answer into text and tool calls.
 
-However the text is split, the deltas join to the same result. What cannot be parsed is text, never an error.
-A call inside reasoning is only a thought if the reasoning is closed later, and a real call if it never is; so from
-such a call on, output is held back until that is known.
+However the text is chunked, the deltas join to the same result. What cannot be parsed is text, never an error.
 """
 
 from collections.abc import Sequence
@@ -18,10 +16,10 @@ from .xml_tool_parser import XmlToolParser
 
 
 class OutputParser:
-    """For one reply.
+    """Parses one reply.
 
-    `in_reasoning`: the prompt has opened a reasoning block. `continues`: the reply's start was given, so white space
-    at first is not framing. `structured`: the answer is either calls or data, in which markers mean nothing.
+    `in_reasoning`: the prompt has opened a reasoning block. `continues`: the reply continues a prefill, so leading
+    white space is kept. `structured`: the answer is either tool calls or structured output, in which tags are text.
     """
 
     def __init__(

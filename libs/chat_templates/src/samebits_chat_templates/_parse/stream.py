@@ -1,7 +1,7 @@
-"""Reading text that is still arriving, as if all of it were there.
+"""Lets a parser read streamed text as if all of it had arrived.
 
-Each read is a generator that yields while its answer could still depend on text to come. A parser written with
-these reads cannot tell how the stream was split. To take a read back, set `position` to what it was.
+Each read is a generator that yields while its result could still depend on text to come, so a parser written with
+these reads does not depend on how the stream is chunked. To backtrack, restore `position`.
 """
 
 import re

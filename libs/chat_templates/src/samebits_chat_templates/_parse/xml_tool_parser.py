@@ -1,7 +1,7 @@
-"""Qwen's XML calls: `<function=NAME>`, then `<parameter=KEY>` and `</parameter>` around each value.
+"""The parser for XML tool calls, as in Qwen3-Coder and Qwen3.5: `<function=NAME>`, then `<parameter=KEY>` elements.
 
-Values are not escaped, so a tag ends a value only if what follows fits the grammar. One line end on each side of a
-value is framing. Closing tags that the model leaves out at the end of a call are implied.
+Values are not escaped, so a tag ends a value only if what follows fits the grammar. One newline on each side of a
+value is dropped. Closing tags that the model leaves out at the end of a call are implied.
 """
 
 import json
@@ -23,7 +23,7 @@ _NAME = re.compile(r"[^<>\n]*")
 
 @attrs.frozen
 class _Next:
-    """What comes after a call's name or one of its values: a parameter, or with no key, the end."""
+    """What follows a call's name or one of its values: a parameter's key, or None at the end of the call."""
 
     key: str | None = None
 
@@ -116,9 +116,10 @@ class XmlToolParser:
         return False
 
     def _closes_later(self, upcoming: _Next, nested: bool) -> Reading[bool]:
-        """Whether a `</parameter>` is left over further on, which puts this place inside a value. Reads nothing.
+        """Whether an unmatched `</parameter>` comes later, which means that this position is inside a value.
 
-        That holds the stream back, so unless the value has tags of its own, only the text after a call is searched.
+        It consumes nothing. Looking ahead delays streaming, so unless the value contains opening tags, it is done only
+        at the end of a call.
         """
         if upcoming.key and not nested:
             return False

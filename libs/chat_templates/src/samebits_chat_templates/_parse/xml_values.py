@@ -1,8 +1,8 @@
-"""From the bare text of an XML parameter to JSON, by the type that the tool's schema gives it.
+"""Converts the text of an XML parameter to JSON, using the type in the tool's schema.
 
-Where a string is allowed, text is a string unless it is exactly a value of another allowed type. Elsewhere it is read
-as JSON, or stays a string for the client to refuse. Templates show the model Python's `True` and `None`, so those are
-read too. A string streams; any other value is sent when it is whole, since only then is it known to parse.
+If the schema allows a string, the text is a string unless it is exactly a value of another allowed type. Otherwise it
+is parsed as JSON, or left as a string for the client to reject. Templates print Python's `True` and `None`, so those
+are accepted too. Strings are streamed; other values are sent once complete, since only then are they known to parse.
 """
 
 import ast
@@ -73,7 +73,7 @@ def _target(schema: Mapping[str, Any], root: Mapping[str, Any]) -> object:
 
 
 class ValueWriter:
-    """Takes one value's text in pieces, and gives its JSON to the sink. A last line end is framing."""
+    """Takes one value's text in pieces, and writes its JSON to the sink. A final newline is dropped."""
 
     def __init__(self, types: frozenset[str], sink: Sink) -> None:
         self._types = types
@@ -99,7 +99,7 @@ class ValueWriter:
         self._sink(self._typed(text) or json.dumps(text, ensure_ascii=False))
 
     def _must_be_string(self, start: str) -> bool:
-        """Once this holds for the start of a value, it holds for every longer start."""
+        """Whether a value that starts like this is a string, however it continues."""
         if "string" not in self._types or self._types == {"string"}:
             return "string" in self._types
         start = start.lstrip()
@@ -123,7 +123,7 @@ def _json_value(text: str) -> object:
 
 
 def _python_value(text: str) -> object:
-    """Only what `str` makes of a JSON value: Python would also read `0x1F` and `1_000` as numbers."""
+    """Accepts only Python's spelling of JSON values: `literal_eval` alone would also read `0x1F` and `1_000`."""
     if text not in ("True", "False", "None") and (not text.startswith(("{", "[")) or "\\" in text):
         raise ValueError(text)
     return ast.literal_eval(text)

@@ -1,8 +1,8 @@
-"""The places in a prompt where a later prompt is likely to part from it.
+"""Finds anchors: the positions in a prompt where a later prompt is likely to diverge from it.
 
-Each is found by rendering the chat that would part there and seeing how much text the two share, so nothing is
-assumed about a template's tokens. The offset is then counted in the prompt's own tokens, leaving out a token that
-reaches across it.
+Each is found by rendering the chat that would diverge there and measuring the common prefix of the two texts, so
+nothing is assumed about a template's tokens. The offset is then converted to the prompt's own tokens, leaving out a
+token that straddles it.
 """
 
 from .._chat import Message
@@ -18,7 +18,7 @@ _MAX_TURN_HEADER = 32
 
 
 def before_message(index: int, layout: Layout, renderer: Renderer, encoded: Encoded, encoder: PromptEncoder) -> int:
-    """The tokens shared with the chat that ends before this message, with no generation prompt."""
+    """How many tokens are shared with the chat that ends before this message, with no generation prompt."""
     earlier = renderer.try_render(layout.messages[:index], add_generation_prompt=False)
     return encoder.tokens_before(encoded, common_prefix_length(encoded.text, earlier))
 
@@ -26,7 +26,7 @@ def before_message(index: int, layout: Layout, renderer: Renderer, encoded: Enco
 def end_of_system_prompt(
     layout: Layout, renderer: Renderer, capabilities: Capabilities, encoded: Encoded, encoder: PromptEncoder
 ) -> int:
-    """The tokens shared with every chat that has this system prompt and these tools."""
+    """How many tokens are shared with every chat that has this system prompt and these tools."""
     query = random_digits()
     system = [layout.system_prompt] if layout.system_prompt else []
     other = MessageList(renderer, capabilities.requires_alternation, system)

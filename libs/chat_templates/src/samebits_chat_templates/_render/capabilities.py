@@ -1,6 +1,6 @@
-"""What a template does, found by rendering small chats with it and never from its name or its source.
+"""Detects a template's capabilities by rendering probe chats, never from its name or its source.
 
-Each message of these chats is a word that no template prints by itself, so the result shows what was kept and where.
+Each probe message is a word that no template prints by itself, so the output shows what was kept and where.
 """
 
 from collections.abc import Mapping
@@ -34,17 +34,19 @@ _CALL_FORMATS: tuple[CallFormat, ...] = ("xml", "json")
 class Capabilities:
     message_format: MessageFormat
     supports_system: bool
-    """A system message at the head is shown."""
+    """A leading system message is rendered."""
     requires_alternation: bool
-    """Two messages in a row from the user are refused."""
+    """Two consecutive user messages are refused."""
     thinking_switch: str
+    """The name of the variable that turns reasoning on and off."""
     efforts: tuple[str, ...]
+    """The values of `reasoning_effort` that the template supports."""
     syntax: Syntax
     after_reply: str
-    """The text between the end of a reply and the user's next words."""
+    """The text between the end of a reply and the content of the next user message."""
 
     def reasoning_variables(self, thinking: bool | None, effort: str | None) -> Mapping[str, Any]:
-        """The template's own way to ask for this much reasoning: the nearest effort it takes, the higher of two."""
+        """The template variables for these settings. Effort maps to the nearest supported level; a tie goes up."""
         variables: dict[str, Any] = {} if thinking is None else {self.thinking_switch: thinking}
         if thinking is False and "none" in self.efforts:
             variables["reasoning_effort"] = "none"
@@ -91,7 +93,7 @@ def _efforts(renderer: Renderer) -> tuple[str, ...]:
     texts = {effort: renderer.with_variables(reasoning_effort=effort).try_render([QUERY]) for effort in EFFORTS}
     if len(set(texts.values())) == 1:
         return ()
-    # A template that prints any word it is given would print "none", which no model was taught to understand.
+    # A template that prints any effort verbatim would print "none", a level that no model was trained on.
     takes_any_word = bool(renderer.with_variables(reasoning_effort="ProbeEffort").try_render([QUERY]))
     return tuple(effort for effort, text in texts.items() if text and not (takes_any_word and effort == "none"))
 

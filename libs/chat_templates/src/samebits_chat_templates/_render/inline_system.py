@@ -1,7 +1,8 @@
-"""Placing a note: a system message or a reminder that comes in the middle of a chat.
+"""Places inline system messages: system messages and `<system-reminder>` blocks in the middle of a chat.
 
-A note stays where it was said. It takes the first form in which the template shows it there and, inside a tool loop,
-leaves all earlier text as it was. Many templates take any user turn for a new query, and strip the loop's reasoning.
+Such a message stays in place, to preserve the prefix. It takes the first `Form` that the template renders there and
+that, inside a tool loop, leaves all earlier text unchanged. That check is needed because many templates treat any
+user turn as a new query, and strip the loop's reasoning.
 """
 
 import enum
@@ -24,12 +25,12 @@ class Form(enum.Enum):
     TOOL_RESPONSE = enum.auto()
     """A user turn that looks like a tool's result, which Qwen's templates do not count as a query."""
     APPENDED = enum.auto()
-    """The end of the message before it."""
+    """Appended to the previous message."""
 
 
 @attrs.frozen
 class Placement:
-    """All that the form of a note depends on."""
+    """Everything that decides the form: the message's role, the previous role, and being in a tool loop."""
 
     role: Role
     after: Role
@@ -45,7 +46,7 @@ def is_reminder(text: str) -> bool:
 
 
 class MessageList:
-    """The messages for a template, as they are collected."""
+    """Collects a template's messages, merging consecutive ones of one role if it requires alternating roles."""
 
     def __init__(self, renderer: Renderer, requires_alternation: bool, messages: Sequence[Message] = ()) -> None:
         self.messages = list(messages)

@@ -1,8 +1,8 @@
-"""From a chat to the messages and tools that its template is given.
+"""Arranges a chat into the messages and tools that are passed to the template.
 
-A chat that the template can show as it is stays as it is. Otherwise, what becomes of a message depends only on the
-messages before it and on whether a query comes next, so a longer chat is laid out like the shorter one it grew from.
-Everything but the assistant's own words is guarded here, before any wrapper of ours is put around it.
+A chat that the template supports is passed unchanged. Otherwise, how a message is rewritten depends only on the
+messages before it and on whether a user query comes next, so appending to a chat preserves its prefix. Added tokens
+are escaped here in everything but the assistant's messages, before this library's own wrapper tags are added.
 """
 
 import json
@@ -24,7 +24,7 @@ class Layout:
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]]
     system_prompt: Message | None
-    """The system prompt, or the start of the first user turn where the template takes none."""
+    """Its role is `user` if the template does not support a system message."""
     loop_start: int | None
     """The index of the first reply of the tool loop that the chat ends in."""
 
@@ -51,7 +51,7 @@ def lay_out(
 
 
 def _results_in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
-    """Templates show no call ids, so a result belongs to a call only by its place. Notes follow the results."""
+    """Templates print no call ids, so results match calls by position. Inline system messages go after them."""
     order: dict[str | None, int] = {}
     for answers_calls, group in groupby(messages, key=lambda message: message.role in ("tool", "system")):
         run = list(group)
@@ -63,7 +63,7 @@ def _results_in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _escaped(message: Message, encoder: PromptEncoder) -> Message:
-    """The message with its tool announcements spelled out, and the text that others wrote guarded."""
+    """The message with its tool announcements written out as text, and escaped unless it is the assistant's."""
     if message.role == "assistant":
         return message
     text = message.content
@@ -82,7 +82,7 @@ def _announcements(message: Message) -> Iterator[str]:
 
 
 def _add_body(turns: MessageList, messages: Sequence[Message]) -> int | None:
-    """Add the messages after the head, and return where the last tool loop starts if the chat ends in one."""
+    """Add the messages after the system prompt. If they end in a tool loop, return the index where it starts."""
     first_reply: int | None = None
     in_loop = False
     after: Role = "user"

@@ -1,6 +1,6 @@
-"""Handing messages to a template in the shape that it reads.
+"""Renders messages with the template, passing them in the format that it expects.
 
-A writer adds no text and moves no message. Its messages are already laid out, and their text already guarded.
+The renderer adds no text and moves no message: its input is already laid out and escaped.
 """
 
 import json
@@ -15,7 +15,7 @@ from .sandbox import Sandbox, TemplateFailure
 
 @attrs.frozen
 class MessageFormat:
-    """Where templates disagree about the form of a message. The defaults suit nearly all of them."""
+    """The ways in which templates differ in how they expect a message. The defaults suit nearly all."""
 
     content_in_parts: bool = False
     arguments_as_text: bool = False
@@ -32,7 +32,6 @@ class Renderer:
         return attrs.evolve(self, variables={**self.variables, **variables})
 
     def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
-        """Render the messages; with `ask_reply`, followed by the generation prompt."""
         entries = [self._entry(message) for message in messages]
         return self.sandbox.render(
             {
@@ -45,7 +44,7 @@ class Renderer:
         )
 
     def try_render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
-        """As `write`, with no text at all where the template refuses."""
+        """As `render`, but returns an empty string if the template fails."""
         try:
             return self.render(messages, add_generation_prompt=add_generation_prompt)
         except TemplateFailure:

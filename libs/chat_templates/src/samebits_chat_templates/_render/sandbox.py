@@ -1,8 +1,8 @@
-"""Running a chat template, which is code from a stranger.
+"""The Jinja sandbox. A chat template is untrusted code.
 
 The dialect is that of `transformers`. A template cannot change its input, reach Python's internals or read a file.
-It sees a fixed date and no source of chance. Its loop steps, its calls and the size of what it builds are bounded by
-counting and not by a timer, so a request is refused every time or never.
+It sees a fixed date and no randomness. Its loop iterations, its calls and the size of the values that it builds are
+limited by counting and not by a timer, so a given request always fails or always succeeds.
 """
 
 import datetime
@@ -99,7 +99,7 @@ def _check_growth(method: str, text: str, arguments: Sequence[Any]) -> None:
 
 
 def _check_widths(specifiers: Iterable[str], indirection: str) -> None:
-    """A format asks for any amount of padding in a few digits."""
+    """A short format specifier can ask for any amount of padding."""
     joined = " ".join(specifiers)
     if indirection in joined:
         raise TemplateFailure("it takes the width of a format from a variable")
@@ -148,7 +148,7 @@ def _join(context: nodes.EvalContext, values: Iterable[Any], d: str = "", attrib
 
 
 def _metered(tree: nodes.Template, environment: jinja2.Environment) -> nodes.Template:
-    """Count what each loop runs over, and check each assignment, through which a value could keep doubling."""
+    """Instrument the template: count loop iterations, and check assignments, which could keep doubling a value."""
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
     for assignment in list(tree.find_all(nodes.Assign)):

@@ -1,8 +1,8 @@
-"""Anthropic's Messages request as a `Chat`.
+"""Converts an Anthropic Messages request to a `Chat`.
 
 A string and a list with one text block are the same content. The attribution line that Claude Code puts before the
 system prompt changes between conversations, and is dropped. A tool with `defer_loading` belongs to the message that
-announces it, wherever it stands in `tools`. Tools that Anthropic defines or hosts have no schema, and are left out.
+announces it, wherever it is listed in `tools`. Tools that Anthropic defines or hosts have no schema, and are left out.
 """
 
 import re
@@ -14,7 +14,7 @@ from .fields import Field
 from .sealed_reasoning import unseal_reasoning
 
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-_TOOL_LOADED = "Tool loaded."  # Claude Code adds this after a tool search. As a user's turn it would end the loop.
+_TOOL_LOADED = "Tool loaded."  # Claude Code adds this after a tool search. As a user turn it would end the loop.
 _ROLES: tuple[Role, ...] = ("user", "assistant", "system")
 _TOOL_CHOICES: Mapping[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
@@ -95,7 +95,7 @@ class _MessageReader:
             rest = [block for block in rest if _kind(block) != "text" or convert.part_text(block) != _TOOL_LOADED]
         yield from results
         if rest or not results:
-            # What comes beside results is the client's doing, such as a PDF that a tool has read.
+            # Blocks next to tool results come from the client, not the user: for example a PDF that a tool read.
             yield self._message(role, rest, newest=newest and not results)
 
     def _result(self, block: Field) -> Message:
@@ -120,7 +120,7 @@ class _MessageReader:
         return Message(role, text, call_id=call_id, added_tools=tuple(added.values()), removed_tools=tuple(removed))
 
     def _announced(self, block: Field) -> Tool | None:
-        """The tool that a block announces; none if it is hosted, or the client has since lost it."""
+        """The tool that a block announces. None if it is hosted, or missing from the request's `tools`."""
         definition = block["tool"]["definition"]
         if not definition.given:
             name = block["tool_name"] if block["tool_name"].given else block["tool"]["name"]

@@ -1,7 +1,7 @@
-"""What the three request converters have in common.
+"""Conversion steps that the three APIs share.
 
-Media cannot be read by a text model. It is refused where the user has just sent it and can take it out again.
-Anywhere else, tool results included, it becomes a placeholder: clients resend history as it is, so an error there
+A text model cannot read media. Media in the newest user message is an error, since the user can still remove it.
+Anywhere else, tool results included, it becomes a placeholder: clients resend history unchanged, so an error there
 would end the conversation.
 """
 
@@ -127,7 +127,7 @@ def template_kwargs(request: Field) -> Mapping[str, Any]:
 
 
 def checked(chat: Chat, request: Field) -> Chat:
-    """The chat, unless it asks for a reply that cannot be given."""
+    """Return the chat, or raise if its tool choice or its prefill cannot be satisfied."""
     if chat.tool_choice == "required" and not chat.callable_tools:
         wanted = f"the tool {chat.forced_tool!a}" if chat.forced_tool else "a tool"
         raise request["tool_choice"].error(f"asks for a call of {wanted}, but no such tool is on offer")

@@ -1,6 +1,6 @@
-"""A request of any API as a `Chat`, for callers that were not told which API it is: files and `/tokenize`.
+"""Detects which API a request is for, where the route does not say: in request files and at `/tokenize`.
 
-Each shape is recognised by keys that the other never has. A request with none of them is taken for OpenAI's.
+Each API is recognised by keys that the others never have. A request with none of them is taken as OpenAI chat.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking",
 
 
 def from_request(body: object, api: str | None = None) -> Chat:
-    """Convert a request to the API `chat`, `messages` or `responses`; by default, the one whose shape it has."""
+    """Convert a request of the API `chat`, `messages` or `responses`. By default the API is detected."""
     if api is None:
         api = detect_api(body)
     return _CONVERTERS[Field({"api": api})["api"].choice(tuple(_CONVERTERS))](body)
@@ -38,5 +38,5 @@ def detect_api(body: object) -> str:
 
 
 def _objects(values: object) -> list[dict[str, Any]]:
-    """Malformed values are passed over here; the converter names them."""
+    """Skips malformed values, which the converter reports."""
     return [value for value in values if isinstance(value, dict)] if isinstance(values, list) else []

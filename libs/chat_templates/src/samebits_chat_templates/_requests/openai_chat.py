@@ -1,7 +1,7 @@
-"""OpenAI's Chat Completions request, with vLLM's additions, as a `Chat`.
+"""Converts an OpenAI Chat Completions request, with vLLM's extensions, to a `Chat`.
 
-This is the shape that templates are written for, so nothing is changed that they could show: tools keep their keys
-and their order, and text parts are joined with nothing between them.
+Templates are written for this format, so everything that they could print is preserved: tools keep their keys and
+key order, and text parts are joined with no separator.
 """
 
 from .._chat import Chat, Message, Tool, ToolCall, ToolChoice
@@ -68,7 +68,7 @@ def _tool(entry: Field) -> Tool:
         function["name"].name(),
         function["description"].optional_text(),
         function["parameters"].optional_mapping(),
-        # Clients move their cache marks from turn to turn, which must not change the prompt.
+        # Clients move `cache_control` from turn to turn, which must not change the prompt.
         as_sent={key: value for key, value in entry.mapping().items() if key != "cache_control"},
     )
 

@@ -1,4 +1,4 @@
-"""OpenAI's Responses request as a `Chat`.
+"""Converts an OpenAI Responses request to a `Chat`.
 
 Requests are stateless: one that refers to stored items is refused. The reasoning, text and calls of one reply come
 as separate items, and become one assistant message again. Hosted tools and their items are left out, since nothing

@@ -1,7 +1,7 @@
-"""Reasoning in the opaque strings that clients hand back: `encrypted_content` and `signature`.
+"""Packs reasoning into the opaque strings that clients send back: `encrypted_content` and `signature`.
 
-The server remembers nothing, so the string is the reasoning itself, behind a format version. It is not secret.
-Strings from other servers are not an error; they hold no reasoning that we can use.
+The server is stateless, so the string is the reasoning itself, in base64 after a format version. It is not encrypted.
+A string from another server is not an error, and unpacks to no reasoning.
 """
 
 import base64

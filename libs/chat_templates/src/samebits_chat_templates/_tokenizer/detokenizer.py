@@ -1,7 +1,7 @@
-"""Tokens to text, one at a time.
+"""The incremental detokenizer, with stop strings.
 
-Text that has been returned is final. Held back are the first bytes of a character, and what may be the start of a
-stop string. The stop string that is complete first ends the text, wherever the tokens' borders fall.
+Returned text is final. An incomplete UTF-8 character, and text that may be the start of a stop string, are held back.
+The first stop string to be completed ends the text, wherever the token boundaries fall.
 """
 
 import codecs
@@ -16,7 +16,7 @@ _PARSED_MARKERS = (REASONING_OPEN, REASONING_CLOSE, CALL_OPEN, CALL_CLOSE)
 
 
 class Detokenizer:
-    """For one reply. `skip_special` leaves out special tokens, except those that `OutputParser` reads."""
+    """Detokenizes one reply. `skip_special` drops special tokens, except the tags that `OutputParser` reads."""
 
     def __init__(
         self, tokenizer: Tokenizer, stop: Sequence[str] = (), *, skip_special: bool = True, include_stop: bool = False

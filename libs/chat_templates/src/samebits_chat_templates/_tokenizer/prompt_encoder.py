@@ -1,10 +1,10 @@
-"""Telling a template's markup from the same characters in a user's text.
+"""Tokenizes a rendered prompt so that untrusted text cannot inject added tokens, such as `<|im_end|>`.
 
-Before rendering, `guard` puts a run of digits inside every added token that untrusted text spells, so neither the
-template nor the tokenizer sees that token. `encode` cuts the rendered text at the added tokens that remain, takes the
-digits out, and tokenises what lies between with a tokenizer that has no added tokens.
+Before rendering, `escape` inserts a run of digits into every added token in untrusted text, so neither the template
+nor the tokenizer sees that token. `encode` splits the rendered text at the added tokens that remain, removes the
+digits, and encodes the text in between with a tokenizer that has no added tokens.
 
-The digits are random so that no text can hold them, and they never reach a result. Digits survive whatever
+The digits are random so that no input can contain them, and they never appear in a result. Digits survive whatever
 templates do to strings: trimming, changing case, JSON and `repr`.
 """
 
@@ -23,7 +23,7 @@ from .._prefixes import common_prefix_length
 
 @attrs.frozen
 class Encoded:
-    """A rendered text's tokens. It is made of segments, each but the first opened by an added token."""
+    """A tokenized prompt. It consists of segments, each of which starts with an added token, except the first."""
 
     text: str
     token_ids: list[int]
@@ -49,7 +49,8 @@ class PromptEncoder:
         self._plain = tokenizers.Tokenizer(tokenizer.model)
         self._plain.normalizer = tokenizer.normalizer
         self._plain.pre_tokenizer = tokenizer.pre_tokenizer
-        # Text after an added token is tokenised differently from text at the very start, so this stands in for one.
+        # Text after an added token is tokenised differently from text at the very start, so each segment
+        # is encoded after this placeholder token.
         self._placeholder = f"<{self._escape}>"
         self._plain.add_tokens([tokenizers.AddedToken(self._placeholder, normalized=False)])
 
@@ -61,7 +62,7 @@ class PromptEncoder:
         return self._escape.join([*pieces, text[done:]]) if pieces else text
 
     def escape_json(self, value: Any) -> Any:
-        """A copy of a JSON value with every string guarded, keys included."""
+        """A copy of a JSON value with every string escaped, keys included."""
         if isinstance(value, str):
             return self.escape(value)
         if isinstance(value, Mapping):
@@ -96,7 +97,7 @@ class PromptEncoder:
         return Encoded(text, token_ids, starts, token_starts)
 
     def tokens_before(self, encoded: Encoded, offset: int) -> int:
-        """How many of the tokens are also those of the text up to `offset`."""
+        """How many leading tokens are shared with the encoding of the text up to `offset`."""
         text_start, token_start = encoded.segment_at(offset)
         if offset == len(encoded.text):
             return len(encoded.token_ids)
@@ -118,7 +119,7 @@ def random_digits() -> str:
 
 
 def _any_of(words: Iterable[str]) -> str:
-    """A pattern for the longest of the words. It is a trie, since some vocabularies add thousands."""
+    """A regex that matches the longest of the words, built as a trie since some vocabularies add thousands."""
     ordered = sorted(words)
     if not ordered:
         return "(?!)"

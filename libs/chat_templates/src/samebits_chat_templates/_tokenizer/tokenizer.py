@@ -1,6 +1,6 @@
-"""A model's tokenizer, for raw text: added tokens that the text spells are recognised.
+"""The tokenizer for raw text, in which added tokens are recognised.
 
-Encoding releases the GIL. Ids beyond the vocabulary, which a padded embedding can produce, have no bytes.
+Encoding releases the GIL. Ids beyond the vocabulary, which a padded embedding can produce, decode to nothing.
 """
 
 import re
@@ -31,7 +31,7 @@ class Tokenizer:
         return str(self._tokenizer.to_str())
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        # Of the library's calls, only those for batches release the GIL.
+        # Only the batch methods of `tokenizers` release the GIL.
         [encoding] = self._tokenizer.encode_batch_fast(
             [replace_surrogates(text)], add_special_tokens=add_special_tokens
         )
@@ -44,7 +44,7 @@ class Tokenizer:
         return b"".join(pieces).decode(errors="replace")
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds to the text; it may be part of a character."""
+        """The token's bytes, which may be only part of a UTF-8 character."""
         if token_id in self._added_bytes:
             return self._added_bytes[token_id]
         piece: str = (self._tokenizer.id_to_token(token_id) or "") if 0 <= token_id < self.size else ""
@@ -56,7 +56,7 @@ class Tokenizer:
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:
-    """Byte-level vocabularies spell a visible byte as itself, and the others as the letters from U+0100 on."""
+    """GPT-2's byte alphabet: a printable byte stands for itself, and the others map to U+0100 onwards."""
     visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     others = [byte for byte in range(256) if byte not in visible]
     return {chr(code): bytes([byte]) for code, byte in [*zip(visible, visible, strict=True), *enumerate(others, 256)]}
