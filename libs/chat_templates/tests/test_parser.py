@@ -316,7 +316,7 @@ ARGUMENTS = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_8", "qwen3"])
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_8", "qwen3", "qwen2_5"])
 @given(arguments=ARGUMENTS)
 def test_what_a_template_writes_is_parsed_back(name, arguments, published):
     template = published(name)
@@ -325,8 +325,28 @@ def test_what_a_template_writes_is_parsed_back(name, arguments, published):
     chat, answered = from_openai_chat(request), from_openai_chat(request | {"messages": [*request["messages"], reply]})
     prompt = template.render(chat)
     written = template.render(answered).text.removeprefix(prompt.text).rpartition("<|im_end|>")[0]
-    expected = [("reasoning", "Plan."), ("text", "On it."), ("edit", arguments)]
-    assert collect(template.parser(chat, prompt), written) == expected
+    reasoning = [] if name == "qwen2_5" else [("reasoning", "Plan.")]
+    assert collect(template.parser(chat, prompt), written) == [*reasoning, ("text", "On it."), ("edit", arguments)]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("qwen2_5", "qwen2_5_base", "qwen2_5_v2", "qwen3", "qwen3_v2", "qwen3_instruct_2507"),
+        *("qwen3_instruct_2507_v2", "qwen3_thinking_2507", "qwen3_coder", "qwen3_coder_v2"),
+    ],
+)
+def test_parallel_calls_of_qwen2_5_and_qwen3_are_parsed_back(name, published):
+    template = published(name)
+    request = {"messages": [said("user", "Go.")], "tools": [tool.definition for tool in TOOLS]}
+    first, second = {"text": 'a "é"\n</tool_call>', "count": 2}, {"items": [1, None], "flag": True}
+    reply = said("assistant", "", tool_calls=[called("a", "edit", **first), called("b", "edit", **second)])
+    chat, answered = from_openai_chat(request), from_openai_chat(request | {"messages": [*request["messages"], reply]})
+    prompt, whole = template.render(chat), template.render(answered).text
+    assert whole.startswith(prompt.text)
+    written = whole.removeprefix(prompt.text).rpartition("<|im_end|>")[0]
+    assert collect(template.parser(chat, prompt), written) == [("edit", first), ("edit", second)]
+    assert template.tokenizer.added_tokens["<|im_end|>"] in template.stop_ids
 
 
 @pytest.mark.parametrize("fields", [{"tools": []}, {"tool_choice": "none"}])
