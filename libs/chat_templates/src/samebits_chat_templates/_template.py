@@ -93,10 +93,19 @@ class ChatTemplate:
 
     @classmethod
     def load(
-        cls, model: str | Path, *, template: str | Path | None = None, options: RenderOptions | None = None
+        cls,
+        model: str | Path,
+        *,
+        revision: str | None = None,
+        template: str | Path | None = None,
+        options: RenderOptions | None = None,
     ) -> "ChatTemplate":
-        """Load from a folder or a hub name. `template` is a file that replaces the model's own template."""
-        return cls(read_model(model).with_template(template), options or RenderOptions())
+        """Load from a folder or a hub name.
+
+        `revision` is a branch, tag or commit on the hub; a folder ignores it. `template` is a file that replaces the
+        model's own template.
+        """
+        return cls(read_model(model, revision).with_template(template), options or RenderOptions())
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:

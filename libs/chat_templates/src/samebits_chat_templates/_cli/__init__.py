@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     defaults = RenderOptions()
     common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("--revision", help="a branch, tag or commit, for a model on the hub")
     common.add_argument("--template", type=Path, metavar="FILE", help="use this template instead of the model's own")
     common.add_argument("--inline-system", choices=("in-place", "hoist"), default=defaults.inline_system)
     common.add_argument(
@@ -58,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("second", metavar="B", help="likewise")
     compare.add_argument("requests", metavar="REQUESTS", nargs="?", help=f"{_REQUESTS_HELP}; default: built in")
     compare.add_argument("--template-b", type=Path, metavar="FILE", help="as --template, for B alone")
+    compare.add_argument("--revision-b", metavar="REVISION", help="as --revision, for B alone")
     compare.set_defaults(command=_parity)
     return parser
 
@@ -66,8 +68,8 @@ def _options(arguments: argparse.Namespace) -> RenderOptions:
     return RenderOptions(arguments.inline_system, arguments.date)
 
 
-def _load(model: str, template: Path | None, arguments: argparse.Namespace) -> ChatTemplate:
-    return ChatTemplate.load(model, template=template, options=_options(arguments))
+def _load(model: str, revision: str | None, template: Path | None, arguments: argparse.Namespace) -> ChatTemplate:
+    return ChatTemplate.load(model, revision=revision, template=template, options=_options(arguments))
 
 
 def _requests(arguments: argparse.Namespace) -> list[Request]:
@@ -76,7 +78,7 @@ def _requests(arguments: argparse.Namespace) -> list[Request]:
 
 def _render(arguments: argparse.Namespace) -> bool:
     requests = _requests(arguments)
-    template = _load(arguments.model, arguments.template, arguments)
+    template = _load(arguments.model, arguments.revision, arguments.template, arguments)
     for prompt in [request.rendered(template) for request in requests]:
         named = {"head_end": prompt.head_end, "loop_start": prompt.loop_start, "fork": prompt.fork}
         anchors = sorted({position for position in named.values() if position is not None})
@@ -87,19 +89,21 @@ def _render(arguments: argparse.Namespace) -> bool:
 def _check(arguments: argparse.Namespace) -> bool:
     conversations = check.conversations(_requests(arguments))
     if arguments.table:
-        files, options = read_model(arguments.model), _options(arguments)
+        files, options = read_model(arguments.model, arguments.revision), _options(arguments)
         templates = ((path.stem, ChatTemplate(files.with_template(path), options)) for path in arguments.table)
         return check.print_table(templates, conversations)
-    return check.print_report(_load(arguments.model, arguments.template, arguments), conversations)
+    return check.print_report(_load(arguments.model, arguments.revision, arguments.template, arguments), conversations)
 
 
 def _parity(arguments: argparse.Namespace) -> bool:
-    def side(name: str, template: Path | None) -> parity.Side:
+    def side(name: str, revision: str | None, template: Path | None) -> parity.Side:
         if name.startswith(("http://", "https://")):
             return parity.Server(name)
-        return parity.Model(_load(name, template, arguments))
+        return parity.Model(_load(name, revision, template, arguments))
 
     requests = _requests(arguments)
-    first = side(arguments.first, arguments.template)
-    second = side(arguments.second, arguments.template_b or arguments.template)
+    first = side(arguments.first, arguments.revision, arguments.template)
+    second = side(
+        arguments.second, arguments.revision_b or arguments.revision, arguments.template_b or arguments.template
+    )
     return parity.print_report(first, second, requests)

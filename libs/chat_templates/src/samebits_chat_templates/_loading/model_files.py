@@ -1,7 +1,6 @@
-"""Reading a model's tokenizer and chat template, from a folder or from the hub. Weights are never fetched."""
+"""Loads a model's tokenizer and chat template as `transformers`' `AutoTokenizer` does, without importing it."""
 
 import codecs
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,94 +9,64 @@ import attrs
 import tokenizers
 
 from .._errors import LoadError
-
-_NEEDED = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-]
-_TOKEN_FLAGS = ("lstrip", "rstrip", "normalized", "single_word", "special")
+from .added_tokens import add_tokens, listed_tokens, named_tokens, special_tokens
+from .files import model_folder, read_object, read_text
+from .tokenizer_classes import DEFAULT_TOKENS, TokenizerClass, choose_class, rebuild
 
 
 @attrs.frozen
 class ModelFiles:
     tokenizer: tokenizers.Tokenizer
     named_tokens: Mapping[str, str]
-    """`bos_token`, `eos_token` and their like, which templates read as variables."""
     template: str | None
 
     def with_template(self, path: str | Path | None) -> "ModelFiles":
-        return self if path is None else attrs.evolve(self, template=_read_text(Path(path)))
+        return self if path is None else attrs.evolve(self, template=read_text(Path(path)))
 
 
-def read_model(model: str | Path) -> ModelFiles:
-    folder = _folder(model)
-    config = _read_object(folder / "special_tokens_map.json") | _read_object(folder / "tokenizer_config.json")
-    return ModelFiles(_read_tokenizer(folder, config), _named_tokens(config), _template(folder, config))
+def read_model(model: str | Path, revision: str | None = None) -> ModelFiles:
+    folder = model_folder(model, revision)
+    config = _read_config(folder)
+    file = _read_tokenizer(folder / "tokenizer.json")
+    chosen = choose_class(file, config, read_object(folder / "config.json"))
+    config = {**DEFAULT_TOKENS[chosen], **config}
+    listed = listed_tokens(file, config, read_object(folder / "added_tokens.json"))
+    tokenizer = file if chosen is None else rebuild(file, chosen, config)
+    add_tokens(tokenizer, listed, config)
+    if chosen is TokenizerClass.QWEN2:  # This class alone resets the flags of its special tokens.
+        tokenizer.add_special_tokens([token.content for token in special_tokens(config)])
+    return ModelFiles(tokenizer, named_tokens(config), _template(folder, config))
 
 
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise LoadError(f"{path} is not UTF-8 text: {error}") from error
+def _read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "tokenizer_config.json"
+    config = read_object(path)
+    if config.get("split_special_tokens"):
+        raise LoadError(f"{path} sets split_special_tokens, which turns the template's special tokens into plain text")
+    # Only a config in the older layout, with no list of added tokens, is completed by the map.
+    return config if "added_tokens_decoder" in config else config | read_object(folder / "special_tokens_map.json")
 
 
-def _folder(model: str | Path) -> Path:
-    if (folder := Path(model).expanduser()).is_dir():
-        return folder
-    from huggingface_hub import snapshot_download  # Slow to import, and folders do without it.
-
-    try:
-        return Path(snapshot_download(str(model), allow_patterns=_NEEDED))
-    except Exception as error:  # The hub's errors and its HTTP client's share no base class.
-        raise LoadError(f"{model} is not a folder, and the hub did not give a model of that name: {error}") from error
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    try:
-        value = json.loads(_read_text(path))
-    except ValueError as error:
-        raise LoadError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise LoadError(f"{path} must hold a JSON object")
-    return value
-
-
-def _read_tokenizer(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    path = folder / "tokenizer.json"
+def _read_tokenizer(path: Path) -> tokenizers.Tokenizer:
     try:
         tokenizer = tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
     except OSError as error:
-        raise LoadError(f"cannot read {path}: {error.strerror}") from error
+        others = [name for name in ("vocab.json", "tokenizer.model") if path.with_name(name).exists()]
+        advice = f"; {others[0]} is not read, so save the tokenizer again with transformers" if others else ""
+        raise LoadError(f"cannot read {path}: {error.strerror}{advice}") from error
     except Exception as error:  # `tokenizers` raises nothing more specific.
         raise LoadError(f"{path} is not a tokenizer: {error}") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    # Published models list some added tokens in the config alone.
-    listed = {int(token_id): entry for token_id, entry in config.get("added_tokens_decoder", {}).items()}
-    for token_id in sorted(listed.keys() - tokenizer.get_added_tokens_decoder().keys()):
-        entry = listed[token_id]
-        flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
-        tokenizer.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
     return tokenizer
-
-
-def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()}
-    return {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
 
 
 def _template(folder: Path, config: Mapping[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
-        return _read_text(path)
-    template = config.get("chat_template") or _read_object(folder / "chat_template.json").get("chat_template")
+        return read_text(path)
+    template = config.get("chat_template") or read_object(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
+        if not all(isinstance(entry, dict) and {"name", "template"} <= entry.keys() for entry in template):
+            raise LoadError("each entry of a list of chat templates needs a name and a template")
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
     return template if isinstance(template, str) else None
