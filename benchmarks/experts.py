@@ -13,10 +13,12 @@ import attrs
 import torch
 
 from samebits_engine._checkpoint.config import ExpertShape
-from samebits_engine._cpu.device import CpuDevice
-from samebits_engine._model import Buffers, Kernels, Share, Step
-from samebits_engine._model.experts import Experts, Mlp
-from samebits_engine._model.loader import Loader
+from samebits_engine._layers.device import Kernels
+from samebits_engine._layers.forward_batch import Buffers, ForwardBatch
+from samebits_engine._layers.loader import Loader
+from samebits_engine._layers.moe import Mlp, Moe
+from samebits_engine._layers.shard import Shard
+from samebits_engine._runner.cpu.device import CpuDevice
 from samebits_row_kernels import Team
 
 HIDDEN, LAYERS, MOST_ROWS = 2048, 2, 2048
@@ -39,7 +41,7 @@ class RandomTensors:
         return [(0, self.read(name, rows, columns))]
 
 
-def time_layers(layers: list[Experts] | list[Mlp], device: CpuDevice, rows: int, steps: int) -> tuple[float, float]:
+def time_layers(layers: list[Moe] | list[Mlp], device: CpuDevice, rows: int, steps: int) -> tuple[float, float]:
     """The median seconds that a layer takes, and the mean number of experts that it uses. Each step has new inputs."""
     buffers = Buffers(device, MOST_ROWS)
     x, residual = buffers.get("x", rows, HIDDEN), buffers.get("residual", rows, HIDDEN)
@@ -48,7 +50,7 @@ def time_layers(layers: list[Experts] | list[Mlp], device: CpuDevice, rows: int,
 
     def run(kernels: Kernels) -> None:
         needed = {"tokens": torch.zeros(rows), "buffers": buffers, "kernels": kernels}
-        step = Step(**dict.fromkeys(attrs.fields_dict(Step)) | needed)
+        step = ForwardBatch(**dict.fromkeys(attrs.fields_dict(ForwardBatch)) | needed)
         for layer in layers:
             layer.add_to(residual, x, step)
 
@@ -70,8 +72,8 @@ def main() -> int:
     torch.set_num_threads(1)
     with Team() as team:
         device = CpuDevice(team, dtype)
-        load = Loader(SimpleNamespace(hidden=HIDDEN), RandomTensors(), device, Share())
-        sparse = [Experts(load, SHAPE) for _ in range(LAYERS)]
+        load = Loader(SimpleNamespace(hidden=HIDDEN), RandomTensors(), device, Shard())
+        sparse = [Moe(load, SHAPE) for _ in range(LAYERS)]
         dense = [Mlp(load, SHAPE.top * SHAPE.size + SHAPE.shared_size) for _ in range(DENSE_LAYERS)]
         expert_bytes, router_bytes = EXPERT_VALUES * dtype.itemsize, (SHAPE.count + 1) * HIDDEN * 2
         print(f"{team.threads} threads; a layer holds {((SHAPE.count + 1) * expert_bytes + router_bytes) / 1e6:.0f} MB")

@@ -23,9 +23,9 @@ import triton.testing
 import samebits_gdn_kernels.triton as gdn
 import samebits_row_kernels.triton as row
 from samebits_engine import EngineOptions, Sampling
-from samebits_engine._backend import Draw, Pools, Span
-from samebits_engine._cuda import CudaBackend
-from samebits_engine._selftest import check_invariance
+from samebits_engine._backend import PoolSizes, SamplingInput, ScheduledChunk
+from samebits_engine._runner.cuda.runner import CudaRunner
+from samebits_engine._runner.self_test import check_invariance
 
 ROOT = Path(__file__).parent.parent
 REHEARSAL = triton.knobs.runtime.interpret
@@ -104,13 +104,16 @@ class RandomTensors:
 
 def whole_model(form, graphs):
     tensors, name = RandomTensors(), f"9B, {form}, {'graphs' if graphs else 'eager'}"
-    with tempfile.TemporaryDirectory() as folder, mock.patch("samebits_engine._runner.backend.Tensors") as opened:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch("samebits_engine._runner.model_runner.SafetensorsWeights") as opened,
+    ):
         opened.return_value = tensors
         Path(folder, "config.json").write_text(json.dumps(QWEN_9B))
-        backend = CudaBackend(Path(folder), EngineOptions(gdn=form, cuda_graphs=graphs))
+        backend = CudaRunner(Path(folder), EngineOptions(gdn=form, cuda_graphs=graphs))
     with contextlib.closing(backend):
         backend.check_accuracy()
-        pools = Pools(pages=256, running=4, snapshots=2, step_tokens=512)
+        pools = PoolSizes(pages=256, running=4, snapshots=2, step_tokens=512)
         backend.allocate(pools)
         check_invariance(backend, pools)
         yield f"Self-test: {name}", "reference, repeat, snapshot, cuts, decode, batch", "passed"
@@ -124,12 +127,12 @@ def whole_model(form, graphs):
 def decode_step(backend):
     """The median wall time from a span to its token, after a prompt of 512."""
     context, times = size(512, 2), []
-    draw = Draw(sampling=Sampling(temperature=0), seed=0, choice=0, prompt=[], output=[])
+    sample = SamplingInput(sampling=Sampling(temperature=0), seed=0, choice=0, prompt=[], output=[])
     backend.begin(0, None)
-    backend.forward([Span(slot=0, start=0, tokens=[1] * context, pages=range(64))])
+    backend.forward([ScheduledChunk(slot=0, start=0, tokens=[1] * context, pages=range(64))])
     for position in range(context, context + size(100, 1)):
         began = time.perf_counter()
-        backend.forward([Span(slot=0, start=position, tokens=[1], pages=range(64), draw=draw)])
+        backend.forward([ScheduledChunk(slot=0, start=position, tokens=[1], pages=range(64), sample=sample)])
         times.append(1000 * (time.perf_counter() - began))
     return torch.nan if REHEARSAL else sorted(times)[len(times) // 2]
 

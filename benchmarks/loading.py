@@ -15,11 +15,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from samebits_engine._checkpoint import Tensors, read_config
-from samebits_engine._cpu.device import CpuDevice
-from samebits_engine._model import Share
-from samebits_engine._model.experts import load_mlp
-from samebits_engine._model.loader import Loader
+from samebits_engine._checkpoint.config import read_config
+from samebits_engine._checkpoint.weights import SafetensorsWeights
+from samebits_engine._layers.loader import Loader
+from samebits_engine._layers.moe import load_mlp
+from samebits_engine._layers.shard import Shard
+from samebits_engine._runner.cpu.device import CpuDevice
 from samebits_row_kernels import Team
 
 HIDDEN, EXPERTS, SIZE = 2048, 256, 512
@@ -66,7 +67,7 @@ def load(folder: Path) -> tuple[float, int]:
         device, config = CpuDevice(team, torch.bfloat16), read_config(folder)
         device.kernels.unquantized_weight(torch.ones(16, 16))
         before, start = peak_bytes(), time.perf_counter()
-        load_mlp(Loader(config, Tensors(folder, config), device, Share()).within("layers.0.mlp"), 0)
+        load_mlp(Loader(config, SafetensorsWeights(folder, config), device, Shard()).within("layers.0.mlp"), 0)
         return time.perf_counter() - start, peak_bytes() - before
 
 

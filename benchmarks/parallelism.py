@@ -14,8 +14,8 @@ import time
 import psutil
 
 from samebits_engine import Engine, EngineOptions, Request, Sampling, fetch_checkpoint
-from samebits_engine._cpu import CpuBackend
-from samebits_engine._ranks.shares import share_of
+from samebits_engine._distributed.sharding import shard_of
+from samebits_engine._runner.cpu.runner import CpuRunner
 
 LAYOUTS = {"one rank": {}, "2 stages": {"pipeline_parallel": 2}, "2 strips": {"tensor_parallel": 2}}
 PROMPT_TOKENS, OUTPUT_TOKENS, BATCH = 512, 16, 8
@@ -29,9 +29,9 @@ def resident():
 
 def layer_bytes(folder, rank, options):
     """The resident memory that is freed with the rank's layers."""
-    with contextlib.closing(CpuBackend(folder, share=share_of(rank, options))) as backend:
+    with contextlib.closing(CpuRunner(folder, shard=shard_of(rank, options))) as backend:
         with_layers = resident()
-        backend._decoder._layers.clear()
+        backend._model._layers.clear()
         return with_layers - resident()
 
 

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from samebits_engine import fetch_checkpoint
-from samebits_engine._checkpoint import read_config
+from samebits_engine._checkpoint.config import read_config
 
 DECODE_CONTEXT = 150
 """The mean over the short decode workloads."""

@@ -7,16 +7,16 @@ import time
 from collections.abc import Sequence
 
 from samebits_engine import EngineOptions, Request, Sampling, Token
-from samebits_engine._backend import Outcome, Pools, Span, Traits
-from samebits_engine._choice import make_choices
-from samebits_engine._layout import lay_out
-from samebits_engine._scheduler import Scheduler
+from samebits_engine._backend import BackendInfo, PoolSizes, ScheduledChunk, StepOutput
+from samebits_engine._config import resolve_config
+from samebits_engine._scheduler.scheduler import Scheduler
+from samebits_engine._scheduler.sequence import make_sequences
 
 GROWTH_TARGET = 1.5
 
 
 class IdleBackend:
-    traits = Traits(
+    info = BackendInfo(
         fingerprint="idle",
         vocabulary=256,
         context=2**18,
@@ -32,14 +32,14 @@ class IdleBackend:
     def free_bytes(self) -> int:
         return 2**40
 
-    def allocate(self, pools: Pools) -> None:
+    def allocate(self, pools: PoolSizes) -> None:
         pass
 
     def begin(self, slot: int, snapshot: int | None) -> None:
         pass
 
-    def forward(self, spans: Sequence[Span]) -> list[Outcome]:
-        return [Outcome(drawn=Token(1, 0.0) if span.draw else None) for span in spans]
+    def forward(self, chunks: Sequence[ScheduledChunk]) -> list[StepOutput]:
+        return [StepOutput(sampled=Token(1, 0.0) if chunk.sample else None) for chunk in chunks]
 
     def close(self) -> None:
         pass
@@ -48,13 +48,13 @@ class IdleBackend:
 def step_us(decoders: int, context: int, cached_prompts: int) -> float:
     """The mean of the fastest of five runs of 160 steps, which include page growth and rolling snapshots."""
     backend, chance = IdleBackend(), random.Random(0)
-    layout = lay_out(backend.traits, EngineOptions(kv_tokens=2**21), backend.free_bytes())
+    layout = resolve_config(backend.info, EngineOptions(kv_tokens=2**21), backend.free_bytes())
     scheduler = Scheduler(backend, layout)
 
     def add(count: int, length: int, max_tokens: int | None) -> None:
         requests = [Request(list(chance.randbytes(length)), Sampling(max_tokens=max_tokens)) for _ in range(count)]
         before = scheduler.stats().prompt_tokens
-        scheduler.add(make_choices(requests, layout))
+        scheduler.add(make_sequences(requests, layout))
         while scheduler.stats().prompt_tokens < before + count * length:
             scheduler.step()
 

@@ -27,7 +27,7 @@ import psutil
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 
 from checkpoints import hybrid_model, write_checkpoint
-from samebits_engine._misses import HISTORY_TOKENS
+from samebits_engine._cache.misses import HISTORY_TOKENS
 from servers import serve_in_process
 from waiting import wait_until
 

@@ -30,7 +30,7 @@ class Mutation:
 
 MUTATIONS = {
     "snapshot-in-bf16": Mutation(
-        "libs/engine/src/samebits_engine/_runner/states.py",
+        "libs/engine/src/samebits_engine/_runner/state_pool.py",
         "else self.pool[self._first_snapshot + snapshot]",
         "else self.pool[self._first_snapshot + snapshot].bfloat16().float()",
         NEXT_TURNS + "[hybrid-96]",

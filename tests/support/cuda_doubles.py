@@ -54,7 +54,7 @@ def use_graphs(monkeypatch):
     monkeypatch.setattr("torch.cuda.CUDAGraph", Graph)
     monkeypatch.setattr("torch.cuda.graph", Graph.capture)
     monkeypatch.setattr("torch.cuda.graph_pool_handle", object)
-    monkeypatch.setattr("samebits_engine._cuda.CudaBackend._captures", lambda backend: True)
+    monkeypatch.setattr("samebits_engine._runner.cuda.runner.CudaRunner._captures", lambda backend: True)
 
 
 class Streams(TorchDispatchMode):

@@ -5,11 +5,11 @@ import struct
 import attrs
 
 from samebits_engine import Engine, EngineOptions, Token
-from samebits_engine._backend import KV, Outcome, Traits
+from samebits_engine._backend import KV, BackendInfo, StepOutput
 from samebits_hicache import Copied
 from tier_rig import LateCopy, Stream
 
-TRAITS = Traits(
+INFO = BackendInfo(
     fingerprint="fake",
     vocabulary=100,
     context=4096,
@@ -26,12 +26,12 @@ TRAITS = Traits(
 class FakeBackend:
     """Keyword arguments replace traits. Set `before_forward` to watch, hold up or break a step."""
 
-    def __init__(self, free_bytes=2**30, **traits):
-        self.traits = attrs.evolve(TRAITS, **traits)
-        self.before_forward = lambda spans: None
+    def __init__(self, free_bytes=2**30, **info):
+        self.info = attrs.evolve(INFO, **info)
+        self.before_forward = lambda chunks: None
         self.closed = False
         self._free_bytes = free_bytes
-        self._under_way = []
+        self._in_flight = []
         self._kv = {}
         self._states = {}
         self._snapshots = {}
@@ -46,26 +46,26 @@ class FakeBackend:
 
     def begin(self, slot, snapshot):
         assert 0 <= slot < self.pools.running
-        assert all(span.slot != slot for batch in self._under_way for span in batch)
+        assert all(chunk.slot != slot for batch in self._in_flight for chunk in batch)
         self._last_copy_in.wait()
         self._states[slot] = 0 if snapshot is None else self._snapshots[snapshot]
 
-    def forward(self, spans):
-        self.before_forward(spans)
-        self._check(spans)
+    def forward(self, chunks):
+        self.before_forward(chunks)
+        self._check(chunks)
         self._last_copy_in.wait()
-        return self._in_order([self._verify(span) for span in spans], spans)
+        return self._in_order([self._verify(chunk) for chunk in chunks], chunks)
 
-    def _in_order(self, outcomes, spans):
+    def _in_order(self, outcomes, chunks):
         """With several stages, the results are taken later."""
-        self._under_way.append(spans)
-        assert len(self._under_way) <= self.traits.stages
-        slots = [span.slot for batch in self._under_way for span in batch]
+        self._in_flight.append(chunks)
+        assert len(self._in_flight) <= self.info.stages
+        slots = [chunk.slot for batch in self._in_flight for chunk in batch]
         assert len(set(slots)) == len(slots)
-        assert sum(len(span.checks) for batch in self._under_way for span in batch) <= self.pools.drafts
+        assert sum(len(chunk.verify) for batch in self._in_flight for chunk in batch) <= self.pools.drafts
 
         def taken():
-            assert self._under_way.pop(0) is spans
+            assert self._in_flight.pop(0) is chunks
             yield from outcomes
 
         return taken()
@@ -99,74 +99,74 @@ class FakeBackend:
 
     def _cells(self, move):
         if move.component == KV:
-            return self._kv, [(move.slot, offset) for offset in range(self.traits.page_tokens)]
+            return self._kv, [(move.slot, offset) for offset in range(self.info.page_tokens)]
         return self._snapshots, [move.slot]
 
-    def _check(self, spans):
+    def _check(self, chunks):
         """The scheduler's side of the contract."""
-        size = self.traits.page_tokens
-        assert 0 < sum(len(span.tokens) for span in spans) <= self.pools.step_tokens
-        assert len({span.slot for span in spans}) == len(spans)
-        slots = [slot for span in spans for _, slot in span.snapshots]
+        size = self.info.page_tokens
+        assert 0 < sum(len(chunk.tokens) for chunk in chunks) <= self.pools.step_tokens
+        assert len({chunk.slot for chunk in chunks}) == len(chunks)
+        slots = [slot for chunk in chunks for _, slot in chunk.snapshots]
         assert len(set(slots)) == len(slots)
         assert all(0 <= slot < self.pools.snapshots for slot in slots)
-        for span in spans:
-            end = span.start + len(span.tokens)
-            assert span.start < end <= end + span.guesses <= min(len(span.pages) * size, self.traits.context)
-            assert all(0 <= page < self.pools.pages for page in span.pages)
-            assert len(span.tokens) == 1 + len(span.checks) if span.decode else span.start % self.traits.cut_grid == 0
-            assert len(dict(span.snapshots)) == len(span.snapshots)
-            assert all(span.start < at <= end and at % self.traits.snapshot_grid == 0 for at, _ in span.snapshots)
-            written = set(span.pages[span.start // size :])
-            assert all(written.isdisjoint(other.pages) for other in spans if other is not span)
+        for chunk in chunks:
+            end = chunk.start + len(chunk.tokens)
+            assert chunk.start < end <= end + chunk.next_drafts <= min(len(chunk.pages) * size, self.info.context)
+            assert all(0 <= page < self.pools.pages for page in chunk.pages)
+            assert len(chunk.tokens) == 1 + len(chunk.verify) if chunk.decode else chunk.start % self.info.cut_grid == 0
+            assert len(dict(chunk.snapshots)) == len(chunk.snapshots)
+            assert all(chunk.start < at <= end and at % self.info.snapshot_grid == 0 for at, _ in chunk.snapshots)
+            written = set(chunk.pages[chunk.start // size :])
+            assert all(written.isdisjoint(other.pages) for other in chunks if other is not chunk)
 
-    def _verify(self, span):
+    def _verify(self, chunk):
         """Drafts are taken one at a time, and leave rubbish in the KV of the rows that are not reached."""
-        size, accepted = self.traits.page_tokens, []
-        first = len(span.tokens) - len(span.checks)
-        for position in range(span.start + first, span.start + len(span.tokens) + span.guesses):
-            self._kv[span.pages[position // size], position % size] = -1
-        part = attrs.evolve(span, tokens=span.tokens[:first])
-        for draw, draft in zip([*span.checks, span.draw], [*span.tokens[first:], None], strict=True):
-            outcome = self._compute(attrs.evolve(part, draw=draw))
-            if outcome.drawn is None or outcome.drawn.id != draft:
+        size, accepted = self.info.page_tokens, []
+        first = len(chunk.tokens) - len(chunk.verify)
+        for position in range(chunk.start + first, chunk.start + len(chunk.tokens) + chunk.next_drafts):
+            self._kv[chunk.pages[position // size], position % size] = -1
+        part = attrs.evolve(chunk, tokens=chunk.tokens[:first])
+        for sample, draft in zip([*chunk.verify, chunk.sample], [*chunk.tokens[first:], None], strict=True):
+            outcome = self._compute(attrs.evolve(part, sample=sample))
+            if outcome.sampled is None or outcome.sampled.id != draft:
                 break
-            accepted.append(outcome.drawn)
-            part = attrs.evolve(span, start=part.start + len(part.tokens), tokens=[draft])
-        guesses = [1 + (span.start + depth) % 2 for depth in range(span.guesses)]
-        return attrs.evolve(outcome, accepted=accepted, guesses=guesses)
+            accepted.append(outcome.sampled)
+            part = attrs.evolve(chunk, start=part.start + len(part.tokens), tokens=[draft])
+        next_drafts = [1 + (chunk.start + depth) % 2 for depth in range(chunk.next_drafts)]
+        return attrs.evolve(outcome, accepted=accepted, next_drafts=next_drafts)
 
-    def _compute(self, span):
-        size = self.traits.page_tokens
-        arithmetic = span.decode and not self.traits.decode_equals_prefill
+    def _compute(self, chunk):
+        size = self.info.page_tokens
+        arithmetic = chunk.decode and not self.info.decode_equals_prefill
         attended = 0
-        for position in range(span.start):
-            attended = hash((attended, self._kv[span.pages[position // size], position % size]))
+        for position in range(chunk.start):
+            attended = hash((attended, self._kv[chunk.pages[position // size], position % size]))
 
-        state, snapshots, hidden = self._states[span.slot], dict(span.snapshots), []
-        for position, token in enumerate(span.tokens, span.start):
-            if self.traits.snapshot_bytes:
+        state, snapshots, hidden = self._states[chunk.slot], dict(chunk.snapshots), []
+        for position, token in enumerate(chunk.tokens, chunk.start):
+            if self.info.snapshot_bytes:
                 state = hash((state, token, arithmetic))
             entry = hash((attended, state, token, position, arithmetic))
-            self._kv[span.pages[position // size], position % size] = entry
+            self._kv[chunk.pages[position // size], position % size] = entry
             attended = hash((attended, entry))
             hidden.append(attended)
             if position + 1 in snapshots:
                 self._snapshots[snapshots[position + 1]] = state
-        self._states[span.slot] = state
+        self._states[chunk.slot] = state
 
-        scores = [_scored(row, target) for row, target in zip(hidden, span.targets, strict=False)]
-        return Outcome(scores) if span.draw is None else self._draw(span.draw, hidden[-1], scores)
+        scores = [_scored(row, target) for row, target in zip(hidden, chunk.targets, strict=False)]
+        return StepOutput(scores) if chunk.sample is None else self._draw(chunk.sample, hidden[-1], scores)
 
-    def _draw(self, draw, hidden, scores):
-        tokens = range(self.traits.vocabulary)
-        if draw.allowed is not None:
-            tokens = [token for token in tokens if draw.allowed[token // 32] >> token % 32 & 1]
+    def _draw(self, sample, hidden, scores):
+        tokens = range(self.info.vocabulary)
+        if sample.allowed is not None:
+            tokens = [token for token in tokens if sample.allowed[token // 32] >> token % 32 & 1]
         if not tokens:
-            return Outcome(scores, error="the mask allows no token")
-        noise = (draw.seed, draw.choice) if draw.sampling.temperature else ()
-        penalties = (len(draw.prompt), *draw.output) if draw.sampling.presence_penalty else ()
-        return Outcome(scores, _scored(hidden, tokens[hash((hidden, noise, penalties)) % len(tokens)]))
+            return StepOutput(scores, error="the mask allows no token")
+        noise = (sample.seed, sample.choice) if sample.sampling.temperature else ()
+        penalties = (len(sample.prompt), *sample.output) if sample.sampling.presence_penalty else ()
+        return StepOutput(scores, _scored(hidden, tokens[hash((hidden, noise, penalties)) % len(tokens)]))
 
 
 def _scored(hidden, token):
@@ -176,8 +176,8 @@ def _scored(hidden, token):
 class FakeEngine(Engine):
     """The real engine on a `FakeBackend`."""
 
-    def __init__(self, options=None, **traits):
-        self.backend = FakeBackend(**traits)
+    def __init__(self, options=None, **info):
+        self.backend = FakeBackend(**info)
         super().__init__("fake", options or EngineOptions())
 
     def _load(self, model, options):

@@ -29,16 +29,16 @@ class InjectedError(Exception):
 def simulate(seed, requests=40):
     """Returns the final `Stats`, so that the caller can check that the interesting things happened."""
     chance = random.Random(seed)
-    traits = {
+    info = {
         "page_tokens": chance.choice([2, 4]),
         "snapshot_grid": chance.choice([1, 1, 8]),
         "cut_grid": chance.choice([1, 1, 4]),
         "snapshot_bytes": chance.choice([0, 64, 64, 64]),
         "decode_equals_prefill": chance.random() < 0.75,
     }
-    traits, speculation = _speculation(random.Random(-seed), traits)
+    info, speculation = _speculation(random.Random(-seed), info)
     stepper = Stepper(
-        FakeBackend(**traits),
+        FakeBackend(**info),
         **speculation,
         chunk_tokens=chance.choice([8, 9, 20, 64, 512]),
         max_running=chance.choice([1, 3, 6, 12]),
@@ -47,12 +47,12 @@ def simulate(seed, requests=40):
         fork_token=chance.choice([None, 3]),
         **(_lower_tiers(chance) if chance.random() < 0.5 else {"prefix_cache": chance.random() < 0.8}),
     )
-    store, prefiller = stepper.layout.options.store, None
-    if store is not None and stepper.layout.reuses and chance.random() < 0.5:
-        prefiller = Stepper(FakeBackend(**traits), store=store, snapshots=4, tiers=TierOptions(write_policy="back"))
-        stepper.scheduler.retrieval.use_prefiller(functools.partial(_prefill, prefiller, chance), 24)
+    store, prefiller = stepper.config.options.store, None
+    if store is not None and stepper.config.reuses and chance.random() < 0.5:
+        prefiller = Stepper(FakeBackend(**info), store=store, snapshots=4, tiers=TierOptions(write_policy="back"))
+        stepper.scheduler.prefetcher.use_prefiller(functools.partial(_prefill, prefiller, chance), 24)
 
-    def sometimes_fail(spans):
+    def sometimes_fail(chunks):
         if chance.random() < 0.003:
             raise InjectedError
 
@@ -76,7 +76,7 @@ def simulate(seed, requests=40):
     stepper.drain()
 
     for ticket in tickets:
-        _check(ticket, Stepper(FakeBackend(**traits), prefix_cache=False, max_running=1))
+        _check(ticket, Stepper(FakeBackend(**info), prefix_cache=False, max_running=1))
     stats = stepper.stats
     stepper.flush()
     assert (stepper.stats.pages_used, stepper.stats.snapshots_used) == (0, 0)
@@ -86,15 +86,15 @@ def simulate(seed, requests=40):
     return stats
 
 
-def _speculation(chance, traits):
+def _speculation(chance, info):
     """Some runs have a pipeline, and some have drafts, with a vocabulary so small that many are right."""
-    traits = traits | {"stages": chance.choice([1, 1, 2, 3])}
+    info = info | {"stages": chance.choice([1, 1, 2, 3])}
     if chance.random() < 0.65:
-        return traits, {}
-    method = chance.choice(["ngram", "mtp"] if traits["snapshot_bytes"] else ["ngram"])
-    traits |= {"cut_grid": 1, "snapshot_grid": 1, "decode_equals_prefill": True, "vocabulary": 6}
+        return info, {}
+    method = chance.choice(["ngram", "mtp"] if info["snapshot_bytes"] else ["ngram"])
+    info |= {"cut_grid": 1, "snapshot_grid": 1, "decode_equals_prefill": True, "vocabulary": 6}
     options = {"speculate": method, "draft_tokens": chance.choice([1, 3, 7]), "adaptive_drafts": chance.random() < 0.3}
-    return traits | {"mtp": method == "mtp"}, options
+    return info | {"mtp": method == "mtp"}, options
 
 
 def _lower_tiers(chance):
@@ -138,9 +138,9 @@ def _prefill(prefiller, chance, asked):
 
 
 def _random_request(chance, known):
-    head = chance.choice(known[-8:])
-    head = head[: chance.choice([110, 110, chance.randint(0, 110)])]
-    prompt = head + [chance.randrange(1, 6) for _ in range(chance.choice([0, 1, 7, 20, 40]))] or [1]
+    prefix = chance.choice(known[-8:])
+    prefix = prefix[: chance.choice([110, 110, chance.randint(0, 110)])]
+    prompt = prefix + [chance.randrange(1, 6) for _ in range(chance.choice([0, 1, 7, 20, 40]))] or [1]
     known.append(prompt)
     return request(
         prompt,

@@ -4,10 +4,10 @@ import random
 import time
 
 from samebits_engine import EngineOptions, FinishReason, Request, Sampling
-from samebits_engine._choice import make_choices
-from samebits_engine._completion import gather
-from samebits_engine._layout import lay_out
-from samebits_engine._scheduler import Scheduler
+from samebits_engine._api.completion import gather
+from samebits_engine._config import resolve_config
+from samebits_engine._scheduler.scheduler import Scheduler
+from samebits_engine._scheduler.sequence import make_sequences
 
 
 def text(seed, length):
@@ -44,9 +44,9 @@ class Stepper:
 
     def __init__(self, backend, **options):
         self.backend = backend
-        self.layout = lay_out(backend.traits, EngineOptions(**options), backend.free_bytes())
-        backend.allocate(self.layout.pools)
-        self.scheduler = Scheduler(backend, self.layout)
+        self.config = resolve_config(backend.info, EngineOptions(**options), backend.free_bytes())
+        backend.allocate(self.config.pools)
+        self.scheduler = Scheduler(backend, self.config)
         self._tickets = {}
 
     @property
@@ -54,7 +54,7 @@ class Stepper:
         return self.scheduler.stats()
 
     def submit(self, *requests):
-        ticket = Ticket(make_choices(requests, self.layout))
+        ticket = Ticket(make_sequences(requests, self.config))
         self._tickets |= dict.fromkeys(ticket.choices, ticket)
         self.scheduler.add(ticket.choices)
         return ticket
@@ -77,7 +77,7 @@ class Stepper:
             self.step()
             after = self.stats
             if all(getattr(after, name) == getattr(before, name) for name in ("steps", "computed_tokens", "finished")):
-                assert self.layout.tiered, "stalled"
+                assert self.config.tiered, "stalled"
                 assert time.monotonic() < deadline, "stalled"
                 time.sleep(0.0001)
 

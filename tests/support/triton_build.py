@@ -21,13 +21,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from samebits_engine._backend import Pools, Span
+from samebits_engine._backend import PoolSizes, ScheduledChunk
 from samebits_engine._checkpoint.config import DeltaShape, ExpertShape, ModelConfig, Rope
-from samebits_engine._cuda.device import CudaDevice
-from samebits_engine._cuda.kernels import ChunkedForm, triton_kernels
-from samebits_engine._model import Decoder, Footprint, Share
-from samebits_engine._runner.states import States
-from samebits_engine._runner.steps import Steps
+from samebits_engine._layers.cache_layout import CacheLayout
+from samebits_engine._layers.shard import Shard
+from samebits_engine._layers.transformer import Transformer
+from samebits_engine._runner.cuda.device import CudaDevice
+from samebits_engine._runner.cuda.kernels import ChunkedForm, triton_kernels
+from samebits_engine._runner.graph_runner import GraphRunner
+from samebits_engine._runner.state_pool import StatePool
 from samebits_row_kernels import Sampler
 
 ARCHITECTURES = 80, 90
@@ -125,19 +127,24 @@ def _describe(kernel):
 
 def run_model(config, batches):
     """Launch a model's kernels in both forms of the delta rule. A batch is a list of (start, length)."""
-    pools, footprint = Pools(pages=20_000, running=256, snapshots=1, step_tokens=4096), Footprint(config, Share())
+    pools, cache_layout = (
+        PoolSizes(pages=20_000, running=256, snapshots=1, step_tokens=4096),
+        CacheLayout(config, Shard()),
+    )
     plain, chunked = triton_kernels(META), ChunkedForm()
     for kernels in (plain, chunked.install(plain)):
         device = CudaDevice(META, kernels, graphs=False)
-        decoder = Decoder(config, MadeUpTensors(), device, footprint.share)
-        *heads, page = footprint.page_shape
+        decoder = Transformer(config, MadeUpTensors(), device, cache_layout.shard)
+        *heads, page = cache_layout.page_shape
         kv = device.zeros((*heads, pools.pages, page), torch.bfloat16)
-        steps = Steps(footprint, pools, kv, States(pools, footprint.state_size, device), device)
+        steps = GraphRunner(cache_layout, pools, kv, StatePool(pools, cache_layout.state_size, device), device)
         for batch in batches:
             pages = range(pools.pages)
-            steps.load([Span(slot=n, start=at, tokens=[0] * rows, pages=pages) for n, (at, rows) in enumerate(batch)])
+            steps.load(
+                [ScheduledChunk(slot=n, start=at, tokens=[0] * rows, pages=pages) for n, (at, rows) in enumerate(batch)]
+            )
             steps.run(decoder.hidden_states)
-            count = min(len(batch), device.head_rows)
+            count = min(len(batch), device.logits_rows)
             logits = device.zeros((count, config.vocabulary))
             decoder.logits(device.zeros((count, config.hidden)), logits, kernels)
             kernels.top_tokens(kernels.log_softmax(logits), count)

@@ -98,7 +98,7 @@ def test_health_follows_the_engine(random_model, monkeypatch):
 
     with serve(random_model) as server:
         with monkeypatch.context() as patch:
-            patch.setattr("samebits_engine._runner.ModelBackend.forward", broken)
+            patch.setattr("samebits_engine._runner.model_runner.ModelRunner.forward", broken)
             assert [statuses() for _ in range(3)] == [(500, 200), (500, 200), (503, 503)]
         assert statuses() == (200, 200)
         server.service.engine.close()

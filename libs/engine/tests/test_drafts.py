@@ -6,8 +6,8 @@ import pytest
 
 from fake_backend import FakeBackend
 from samebits_engine import EngineOptions
-from samebits_engine._speculation.lookup import look_up
-from samebits_engine._speculation.pace import Pace
+from samebits_engine._scheduler.speculation.acceptance import AcceptanceRate
+from samebits_engine._scheduler.speculation.ngram import propose_ngram
 from stepping import Stepper, request
 
 
@@ -27,11 +27,11 @@ from stepping import Stepper, request
     ],
 )
 def test_lookup(history, expected):
-    assert bytes(look_up(array("I", list(history.encode())), 3)).decode() == expected
+    assert bytes(propose_ngram(array("I", list(history.encode())), 3)).decode() == expected
 
 
 def test_the_pace_shrinks_to_nothing_and_grows_again():
-    pace, lengths = Pace(), []
+    pace, lengths = AcceptanceRate(), []
     for accepted in [0] * 8 + [1] * 8:
         lengths.append(pace.length(7, 0.1))
         pace.record(1, accepted)
@@ -62,7 +62,7 @@ def test_options_that_cannot_work_are_refused(options, message):
         EngineOptions(**options)
 
 
-@pytest.mark.parametrize("traits", [{"decode_equals_prefill": False}, {"cut_grid": 64}])
-def test_kernels_that_cannot_verify_exactly_are_refused(traits):
+@pytest.mark.parametrize("info", [{"decode_equals_prefill": False}, {"cut_grid": 64}])
+def test_kernels_that_cannot_verify_exactly_are_refused(info):
     with pytest.raises(ValueError, match="speculate needs kernels"):
-        Stepper(FakeBackend(**traits), speculate="ngram")
+        Stepper(FakeBackend(**info), speculate="ngram")

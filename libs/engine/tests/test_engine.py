@@ -34,7 +34,7 @@ class Inbox:
 
 def slow_down(engine):
     """A request with no `max_tokens` then outlasts any test."""
-    engine.backend.before_forward = lambda spans: time.sleep(0.01)
+    engine.backend.before_forward = lambda chunks: time.sleep(0.01)
 
 
 def test_generate_orders_completions_by_request_and_choice(engine):
@@ -127,12 +127,12 @@ def test_ctrl_c_cancels_generate(engine):
 
 
 def test_health_follows_the_last_three_steps(engine):
-    engine.backend.before_forward = lambda spans: 1 / 0
+    engine.backend.before_forward = lambda chunks: 1 / 0
     health = []
     for _ in range(3):
         assert engine.generate([request([1])])[0].finish_reason is FinishReason.ERROR
         health.append(engine.healthy)
-    engine.backend.before_forward = lambda spans: None
+    engine.backend.before_forward = lambda chunks: None
     engine.generate([request([1])])
     assert [*health, engine.healthy] == [True, True, False, True]
 
@@ -140,9 +140,9 @@ def test_health_follows_the_last_three_steps(engine):
 def test_a_step_that_hangs_is_unhealthy_while_it_lasts(engine, monkeypatch):
     health = []
 
-    def hang(spans):
+    def hang(chunks):
         health.append(engine.healthy)
-        monkeypatch.setattr("samebits_engine._worker._SECONDS_UNTIL_HUNG", -1)
+        monkeypatch.setattr("samebits_engine._scheduler.engine_core._SECONDS_UNTIL_HUNG", -1)
         health.append(engine.healthy)
 
     engine.backend.before_forward = hang
@@ -151,7 +151,7 @@ def test_a_step_that_hangs_is_unhealthy_while_it_lasts(engine, monkeypatch):
 
 
 def test_if_the_thread_dies_nobody_waits_for_ever(engine):
-    engine.backend.forward = lambda spans: []
+    engine.backend.forward = lambda chunks: []
     assert "the engine stopped: ValueError" in engine.generate([request([1])])[0].error
     assert not engine.healthy
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from samebits_engine._cpu.transfer import Transfers
+from samebits_engine._runner.cpu.transfer import Transfers
 
 SIZE = 2 << 20
 

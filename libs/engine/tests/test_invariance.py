@@ -10,8 +10,8 @@ import pytest
 
 from checkpoints import hybrid_model, llama_model, write_checkpoint
 from samebits_engine import Engine, EngineOptions
-from samebits_engine._cpu import CpuBackend
-from samebits_engine._model import Decoder
+from samebits_engine._layers.transformer import Transformer
+from samebits_engine._runner.cpu.runner import CpuRunner
 from stepping import Stepper, bits, request, text
 
 SYSTEM = text(1, 70)
@@ -35,7 +35,7 @@ def cold(folder):
 def start(folder):
     with contextlib.ExitStack() as stack:
         yield lambda threads=2, **options: Stepper(
-            stack.enter_context(contextlib.closing(CpuBackend(folder, threads))), **POOLS | options
+            stack.enter_context(contextlib.closing(CpuRunner(folder, threads))), **POOLS | options
         )
 
 
@@ -82,8 +82,8 @@ def test_any_pace_of_a_prefill_beside_a_stream(start, cold, options, cuts):
 
 @pytest.mark.parametrize("score_prompt", [False, True])
 def test_chunks_whose_outputs_are_unread_skip_work_and_change_no_bit(start, cold, monkeypatch, score_prompt):
-    long, remember, skipping = request(text(1, 150), 4, score_prompt=score_prompt), Decoder.remember, []
-    monkeypatch.setattr(Decoder, "remember", lambda self, step: skipping.append(step) or remember(self, step))
+    long, remember, skipping = request(text(1, 150), 4, score_prompt=score_prompt), Transformer.remember, []
+    monkeypatch.setattr(Transformer, "remember", lambda self, step: skipping.append(step) or remember(self, step))
     assert bits(start(chunk_tokens=64).run(long)) == cold(long)
     assert bool(skipping) != score_prompt
 
@@ -159,4 +159,4 @@ def test_a_wrong_snapshot_would_change_the_answer(start, cold):
     engine.backend.begin = lambda slot, snapshot: begin(slot, None)
     completion = engine.one(asked)
     assert cached([completion]) == [64]
-    assert (bits([completion]) != cold(asked)) == (engine.backend.traits.snapshot_bytes > 0)
+    assert (bits([completion]) != cold(asked)) == (engine.backend.info.snapshot_bytes > 0)

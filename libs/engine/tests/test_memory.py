@@ -6,8 +6,8 @@ import pytest
 
 from checkpoints import hybrid_model, write_checkpoint
 from samebits_engine import Engine, EngineOptions, TierOptions
-from samebits_engine._cpu import CpuBackend
-from samebits_engine._model import Share
+from samebits_engine._layers.shard import Shard
+from samebits_engine._runner.cpu.runner import CpuRunner
 
 MIB = 2**20
 
@@ -24,7 +24,7 @@ def folder(tmp_path_factory, model):
 
 @pytest.fixture
 def set_free(monkeypatch):
-    return lambda size: monkeypatch.setattr("samebits_engine._cpu.backend._free_memory", lambda: size)
+    return lambda size: monkeypatch.setattr("samebits_engine._runner.cpu.runner._free_memory", lambda: size)
 
 
 def values(*modules):
@@ -34,21 +34,21 @@ def values(*modules):
 @pytest.mark.parametrize(
     ("quantize", "share", "size"),
     [
-        (None, Share(), lambda embed, layers, head: 2 * values(embed, layers, head)),
-        ("int8", Share(), lambda embed, layers, head: values(embed, layers, head)),
-        (None, Share(stages=2), lambda embed, layers, head: 2 * values(embed, layers[:2])),
-        (None, Share(stages=2, stage=1), lambda embed, layers, head: 2 * values(layers[2:], head)),
-        (None, Share(strips=2), lambda embed, layers, head: 2 * values(embed) + values(layers, head)),
+        (None, Shard(), lambda embed, layers, head: 2 * values(embed, layers, head)),
+        ("int8", Shard(), lambda embed, layers, head: values(embed, layers, head)),
+        (None, Shard(pp_size=2), lambda embed, layers, head: 2 * values(embed, layers[:2])),
+        (None, Shard(pp_size=2, pp_rank=1), lambda embed, layers, head: 2 * values(layers[2:], head)),
+        (None, Shard(tp_size=2), lambda embed, layers, head: 2 * values(embed) + values(layers, head)),
     ],
     ids=["whole", "int8", "first stage", "last stage", "strip"],
 )
-def test_weights_that_cannot_fit_are_refused(folder, model, set_free, quantize, share, size):
+def test_weights_that_cannot_fit_are_refused(folder, model, set_free, quantize, shard, size):
     needed = size(model.model.embed_tokens, model.model.layers, model.lm_head)
     set_free(needed - 1)
     with pytest.raises(ValueError, match=r"the weights need \d+ MiB, but only \d+ MiB of memory are free"):
-        CpuBackend(folder, 1, quantize, share)
+        CpuRunner(folder, 1, quantize, shard)
     set_free(needed)
-    with contextlib.closing(CpuBackend(folder, 1, quantize, share)) as backend:
+    with contextlib.closing(CpuRunner(folder, 1, quantize, shard)) as backend:
         assert backend.free_bytes() == needed
 
 

@@ -5,18 +5,18 @@ import pytest
 
 from fake_backend import FakeBackend
 from samebits_engine import Finished, FinishReason, Generated, Started
-from samebits_engine._backend import Outcome
+from samebits_engine._backend import StepOutput
 from simulation import totals
 from stepping import Stepper, bits, request, text
 
 
-def stepper(traits=None, **options):
-    return Stepper(FakeBackend(**traits or {}), **options)
+def stepper(info=None, **options):
+    return Stepper(FakeBackend(**info or {}), **options)
 
 
 def record_batches(engine):
     batches = []
-    engine.backend.before_forward = lambda spans: batches.append([len(span.tokens) for span in spans])
+    engine.backend.before_forward = lambda chunks: batches.append([len(chunk.tokens) for chunk in chunks])
     return batches
 
 
@@ -94,16 +94,16 @@ def test_max_tokens_is_not_reserved():
     assert (engine.stats.running, engine.stats.pages_used) == (4, 8)
 
 
-@pytest.mark.parametrize("traits", [{}, {"snapshot_bytes": 0}, {"decode_equals_prefill": False}])
-def test_a_preempted_request_resumes_from_the_cache_and_the_loss_is_counted(traits):
+@pytest.mark.parametrize("info", [{}, {"snapshot_bytes": 0}, {"decode_equals_prefill": False}])
+def test_a_preempted_request_resumes_from_the_cache_and_the_loss_is_counted(info):
     requests = [request(text(seed, 70), 40, sampling={"presence_penalty": 1}) for seed in (1, 2)]
-    engine = stepper(traits, kv_tokens=192)
+    engine = stepper(info, kv_tokens=192)
     completions = engine.run(*requests)
     stats = engine.stats
     assert stats.preemptions == 1
     assert 0 < stats.preempted_tokens <= 32
     assert stats.computed_tokens == 2 * 109 + stats.preempted_tokens
-    assert bits(completions) == bits(stepper(traits).run(*requests))
+    assert bits(completions) == bits(stepper(info).run(*requests))
 
 
 def test_a_request_that_is_preempted_while_scoring_keeps_its_scores():
@@ -177,11 +177,11 @@ def test_a_failing_constraint_fails_only_its_own_request(constraint, message):
 def test_a_failed_step_fails_its_own_requests_and_caches_nothing_from_it():
     engine, asked = stepper(max_running=1), request(text(1, 100))
     victim, queued = engine.submit(asked), engine.submit(asked)
-    engine.backend.before_forward = lambda spans: 1 / 0
+    engine.backend.before_forward = lambda chunks: 1 / 0
     engine.step()
     assert victim.completions[0].error == "the step failed: ZeroDivisionError: division by zero"
     assert (engine.stats.failed_steps, engine.stats.pages_used, engine.stats.snapshots_used) == (1, 0, 0)
-    engine.backend.before_forward = lambda spans: None
+    engine.backend.before_forward = lambda chunks: None
     engine.drain()
     assert bits(queued.completions) == bits(stepper().run(asked))
 
@@ -201,9 +201,9 @@ def test_a_row_that_cannot_be_scored_fails_every_choice_rather_than_shifting_the
     engine = stepper(chunk_tokens=32)
     forward = engine.backend.forward
 
-    def lose_row_32(spans):
-        pairs = zip(spans, forward(spans), strict=True)
-        return [Outcome(got.scores[1:], error="not finite") if span.start == 32 else got for span, got in pairs]
+    def lose_row_32(chunks):
+        pairs = zip(chunks, forward(chunks), strict=True)
+        return [StepOutput(got.scores[1:], error="not finite") if chunk.start == 32 else got for chunk, got in pairs]
 
     engine.backend.forward = lose_row_32
     completions = engine.run(request(text(1, 100), 0, score_prompt=True, anchors=[48], sampling={"n": 2}))
@@ -211,9 +211,9 @@ def test_a_row_that_cannot_be_scored_fails_every_choice_rather_than_shifting_the
 
 
 def test_where_decode_differs_a_preempted_output_is_replayed_and_never_taken_from_a_prompt():
-    traits, asked = {"decode_equals_prefill": False, "snapshot_bytes": 0}, request(text(1, 70), 60)
-    expected = stepper(traits).one(asked)
-    engine = stepper(traits, kv_tokens=208)
+    info, asked = {"decode_equals_prefill": False, "snapshot_bytes": 0}, request(text(1, 70), 60)
+    expected = stepper(info).one(asked)
+    engine = stepper(info, kv_tokens=208)
     _, preempted = engine.run(request([*asked.prompt, *expected.token_ids[:40]], 60), asked)
     assert engine.stats.preemptions > 0
     assert bits([preempted]) == bits([expected])

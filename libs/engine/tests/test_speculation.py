@@ -11,9 +11,9 @@ import torch
 from checkpoints import VOCABULARY, hybrid_model, llama_model, moe_model, write_checkpoint
 from mtp_heads import SIX, MtpHead, add_head, draft_logprobs, overfitted_checkpoint
 from samebits_engine import CheckpointError, Engine, EngineOptions, FinishReason, TierOptions
-from samebits_engine._cpu import CpuBackend
-from samebits_engine._model import Share
-from samebits_engine._runner.head import Head
+from samebits_engine._layers.shard import Shard
+from samebits_engine._runner.cpu.runner import CpuRunner
+from samebits_engine._runner.sampler import Sampler
 from stepping import Stepper, bits, request, text
 from tier_rig import MemoryStore
 
@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def start(folder):
     def make(model=folder, **options):
-        backend = CpuBackend(model, 1, None, Share(mtp=options.get("speculate") == "mtp"))
+        backend = CpuRunner(model, 1, None, Shard(mtp=options.get("speculate") == "mtp"))
         stepper = Stepper(stack.enter_context(contextlib.closing(backend)), **POOLS | options)
         stack.callback(stepper.scheduler.close)
         return stepper
@@ -44,14 +44,14 @@ def start(folder):
 @pytest.fixture
 def drawn(monkeypatch):
     """Every token that is drawn or guessed, with its log-probability."""
-    tokens, outcomes = [], Head.outcomes
+    tokens, outcomes = [], Sampler.outputs
 
-    def watch(self, spans, hidden):
-        found = outcomes(self, spans, hidden)
-        tokens.extend(outcome.drawn for outcome in found if outcome.drawn)
+    def watch(self, chunks, hidden):
+        found = outcomes(self, chunks, hidden)
+        tokens.extend(outcome.sampled for outcome in found if outcome.sampled)
         return found
 
-    monkeypatch.setattr(Head, "outcomes", watch)
+    monkeypatch.setattr(Sampler, "outputs", watch)
     return tokens
 
 
@@ -157,7 +157,7 @@ def test_stop_tokens_and_limits_end_a_choice_where_they_would_have(start):
 
 @pytest.mark.parametrize("tier", ["device", "host", "storage"])
 def test_a_hit_in_any_tier_gives_the_same_guesses_to_the_bit(start, drawn, tier):
-    def guesses(engine):
+    def next_drafts(engine):
         drawn.clear()
         return engine.one(SIX[2]).cache_report.reused[tier], list(drawn)
 
@@ -168,9 +168,9 @@ def test_a_hit_in_any_tier_gives_the_same_guesses_to_the_bit(start, drawn, tier)
         engine.run(request(text(7, 1055), 1))
     if tier == "storage":
         engine.flush()
-    expected = guesses(start(prefix_cache=False, **FIXED))[1]
+    expected = next_drafts(start(prefix_cache=False, **FIXED))[1]
     assert len(expected) > 24
-    assert guesses(engine) == (960, expected)
+    assert next_drafts(engine) == (960, expected)
 
 
 @pytest.mark.parametrize(("writer", "reader"), [("mtp", None), (None, "mtp"), ("ngram", None)])
@@ -180,7 +180,7 @@ def test_stored_state_with_and_without_the_head_is_kept_apart(start, writer, rea
     written = first.one(SIX[2])
     first.flush()
     read = second.one(SIX[2])
-    assert first.layout.traits.fingerprint == second.layout.traits.fingerprint
+    assert first.config.info.fingerprint == second.config.info.fingerprint
     assert (read.cache_report.cached_tokens, read.cache_report.recomputed.get("corrupt", 0)) == (
         0 if "mtp" in (writer, reader) else 960,
         0,
@@ -243,9 +243,9 @@ def test_a_failed_step_gives_its_spare_states_back(start, monkeypatch):
     engine.submit(SIX[5])
     engine.step()
     with monkeypatch.context() as patch:
-        patch.setattr(Head, "outcomes", None)
+        patch.setattr(Sampler, "outputs", None)
         engine.step()
-    assert (engine.stats.failed_steps, engine.layout.pools.drafts) == (1, 3)
+    assert (engine.stats.failed_steps, engine.config.pools.drafts) == (1, 3)
     assert bits(engine.run(SIX[5], SIX[5])) == 2 * cold(start, SIX[5])
 
 

@@ -14,7 +14,7 @@ import torch
 
 from checkpoints import hybrid_model, llama_model, write_checkpoint
 from samebits_engine import Engine, EngineOptions, Published, RequestError, TierOptions
-from samebits_engine._cpu import CpuBackend
+from samebits_engine._runner.cpu.runner import CpuRunner
 from samebits_hicache import Chain, Component, Schema
 from stepping import Stepper, bits, request, text
 from tier_rig import MemoryStore
@@ -57,7 +57,7 @@ def start(hybrid):
 
     def make(model=hybrid, **options):
         tiers = {name: options.pop(name) for name in attrs.fields_dict(TierOptions) if name in options}
-        backend = stack.enter_context(contextlib.closing(CpuBackend(model, 1)))
+        backend = stack.enter_context(contextlib.closing(CpuRunner(model, 1)))
         pools = {"kv_tokens": 2048, "snapshots": 16, "max_running": 4}
         engine = Stepper(backend, tiers=TierOptions(**tiers), **pools | options)
         backend.kv.fill_(torch.nan)
@@ -96,10 +96,10 @@ def crowd_out(engine, length=400):
 
 
 def chain_of(engine, salt=""):
-    traits = engine.layout.traits
-    kv = Component("kv", traits.page_bytes, cumulative=True)
-    snapshot = Component("snapshot", traits.snapshot_bytes, cumulative=False)
-    return Chain(Schema(traits.fingerprint, 16, [kv, snapshot]), PROMPT, salt)
+    info = engine.config.info
+    kv = Component("kv", info.page_bytes, cumulative=True)
+    snapshot = Component("snapshot", info.snapshot_bytes, cumulative=False)
+    return Chain(Schema(info.fingerprint, 16, [kv, snapshot]), PROMPT, salt)
 
 
 @pytest.mark.parametrize("policy", ["through", "back"])
@@ -326,7 +326,7 @@ def test_a_handoff_computes_up_to_the_fork_there_and_the_rest_here(start, answer
         start(store=store, write_policy=policy, fork_token=PROMPT[300]),
         start(store=store, prefetch_threshold=10**6),
     )
-    decoder.scheduler.retrieval.use_prefiller(functools.partial(prefill_on, prefiller), 330)
+    decoder.scheduler.prefetcher.use_prefiller(functools.partial(prefill_on, prefiller), 330)
     report = answer(decoder, attrs.evolve(ASK, fork=310))
     assert (reused(report), report.handoff) == ((0, 0, 304), "complete")
     assert (prefiller.stats.computed_tokens, decoder.stats.computed_tokens) == (305, 26 + 5)
@@ -338,7 +338,7 @@ def test_a_prefiller_writes_again_what_the_store_has_lost(start, answer, store):
     answer(prefiller := start(store=store))
     store.values.clear()
     decoder = start(store=store)
-    decoder.scheduler.retrieval.use_prefiller(functools.partial(prefill_on, prefiller), 256)
+    decoder.scheduler.prefetcher.use_prefiller(functools.partial(prefill_on, prefiller), 256)
     assert reused(answer(decoder)) == (0, 0, 320)
     assert prefiller.stats.reused["device"] == 320
 
@@ -347,14 +347,14 @@ def test_a_prefiller_writes_again_what_the_store_has_lost(start, answer, store):
 def test_a_handoff_of_another_prefix_is_a_mismatch(start, answer, store, caplog, change):
     decoder = start(store=store)
     (wrong := Future()).set_result(attrs.evolve(Published(320, chain_of(decoder).digest(320).hex()), **change))
-    decoder.scheduler.retrieval.use_prefiller(lambda asked: wrong, 256)
+    decoder.scheduler.prefetcher.use_prefiller(lambda asked: wrong, 256)
     assert answer(decoder).handoff == "mismatch"
     assert "asked for Published(position=320" in caplog.text
 
 
 def test_a_handoff_through_another_store_is_counted_as_prefilled_twice(start, answer, store, caplog):
     decoder = start(store=store)
-    decoder.scheduler.retrieval.use_prefiller(functools.partial(prefill_on, start(store=MemoryStore())), 256)
+    decoder.scheduler.prefetcher.use_prefiller(functools.partial(prefill_on, start(store=MemoryStore())), 256)
     report = answer(decoder)
     assert (report.handoff, report.recomputed["handoff"]) == ("not_restored", 320)
     assert decoder.stats.prefilled_twice["handoff"] == 320
@@ -363,7 +363,7 @@ def test_a_handoff_through_another_store_is_counted_as_prefilled_twice(start, an
 
 def test_choices_share_one_handoff_which_ends_with_them(start, store):
     decoder, sent = start(store=store), []
-    decoder.scheduler.retrieval.use_prefiller(lambda asked: sent.append(Future()) or sent[-1], 256)
+    decoder.scheduler.prefetcher.use_prefiller(lambda asked: sent.append(Future()) or sent[-1], 256)
     ticket = decoder.submit(request(PROMPT, sampling={"n": 3}))
     while not sent:
         decoder.step()
@@ -376,7 +376,7 @@ def test_choices_share_one_handoff_which_ends_with_them(start, store):
 def test_each_wave_of_double_work_is_logged(start, monkeypatch, caplog):
     engine = start(kv_tokens=400)
     for now in (0.0, 1.0, 2.0, 60.0, 61.0):
-        monkeypatch.setattr("samebits_engine._stats.monotonic", lambda now=now: now)
+        monkeypatch.setattr("samebits_engine._api.stats.monotonic", lambda now=now: now)
         engine.run(request(text(2, 399), 1))
         engine.run(request(text(3, 399), 1))
     assert engine.stats.prefilled_twice["eviction"] == 8 * 384

@@ -2,17 +2,18 @@
 
 from samebits_hicache import TierOptions, TierStats
 
-from ._checkpoint import CheckpointError, CheckpointUnavailableError, fetch_checkpoint
-from ._completion import Completion
+from ._api.completion import Completion
+from ._api.events import CacheReport, Event, Finished, FinishReason, Generated, Published, Started, Token
+from ._api.handoff import Handoff, HandoffError, Prefiller
+from ._api.options import EngineOptions
+from ._api.requests import Constraint, PromptTooLongError, Request, RequestError, Sampling
+from ._api.stats import Stats
+from ._checkpoint.files import CheckpointError, CheckpointUnavailableError, fetch_checkpoint
+from ._distributed.follower import follow_leader
+from ._distributed.messages import RankError
 from ._engine import Engine
-from ._events import CacheReport, Event, Finished, FinishReason, Generated, Published, Started, Token
-from ._handoff import Handoff, HandoffError, Prefiller
-from ._options import EngineOptions
-from ._ranks import RankError, follow_leader
-from ._requests import Constraint, PromptTooLongError, Request, RequestError, Sampling
-from ._selftest import SelfTestError
-from ._stats import Stats
-from ._worker import Job
+from ._runner.self_test import SelfTestError
+from ._scheduler.engine_core import Job
 
 __all__ = [
     "CacheReport",

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from samebits_hicache import Device
 
-from ._events import Token
-from ._requests import Sampling
+from ._api.events import Token
+from ._api.requests import Sampling
 
 KV, SNAPSHOT = "kv", "snapshot"
 """The components of a `Move`, whose slot is a page or a snapshot slot."""
@@ -27,7 +27,7 @@ def fingerprint_of(numerics: Mapping[str, str]) -> str:
 
 
 @attrs.frozen(kw_only=True)
-class Traits:
+class BackendInfo:
     """What a back end with a loaded model declares."""
 
     fingerprint: str
@@ -55,9 +55,9 @@ class Traits:
     """False if bits may change with the batch or with the cuts. Such state must never outlive the process."""
     self_test_tokens: int = 0
     """The length of the prompt on which the promise is tried at start-up, or 0 for no such test."""
-    memory_share: float = 0.4
+    memory_fraction: float = 0.4
     """How much of the free memory the pools take by default."""
-    most_running: int = 32
+    default_max_running: int = 32
     """The most requests that run at a time by default."""
     running_extra_bytes: int = 0
     """What a running slot holds beyond a snapshot."""
@@ -69,7 +69,7 @@ class Traits:
 
 
 @attrs.frozen(kw_only=True)
-class Pools:
+class PoolSizes:
     """How many of each slot there are. Each kind is numbered from 0."""
 
     pages: int
@@ -82,7 +82,7 @@ class Pools:
 
 
 @attrs.frozen(kw_only=True)
-class Draw:
+class SamplingInput:
     """Choose the token at the end of a span."""
 
     sampling: Sampling
@@ -94,7 +94,7 @@ class Draw:
 
 
 @attrs.frozen(kw_only=True)
-class Span:
+class ScheduledChunk:
     """Consecutive tokens of one sequence, to be computed in this step."""
 
     slot: int
@@ -107,49 +107,49 @@ class Span:
     """(position, snapshot slot) pairs to write in passing, at distinct positions with start < position <= end."""
     targets: Sequence[int] = ()
     """Tokens to score: targets[i] is the one that follows tokens[i]."""
-    draw: Draw | None = None
+    sample: SamplingInput | None = None
     top_logprobs: int = 0
     decode: bool = False
     """The span is one output token and its drafts. Where decode differs from prefill, this alone tells them apart."""
-    checks: Sequence[Draw] = ()
+    verify: Sequence[SamplingInput] = ()
     """The span ends in this many drafts, and each of these chooses the token that belongs in the place of one.
 
     The span is cut short before the first draft that differs: the state ends there, and later snapshots are not
     written.
     """
-    guesses: int = 0
+    next_drafts: int = 0
     """How many tokens the MTP head is to guess after the one that is drawn. `pages` has room for them."""
 
 
 @attrs.frozen
-class Outcome:
+class StepOutput:
     """The result of one span."""
 
     scores: Sequence[Token] = ()
-    drawn: Token | None = None
+    sampled: Token | None = None
     error: str | None = None
     """Why nothing could be drawn: the mask allows no token, or the logits are not finite."""
     accepted: Sequence[Token] = ()
     """The drafts that were right. `drawn` or `error` is for the place after them."""
-    guesses: Sequence[int] = ()
+    next_drafts: Sequence[int] = ()
 
 
 class Backend(Device, Protocol):
     """Its copies to and from the host take effect in order with `begin` and `forward`, and may finish later."""
 
     @property
-    def traits(self) -> Traits: ...
+    def info(self) -> BackendInfo: ...
 
     def free_bytes(self) -> int:
         """The memory that is free for pools."""
 
-    def allocate(self, pools: Pools) -> None:
+    def allocate(self, pools: PoolSizes) -> None:
         """Make the pools. Called once, before the methods below."""
 
     def begin(self, slot: int, snapshot: int | None) -> None:
         """Set a running slot to a copy of a snapshot, or to the state before any token."""
 
-    def forward(self, spans: Sequence[Span]) -> Iterable[Outcome]:
+    def forward(self, chunks: Sequence[ScheduledChunk]) -> Iterable[StepOutput]:
         """Compute the spans in one pass. Each has its own running slot, and writes no page that another reads.
 
         With several stages it returns at once, and iterating waits. Results must be taken in order of the calls.

@@ -8,21 +8,21 @@ from typing import Self
 
 import attrs
 
+from ._api.completion import Completion, gather
+from ._api.events import Event, Finished
+from ._api.handoff import Prefiller, ask_safely
+from ._api.options import EngineOptions
+from ._api.requests import Request
+from ._api.stats import Stats
 from ._backend import Backend
-from ._checkpoint import fetch_checkpoint
-from ._choice import make_choices
-from ._completion import Completion, gather
-from ._devices import choose_device, load_backend
-from ._events import Event, Finished
-from ._handoff import Prefiller, ask_safely
-from ._layout import lay_out
-from ._model import Share
-from ._options import EngineOptions
-from ._ranks import Cluster
-from ._requests import Request
-from ._selftest import check_invariance
-from ._stats import Stats
-from ._worker import Job, Worker
+from ._checkpoint.files import fetch_checkpoint
+from ._config import resolve_config
+from ._distributed.backend import DistributedBackend
+from ._layers.shard import Shard
+from ._runner.devices import choose_device, load_runner
+from ._runner.self_test import check_invariance
+from ._scheduler.engine_core import EngineCore, Job
+from ._scheduler.sequence import make_sequences
 
 
 class Engine:
@@ -36,58 +36,58 @@ class Engine:
         options = options or EngineOptions()
         backend = self._load(model, options)
         try:
-            self._layout = lay_out(backend.traits, options, backend.free_bytes())
-            backend.allocate(self._layout.pools)
-            if backend.traits.self_test_tokens:
-                check_invariance(backend, self._layout.pools)
-            self._worker = Worker(backend, self._layout)
+            self._config = resolve_config(backend.info, options, backend.free_bytes())
+            backend.allocate(self._config.pools)
+            if backend.info.self_test_tokens:
+                check_invariance(backend, self._config.pools)
+            self._core = EngineCore(backend, self._config)
         except BaseException:
             backend.close()
             raise
-        if isinstance(backend, Cluster):
-            backend.failure.add_done_callback(lambda failure: self._worker.stop(failure.result().error()))
+        if isinstance(backend, DistributedBackend):
+            backend.failure.add_done_callback(lambda failure: self._core.stop(failure.result().error()))
 
     def _load(self, model: str | os.PathLike[str], options: EngineOptions) -> Backend:
         options = attrs.evolve(options, device=choose_device(options))  # Refuses before anything is downloaded.
         if options.ranks > 1 or options.torchrun:
-            return Cluster(fetch_checkpoint(model), options)
-        return load_backend(fetch_checkpoint(model), options, Share(mtp=options.speculate == "mtp"))
+            return DistributedBackend(fetch_checkpoint(model), options)
+        return load_runner(fetch_checkpoint(model), options, Shard(mtp=options.speculate == "mtp"))
 
     @property
     def options(self) -> EngineOptions:
-        return self._layout.options
+        return self._config.options
 
     @property
     def fingerprint(self) -> str:
         """Names all that may change a bit of the output: the weights, their configuration and the arithmetic."""
-        return self._layout.traits.fingerprint
+        return self._config.info.fingerprint
 
     @property
     def numerics(self) -> Mapping[str, str]:
         """The named parts of the fingerprint."""
-        return self._layout.traits.numerics
+        return self._config.info.numerics
 
     @property
     def context_limit(self) -> int:
         """The most tokens that a prompt and its output can have together."""
-        return self._layout.context_limit
+        return self._config.context_limit
 
     @property
     def vocabulary(self) -> int:
-        return self._layout.traits.vocabulary
+        return self._config.info.vocabulary
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        return self._layout.traits.end_tokens
+        return self._config.info.end_tokens
 
     @property
     def healthy(self) -> bool:
         """False once the engine has stopped, while its last three steps have all failed, or 5 minutes into a step."""
-        return self._worker.healthy
+        return self._core.healthy
 
     def on_failure(self, callback: Callable[[str], None]) -> None:
         """Call this with the cause if the engine stops by itself, as when a rank dies. Its requests have ended then."""
-        self._worker.failure.add_done_callback(lambda cause: callback(cause.result()))
+        self._core.failure.add_done_callback(lambda cause: callback(cause.result()))
 
     def submit(self, requests: Sequence[Request], listener: Callable[[Sequence[Event]], None]) -> Job:
         """Queue the requests for the same step, or raise `RequestError` and queue none.
@@ -95,11 +95,11 @@ class Engine:
         The engine's thread calls `listener` with their events after each step that has any, so it must be quick.
         If it raises, the requests are cancelled.
         """
-        return self._worker.submit(make_choices(requests, self._layout), listener)
+        return self._core.submit(make_sequences(requests, self._config), listener)
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         """Wait for a completion of every choice, ordered by request and choice. Ctrl-C cancels them."""
-        self._worker.refuse_own_thread("generate")
+        self._core.refuse_own_thread("generate")
         inbox: SimpleQueue[Sequence[Event]] = SimpleQueue()
         job = self.submit(requests, inbox.put)
         events: list[Event] = []
@@ -116,25 +116,25 @@ class Engine:
 
     def use_prefiller(self, prefiller: Prefiller, threshold: int = 1024) -> None:
         """Have prompts with at least `threshold` uncached tokens prefilled elsewhere, and read them from the store."""
-        if self._layout.options.store is None or not self._layout.reuses:
+        if self._config.options.store is None or not self._config.reuses:
             raise ValueError("a handoff needs a store, and room for a snapshot")
         if not isinstance(threshold, int):
             raise ValueError(f"threshold must be a number of tokens, not {threshold!r}")
-        self._worker.use_prefiller(functools.partial(ask_safely, prefiller), threshold)
+        self._core.use_prefiller(functools.partial(ask_safely, prefiller), threshold)
 
     def flush_cache(self) -> str:
         """Finish pending writes, then empty the device and host tiers but for what running requests still use.
 
         Returns `stored`, or the reason why a write was given up.
         """
-        return self._worker.flush().value
+        return self._core.flush().value
 
     def stats(self) -> Stats:
-        return self._worker.stats
+        return self._core.stats
 
     def close(self) -> None:
         """Finish the current step, end open requests with an error, finish pending writes and release the model."""
-        self._worker.close()
+        self._core.close()
 
     def __enter__(self) -> Self:
         return self

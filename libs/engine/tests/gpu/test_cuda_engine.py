@@ -16,9 +16,9 @@ import cuda_doubles
 from checkpoints import hybrid_model, moe_model
 from mtp_heads import MtpHead, add_head
 from samebits_engine import Engine, EngineOptions, SelfTestError, TierOptions
-from samebits_engine._cuda import CudaBackend
-from samebits_engine._model import Share
-from samebits_engine._selftest import check_invariance
+from samebits_engine._layers.shard import Shard
+from samebits_engine._runner.cuda.runner import CudaRunner
+from samebits_engine._runner.self_test import check_invariance
 from stepping import Stepper, bits, request, text
 
 SMALLER = {
@@ -61,8 +61,8 @@ def start(folder, monkeypatch):
         cuda_doubles.use_graphs(monkeypatch)
 
     def make(folder=folder, **settings):
-        share = Share(mtp=settings.get("speculate") == "mtp")
-        backend = CudaBackend(folder, EngineOptions(**POOLS | settings), share)
+        shard = Shard(mtp=settings.get("speculate") == "mtp")
+        backend = CudaRunner(folder, EngineOptions(**POOLS | settings), shard)
         engine = Stepper(stack.enter_context(contextlib.closing(backend)), **POOLS | settings)
         stack.callback(engine.scheduler.close)
         backend.kv.fill_(torch.nan)
@@ -94,7 +94,7 @@ def test_batches_cuts_hits_graphs_and_drafts_change_no_bit(start, gdn):
     assert bits(completions) == expected
     assert engine.stats.prefill_cuts > 0
     assert engine.stats.draft_tokens > engine.stats.draft_tokens_accepted
-    assert all(graph._captured for graph in engine.backend._steps._graphs.values())
+    assert all(graph._captured for graph in engine.backend._graph_runner._graphs.values())
 
     again = engine.one(FIRST)
     assert (again.cache_report.reused["device"], bits([again])) == (64, expected[:1])
@@ -138,11 +138,11 @@ def test_experts_match_transformers_in_a_padded_batch(start, tmp_path):
 )
 def test_the_self_test_finds_bits_that_move(start, fault, message):
     engine = start(cuda_graphs=False, snapshots=0)
-    backend, hidden_states = engine.backend, engine.backend._decoder.hidden_states
-    backend.traits = attrs.evolve(backend.traits, self_test_tokens=7)
-    backend._decoder.hidden_states = lambda step: hidden_states(step).add_(0.01 * fault(step))
+    backend, hidden_states = engine.backend, engine.backend._model.hidden_states
+    backend.info = attrs.evolve(backend.info, self_test_tokens=7)
+    backend._model.hidden_states = lambda step: hidden_states(step).add_(0.01 * fault(step))
     with pytest.raises(SelfTestError, match=message):
-        check_invariance(backend, engine.layout.pools)
+        check_invariance(backend, engine.config.pools)
 
 
 def test_an_engine_with_a_wrong_kernel_does_not_start(folder, monkeypatch):
@@ -159,15 +159,15 @@ def test_flashinfer_declares_what_it_keeps(start, model, monkeypatch, caplog, tm
     caplog.set_level("INFO")
     engine = start(attention="flashinfer")
     assert "With FlashInfer, answers can change with the batch" in caplog.text
-    assert (engine.layout.grid.step, engine.backend.traits.decode_equals_prefill) == (512, False)
+    assert (engine.config.grid.step, engine.backend.info.decode_equals_prefill) == (512, False)
     prompts = SYSTEM[:16], text(2, 19)
     completions = engine.run(*(request(prompt, 2, score_prompt=True) for prompt in prompts))
     for prompt, each in zip(prompts, completions, strict=True):
         got = torch.cat([scores(each), torch.tensor([token.logprob for token in each.tokens])])
         assert (got - oracle(model, [*prompt, *each.token_ids])).abs().max() < 0.05
 
-    engine.backend.traits = attrs.evolve(engine.backend.traits, self_test_tokens=3)
-    check_invariance(engine.backend, engine.layout.pools)
+    engine.backend.info = attrs.evolve(engine.backend.info, self_test_tokens=3)
+    check_invariance(engine.backend, engine.config.pools)
     assert caplog.messages[-1].endswith("the same bits when repeated")
     with pytest.raises(ValueError, match="a store needs kernels whose bits do not depend on the batch"):
         start(attention="flashinfer", store=tmp_path)

@@ -1,0 +1,49 @@
+"""The contract between an engine that decodes and one that prefills for it.
+
+The decoding engine sends a `Request` with `publish` set. The other computes it, gets the prefix into their common
+store and names what it stored. Both cut at the last grid point before the request's last token.
+"""
+
+import enum
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from .events import Published
+from .requests import Request
+
+
+class Handoff(enum.StrEnum):
+    """What became of a prompt on an engine that has a prefiller. In all but the first case it computed it itself."""
+
+    COMPLETE = "complete"
+    BELOW_THRESHOLD = "below_threshold"
+    STORE_DOWN = "store_down"
+    """Not tried, since nothing could have been read back."""
+    PREFILL_FAILED = "prefill_failed"
+    TIMEOUT = "timeout"
+    MISMATCH = "mismatch"
+    """The other side has other fingerprints, or stored another position or other tokens."""
+    NOT_STORED = "not_stored"
+    """The other side computed the prefix, but could not write it."""
+    NOT_RESTORED = "not_restored"
+    """The other side wrote the prefix, but it could not be read."""
+
+
+class HandoffError(Exception):
+    def __init__(self, outcome: Handoff, message: str) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+
+Prefiller = Callable[[Request], Future[Published]]
+"""Called on the engine's thread, so it must return at once. Its future must end, and is cancelled if nobody waits."""
+
+
+def ask_safely(prefiller: Prefiller, request: Request) -> Future[Published]:
+    """A prefiller that raises fails its own handoff, not the engine."""
+    try:
+        return prefiller(request)
+    except Exception as error:
+        failed: Future[Published] = Future()
+        failed.set_exception(error)
+        return failed

@@ -1,0 +1,119 @@
+"""Settings of an engine."""
+
+import os
+
+import attrs
+
+from samebits_hicache import Store, TierOptions
+
+from .validators import checked, instance, integer, number, optional
+
+_CHOICES = {"device": ("cpu", "cuda", None), "attention": ("triton", "flashinfer"), "gdn": ("recurrent", "chunked")}
+_DEFAULT_DRAFTS = {"mtp": 3, "ngram": 11}
+_MOST_RANKS = 256
+_MOST_DRAFTS = 15  # With the token before them they fill a page, so they pass at most one point of the grid.
+
+
+@attrs.frozen(kw_only=True)
+class EngineOptions:
+    """None stands for a default that follows the machine: its cores and its free memory."""
+
+    device: str | None = None
+    """`cpu` or `cuda`. By default the GPU, if there is one that can be used."""
+    threads: int | None = None
+    chunk_tokens: int = 512
+    """The token budget of one step."""
+    paced_tokens: int | None = None
+    """The most prompt tokens in a step that also decodes. By default 64 for each thread, and no limit on a GPU."""
+    max_running: int | None = None
+    kv_tokens: int | None = None
+    """The size of the KV pool. A pool smaller than the model's context lowers the context limit."""
+    snapshots: int | None = None
+    """Cached recurrent states, beside those of running requests."""
+    prefix_cache: bool = True
+    fork_token: int | None = None
+    """A request with no `fork` forks before this token's last occurrence among its final 16 ids."""
+    quantize: str | None = None
+    """`int8` converts the weights as they are loaded. That changes the answers, and so the fingerprint."""
+    attention: str = "triton"
+    """On a GPU. With `flashinfer`, bits depend on the batch."""
+    gdn: str = "recurrent"
+    """On a GPU, the form of the delta rule. `chunked` has a parallel prefill, and snapshots on a grid of 64."""
+    cuda_graphs: bool = True
+    speculate: str | None = None
+    """Draft tokens with the checkpoint's `mtp` head, or by `ngram` lookup in the text so far. No answer changes."""
+    draft_tokens: int | None = None
+    """The longest draft, up to 15. By default 3 for `mtp` and 11 for `ngram`."""
+    adaptive_drafts: bool = True
+    """Shorten the drafts of a request while they do not pay."""
+    pipeline_parallel: int = 1
+    """Stages that each hold some of the layers."""
+    tensor_parallel: int = 1
+    """Ranks within a stage that each hold a strip of every layer. `threads` counts those of one rank."""
+    torchrun: bool = False
+    """This is rank 0 of torchrun's processes, and the others call `follow_leader`. Otherwise the engine starts them."""
+    rank_timeout: float = 60.0
+    """The seconds of silence after which a rank counts as dead. One that is merely slow is never silent."""
+    store: str | os.PathLike[str] | Store | None = attrs.field(default=None, repr=False)
+    """A folder, a `file://`, `redis://` or `valkey://` URL, or a store of your own."""
+    store_size: int | None = None
+    """The most bytes that a folder may hold; 16 GiB by default."""
+    tiers: TierOptions = attrs.field(factory=TierOptions)
+    """The host cache, and how the store is written and read."""
+
+    def __attrs_post_init__(self) -> None:
+        checked(
+            self,
+            ValueError,
+            threads=optional(integer(1)),
+            chunk_tokens=integer(1),
+            paced_tokens=optional(integer(1)),
+            max_running=optional(integer(1)),
+            kv_tokens=optional(integer(1)),
+            snapshots=optional(integer(0)),
+            prefix_cache=instance(bool),
+            cuda_graphs=instance(bool),
+            fork_token=optional(integer(0)),
+            draft_tokens=optional(integer(1, _MOST_DRAFTS)),
+            adaptive_drafts=instance(bool),
+            pipeline_parallel=integer(1, _MOST_RANKS),
+            tensor_parallel=integer(1, _MOST_RANKS),
+            torchrun=instance(bool),
+            rank_timeout=number(1, 86400),
+            store_size=optional(integer(1)),
+            tiers=instance(TierOptions),
+        )
+        if self.store is None and self.store_size is not None:
+            raise ValueError("store_size needs a store")
+        if not self.prefix_cache and (self.store is not None or self.tiers.host_cache):
+            raise ValueError("a store or a host cache needs the prefix cache, which is turned off")
+        if self.quantize not in (None, "int8"):
+            raise ValueError(f"quantize must be 'int8' or None, not {self.quantize!r}")
+        for name, known in _CHOICES.items():
+            if (value := getattr(self, name)) not in known:
+                raise ValueError(f"{name} must be {' or '.join(map(repr, known))}, not {value!r}")
+        if self.needs_cuda and (self.quantize or self.device == "cpu"):
+            other = "int8 weights run on the CPU only" if self.quantize else "device is 'cpu'"
+            raise ValueError(f"{self.needs_cuda} needs a GPU, but {other}")
+        if self.speculate not in (None, *_DEFAULT_DRAFTS):
+            raise ValueError(f"speculate must be 'mtp', 'ngram' or None, not {self.speculate!r}")
+        if self.speculate is None and (self.draft_tokens is not None or not self.adaptive_drafts):
+            raise ValueError("options for drafts need speculate, which is off")
+        if self.ranks > 1 and self.attention == "flashinfer":
+            raise ValueError("ranks need kernels whose bits do not depend on the layout: use attention 'triton'")
+
+    @property
+    def needs_cuda(self) -> str | None:
+        """The first setting that only a GPU can follow."""
+        for name, value in (("device", "cuda"), ("attention", "flashinfer"), ("gdn", "chunked")):
+            if getattr(self, name) == value:
+                return f"{name} {value!r}"
+        return None
+
+    @property
+    def ranks(self) -> int:
+        return self.pipeline_parallel * self.tensor_parallel
+
+    @property
+    def most_drafts(self) -> int:
+        return 0 if self.speculate is None else self.draft_tokens or _DEFAULT_DRAFTS[self.speculate]

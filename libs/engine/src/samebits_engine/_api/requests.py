@@ -1,0 +1,130 @@
+"""What callers hand to the engine. Values are checked when they are made."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from .validators import INT32_MAX, checked, instance, integer, naturals, number, optional, refuse
+
+
+class RequestError(ValueError):
+    """A request cannot be served; the message names the cause. Other requests are unaffected."""
+
+
+class PromptTooLongError(RequestError):
+    """The prompt leaves no room in the context."""
+
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(f"the prompt has {tokens} tokens, but the context holds {limit}, the output included")
+        self.tokens = tokens
+        self.limit = limit
+
+
+def _biases(value: Any, name: str) -> dict[int, float]:
+    token, bias = integer(0, INT32_MAX), number(-100, 100)
+    items = instance(Mapping)(value, name).items()
+    return {token(key, f"a key of {name}"): bias(amount, f"{name}[{key}]") for key, amount in items}
+
+
+def _prompt(value: Any, name: str) -> tuple[int, ...]:
+    return naturals(value, name) or refuse(name, "at least one token", value)
+
+
+@attrs.frozen(kw_only=True)
+class Sampling:
+    """How tokens are chosen. Noise is a pure function of (seed, choice, position, token id)."""
+
+    max_tokens: int | None = None
+    """None, or more than fits, runs to the end of the context. 0 only reads the prompt."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    """This and `presence_penalty` count output tokens only."""
+    repetition_penalty: float = 1.0
+    """Applies to tokens of the prompt and of the output."""
+    logit_bias: Mapping[int, float] = attrs.field(factory=dict)
+    seed: int | None = None
+    """Taken modulo 2**64. None draws one, which `Started` reports."""
+    n: int = 1
+    top_logprobs: int = 0
+    """How many of the likeliest tokens are listed beside each token."""
+    stop_token_ids: Collection[int] = frozenset()
+    ignore_eos: bool = False
+    """Run on past the model's own end tokens, though not past `stop_token_ids`."""
+
+    def __attrs_post_init__(self) -> None:
+        checked(
+            self,
+            RequestError,
+            max_tokens=optional(integer(0)),
+            temperature=number(0, 1000),
+            top_p=number(0, 1),
+            top_k=integer(0, INT32_MAX),
+            min_p=number(0, 1),
+            presence_penalty=number(-2, 2),
+            frequency_penalty=number(-2, 2),
+            repetition_penalty=number(0.001, 1000),
+            logit_bias=_biases,
+            seed=optional(integer()),
+            n=integer(1, 1024),
+            top_logprobs=integer(0, INT32_MAX),
+            stop_token_ids=lambda value, name: frozenset(naturals(value, name)),
+            ignore_eos=instance(bool),
+        )
+
+
+class Constraint(Protocol):
+    """Steers one choice, token by token. It is called from the engine's thread."""
+
+    def allowed(self) -> NDArray[np.int32] | None:
+        """The tokens that may come next, or None for all: token t is bit t % 32 of word t // 32."""
+
+    def accept(self, token: int) -> None:
+        """Move past a chosen token."""
+
+    def rollback(self, tokens: int) -> None:
+        """Undo the last `tokens` calls of `accept`."""
+
+
+@attrs.frozen
+class Request:
+    """A prompt, and what to do with it."""
+
+    prompt: Sequence[int]
+    """Token ids, kept as a tuple."""
+    sampling: Sampling = attrs.field(factory=Sampling)
+    fork: int | None = attrs.field(default=None, kw_only=True)
+    """How many leading tokens the next turn will repeat: the position just before the generation prompt."""
+    anchors: Sequence[int] = attrs.field(default=(), kw_only=True)
+    """Other positions from which later prompts will branch, such as the end of the system prompt."""
+    cache_salt: str = attrs.field(default="", kw_only=True)
+    """Requests share cached state only if their salts are equal."""
+    score_prompt: bool = attrs.field(default=False, kw_only=True)
+    """Report the log-probability of each prompt token after the first. The whole prompt is computed."""
+    publish: bool = attrs.field(default=False, kw_only=True)
+    """Finish only once the prompt is in the store up to its fork, or to its end if it has none."""
+    constraint: Callable[[], Constraint] | None = attrs.field(default=None, kw_only=True)
+    """Makes a fresh constraint for each choice."""
+
+    def __attrs_post_init__(self) -> None:
+        checked(self, RequestError, prompt=_prompt)
+        position = integer(0, len(self.prompt))
+        checked(
+            self,
+            RequestError,
+            sampling=instance(Sampling),
+            fork=optional(position),
+            anchors=lambda value, name: tuple(position(anchor, "an anchor") for anchor in naturals(value, name)),
+            cache_salt=instance(str),
+            score_prompt=instance(bool),
+            publish=instance(bool),
+            constraint=optional(lambda value, name: value if callable(value) else refuse(name, "callable", value)),
+        )

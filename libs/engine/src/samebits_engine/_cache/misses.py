@@ -1,0 +1,79 @@
+"""A reason for every prompt token that is not reused.
+
+The cache forgets what it evicts and holds only whole grid steps, so it cannot tell a lost prefix from a new one.
+`History` can: it is a second tree of token ids alone, exact to the token, at four bytes for each.
+"""
+
+from collections.abc import Sequence
+
+import attrs
+
+from samebits_chunking import Grid
+from samebits_radix import Match, Tree
+
+from .._api.events import CacheReport
+
+TIERS = ("device", "host", "storage")
+_ALWAYS_LISTED = ("new", "alignment", "no_snapshot")
+_FAULTS = ("corrupt", "vanished", "timeout", "store_down", "declined")
+"""Why a prefix that a lower tier had did not come back."""
+REASONS = (*_ALWAYS_LISTED, "evicted", *_FAULTS, "handoff", "scoring", "cache_disabled")
+CAUSES = {"evicted": "eviction", "no_snapshot": "no_snapshot", "handoff": "handoff"} | dict.fromkeys(_FAULTS, "restore")
+"""The reasons that stand for tokens which were prefilled before, and the cause under which the census counts each."""
+
+HISTORY_TOKENS = 2**22
+_HISTORY_NODES = 2**14
+
+
+@attrs.frozen(kw_only=True)
+class PrefetchResult:
+    """What the lower tiers and a prefiller did for a prompt."""
+
+    prefetch: str
+    host: int = 0
+    storage: int = 0
+    promised: int = 0
+    """The length that they seemed able to restore."""
+    reach: int = 0
+    """How far they have its KV."""
+    handoff: str | None = None
+    computed_elsewhere: int = 0
+
+
+def report(reused: int, prefetched: PrefetchResult, **recomputed: int) -> CacheReport:
+    lower = {"host": prefetched.host, "storage": prefetched.storage}
+    reasons = dict.fromkeys(_ALWAYS_LISTED, 0) | {reason: count for reason, count in recomputed.items() if count}
+    return CacheReport(
+        {"device": reused - sum(lower.values())} | lower, reasons, prefetched.prefetch, prefetched.handoff
+    )
+
+
+class PromptHistory:
+    """The sequences that were computed most recently."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self._tree = Tree(block=1)
+
+    def record(self, tokens: Sequence[int], salt: str) -> None:
+        self._tree.insert(tokens, salt)
+        self._tree.evict(max(0, self._tree.tokens - HISTORY_TOKENS))
+        while self._tree.nodes > _HISTORY_NODES:
+            self._tree.evict(256)
+
+    def explain(self, prompt: Sequence[int], salt: str, match: Match, prefetched: PrefetchResult) -> CacheReport:
+        """Account for a prompt from its head. Each reason takes the tokens up to its position that are left."""
+        seen = max(match.matched, self._tree.match(prompt, salt).matched)
+        positions = {
+            "handoff": prefetched.computed_elsewhere,
+            prefetched.prefetch if prefetched.prefetch in _FAULTS else "declined": prefetched.promised,
+            "no_snapshot": max(match.matched, prefetched.reach),
+            "evicted": self._grid.floor(min(seen, len(prompt) - 1)),
+            "alignment": seen,
+            "new": len(prompt),
+        }
+        reached, reasons = match.usable, {}
+        for reason, position in positions.items():
+            reasons[reason] = max(position - reached, 0)
+            reached += reasons[reason]
+        return report(match.usable, prefetched, **reasons)

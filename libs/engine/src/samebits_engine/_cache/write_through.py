@@ -1,0 +1,78 @@
+"""What the prefix cache tells the tiers below the device.
+
+Every page and snapshot is offered when it enters the tree and released before its slot is free, so the tiers can copy
+from the device at any time in between, and no transfer holds a lock on the tree. With no lower tier nothing is hashed.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+
+from samebits_hicache import Chain, Component, Device, Move, Schema, Tiers, open_store
+
+from .._backend import KV, SNAPSHOT
+from .._config import EngineConfig
+
+Tokens = Callable[[int, int], Sequence[int]]
+"""Gives a sequence's tokens from one position to another."""
+
+_WARM_PAGES = 1024
+_WARM_BYTES = 128 * 2**20
+
+
+def open_tiers(device: Device, config: EngineConfig) -> Tiers:
+    """Raises `ValueError` for a store or a budget that cannot be used."""
+    info, options = config.info, config.options
+    if not info.page_bytes and (options.store is not None or options.tiers.host_cache):
+        raise ValueError("a store or a host cache needs a model with an attention layer")
+    sizes = [(KV, info.page_bytes), (SNAPSHOT, info.snapshot_bytes)]
+    components = [Component(name, size, cumulative=name == KV) for name, size in sizes if size]
+    schema = Schema(info.state_format, info.page_tokens, components, config.grid.step)
+    store = options.store
+    if isinstance(store, str | os.PathLike):
+        store = open_store(store, options.store_size)
+        _warm_first_slots(device, config)
+    return Tiers(schema, device, store, options.tiers)
+
+
+def _warm_first_slots(device: Device, config: EngineConfig) -> None:
+    """Pools take memory when they are first written, which in a virtual machine takes longer than reading a disk.
+
+    The first hit after a restart lands in the lowest slots, so that is paid for before the engine is ready.
+    """
+    info = config.info
+    pages = min(config.pools.pages, _WARM_PAGES, _WARM_BYTES // info.page_bytes)
+    zeros = device.host_buffer(max(info.page_bytes, info.snapshot_bytes))
+    zeros[:] = bytes(len(zeros))
+    moves = [Move(KV, page, zeros[: info.page_bytes]) for page in range(pages)]
+    if config.pools.snapshots:
+        moves.append(Move(SNAPSHOT, 0, zeros[: info.snapshot_bytes]))
+    device.copy_in(moves).wait()
+
+
+class WriteThrough:
+    """One sequence, as the lower tiers know it."""
+
+    def __init__(self, tiers: Tiers, salt: str) -> None:
+        self._tiers = tiers
+        self._chain = Chain(tiers.schema, salt=salt)
+
+    def chain(self, tokens: Tokens, stop: int) -> Chain:
+        """Its keys, up to `stop` at least."""
+        if stop > len(self._chain):
+            self._chain.extend(tokens(len(self._chain), stop))
+        return self._chain
+
+    def offer_pages(self, tokens: Tokens, start: int, stop: int, pages: Sequence[int], *, restored: bool) -> None:
+        """`pages` lists the tree's pages from position 0."""
+        size = self._tiers.schema.block_tokens
+        blocks = self.chain(tokens, stop).path(start, stop)
+        self._tiers.offer(blocks, pages[start // size : stop // size], restored=restored)
+
+    def offer_snapshot(self, tokens: Tokens, position: int, slot: int, *, restored: bool) -> None:
+        self._tiers.offer(self.chain(tokens, position).state(position), [slot], restored=restored)
+
+    def keep(self, tokens: Tokens, stop: int, snapshots: Iterable[int]) -> None:
+        """Refresh the pages up to `stop`, and the snapshots at these positions."""
+        chain = self.chain(tokens, stop)
+        states = [block for position in snapshots if 0 < position <= stop for block in chain.state(position)]
+        self._tiers.keep(sorted(chain.path(0, stop) + states, key=lambda block: block.position))

@@ -1,5 +1,0 @@
-"""The back end for CPUs. Its numerics are the same on all of them."""
-
-from .backend import CpuBackend
-
-__all__ = ["CpuBackend"]

@@ -1,0 +1,159 @@
+"""The back end whose work is done by ranks.
+
+It declares the whole model, and gathers pages and snapshots into the bytes that one process would have. So nothing
+above it, and nothing stored, can tell the layout.
+"""
+
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+from samebits_hicache import Copied, Copy, Move
+
+from .._api.options import EngineOptions
+from .._backend import KV, BackendInfo, PoolSizes, ScheduledChunk, StepOutput
+from .._checkpoint.config import read_config
+from .._layers.cache_layout import Bytes, CacheLayout
+from .micro_batches import MicroBatch, merge_outputs, split_batch
+from .sharding import check_divisible, shard_of
+from .worker_group import WorkerGroup
+
+_log = logging.getLogger(__package__)
+
+_MICRO_BATCHES_PER_STAGE = 2
+_SMALLEST_MICRO_BATCH = 4
+"""In units of `Traits.cheap_rows`: each micro-batch reads the weights again."""
+
+
+@attrs.frozen
+class _Gathering:
+    """Waiting for it raises if a rank has failed, so a block that was never filled is never stored."""
+
+    futures: Sequence[Future[None]] = ()
+
+    def done(self) -> bool:
+        return all(future.done() for future in self.futures)
+
+    def wait(self) -> None:
+        for future in self.futures:
+            future.result()
+
+
+class DistributedBackend:
+    def __init__(self, folder: Path, options: EngineOptions) -> None:
+        config = read_config(folder)
+        check_divisible(config, options)
+        self._ranks = range(options.ranks)
+        self._cache_layouts = [CacheLayout(config, shard_of(rank, options)) for rank in self._ranks]
+        self._first_of_last_stage = options.ranks - options.tensor_parallel
+        self._gathering = _Gathering()
+        self._workers = WorkerGroup(folder, options)
+        self.failure = self._workers.failure
+        try:
+            self.info = self._common_info(self._ask_all("load"), options.pipeline_parallel)
+        except BaseException:
+            self.close()
+            raise
+        _log.info("Ranks: %d pipeline stages of %d each", options.pipeline_parallel, options.tensor_parallel)
+
+    def _common_info(self, info: Sequence[BackendInfo], stages: int) -> BackendInfo:
+        first, whole = info[0], self._cache_layouts[0].whole
+        for rank, other in enumerate(info):
+            for name in sorted({*first.numerics, *other.numerics}):
+                if (ours := first.numerics.get(name)) != (theirs := other.numerics.get(name)):
+                    raise ValueError(f"the ranks differ in their {name}: {ours} on rank 0, and {theirs} on rank {rank}")
+        return attrs.evolve(
+            first,
+            page_bytes=whole.page_bytes,
+            snapshot_bytes=whole.state_bytes,
+            paced_tokens=first.paced_tokens and len(info) * first.paced_tokens,
+            running_extra_bytes=len(info) * max(each.running_extra_bytes for each in info),
+            stages=stages,
+        )
+
+    def free_bytes(self) -> int:
+        """For whole pages and states, of which the tightest rank can hold its part."""
+        whole, limits = self._cache_layouts[0].whole, []
+        for free, own in zip(self._ask_all("free_bytes"), self._cache_layouts, strict=True):
+            parts = (own.page_bytes, whole.page_bytes), (own.state_bytes, whole.state_bytes)
+            limits += [free * total // part for part, total in parts if part]
+        return int(min(limits))
+
+    def allocate(self, pools: PoolSizes) -> None:
+        self._ask_all("allocate", pools)
+
+    def begin(self, slot: int, snapshot: int | None) -> None:
+        self._workers.command(self._ranks, "begin", slot, snapshot)
+
+    def forward(self, chunks: Sequence[ScheduledChunk]) -> Iterator[StepOutput]:
+        rows, info = sum(len(chunk.tokens) for chunk in chunks), self.info
+        most = _MICRO_BATCHES_PER_STAGE * info.stages if info.stages > 1 else 1
+        count = max(1, min(most, rows // (_SMALLEST_MICRO_BATCH * info.cheap_rows)))
+        batches, answering = split_batch(chunks, -(-rows // count)), [self._first_of_last_stage]
+        sent = [
+            self._workers.command(self._ranks, "forward", [*batch.values()], answering=answering) for batch in batches
+        ]
+        return self._outputs(batches, [future for (future,) in sent])
+
+    def _outputs(
+        self, batches: Sequence[MicroBatch], futures: Sequence[Future[list[StepOutput]]]
+    ) -> Iterator[StepOutput]:
+        """Runs when the results are taken. The earlier stages then learn which drafts were accepted."""
+        parts: list[tuple[int, StepOutput]] = []
+        for batch, future in zip(batches, futures, strict=True):
+            parts += zip(batch, outputs := future.result(), strict=True)
+            if any(chunk.verify for chunk in batch.values()):
+                accepted = [len(output.accepted) for output in outputs]
+                self._workers.command(range(self._first_of_last_stage), "roll_back", [*batch.values()], accepted)
+        yield from merge_outputs(parts)
+
+    def host_buffer(self, size: int) -> memoryview:
+        return np.empty(size, np.uint8).data
+
+    def copy_out(self, moves: Sequence[Move]) -> Copy:
+        answers = self._workers.command(self._ranks, "read", _slots(moves), answering=self._ranks)
+        self._gathering = _Gathering([Future() for _ in answers])
+        for answer, cache_layout, placed in zip(answers, self._cache_layouts, self._gathering.futures, strict=True):
+            answer.add_done_callback(functools.partial(_place, moves, cache_layout, placed))
+        return self._gathering
+
+    def copy_in(self, moves: Sequence[Move]) -> Copy:
+        self._gathering.wait()  # It may be filling these very buffers.
+        for rank, cache_layout in enumerate(self._cache_layouts):
+            parts = [b"".join(view.tobytes() for view in _views(move, cache_layout)) for move in moves]
+            self._workers.command([rank], "write", _slots(moves), parts)
+        return Copied()
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def _ask_all(self, method: str, *arguments: object) -> list[Any]:
+        return [each.result() for each in self._workers.command(self._ranks, method, *arguments, answering=self._ranks)]
+
+
+def _slots(moves: Sequence[Move]) -> list[tuple[str, int]]:
+    return [(move.component, move.slot) for move in moves]
+
+
+def _views(move: Move, cache_layout: CacheLayout) -> list[Bytes]:
+    whole = np.frombuffer(move.data, np.uint8)
+    return cache_layout.within_page(whole) if move.component == KV else cache_layout.within_state(whole)
+
+
+def _place(moves: Sequence[Move], cache_layout: CacheLayout, placed: Future[None], answer: Future[list[bytes]]) -> None:
+    """Put one rank's parts where they belong in the whole blocks."""
+    try:
+        for move, part in zip(moves, answer.result(), strict=True):
+            values = np.frombuffer(part, np.uint8)
+            for view in _views(move, cache_layout):
+                view[...], values = values[: view.size].reshape(view.shape), values[view.size :]
+    except Exception as error:
+        placed.set_exception(error)
+    else:
+        placed.set_result(None)

@@ -1,0 +1,50 @@
+"""Activations between ranks: gloo on CPUs, NCCL on GPUs. They are copied and never added up, so no bit can change."""
+
+import math
+from typing import Any
+
+import torch
+
+from .._layers.device import Device
+from .._layers.shard import Shard
+from .rendezvous import Rendezvous
+
+
+class Collectives:
+    device: Device
+    """Set once the model is loaded."""
+
+    def __init__(self, rendezvous: Rendezvous, shard: Shard, *, nccl: bool) -> None:
+        rank, tp_size = rendezvous.rank, shard.tp_size
+
+        def join(purpose: str, members: range) -> Any:
+            return rendezvous.group(purpose, members, nccl=nccl) if len(members) > 1 else None
+
+        self._shard = shard
+        self._tp_group = join("tp", range(rank - shard.tp_rank, rank - shard.tp_rank + tp_size))
+        self._pp_group = join("pp", range(shard.tp_rank, rendezvous.size, tp_size))
+        self._staging: dict[torch.dtype, torch.Tensor] = {}
+
+    def all_gather(self, part: torch.Tensor, whole: torch.Tensor) -> None:
+        shard = self._shard
+        staged = self._staged((shard.tp_size, *part.shape), part.dtype)
+        self.device.assign(own := staged[shard.tp_rank], part)
+        self._tp_group.allgather([list(staged.unbind())], [own]).wait()
+        self.device.assign(whole.unflatten(-1, (shard.tp_size, -1)), staged.movedim(0, -2))
+
+    def send_to_next_stage(self, rows: torch.Tensor) -> None:
+        """To the next stage."""
+        self.device.assign(staged := self._staged(rows.shape, rows.dtype), rows)
+        self._pp_group.send([staged], self._shard.pp_rank + 1, 0).wait()
+
+    def receive_from_previous_stage(self, rows: torch.Tensor) -> None:
+        """From the stage before."""
+        self._pp_group.recv([staged := self._staged(rows.shape, rows.dtype)], self._shard.pp_rank - 1, 0).wait()
+        self.device.assign(rows, staged)
+
+    def _staged(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Contiguous memory, valid until the next call."""
+        size = math.prod(shape)
+        if len(self._staging.get(dtype, ())) < size:
+            self._staging[dtype] = self.device.zeros((2 * size,), dtype)
+        return self._staging[dtype][:size].view(shape)

@@ -1,0 +1,78 @@
+"""Messages between the leader and one other rank, in order, over gloo.
+
+Sending never blocks. An end that has nothing to say sends an empty message now and then, so a peer that is frozen or
+cut off is noticed after `timeout`, however long its steps take. One that has died is noticed at once.
+"""
+
+import contextlib
+import datetime
+import pickle
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .messages import Failure, RankError, Shutdown
+
+_HEARTBEATS_PER_TIMEOUT = 10
+_FIRST_PART = 1 << 14  # Most messages fit, with their length, and so take one trip.
+_LENGTH = 8
+
+
+class ControlChannel:
+    def __init__(self, group: Any, peer: int, timeout: float, deliver: Callable[[Any], None]) -> None:
+        """`deliver` gets each message on the link's own thread. The last is a `Farewell`, or a `Failure`."""
+        self._group, self._peer, self._deliver = group, peer, deliver
+        self._other_end, self._timeout = 1 - group.rank(), datetime.timedelta(seconds=timeout)
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._threads = [
+            threading.Thread(target=work, name="samebits-link", daemon=True)
+            for work in (self._send_loop, self._receive_loop)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def send(self, pickled: bytes) -> None:
+        self._outbox.put(pickled)
+
+    def shut_down(self, cause: str | None = None) -> None:
+        self.send(pickle.dumps(Shutdown(cause)))
+        self._outbox.put(None)
+
+    def join(self) -> None:
+        """Wait for the farewells of both ends, or for the link to break."""
+        for thread in self._threads:
+            thread.join()
+
+    def _send_loop(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The listener finds out too.
+            while (message := self._next_message()) is not None:
+                data = bytearray(len(message).to_bytes(_LENGTH) + message.ljust(_FIRST_PART - _LENGTH))
+                for part in filter(len, torch.frombuffer(data, dtype=torch.uint8).tensor_split([_FIRST_PART])):
+                    self._group.send([part], self._other_end, 0).wait(self._timeout)
+
+    def _next_message(self) -> bytes | None:
+        try:
+            return self._outbox.get(timeout=self._timeout.total_seconds() / _HEARTBEATS_PER_TIMEOUT)
+        except queue.Empty:
+            return b""
+
+    def _receive_loop(self) -> None:
+        message = None
+        try:
+            while not isinstance(message, Shutdown):
+                data = self._receive(_FIRST_PART)
+                if length := int.from_bytes(data[:_LENGTH]):
+                    if (rest := _LENGTH + length - _FIRST_PART) > 0:
+                        data += self._receive(rest)
+                    self._deliver(message := pickle.loads(memoryview(data)[_LENGTH:]))
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            self._deliver(Failure(RankError, f"rank {self._peer} has died or does not answer: {cause}"))
+
+    def _receive(self, size: int) -> bytearray:
+        data = bytearray(size)
+        self._group.recv([torch.frombuffer(data, dtype=torch.uint8)], self._other_end, 0).wait(self._timeout)
+        return data

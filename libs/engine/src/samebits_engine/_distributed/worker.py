@@ -1,0 +1,130 @@
+"""One rank's share of the model, on a thread that carries out the leader's commands in order."""
+
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import attrs
+import torch
+
+from samebits_hicache import Move
+
+from .._api.options import EngineOptions
+from .._backend import KV, BackendInfo, PoolSizes, ScheduledChunk, StepOutput
+from .._runner.devices import choose_device, load_runner
+from .._runner.model_runner import ModelRunner
+from .collectives import Collectives
+from .messages import Command, Failure, RankError, Reply
+from .rendezvous import Rendezvous
+from .sharding import shard_of
+
+_log = logging.getLogger(__package__)
+
+_SECONDS_TO_UNWIND = 3.0
+_GRACE_SECONDS = 2.0
+"""A rank that fails takes its peers' collectives with it. They keep quiet this long, so that it is the one named."""
+
+
+class Worker:
+    def __init__(
+        self, rendezvous: Rendezvous, folder: Path, options: EngineOptions, reply: Callable[[Reply | Failure], None]
+    ) -> None:
+        self._rendezvous, self._folder, self._options, self._reply = rendezvous, folder, options, reply
+        self._shard = shard_of(rendezvous.rank, options)
+        self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="samebits-rank", daemon=True)
+        self._thread.start()
+
+    def submit(self, command: Command) -> None:
+        self._inbox.put(command)
+
+    def stop(self, *, in_step: bool) -> None:
+        """After the commands so far, or else at once: then the thread may be waiting for a rank that is gone."""
+        if not in_step:
+            self._stopping.set()
+        self._inbox.put(None)
+
+    def join(self) -> None:
+        """Wait for the thread after `stop`, and only briefly if that was not in step."""
+        self._thread.join(_SECONDS_TO_UNWIND if self._stopping.is_set() else self._options.rank_timeout)
+
+    def _run(self) -> None:
+        try:
+            while (command := self._inbox.get()) is not None and not self._stopping.is_set():
+                value = getattr(self, command.method)(*command.arguments)
+                if command.answer:
+                    self._reply(Reply(value))
+        except BaseException as error:
+            if type(error) is not RuntimeError or not self._stopping.wait(_GRACE_SECONDS):
+                failure = Failure.of(self._rendezvous.rank, error)
+                if failure.kind is RankError or "_backend" in vars(self):  # A refusal to load needs no traceback.
+                    _log.error("Rank %d failed", self._rendezvous.rank, exc_info=error)
+                self._reply(failure)
+        finally:
+            vars(self).pop("_collectives", None)
+            if backend := vars(self).pop("_backend", None):
+                backend.close()
+
+    def load(self) -> BackendInfo:
+        rendezvous, options, shard = self._rendezvous, self._options, self._shard
+        self._on_gpu = choose_device(options) == "cuda" and os.environ.get("TRITON_INTERPRET") != "1"
+        if self._on_gpu:
+            if (gpus := torch.cuda.device_count()) < rendezvous.local_size:
+                raise ValueError(f"each of this machine's {rendezvous.local_size} ranks needs a GPU, and it has {gpus}")
+            torch.cuda.set_device(rendezvous.local_rank)
+        self._collectives = Collectives(rendezvous, shard, nccl=self._on_gpu)
+        options = attrs.evolve(options, threads=options.threads or max(1, _cores() // rendezvous.local_size))
+        shard = attrs.evolve(shard, all_gather=self._collectives.all_gather if shard.tp_size > 1 else None)
+        self._backend: ModelRunner = load_runner(self._folder, options, shard)
+        self._collectives.device = self._backend.device
+        return self._backend.info
+
+    def free_bytes(self) -> int:
+        return self._backend.free_bytes() // (1 if self._on_gpu else self._rendezvous.local_size)
+
+    def allocate(self, pools: PoolSizes) -> None:
+        self._backend.allocate(pools)
+
+    def begin(self, slot: int, snapshot: int | None) -> None:
+        self._backend.begin(slot, snapshot)
+
+    def forward(self, chunks: Sequence[ScheduledChunk]) -> list[StepOutput] | None:
+        """Every strip of the last stage samples, to the same tokens, so none has to be told."""
+        rows = sum(len(chunk.tokens) for chunk in chunks)
+        if not self._shard.is_first_stage:
+            self._collectives.receive_from_previous_stage(self._backend.incoming[:rows])
+        hidden = self._backend.hidden_states(chunks)
+        if self._shard.is_last_stage:
+            return self._backend.outputs(chunks, hidden)
+        self._collectives.send_to_next_stage(hidden[:rows])
+        return None
+
+    def roll_back(self, chunks: Sequence[ScheduledChunk], accepted: Sequence[int]) -> None:
+        self._backend.roll_back(chunks, accepted)
+
+    def read(self, slots: Sequence[tuple[str, int]]) -> list[bytes]:
+        """This rank's part of each (component, slot)."""
+        moves = self._moves(slots)
+        self._backend.copy_out([move for move in moves if move.data]).wait()
+        return [bytes(move.data) for move in moves]
+
+    def write(self, slots: Sequence[tuple[str, int]], parts: Sequence[bytes]) -> None:
+        moves = self._moves(slots)
+        for move, part in zip(moves, parts, strict=True):
+            move.data[:] = part
+        self._backend.copy_in([move for move in moves if move.data]).wait()
+
+    def _moves(self, slots: Sequence[tuple[str, int]]) -> list[Move]:
+        info, moves = self._backend.info, []
+        for component, slot in slots:
+            size = info.page_bytes if component == KV else info.snapshot_bytes
+            moves.append(Move(component, slot, self._backend.host_buffer(size) if size else memoryview(bytearray())))
+        return moves
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,94 @@
+"""A GPU's memory and graphs, as the model sees them. All work is queued on the current stream.
+
+Small tables are sent from pageable memory, which CUDA has read by the time that the call returns. So the host may
+overwrite them at once, however far it is ahead of the GPU.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Generic
+
+import numpy as np
+import torch
+
+from ..._backend import SamplingInput
+from ..._layers.device import Kernels, Result, Table
+from .penalties import process_logits
+
+_SMALLEST_BUCKET, _BUCKET_STEP = 8, 128
+
+
+class _Graph(Generic[Result]):
+    """The first call does its work eagerly, which also compiles and allocates. Only then is it captured for the next.
+
+    Capturing executes nothing, so every call advances the recurrent states exactly once.
+    """
+
+    def __init__(self, run: Callable[[], Result], pool: "torch.cuda._POOL_HANDLE") -> None:
+        self._run, self._pool = run, pool
+        self._captured: tuple[torch.cuda.CUDAGraph, Result] | None = None
+
+    def __call__(self) -> Result:
+        if self._captured is not None:
+            graph, result = self._captured
+            graph.replay()
+            return result
+        result, graph = self._run(), torch.cuda.CUDAGraph()
+        # Other threads poll events and pin memory meanwhile, which the default mode forbids.
+        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            captured = self._run()
+        self._captured = graph, captured
+        return result
+
+
+class CudaDevice:
+    operand = torch.bfloat16
+    logits_rows = 128
+
+    def __init__(self, where: torch.device, kernels: Kernels, *, graphs: bool) -> None:
+        self._where, self.kernels = where, kernels
+        self._pool = torch.cuda.graph_pool_handle() if graphs else None
+        """Graphs run one at a time and leave no result in their own memory, so they can share it."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self._where)
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self._where)
+
+    def table(self, *shape: int) -> Table:
+        return Table(np.zeros(shape, np.int32), self.zeros(shape, torch.int32))
+
+    def send(self, table: Table, *region: slice) -> None:
+        table.device[region].copy_(torch.from_numpy(table.host[region]), non_blocking=True)
+
+    def bucket(self, count: int) -> int:
+        if count > _BUCKET_STEP:
+            return count + -count % _BUCKET_STEP
+        return max(_SMALLEST_BUCKET, 1 << (count - 1).bit_length())
+
+    def record(self, run: Callable[[Kernels], Result]) -> Callable[[], Result]:
+        eager = partial(run, self.kernels)
+        return eager if self._pool is None else _Graph(eager, self._pool)
+
+    def copy(
+        self, source: torch.Tensor, numbers: Sequence[int], out: torch.Tensor, places: Sequence[int] | None = None
+    ) -> None:
+        rows, targets = self._indices([numbers, places or range(len(numbers))])
+        out.index_copy_(0, targets, source.index_select(0, rows))
+
+    def assign(self, target: torch.Tensor, source: torch.Tensor | None) -> None:
+        if source is None:
+            target.zero_()
+        else:
+            target.copy_(source)
+
+    def pick(self, values: torch.Tensor, columns: Sequence[Sequence[int]]) -> list[list[float]]:
+        return values.gather(1, self._indices(columns)).tolist()
+
+    def process_logits(self, logits: torch.Tensor, samples: Sequence[SamplingInput]) -> None:
+        for index, sample in enumerate(samples):
+            process_logits(logits[index], sample)
+
+    def _indices(self, lists: Sequence[Sequence[int]]) -> torch.Tensor:
+        return torch.from_numpy(np.array(lists, np.int64)).to(self._where, non_blocking=True)

@@ -1,0 +1,50 @@
+"""Which back end runs the model. Each is imported only once chosen, since one needs numba and the other Triton."""
+
+import importlib.util
+import logging
+import os
+from pathlib import Path
+
+import torch
+
+from .._api.options import EngineOptions
+from .._layers.shard import Shard
+from .model_runner import ModelRunner
+
+_log = logging.getLogger(__package__)
+
+_OLDEST_GPU = (8, 0)
+
+
+def choose_device(options: EngineOptions) -> str:
+    """The GPU, if there is one that can be used. Raises `ValueError` if the options need one and there is none."""
+    if options.device == "cpu" or options.quantize:
+        return "cpu"
+    obstacle = _obstacle()
+    if options.needs_cuda:
+        if obstacle and os.environ.get("TRITON_INTERPRET") != "1":
+            raise ValueError(f"{options.needs_cuda} needs a GPU, but {obstacle}")
+        return "cuda"
+    if obstacle and torch.cuda.is_available():
+        _log.warning("Running on the CPU, because %s", obstacle)
+    return "cpu" if obstacle else "cuda"
+
+
+def _obstacle() -> str | None:
+    if not torch.cuda.is_available():
+        return "torch finds none" if torch.version.cuda else "this build of torch has no CUDA"
+    if (capability := torch.cuda.get_device_capability()) < _OLDEST_GPU:
+        return "this GPU's compute capability is {}.{}, and bfloat16 takes {}.{}".format(*capability, *_OLDEST_GPU)
+    return None if importlib.util.find_spec("triton") else "the package triton is not installed"
+
+
+def load_runner(folder: Path, options: EngineOptions, shard: Shard) -> ModelRunner:
+    if choose_device(options) == "cpu":
+        from .cpu.runner import CpuRunner
+
+        return CpuRunner(folder, options.threads, options.quantize, shard, options.tiers.host_cache)
+    from .cuda.runner import CudaRunner
+
+    backend = CudaRunner(folder, options, shard)
+    backend.check_accuracy()
+    return backend

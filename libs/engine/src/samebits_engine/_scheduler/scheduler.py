@@ -1,0 +1,369 @@
+"""The step function: plan a batch, run it, commit.
+
+It has no thread and waits only for the back end: the lower tiers are polled. Between steps every ledger balances, so
+choices may be added and cancelled there. When pages run out, the youngest running choice is preempted; the oldest
+always fits, so it always advances. Prompt lookup aside, no work in a decode step depends on the length of a context or
+the size of the tree.
+
+A pipeline has a batch under way for each stage. No choice is in two of them, or is stopped while it is in one.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import attrs
+
+from samebits_chunking import Anchor, rolling_anchor
+from samebits_hicache import Receipt, Write
+
+from .._api.events import Event, Finished, FinishReason, Generated, Published, Started, Token
+from .._api.stats import Counters, Stats
+from .._backend import Backend, ScheduledChunk, StepOutput
+from .._cache.allocator import SlotAllocator
+from .._cache.prefix_cache import PrefixCache
+from .._cache.write_through import open_tiers
+from .._config import EngineConfig
+from .admission import Admission
+from .prefetcher import Prefetcher
+from .sequence import RunningState, Sequence
+from .speculation.speculator import Speculator
+
+_log = logging.getLogger(__package__)
+
+_LASTING = (Anchor.BRANCH, Anchor.HINT, Anchor.PERIODIC)
+
+
+class Scheduler:
+    def __init__(self, backend: Backend, config: EngineConfig) -> None:
+        self._backend = backend
+        self._config = config
+        self._counters = Counters()
+        self._slots = SlotAllocator(config.pools.running)
+        self._tiers = open_tiers(backend, config)
+        self._cache = PrefixCache(config, self._tiers, self._counters)
+        self.prefetcher = Prefetcher(config, self._cache, self._tiers, self._counters)
+        self._admission = Admission(config, self._cache, self.prefetcher, self._slots, self._counters)
+        self._speculator = Speculator(config, self._cache, self._counters) if config.options.speculate else None
+        self._in_flight: deque[tuple[dict[Sequence, ScheduledChunk], Iterable[StepOutput]]] = deque()
+        self._receipts: dict[Receipt, Callable[[Write], None]] = {}
+        self._running: dict[Sequence, RunningState] = {}
+        self._events: list[tuple[Sequence, Event]] = []
+        self.failures_in_a_row = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._admission.waiting or self._receipts or self._tiers.busy)
+
+    @property
+    def runnable(self) -> bool:
+        """Whether a step may compute anything. A scheduler that is busy and not runnable has only to poll."""
+        return bool(self._running or (self._admission.waiting and self._admission.needs_review))
+
+    def add(self, seqs: Iterable[Sequence]) -> None:
+        for seq in seqs:
+            self._admission.enqueue(seq)
+
+    def finish(self, seq: Sequence, reason: FinishReason, error: str | None = None) -> None:
+        """End a choice, and cache what it computed. One that has ended already is left alone."""
+        while seq in self._running and self._running[seq].in_flight:
+            self._collect_oldest()
+        if seq in self._running:
+            if seq.request.publish and reason in (FinishReason.STOP, FinishReason.LENGTH):
+                self._finish_when_stored(seq, reason)
+                return
+            self._retire(seq)
+        elif seq in self._admission.waiting:
+            self._admission.remove(seq)
+        else:
+            return
+        self._report_end(seq, reason, error)
+
+    def flush(self, then: Callable[[Write], None] = lambda outcome: None) -> None:
+        """Empty the device and the host, once what the store still lacks has been written or given up."""
+
+        def empty(outcome: Write) -> None:
+            self._cache.flush()
+            then(outcome)
+
+        self._when_written(self._tiers.sync(), empty)
+
+    def poll(self) -> None:
+        """Move transfers and handoffs on, without waiting for any."""
+        self._tiers.poll()
+        if self.prefetcher.poll():
+            self._admission.wake()
+        for receipt in list(self._receipts):
+            self._when_written(receipt, self._receipts.pop(receipt))
+
+    def step(self) -> None:
+        """Compute one batch. If the back end raises, the choices in that batch fail and the others go on."""
+        self.poll()
+        while self._in_flight and self._must_collect():
+            self._collect_oldest()
+        self._grow()
+        self._admit()
+        if not self._running:
+            return
+        if batch := self._plan():
+            self._launch(batch)
+        full = len(self._in_flight) == self._config.info.stages
+        if self._in_flight and (full or not batch or all(state.in_flight for state in self._running.values())):
+            self._collect_oldest()
+
+    def take_events(self) -> list[tuple[Sequence, Event]]:
+        events, self._events = self._events, []
+        return events
+
+    def stats(self) -> Stats:
+        queues = {"running": len(self._running), "waiting": len(self._admission.waiting)}
+        return self._counters.freeze(self._tiers.stats(), **queues, **self._cache.gauges())
+
+    def close(self) -> Write:
+        """Wait for the last writes to the store. The back end must still be open."""
+        for seq in list(self._admission.waiting):
+            self._admission.remove(seq)
+        return self._tiers.close()
+
+    def audit(self) -> None:
+        """Recount every ledger. Raises `AuditError` on a difference."""
+        self._slots.audit((state.slot for state in self._running.values()), "running slot")
+        self._cache.audit([*(state.lease for state in self._running.values()), *self.prefetcher.leases])
+
+    def _when_written(self, receipt: Receipt, then: Callable[[Write], None]) -> None:
+        if receipt.outcome is None:
+            self._receipts[receipt] = then
+        else:
+            then(receipt.outcome)
+
+    def _finish_when_stored(self, seq: Sequence, reason: FinishReason) -> None:
+        write_through, cut = self._running[seq].lease.write_through, self._config.grid.floor(seq.expected_reuse)
+        assert write_through is not None
+        self._retire(seq)
+        chain = write_through.chain(seq.tokens, cut)
+
+        def end(outcome: Write) -> None:
+            error = None if outcome is Write.STORED else f"the prefix was not stored, for the reason {outcome}"
+            published = Published(cut, chain.digest(cut).hex())
+            self._report_end(seq, FinishReason.ERROR if error else reason, error, published)
+
+        self._when_written(self._tiers.publish(chain.path(0, cut) + chain.state(cut) if cut else []), end)
+
+    def _launch(self, batch: dict[Sequence, ScheduledChunk]) -> None:
+        self._counters.counts["steps"] += 1
+        try:
+            self._in_flight.append((batch, self._backend.forward(list(batch.values()))))
+        except Exception as error:
+            self._fail(list(batch), error)
+            return
+        for seq in batch:
+            self._running[seq].in_flight = True
+
+    def _collect_oldest(self) -> None:
+        """Wait for the oldest batch, and commit it."""
+        batch, pending = self._in_flight.popleft()
+        try:
+            outputs = list(pending)
+        except Exception as error:
+            self._fail(list(batch), error)
+            return
+        self.failures_in_a_row = 0
+        for (seq, chunk), output in zip(batch.items(), outputs, strict=True):
+            self._commit(seq, chunk, output)
+
+    def _admit(self) -> None:
+        for seq, snapshot in self._admission.admit(self._running):
+            try:
+                self._backend.begin(self._running[seq].slot, snapshot)
+            except Exception as error:
+                self._fail([seq], error)
+
+    def _must_collect(self) -> bool:
+        """Before a choice is preempted, and before a newcomer may ask a prefill for a snapshot in its next chunk."""
+        prefills = (not chunk.decode for batch, _ in self._in_flight for chunk in batch.values())
+        if self._admission.waiting and self._admission.needs_review and any(prefills):
+            return True
+        return not all(self._cache.grow(state.lease, seq.length) for seq, state in self._running.items())
+
+    def _grow(self) -> None:
+        """Give each running choice, oldest first, a page for its newest token."""
+        for seq, state in list(self._running.items()):
+            while seq in self._running and not self._cache.grow(state.lease, seq.length):
+                if self.prefetcher.yield_pages():
+                    self._admission.wake()
+                else:
+                    self._preempt(next(reversed(self._running)))
+
+    def _preempt(self, seq: Sequence) -> None:
+        seq.preempted_at = self._running[seq].computed
+        self._retire(seq)
+        self._admission.enqueue(seq, first=True)
+        self._counters.counts["preemptions"] += 1
+        self._counters.log_sampled(logging.WARNING, "A request was preempted: the KV pool is full")
+
+    def _plan(self) -> dict[Sequence, ScheduledChunk]:
+        turn = self._counters.counts["steps"]
+        ready = [(seq, state) for seq, state in self._running.items() if not state.in_flight]
+        decoding = [(seq, state) for seq, state in ready if state.computed >= state.prefill_end]
+        prefilling = [(seq, state) for seq, state in ready if state.computed < state.prefill_end]
+        decodes = min(len(decoding), -(-len(self._running) // self._config.info.stages))
+        shares = self._config.budget.divide(turn, decodes, [(r.computed, r.prefill_end) for _, r in prefilling])
+        if shares.decodes < len(decoding):
+            decoding.sort(key=lambda decoder: decoder[1].last_step)
+
+        stops = {seq: state.computed + 1 for seq, state in decoding[: shares.decodes]}
+        for (seq, state), stop in zip(prefilling, shares.stops, strict=True):
+            if stop > state.computed:
+                stops[seq] = stop
+        if self._speculator is not None:
+            rows = sum(stop - self._running[seq].computed for seq, stop in stops.items())
+            verify = sum(len(chunk.verify) for batch, _ in self._in_flight for chunk in batch.values())
+            self._speculator.begin_step(rows, verify)
+        return {seq: chunk for seq, stop in stops.items() if (chunk := self._chunk(seq, stop))}
+
+    def _chunk(self, seq: Sequence, stop: int) -> ScheduledChunk | None:
+        state = self._running[seq]
+        start = state.computed
+        try:
+            sample = seq.sampling_input(self._config.info.vocabulary) if stop == seq.length and seq.max_tokens else None
+        except BaseException as error:
+            self._constraint_failed(seq, error)
+            return None
+        chunk = ScheduledChunk(
+            slot=state.slot,
+            start=start,
+            tokens=seq.tokens(start, stop),
+            pages=state.lease.pages,
+            snapshots=self._snapshots(seq, state, stop),
+            targets=seq.prompt[start + 1 : stop + 1] if seq.scoring else (),
+            sample=sample,
+            top_logprobs=seq.request.sampling.top_logprobs,
+            decode=start >= state.prefill_end,
+        )
+        if self._speculator is not None and (chunk := self._speculator.extend(seq, state, chunk)).verify:
+            return attrs.evolve(chunk, snapshots=self._snapshots(seq, state, stop + len(chunk.verify)))
+        return chunk
+
+    def _snapshots(self, seq: Sequence, state: RunningState, stop: int) -> list[tuple[int, int]]:
+        """Find slots for the anchors that a span passes, the most useful first, and for its rolling snapshot."""
+        for position in sorted(state.anchors, key=state.anchors.__getitem__):
+            if position <= stop:
+                self._cache.reserve(state.lease, position)
+        snapshots = sorted(state.lease.reserved.items())
+        rolling = rolling_anchor(
+            self._config.grid,
+            len(seq.prompt),
+            state.computed,
+            stop,
+            decode_equals_prefill=self._config.info.decode_equals_prefill,
+        )
+        if rolling is None or rolling in state.anchors:
+            return snapshots
+        slot = self._cache.roll(state.lease)
+        return snapshots if slot is None else [*snapshots, (rolling, slot)]
+
+    def _commit(self, seq: Sequence, chunk: ScheduledChunk, output: StepOutput) -> None:
+        state = self._running[seq]
+        state.computed += len(chunk.tokens) - len(chunk.verify) + len(output.accepted)
+        state.last_step, state.in_flight = self._counters.counts["steps"], False
+        for position, slot in chunk.snapshots:
+            if slot == state.lease.rolling_slot and position <= state.computed:
+                state.lease.rolling_position = position
+        self._counters.counts["computed_tokens"] += len(chunk.tokens)
+        if len(output.scores) == len(chunk.targets) > 0:
+            seq.scores[chunk.start : chunk.start + len(chunk.targets)] = output.scores
+        if not chunk.decode:
+            self._publish_prefill(seq, state)
+        if not seq.started and state.computed == len(seq.prompt) and not seq.scoring:
+            self._report_start(seq)
+
+        if self._speculator is not None:
+            self._speculator.end_step(seq, state, chunk, output)
+        for token in output.accepted:
+            self._report_token(seq, token)
+            seq.output.append(token.id)
+        if output.error is not None:
+            self.finish(seq, FinishReason.ERROR, output.error)
+        elif output.sampled is not None:
+            self._report_token(seq, output.sampled)
+            self._accept(seq, output.sampled.id)
+        elif seq.started and not seq.max_tokens:
+            self.finish(seq, FinishReason.LENGTH)
+
+    def _publish_prefill(self, seq: Sequence, state: RunningState) -> None:
+        """Make a chunk and its snapshots reusable at once: most siblings arrive while this choice still runs."""
+        self._counters.counts["prefill_cuts"] += state.computed < state.prefill_end
+        if not self._config.options.prefix_cache:
+            return
+        passed = sorted(position for position in state.anchors if position <= state.computed)
+        for position in passed:
+            self._cache.publish(state.lease, seq.tokens, position, lasting=state.anchors.pop(position) in _LASTING)
+            if position == self._config.grid.floor(seq.expected_reuse):
+                self._cache.pin(state.lease)
+        self._cache.publish(state.lease, seq.tokens, self._config.grid.floor(state.computed))
+        if state.computed == state.prefill_end:
+            self._cache.record_history(seq.prompt, state.lease.salt)
+        if passed or state.computed == state.prefill_end:
+            self._admission.wake()
+
+    def _accept(self, seq: Sequence, token: int) -> None:
+        try:
+            reason = seq.accept(token)
+        except BaseException as error:
+            self._constraint_failed(seq, error)
+            return
+        if reason is not None:
+            self.finish(seq, reason)
+
+    def _constraint_failed(self, seq: Sequence, error: BaseException) -> None:
+        """Grammar libraries are often written in Rust, whose panics are not an `Exception`."""
+        self.finish(seq, FinishReason.ERROR, f"the constraint failed: {type(error).__name__}: {error}")
+
+    def _retire(self, seq: Sequence) -> None:
+        """Stop running a choice, and cache all that it computed and that a prompt could use."""
+        state = self._running[seq]
+        if self._config.options.prefix_cache:
+            reusable = (
+                state.computed if self._config.info.decode_equals_prefill else min(state.computed, state.prefill_end)
+            )
+            self._cache.publish_rolling(state.lease, seq.tokens)
+            self._cache.publish(state.lease, seq.tokens, self._config.grid.floor(reusable))
+            self._cache.record_history(seq.tokens(0, reusable), state.lease.salt)
+        if state.lease.write_through is not None:
+            used = {state.resumed_at, self._config.grid.floor(seq.expected_reuse)}
+            state.lease.write_through.keep(seq.tokens, state.lease.node.end, snapshots=used)
+        self._release(seq)
+
+    def _release(self, seq: Sequence) -> None:
+        state = self._running.pop(seq)
+        self._cache.release(state.lease)
+        self._slots.give(state.slot)
+        self._admission.wake()
+
+    def _fail(self, seqs: list[Sequence], error: Exception) -> None:
+        """Nothing that a failed step may have written reaches the cache."""
+        _log.error("A step failed, and with it %d choices", len(seqs), exc_info=error)
+        self._counters.counts["failed_steps"] += 1
+        self.failures_in_a_row += 1
+        for seq in seqs:
+            self._release(seq)
+            self._report_end(seq, FinishReason.ERROR, f"the step failed: {type(error).__name__}: {error}")
+
+    def _report_start(self, seq: Sequence) -> None:
+        report = seq.report
+        assert report is not None
+        seq.started = True
+        self._events.append((seq, Started(seq.request_index, seq.index, seq.seed, report, tuple(seq.scores))))
+        self._counters.counts["prompt_tokens"] += len(seq.prompt)
+        self._counters.reused.update(report.reused)
+        self._counters.recomputed.update(report.recomputed)
+
+    def _report_token(self, seq: Sequence, token: Token) -> None:
+        self._events.append((seq, Generated(seq.request_index, seq.index, token)))
+        self._counters.counts["generated_tokens"] += 1
+
+    def _report_end(
+        self, seq: Sequence, reason: FinishReason, error: str | None, published: Published | None = None
+    ) -> None:
+        self._counters.finished[reason.value] += 1
+        self._events.append((seq, Finished(seq.request_index, seq.index, reason, error, published)))

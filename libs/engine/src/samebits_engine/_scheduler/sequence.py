@@ -1,0 +1,154 @@
+"""One choice of a request, from its arrival to its last token.
+
+A choice keeps its prompt and its output apart, so that penalties see the same boundary after a preemption. What it
+holds while it runs is in `Run`; preemption drops that and nothing else.
+"""
+
+import secrets
+from array import array
+from collections import abc
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from samebits_chunking import Anchor, fork_before
+
+from .._api.events import CacheReport, FinishReason, Token
+from .._api.requests import Constraint, PromptTooLongError, Request, RequestError
+from .._backend import SamplingInput
+from .._cache.prefix_cache import Lease
+from .._config import EngineConfig
+
+
+@attrs.define(eq=False, kw_only=True)
+class RunningState:
+    """A choice's place among the running."""
+
+    slot: int
+    lease: Lease
+    resumed_at: int
+    computed: int
+    """The position of the running state."""
+    prefill_end: int
+    """Tokens before this position are computed in chunks, and later ones singly."""
+    anchors: dict[int, Anchor]
+    """Those that the prefill has yet to pass."""
+    last_step: int = 0
+    in_flight: bool = False
+    """It is in a batch whose results have not been taken yet."""
+
+
+@attrs.define(eq=False, repr=False, kw_only=True)
+class Sequence:
+    request: Request
+    request_index: int
+    index: int
+    seed: int
+    max_tokens: int
+    stop_tokens: frozenset[int]
+    fork: int | None
+    prompt: "array[int]"
+    scores: list[Token]
+    """The prompt's scores so far. The choices of a request share this list and `prompt`."""
+    output: list[int] = attrs.field(factory=list)
+    report: CacheReport | None = None
+    """Fixed at the first admission."""
+    started: bool = False
+    preempted_at: int = 0
+    """The position at which it was last preempted."""
+    constraint: Constraint | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.output)
+
+    @property
+    def scoring(self) -> bool:
+        return self.request.score_prompt and len(self.scores) < len(self.prompt) - 1
+
+    @property
+    def expected_reuse(self) -> int:
+        """How much of the prompt the next request is likeliest to repeat."""
+        return len(self.prompt) - 1 if self.fork is None else min(self.fork, len(self.prompt) - 1)
+
+    def tokens(self, start: int, stop: int) -> "array[int]":
+        """A stretch of the prompt followed by the output."""
+        boundary = len(self.prompt)
+        return self.prompt[start:stop] + array("I", self.output[max(start - boundary, 0) : max(stop - boundary, 0)])
+
+    def sampling_input(self, vocabulary: int, drafts: abc.Sequence[int] = ()) -> SamplingInput:
+        """How to choose the next token, after drafts that the constraint has accepted. Passes on whatever it raises."""
+        if self.constraint is None and self.request.constraint is not None:
+            self.constraint = self.request.constraint()
+            for token in self.output:
+                self.constraint.accept(token)
+        allowed = None if self.constraint is None else self.constraint.allowed()
+        return SamplingInput(
+            sampling=self.request.sampling,
+            seed=self.seed % 2**64,
+            choice=self.index,
+            prompt=self.request.prompt,
+            output=[*self.output, *drafts] if drafts else self.output,
+            allowed=None if allowed is None else _padded_mask(allowed, vocabulary),
+        )
+
+    def accept(self, token: int) -> FinishReason | None:
+        """Add a token, and say whether it is the last. Passes on whatever the constraint raises."""
+        self.output.append(token)
+        if self.constraint is not None:
+            self.constraint.accept(token)
+        if token in self.stop_tokens:
+            return FinishReason.STOP
+        return FinishReason.LENGTH if len(self.output) == self.max_tokens else None
+
+
+def _padded_mask(allowed: NDArray[np.int32], vocabulary: int) -> NDArray[np.int32]:
+    """A tokenizer can be smaller than its model's vocabulary; the tokens that a mask leaves out are forbidden."""
+    if not isinstance(allowed, np.ndarray) or allowed.dtype != np.int32 or allowed.ndim != 1:
+        raise TypeError("a token mask must be a one-dimensional array of int32")
+    missing = -(-vocabulary // 32) - len(allowed)
+    return np.pad(allowed, (0, missing)) if missing > 0 else np.ascontiguousarray(allowed)
+
+
+def make_sequences(requests: abc.Sequence[Request], config: EngineConfig) -> list[Sequence]:
+    """The choices of all the requests, in order. Raises `RequestError` if the model cannot serve one of them."""
+    if not isinstance(requests, abc.Sequence) or not all(isinstance(request, Request) for request in requests):
+        raise RequestError("requests must be a list of Request objects")
+    for request in requests:
+        _check(request, config)
+    return [seq for index, request in enumerate(requests) for seq in _sequences(request, index, config)]
+
+
+def _check(request: Request, config: EngineConfig) -> None:
+    sampling, vocabulary = request.sampling, config.info.vocabulary
+    if len(request.prompt) + (sampling.max_tokens != 0) > config.context_limit:
+        raise PromptTooLongError(len(request.prompt), config.context_limit)
+    ids = {"the prompt": request.prompt, "logit_bias": sampling.logit_bias, "stop_token_ids": sampling.stop_token_ids}
+    for name, tokens in ids.items():
+        if (highest := max(tokens, default=0)) >= vocabulary:
+            raise RequestError(f"{name} holds token {highest}, but the vocabulary has {vocabulary} tokens")
+    if request.publish and (config.options.store is None or not config.reuses):
+        raise RequestError("publish needs an engine with a store and with room for a snapshot")
+    if sampling.top_logprobs > vocabulary:
+        raise RequestError(f"top_logprobs is {sampling.top_logprobs}, but the vocabulary has {vocabulary} tokens")
+
+
+def _sequences(request: Request, request_index: int, config: EngineConfig) -> list[Sequence]:
+    sampling, fork = request.sampling, request.fork
+    if fork is None and config.options.fork_token is not None:
+        fork = fork_before(request.prompt, config.options.fork_token)
+    room = config.context_limit - len(request.prompt)
+    first = Sequence(
+        request=request,
+        request_index=request_index,
+        index=0,
+        # 53 bits survive a trip through any JSON parser.
+        seed=secrets.randbits(53) if sampling.seed is None else sampling.seed,
+        max_tokens=room if sampling.max_tokens is None else min(sampling.max_tokens, room),
+        stop_tokens=frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else config.info.end_tokens),
+        fork=fork,
+        prompt=array("I", request.prompt),
+        scores=[],
+    )
+    return [attrs.evolve(first, index=index, output=[]) for index in range(sampling.n)]

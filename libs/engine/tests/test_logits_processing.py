@@ -1,0 +1,91 @@
+"""Bias, penalties and masks, checked by redoing each greedy choice from the reported log-probabilities."""
+
+import collections
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from checkpoints import VOCABULARY, hybrid_model, write_checkpoint
+from oracle import small_engine
+from samebits_engine import FinishReason, Request, Sampling
+from samebits_engine._backend import SamplingInput
+from samebits_engine._runner.cpu.penalties import process_logits
+
+PROMPT = list(range(0, 200, 2))
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    with small_engine(write_checkpoint(tmp_path_factory.mktemp("hybrid"), hybrid_model())) as engine:
+        yield engine
+
+
+class Only:
+    def __init__(self, *tokens):
+        self.mask = np.packbits(np.isin(np.arange(320), tokens), bitorder="little").view(np.int32)
+
+    def allowed(self):
+        return self.mask
+
+    def accept(self, token):
+        pass
+
+    def rollback(self, tokens):
+        pass
+
+
+def test_each_adjustment_has_its_value():
+    sampling = Sampling(logit_bias={0: 1, 5: -3}, repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25)
+    sample = SamplingInput(
+        sampling=sampling, seed=0, choice=0, prompt=[0, 1, 2], output=[2, 3, 3], allowed=Only(*range(6)).mask
+    )
+    logits = np.array([3, -1, 8, -4, 7, 7, 7], np.float32)
+    process_logits(logits, sample)
+    assert logits.tolist() == [2, -2, 3.25, -9, 7, 4, -np.inf]
+
+
+def test_penalties_steer_the_choice_but_not_the_reported_logprobs(engine):
+    bias = {7: 4.0, 10: 3.0}
+    sampling = Sampling(
+        temperature=0,
+        max_tokens=60,
+        ignore_eos=True,
+        top_logprobs=VOCABULARY,
+        logit_bias=bias,
+        presence_penalty=0.3,
+        frequency_penalty=0.2,
+    )
+    (completion,) = engine.generate([Request(PROMPT, sampling)])
+    assert any(token.id != token.top[0][0] for token in completion.tokens)
+    counts = collections.Counter()
+    for token in completion.tokens:
+        logprobs = dict(token.top)
+        assert np.exp(list(logprobs.values())).sum() == pytest.approx(1, abs=1e-5)
+        steered = {i: value + bias.get(i, 0) - 0.3 * (i in counts) - 0.2 * counts[i] for i, value in logprobs.items()}
+        assert (token.id, token.logprob) == (best := max(steered, key=steered.get), logprobs[best])
+        counts[token.id] += 1
+
+
+def test_a_mask_holds_and_an_empty_one_fails_its_own_request(engine):
+    sampling = Sampling(max_tokens=30, seed=1)
+    masked, empty = engine.generate(
+        [Request(PROMPT, sampling, constraint=lambda: Only(31, 32, 299)), Request(PROMPT, sampling, constraint=Only)]
+    )
+    assert set(masked.token_ids) == {31, 32, 299}
+    assert (empty.finish_reason, empty.error) == (FinishReason.ERROR, "no token is allowed here")
+
+
+def test_logits_that_are_not_finite_fail_their_own_request_and_poison_no_later_one(tmp_path):
+    shard = write_checkpoint(tmp_path, hybrid_model()) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
+    tensors["model.embed_tokens.weight"][298] = torch.nan
+    save_file(tensors, shard)
+    sampling = Sampling(max_tokens=3, temperature=0)
+    with small_engine(tmp_path) as engine:
+        (alone,) = engine.generate([Request(PROMPT, sampling)])
+        engine.flush_cache()
+        broken, beside = engine.generate([Request([*PROMPT[:50], 298, *PROMPT], sampling), Request(PROMPT, sampling)])
+    assert (broken.finish_reason, broken.error) == (FinishReason.ERROR, "the model's logits are not finite")
+    assert beside.tokens == alone.tokens
