@@ -4,7 +4,8 @@ import struct
 
 import attrs
 
-from samebits_engine import Engine, EngineOptions, Token
+from samebits_engine import Engine, EngineOptions, ErrorKind, Token
+from samebits_engine._api.events import ErrorInfo
 from samebits_engine._backend import KV, BackendInfo, StepOutput
 from samebits_hicache import Copied
 from tier_rig import LateCopy, Stream
@@ -163,7 +164,7 @@ class FakeBackend:
         if sample.allowed is not None:
             tokens = [token for token in tokens if sample.allowed[token // 32] >> token % 32 & 1]
         if not tokens:
-            return StepOutput(scores, error="the mask allows no token")
+            return StepOutput(scores, error=ErrorInfo(ErrorKind.NO_TOKEN_ALLOWED, "the mask allows no token"))
         noise = (sample.seed, sample.choice) if sample.sampling.temperature else ()
         penalties = (len(sample.prompt), *sample.output) if sample.sampling.presence_penalty else ()
         return StepOutput(scores, _scored(hidden, tokens[hash((hidden, noise, penalties)) % len(tokens)]))

@@ -16,7 +16,7 @@ from concurrent.futures import Future
 import attrs
 
 from fake_backend import FakeBackend
-from samebits_engine import Finished, FinishReason, Handoff, HandoffError, Started, TierOptions
+from samebits_engine import ErrorKind, Finished, FinishReason, Handoff, HandoffError, Started, TierOptions
 from samebits_hicache import StoreError, StoreFullError
 from stepping import Stepper, bits, request
 from tier_rig import MemoryStore
@@ -130,7 +130,7 @@ def _prefill(prefiller, chance, asked):
     answer, finished = Future(), ticket.events[-1]
     if chance.random() < 0.1:
         answer.set_exception(InjectedError())
-    elif finished.error:
+    elif finished.error_kind is ErrorKind.NOT_STORED:
         answer.set_exception(HandoffError(Handoff.NOT_STORED, finished.error))
     else:
         answer.set_result(finished.published)

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 import pytest
 
 from fake_backend import FakeEngine
-from samebits_engine import EngineOptions, Finished, FinishReason, PromptTooLongError, RequestError
+from samebits_engine import EngineOptions, ErrorKind, Finished, FinishReason, PromptTooLongError, RequestError
 from stepping import bits, request, text
 
 TIMEOUT = 20
@@ -89,6 +89,14 @@ def test_a_prompt_may_fill_the_context_only_if_it_asks_for_no_output():
         assert len(engine.generate([request(text(1, 64), 0, score_prompt=True)])[0].prompt_scores) == 63
 
 
+def test_max_model_len_limits_prompts_and_outputs_and_changes_no_token(engine):
+    with FakeEngine(EngineOptions(max_model_len=50)) as short:
+        assert (short.context_limit, short.fingerprint) == (50, engine.fingerprint)
+        with pytest.raises(PromptTooLongError, match="50 tokens, but the context holds 50"):
+            short.generate([request(text(1, 50), 1)])
+        assert bits(short.generate([request(text(1, 40), None)])) == bits(engine.generate([request(text(1, 40), 10)]))
+
+
 def test_cancel_picks_out_requests_and_choices(engine):
     slow_down(engine)
     inbox = Inbox()
@@ -161,7 +169,9 @@ def test_close_ends_open_requests_and_refuses_new_ones(engine):
     inbox = Inbox()
     engine.submit([request([1], None)], inbox.put)
     engine.close()
-    assert inbox.next_finished() == [Finished(0, 0, FinishReason.ERROR, "the engine was closed")]
+    (finished,) = inbox.next_finished()
+    assert finished == Finished(0, 0, FinishReason.ERROR, "the engine was closed")
+    assert finished.error_kind is ErrorKind.ENGINE_STOPPED
     assert engine.backend.closed
     assert not engine.healthy
     with pytest.raises(RuntimeError, match="closed"):

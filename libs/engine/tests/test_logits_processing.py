@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from checkpoints import VOCABULARY, hybrid_model, write_checkpoint
 from oracle import small_engine
-from samebits_engine import FinishReason, Request, Sampling
+from samebits_engine import ErrorKind, FinishReason, Request, Sampling
 from samebits_engine._backend import SamplingInput
 from samebits_engine._runner.cpu.penalties import process_logits
 
@@ -75,6 +75,7 @@ def test_a_mask_holds_and_an_empty_one_fails_its_own_request(engine):
     )
     assert set(masked.token_ids) == {31, 32, 299}
     assert (empty.finish_reason, empty.error) == (FinishReason.ERROR, "no token is allowed here")
+    assert empty.error_kind is ErrorKind.NO_TOKEN_ALLOWED
 
 
 def test_logits_that_are_not_finite_fail_their_own_request_and_poison_no_later_one(tmp_path):
@@ -88,4 +89,5 @@ def test_logits_that_are_not_finite_fail_their_own_request_and_poison_no_later_o
         engine.flush_cache()
         broken, beside = engine.generate([Request([*PROMPT[:50], 298, *PROMPT], sampling), Request(PROMPT, sampling)])
     assert (broken.finish_reason, broken.error) == (FinishReason.ERROR, "the model's logits are not finite")
+    assert broken.error_kind is ErrorKind.NOT_FINITE
     assert beside.tokens == alone.tokens

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from fake_backend import FakeBackend
-from samebits_engine import Finished, FinishReason, Generated, Started
+from samebits_engine import ErrorKind, Finished, FinishReason, Generated, RequestError, Started
+from samebits_engine._api.events import ErrorInfo
 from samebits_engine._backend import StepOutput
 from simulation import totals
 from stepping import Stepper, bits, request, text
@@ -156,21 +157,27 @@ class Broken(Only):
         raise Panic("in accept")
 
 
+def dead_end():
+    raise RequestError("the schema has a dead end")
+
+
 @pytest.mark.parametrize(
-    ("constraint", "message"),
+    ("constraint", "kind", "message"),
     [
-        (lambda: 1 / 0, "ZeroDivisionError"),
-        (lambda: Only(5), "IndexError"),
-        (lambda: Broken(None), "Panic: in accept"),
-        (lambda: Broken([1, 2]), "array of int32"),
-        (lambda: Broken(np.zeros(4, np.int32)), "allows no token"),
+        (lambda: 1 / 0, "constraint_failed", "ZeroDivisionError"),
+        (lambda: Only(5), "constraint_failed", "IndexError"),
+        (lambda: Broken(None), "constraint_failed", "Panic: in accept"),
+        (lambda: Broken([1, 2]), "constraint_failed", "array of int32"),
+        (lambda: Broken(np.zeros(4, np.int32)), "no_token_allowed", "allows no token"),
+        (dead_end, "bad_request", "the schema has a dead end"),
     ],
 )
-def test_a_failing_constraint_fails_only_its_own_request(constraint, message):
+def test_a_failing_constraint_fails_only_its_own_request(constraint, kind, message):
     good = request(text(1, 40))
     bad, other = stepper().run(request(text(1, 40), constraint=constraint), good)
     assert bad.finish_reason is FinishReason.ERROR
     assert message in bad.error
+    assert (bad.error_kind, other.error_kind) == (ErrorKind(kind), None)
     assert bits([other]) == bits(stepper().run(good))
 
 
@@ -180,6 +187,7 @@ def test_a_failed_step_fails_its_own_requests_and_caches_nothing_from_it():
     engine.backend.before_forward = lambda chunks: 1 / 0
     engine.step()
     assert victim.completions[0].error == "the step failed: ZeroDivisionError: division by zero"
+    assert victim.completions[0].error_kind is ErrorKind.STEP_FAILED
     assert (engine.stats.failed_steps, engine.stats.pages_used, engine.stats.snapshots_used) == (1, 0, 0)
     engine.backend.before_forward = lambda chunks: None
     engine.drain()
@@ -199,11 +207,11 @@ def test_a_flush_leaves_running_requests_whole():
 
 def test_a_row_that_cannot_be_scored_fails_every_choice_rather_than_shifting_the_scores():
     engine = stepper(chunk_tokens=32)
-    forward = engine.backend.forward
+    forward, not_finite = engine.backend.forward, ErrorInfo(ErrorKind.NOT_FINITE, "not finite")
 
     def lose_row_32(chunks):
         pairs = zip(chunks, forward(chunks), strict=True)
-        return [StepOutput(got.scores[1:], error="not finite") if chunk.start == 32 else got for chunk, got in pairs]
+        return [StepOutput(got.scores[1:], error=not_finite) if chunk.start == 32 else got for chunk, got in pairs]
 
     engine.backend.forward = lose_row_32
     completions = engine.run(request(text(1, 100), 0, score_prompt=True, anchors=[48], sampling={"n": 2}))

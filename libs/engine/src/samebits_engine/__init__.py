@@ -3,15 +3,16 @@
 from samebits_hicache import TierOptions, TierStats
 
 from ._api.completion import Completion
-from ._api.events import CacheReport, Event, Finished, FinishReason, Generated, Published, Started, Token
+from ._api.events import CacheReport, ErrorKind, Event, Finished, FinishReason, Generated, Published, Started, Token
 from ._api.handoff import Handoff, HandoffError, Prefiller
 from ._api.options import EngineOptions
 from ._api.requests import Constraint, PromptTooLongError, Request, RequestError, Sampling
 from ._api.stats import Stats
-from ._checkpoint.files import CheckpointError, CheckpointUnavailableError, fetch_checkpoint
+from ._checkpoint.files import CheckpointError, CheckpointUnavailableError
 from ._distributed.follower import follow_leader
 from ._distributed.messages import RankError
 from ._engine import Engine
+from ._hub import fetch_checkpoint
 from ._runner.self_test import SelfTestError
 from ._scheduler.engine_core import Job
 
@@ -23,6 +24,7 @@ __all__ = [
     "Constraint",
     "Engine",
     "EngineOptions",
+    "ErrorKind",
     "Event",
     "FinishReason",
     "Finished",

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from samebits_hicache import Device
 
-from ._api.events import Token
+from ._api.events import ErrorInfo, Token
 from ._api.requests import Sampling
 
 KV, SNAPSHOT = "kv", "snapshot"
@@ -127,7 +127,7 @@ class StepOutput:
 
     scores: Sequence[Token] = ()
     sampled: Token | None = None
-    error: str | None = None
+    error: ErrorInfo | None = None
     """Why nothing could be drawn: the mask allows no token, or the logits are not finite."""
     accepted: Sequence[Token] = ()
     """The drafts that were right. `drawn` or `error` is for the place after them."""

@@ -34,8 +34,12 @@ class EngineConfig:
         return self.budget.grid
 
     @property
+    def max_model_len(self) -> int:
+        return self.options.max_model_len or self.info.context
+
+    @property
     def context_limit(self) -> int:
-        return min(self.info.context, self.pools.pages * self.info.page_tokens)
+        return min(self.max_model_len, self.pools.pages * self.info.page_tokens)
 
     @property
     def tiered(self) -> bool:
@@ -54,6 +58,10 @@ def resolve_config(info: BackendInfo, options: EngineOptions, free_bytes: int) -
     for name in ("chunk_tokens", "paced_tokens", "kv_tokens"):
         if (tokens := getattr(options, name)) is not None and tokens < grid.step:
             raise ValueError(f"{name} is {tokens}, below the grid of {grid.step} tokens on which prompts are cut")
+    if options.max_model_len is not None and options.max_model_len > info.context:
+        raise ValueError(
+            f"max_model_len is {options.max_model_len}, above the model's context of {info.context} tokens"
+        )
     if options.fork_token is not None and options.fork_token >= info.vocabulary:
         raise ValueError(f"fork_token is {options.fork_token}, but the vocabulary has {info.vocabulary} tokens")
     if options.store is not None and not info.batch_invariant:
@@ -117,8 +125,8 @@ def _log_summary(config: EngineConfig) -> None:
         config.cached_snapshots,
         config.pools.running,
     )
-    if config.context_limit < config.info.context:
-        _log.info("The KV pool lowers the context limit from %d to %d", config.info.context, config.context_limit)
+    if config.context_limit < config.max_model_len:
+        _log.info("The KV pool lowers the context limit from %d to %d", config.max_model_len, config.context_limit)
     tiers = config.options.tiers
     for_the_host = TierOptions(host_cache=tiers.host_cache, write_policy=tiers.write_policy)
     if config.options.store is None and tiers != for_the_host:

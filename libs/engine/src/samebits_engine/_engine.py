@@ -15,9 +15,9 @@ from ._api.options import EngineOptions
 from ._api.requests import Request
 from ._api.stats import Stats
 from ._backend import Backend
-from ._checkpoint.files import fetch_checkpoint
 from ._config import resolve_config
 from ._distributed.backend import DistributedBackend
+from ._hub import fetch_checkpoint
 from ._layers.shard import Shard
 from ._runner.devices import choose_device, load_runner
 from ._runner.self_test import check_invariance
@@ -49,9 +49,10 @@ class Engine:
 
     def _load(self, model: str | os.PathLike[str], options: EngineOptions) -> Backend:
         options = attrs.evolve(options, device=choose_device(options))  # Refuses before anything is downloaded.
+        folder = fetch_checkpoint(model, revision=options.revision)
         if options.ranks > 1 or options.torchrun:
-            return DistributedBackend(fetch_checkpoint(model), options)
-        return load_runner(fetch_checkpoint(model), options, Shard(mtp=options.speculate == "mtp"))
+            return DistributedBackend(folder, options)
+        return load_runner(folder, options, Shard(mtp=options.speculate == "mtp"))
 
     @property
     def options(self) -> EngineOptions:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import attrs
 
-from .events import CacheReport, Event, Finished, FinishReason, Generated, Started, Token
+from .events import CacheReport, ErrorKind, Event, Finished, FinishReason, Generated, Started, Token
 
 
 @attrs.frozen(kw_only=True)
@@ -19,6 +19,7 @@ class Completion:
     cache_report: CacheReport | None
     """This and `seed` are None if the choice ended before its prompt had been read."""
     prompt_scores: tuple[Token, ...]
+    error_kind: ErrorKind | None = attrs.field(default=None, eq=False)
 
     @property
     def token_ids(self) -> list[int]:
@@ -41,6 +42,7 @@ def _complete(events: list[Event], finished: Finished) -> Completion:
         tokens=tuple(event.token for event in events if isinstance(event, Generated)),
         finish_reason=finished.reason,
         error=finished.error,
+        error_kind=finished.error_kind,
         seed=started.seed if started else None,
         cache_report=started.cache_report if started else None,
         prompt_scores=started.prompt_scores if started else (),

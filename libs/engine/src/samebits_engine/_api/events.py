@@ -46,6 +46,28 @@ class FinishReason(enum.StrEnum):
     ERROR = "error"
 
 
+class ErrorKind(enum.StrEnum):
+    """Why a choice ended with `FinishReason.ERROR`. Decide by this, since the wording of a message may change."""
+
+    BAD_REQUEST = "bad_request"
+    """Its constraint raised `RequestError`: the same request would fail again."""
+    CONSTRAINT_FAILED = "constraint_failed"
+    """Its constraint raised anything else."""
+    NO_TOKEN_ALLOWED = "no_token_allowed"
+    NOT_FINITE = "not_finite"
+    """The model's logits hold an infinity or a NaN."""
+    STEP_FAILED = "step_failed"
+    NOT_STORED = "not_stored"
+    """A request with `publish` was computed, but could not be written to the store."""
+    ENGINE_STOPPED = "engine_stopped"
+
+
+@attrs.frozen
+class ErrorInfo:
+    kind: ErrorKind
+    message: str
+
+
 @attrs.frozen
 class Started:
     """The prompt has been read."""
@@ -83,6 +105,7 @@ class Finished:
     error: str | None = None
     published: Published | None = None
     """For a request with `publish`, once it is computed. If there is an `error` too, this is what was not stored."""
+    error_kind: ErrorKind | None = attrs.field(default=None, kw_only=True, eq=False)
 
 
 Event = Started | Generated | Finished

@@ -60,6 +60,10 @@ class EngineOptions:
     """The most bytes that a folder may hold; 16 GiB by default."""
     tiers: TierOptions = attrs.field(factory=TierOptions)
     """The host cache, and how the store is written and read."""
+    revision: str | None = None
+    """The branch, tag or commit of a model on the hub."""
+    max_model_len: int | None = None
+    """Lowers the context limit: the most tokens of a prompt and its output together. No answer that fits changes."""
 
     def __attrs_post_init__(self) -> None:
         checked(
@@ -82,7 +86,11 @@ class EngineOptions:
             rank_timeout=number(1, 86400),
             store_size=optional(integer(1)),
             tiers=instance(TierOptions),
+            revision=optional(instance(str)),
+            max_model_len=optional(integer(2)),
         )
+        if self.revision == "":
+            raise ValueError("revision must name a branch, a tag or a commit, and is empty")
         if self.store is None and self.store_size is not None:
             raise ValueError("store_size needs a store")
         if not self.prefix_cache and (self.store is not None or self.tiers.host_cache):

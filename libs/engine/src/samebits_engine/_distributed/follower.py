@@ -6,20 +6,20 @@ import queue
 import signal
 from pathlib import Path
 
-from .._checkpoint.files import fetch_checkpoint
+from .._hub import fetch_checkpoint
 from .control_channel import ControlChannel
 from .messages import Command, Failure, RankError, Shutdown
 from .rendezvous import Rendezvous
 from .worker import Worker
 
 
-def follow_leader(model: str | os.PathLike[str]) -> None:
+def follow_leader(model: str | os.PathLike[str], *, revision: str | None = None) -> None:
     """In a process that torchrun has started with a `RANK` above 0: serve rank 0's engine until that is closed.
 
     The options are rank 0's. Call it on the main thread. It ignores SIGINT and SIGTERM once it has met rank 0, which
     needs every rank to finish its requests. Raises `RankError` if any rank fails.
     """
-    follow(Rendezvous.by_torchrun(), fetch_checkpoint(model))
+    follow(Rendezvous.by_torchrun(), fetch_checkpoint(model, revision=revision))
 
 
 def follow(rendezvous: Rendezvous, folder: Path) -> None:

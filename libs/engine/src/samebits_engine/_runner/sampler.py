@@ -9,13 +9,13 @@ import torch
 
 from samebits_row_kernels import Sampler as RowSampler
 
-from .._api.events import Token
+from .._api.events import ErrorInfo, ErrorKind, Token
 from .._backend import SamplingInput, ScheduledChunk, StepOutput
 from .._layers.device import Device, Kernels
 from .._layers.transformer import Transformer
 
-_NOT_FINITE = "the model's logits are not finite"
-_NOTHING_ALLOWED = "no token is allowed here"
+_NOT_FINITE = ErrorInfo(ErrorKind.NOT_FINITE, "the model's logits are not finite")
+_NOTHING_ALLOWED = ErrorInfo(ErrorKind.NO_TOKEN_ALLOWED, "no token is allowed here")
 
 
 @attrs.frozen
@@ -46,15 +46,15 @@ class Sampler:
             ]
 
         rows = sampled + scored
-        scores: list[list[Token | str]] = [[] for _ in chunks]
-        choices: list[list[Token | str]] = [[] for _ in chunks]
+        scores: list[list[Token | ErrorInfo]] = [[] for _ in chunks]
+        choices: list[list[Token | ErrorInfo]] = [[] for _ in chunks]
         for start in range(0, len(rows), self._device.logits_rows):
             tile = rows[start : start + self._device.logits_rows]
             for row, result in zip(tile, self._tokens(tile, hidden), strict=True):
                 (choices if isinstance(row.wanted, SamplingInput) else scores)[row.chunk].append(result)
         return list(map(_output, chunks, scores, choices))
 
-    def _tokens(self, rows: Sequence[_Row], hidden: torch.Tensor) -> list[Token | str]:
+    def _tokens(self, rows: Sequence[_Row], hidden: torch.Tensor) -> list[Token | ErrorInfo]:
         """For each row a token, or why there is none. Rows that draw come first."""
         device, logprobs = self._device, self._logprobs[: len(rows)]
         device.copy(hidden, [row.number for row in rows], self._hidden[: len(rows)])
@@ -64,7 +64,7 @@ class Sampler:
         top = min(max(row.top for row in rows), self._model.config.vocabulary)
         best = device.kernels.top_tokens(logprobs, top).tolist() if top else [[]] * len(rows)
         picked = device.pick(logprobs, [[max(token, 0), *others] for token, others in zip(tokens, best, strict=True)])
-        results: list[Token | str] = []
+        results: list[Token | ErrorInfo] = []
         for row, token, others, (logprob, *listed) in zip(rows, tokens, best, picked, strict=True):
             if not math.isfinite(logprob):
                 results.append(_NOT_FINITE)
@@ -91,15 +91,17 @@ class Sampler:
         kernels.log_softmax(self._logits[:rows], out=self._logprobs[:rows])
 
 
-def _output(chunk: ScheduledChunk, scores: Sequence[Token | str], choices: Sequence[Token | str]) -> StepOutput:
+def _output(
+    chunk: ScheduledChunk, scores: Sequence[Token | ErrorInfo], choices: Sequence[Token | ErrorInfo]
+) -> StepOutput:
     """A draft is accepted only if it is the token that was chosen in its place."""
     accepted = []
     for draft, chosen in zip(chunk.tokens[len(chunk.tokens) - len(chunk.verify) :], choices, strict=False):
-        if isinstance(chosen, str) or chosen.id != draft:
+        if isinstance(chosen, ErrorInfo) or chosen.id != draft:
             break
         accepted.append(chosen)
     sampled = choices[len(accepted)] if choices else None
-    error = next((result for result in (*scores, sampled) if isinstance(result, str)), None)
+    error = next((result for result in (*scores, sampled) if isinstance(result, ErrorInfo)), None)
     scored = [score for score in scores if isinstance(score, Token)]
     return StepOutput(scored, sampled if isinstance(sampled, Token) else None, error, accepted)
 

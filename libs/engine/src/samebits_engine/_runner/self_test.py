@@ -82,6 +82,6 @@ class _Trial:
                 chunks.insert(0, ScheduledChunk(slot=0, start=0, tokens=self._tokens[-_OTHER_TOKENS:], pages=[0]))
             *_, output = backend.forward(chunks)
             if output.error:
-                raise SelfTestError(f"the self-test failed: {output.error}")
+                raise SelfTestError(f"the self-test failed: {output.error.message}")
             scores += output.scores
         return scores

@@ -15,7 +15,7 @@ from queue import Empty, SimpleQueue
 
 from samebits_hicache import Write
 
-from .._api.events import Event, Finished, FinishReason
+from .._api.events import ErrorKind, Event, Finished, FinishReason
 from .._api.handoff import Prefiller
 from .._backend import Backend
 from .._config import EngineConfig
@@ -171,8 +171,12 @@ class EngineCore:
         with self._lock:
             self._open = False
         self._deliver(self._scheduler.take_events())
+        stopped = ErrorKind.ENGINE_STOPPED
         self._deliver(
-            [(each, Finished(each.request_index, each.index, FinishReason.ERROR, cause)) for each in self._jobs]
+            [
+                (each, Finished(each.request_index, each.index, FinishReason.ERROR, cause, error_kind=stopped))
+                for each in self._jobs
+            ]
         )
 
     def _release(self) -> None:

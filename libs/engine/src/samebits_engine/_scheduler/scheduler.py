@@ -17,7 +17,8 @@ import attrs
 from samebits_chunking import Anchor, rolling_anchor
 from samebits_hicache import Receipt, Write
 
-from .._api.events import Event, Finished, FinishReason, Generated, Published, Started, Token
+from .._api.events import ErrorInfo, ErrorKind, Event, Finished, FinishReason, Generated, Published, Started, Token
+from .._api.requests import RequestError
 from .._api.stats import Counters, Stats
 from .._backend import Backend, ScheduledChunk, StepOutput
 from .._cache.allocator import SlotAllocator
@@ -64,7 +65,7 @@ class Scheduler:
         for seq in seqs:
             self._admission.enqueue(seq)
 
-    def finish(self, seq: Sequence, reason: FinishReason, error: str | None = None) -> None:
+    def finish(self, seq: Sequence, reason: FinishReason, error: ErrorInfo | None = None) -> None:
         """End a choice, and cache what it computed. One that has ended already is left alone."""
         while seq in self._running and self._running[seq].in_flight:
             self._collect_oldest()
@@ -143,7 +144,9 @@ class Scheduler:
         chain = write_through.chain(seq.tokens, cut)
 
         def end(outcome: Write) -> None:
-            error = None if outcome is Write.STORED else f"the prefix was not stored, for the reason {outcome}"
+            error = None
+            if outcome is not Write.STORED:
+                error = ErrorInfo(ErrorKind.NOT_STORED, f"the prefix was not stored, for the reason {outcome}")
             published = Published(cut, chain.digest(cut).hex())
             self._report_end(seq, FinishReason.ERROR if error else reason, error, published)
 
@@ -317,7 +320,11 @@ class Scheduler:
 
     def _constraint_failed(self, seq: Sequence, error: BaseException) -> None:
         """Grammar libraries are often written in Rust, whose panics are not an `Exception`."""
-        self.finish(seq, FinishReason.ERROR, f"the constraint failed: {type(error).__name__}: {error}")
+        if isinstance(error, RequestError):
+            info = ErrorInfo(ErrorKind.BAD_REQUEST, str(error))
+        else:
+            info = ErrorInfo(ErrorKind.CONSTRAINT_FAILED, f"the constraint failed: {type(error).__name__}: {error}")
+        self.finish(seq, FinishReason.ERROR, info)
 
     def _retire(self, seq: Sequence) -> None:
         """Stop running a choice, and cache all that it computed and that a prompt could use."""
@@ -345,9 +352,10 @@ class Scheduler:
         _log.error("A step failed, and with it %d choices", len(seqs), exc_info=error)
         self._counters.counts["failed_steps"] += 1
         self.failures_in_a_row += 1
+        info = ErrorInfo(ErrorKind.STEP_FAILED, f"the step failed: {type(error).__name__}: {error}")
         for seq in seqs:
             self._release(seq)
-            self._report_end(seq, FinishReason.ERROR, f"the step failed: {type(error).__name__}: {error}")
+            self._report_end(seq, FinishReason.ERROR, info)
 
     def _report_start(self, seq: Sequence) -> None:
         report = seq.report
@@ -363,7 +371,8 @@ class Scheduler:
         self._counters.counts["generated_tokens"] += 1
 
     def _report_end(
-        self, seq: Sequence, reason: FinishReason, error: str | None, published: Published | None = None
+        self, seq: Sequence, reason: FinishReason, error: ErrorInfo | None, published: Published | None = None
     ) -> None:
         self._counters.finished[reason.value] += 1
-        self._events.append((seq, Finished(seq.request_index, seq.index, reason, error, published)))
+        kind, message = (error.kind, error.message) if error else (None, None)
+        self._events.append((seq, Finished(seq.request_index, seq.index, reason, message, published, error_kind=kind)))
