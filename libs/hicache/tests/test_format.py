@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samebits_hicache import Chain, Component, Schema
-from samebits_hicache._format import fault
+from samebits_hicache._format import find_corruption
 from tier_rig import KV, SCHEMA, STATE, chain, prefix
 
 GOLDEN_SCHEMA = Schema("sb_golden", 2, [Component("kv", 8, cumulative=True)])
@@ -49,7 +49,7 @@ def test_the_golden_block_follows_the_documented_recipe():
 
 
 def check(value):
-    return fault(GOLDEN_BLOCK, memoryview(value[: len(GOLDEN)].ljust(len(GOLDEN), b"\0")), len(value))
+    return find_corruption(GOLDEN_BLOCK, memoryview(value[: len(GOLDEN)].ljust(len(GOLDEN), b"\0")), len(value))
 
 
 def test_every_flipped_bit_is_found():

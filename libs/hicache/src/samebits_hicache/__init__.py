@@ -1,14 +1,14 @@
 """Verified host and storage tiers for KV and recurrent-state snapshots."""
 
+from ._backends.store import Store, StoreError, StoreFullError
+from ._backends.urls import open_store
 from ._device import Copied, Copy, Device, Move
-from ._fetch import Fetch, Restored
 from ._keys import Block, Chain, Component, Schema
-from ._ledger import Prefetch, TierStats, Write
 from ._options import TierOptions
-from ._store import Store, StoreError, StoreFullError
+from ._prefetch import Fetch, Restored
+from ._stats import Prefetch, TierStats, Write
+from ._storage_writer import Receipt
 from ._tiers import Tiers
-from ._urls import open_store
-from ._writer import Receipt
 
 __all__ = [
     "Block",

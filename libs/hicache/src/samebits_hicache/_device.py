@@ -113,11 +113,12 @@ class DeviceTier:
     def copy_out(self, blocks: Sequence[Block]) -> list[Buffer]:
         buffers = [self.buffer(block) for block in blocks]
         if blocks:
-            _entrust(buffers, self._device.copy_out(_moves(blocks, [self._slots[each][0] for each in blocks], buffers)))
+            slots = [self._slots[block][0] for block in blocks]
+            _attach_copy(buffers, self._device.copy_out(_moves(blocks, slots, buffers)))
         return buffers
 
     def copy_in(self, blocks: Sequence[Block], slots: Sequence[int], buffers: Sequence[Buffer]) -> Copy:
-        return _entrust(buffers, self._device.copy_in(_moves(blocks, slots, buffers)))
+        return _attach_copy(buffers, self._device.copy_in(_moves(blocks, slots, buffers)))
 
 
 def _moves(blocks: Sequence[Block], slots: Sequence[int], buffers: Sequence[Buffer]) -> list[Move]:
@@ -125,7 +126,7 @@ def _moves(blocks: Sequence[Block], slots: Sequence[int], buffers: Sequence[Buff
     return [Move(block.component.name, slot, buffer.payload) for block, slot, buffer in triples]
 
 
-def _entrust(buffers: Sequence[Buffer], copy: Copy) -> Copy:
+def _attach_copy(buffers: Sequence[Buffer], copy: Copy) -> Copy:
     for buffer in buffers:
         buffer.copy = copy
     return copy

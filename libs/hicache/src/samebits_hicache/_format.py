@@ -20,18 +20,18 @@ def stored_size(block: Block) -> int:
     return HEADER_BYTES + block.component.size
 
 
-def seal(block: Block, data: memoryview) -> None:
+def write_header(block: Block, data: memoryview) -> None:
     """Write the header before a payload that is in place."""
     _FIELDS.pack_into(data, 0, _MAGIC, _VERSION, block.position, block.component.size, block.key)
     data[_FIELDS.size : HEADER_BYTES] = _checksum(data)
 
 
-def fault(block: Block, data: memoryview, length: int) -> str | None:
+def find_corruption(block: Block, data: memoryview, length: int) -> str | None:
     """What is wrong with a stored value of `length` bytes, which was read into `data` as far as it fits."""
     if length < HEADER_BYTES:
         return f"it has {length} bytes, fewer than a header"
     magic, version, position, size, key = _FIELDS.unpack_from(data)
-    witnesses = {
+    fields = {
         "magic number": (magic, _MAGIC),
         "format version": (version, _VERSION),
         "key": (key.hex(), block.key.hex()),
@@ -39,7 +39,7 @@ def fault(block: Block, data: memoryview, length: int) -> str | None:
         "declared size": (size, block.component.size),
         "length": (length, stored_size(block)),
     }
-    for name, (found, expected) in witnesses.items():
+    for name, (found, expected) in fields.items():
         if found != expected:
             return f"its {name} is {found!r}, not {expected!r}"
     if data[_FIELDS.size : HEADER_BYTES] != _checksum(data):

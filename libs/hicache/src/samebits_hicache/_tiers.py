@@ -9,17 +9,17 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 
+from ._backends.store import Store
 from ._device import Device, DeviceTier
-from ._fetch import Fetch, Place, Sources, Wanted
 from ._format import HEADER_BYTES, stored_size
 from ._host import HostTier
+from ._io_queue import IOQueue, batches, size_of
 from ._keys import Block, Chain, Schema
-from ._lane import Lane, batches, size_of
-from ._ledger import Ledger, TierStats, Write
 from ._options import TierOptions
-from ._reader import Reader
-from ._store import Store
-from ._writer import Receipt, Writer
+from ._prefetch import Fetch, FetchRequest, Place, Sources
+from ._stats import Counters, TierStats, Write
+from ._storage_reader import StorageReader
+from ._storage_writer import Receipt, StorageWriter
 
 _log = logging.getLogger(__package__)
 
@@ -44,30 +44,34 @@ class Tiers:
 
         self.schema = schema
         self._store = store
-        self._through = options.write_policy == "through"
+        self._write_through = options.write_policy == "through"
         self._device = DeviceTier(device)
         self._host = HostTier(options.host_cache)
-        self._ledger = Ledger()
+        self._counters = Counters()
         self._fetches: list[Fetch] = []
         self._clearing = False
-        self._lanes: list[Lane] = []
-        self._writer: Writer | None = None
+        self._io_queues: list[IOQueue] = []
+        self._writer: StorageWriter | None = None
         reader = None
         if store is not None:
-            self._lanes = [
-                reading := Lane("samebits-read", _READING_THREADS, staging // 2, options.prefetch_timeout),
-                writing := Lane("samebits-write", 1, staging // 2, options.write_timeout),
+            self._io_queues = [
+                reading := IOQueue("samebits-read", _READING_THREADS, staging // 2, options.prefetch_timeout),
+                writing := IOQueue("samebits-write", 1, staging // 2, options.write_timeout),
             ]
-            reader = Reader(store, reading, self._device, options)
-            self._writer = Writer(store, writing, self._device, self._host, self._ledger)
-            self._writer.secure([], urgent=False)  # A store that cannot be reached is in the log from the start.
-        losses = {} if self._writer is None else self._writer.losses
-        self._sources = Sources(self._device, self._host, reader, losses, self._ledger)
+            reader = StorageReader(store, reading, self._device, options)
+            self._writer = StorageWriter(store, writing, self._device, self._host, self._counters)
+            self._writer.ensure_stored(
+                [], write_now=False
+            )  # A store that cannot be reached is in the log from the start.
+        failed_writes = {} if self._writer is None else self._writer.failed_writes
+        self._sources = Sources(self._device, self._host, reader, failed_writes, self._counters)
 
     @property
     def busy(self) -> bool:
         """Whether `poll` has anything to wait for."""
-        return bool(self._fetches or any(lane.busy for lane in self._lanes) or (self._writer and self._writer.busy))
+        return bool(
+            self._fetches or any(io_queue.busy for io_queue in self._io_queues) or (self._writer and self._writer.busy)
+        )
 
     def offer(self, blocks: Sequence[Block], slots: Sequence[int], *, restored: bool = False) -> None:
         """These slots hold these blocks until they are released. `restored` blocks came from a fetch."""
@@ -75,8 +79,8 @@ class Tiers:
         if restored:
             return
         if self._writer is not None:
-            self._writer.add(new, urgent=self._through)
-        if self._through:
+            self._writer.add(new, write_now=self._write_through)
+        if self._write_through:
             self._copy_to_host(new)
 
     def release(self, component: str, slots: Sequence[int]) -> None:
@@ -85,7 +89,9 @@ class Tiers:
             if not self._clearing:
                 self._copy_to_host(blocks)
             if self._writer is not None:
-                self._writer.rescue([block for block in blocks if block not in self._host], self._device.copy_out)
+                self._writer.write_before_eviction(
+                    [block for block in blocks if block not in self._host], self._device.copy_out
+                )
 
     def fetch(
         self,
@@ -103,8 +109,8 @@ class Tiers:
         `place` gives the slot for a verified block, or None to decline it. It may be asked for more than is
         restored in the end. An `expected` prefix is searched for whatever the threshold and the rate.
         """
-        wanted = Wanted(chain, start, max(start, held), len(chain) if limit is None else limit, expected)
-        fetch = Fetch(wanted, place, self._sources)
+        request = FetchRequest(chain, start, max(start, held), len(chain) if limit is None else limit, expected)
+        fetch = Fetch(request, place, self._sources)
         fetch._advance()
         if fetch.result is None:
             self._fetches.append(fetch)
@@ -114,11 +120,13 @@ class Tiers:
         """A prefix was used: mark its blocks, given in order of position, as recent in the host tier and the store."""
         self._host.refresh(blocks)
         if self._writer is not None:
-            self._writer.secure([block for block in blocks if block in self._device], urgent=self._through)
+            self._writer.ensure_stored(
+                [block for block in blocks if block in self._device], write_now=self._write_through
+            )
 
     def publish(self, blocks: Sequence[Block]) -> Receipt:
         """Get these blocks into the store whatever the policy, and see that they are all there."""
-        return Receipt(Write.MISSING) if self._writer is None else self._writer.secure(blocks, urgent=True)
+        return Receipt(Write.MISSING) if self._writer is None else self._writer.ensure_stored(blocks, write_now=True)
 
     def sync(self) -> Receipt:
         """Write every block that is unwritten now."""
@@ -126,8 +134,8 @@ class Tiers:
 
     def poll(self) -> None:
         """Collect what has finished, and start what has room."""
-        for lane in self._lanes:
-            lane.reap()
+        for io_queue in self._io_queues:
+            io_queue.reap()
         for fetch in self._fetches:
             fetch._advance()
         self._fetches = [fetch for fetch in self._fetches if fetch.result is None]
@@ -149,17 +157,17 @@ class Tiers:
         return TierStats(
             host_used=self._host.used,
             host_capacity=self._host.capacity,
-            staging_used=sum(lane.used for lane in self._lanes),
-            staging_capacity=sum(lane.capacity for lane in self._lanes),
+            staging_used=sum(io_queue.used for io_queue in self._io_queues),
+            staging_capacity=sum(io_queue.capacity for io_queue in self._io_queues),
             store_used=None if usage is None else usage[0],
             store_capacity=None if usage is None else usage[1],
             device_slots=len(self._device),
             unwritten_blocks=0 if self._writer is None else self._writer.unwritten,
-            host_evictions=self._ledger.host_evictions,
-            read_bytes=self._ledger.read_bytes,
-            written_bytes=self._ledger.written_bytes,
-            prefetches=dict(self._ledger.prefetches),
-            writes=dict(self._ledger.writes),
+            host_evictions=self._counters.host_evictions,
+            read_bytes=self._counters.read_bytes,
+            written_bytes=self._counters.written_bytes,
+            prefetches=dict(self._counters.prefetches),
+            writes=dict(self._counters.writes),
         )
 
     def close(self) -> Write:
@@ -170,8 +178,8 @@ class Tiers:
         while receipt.outcome is None:
             time.sleep(0.001)
             self.poll()
-        for lane in self._lanes:
-            lane.close()
+        for io_queue in self._io_queues:
+            io_queue.close()
         if self._store is not None:
             self._store.close()
         return receipt.outcome
@@ -182,7 +190,7 @@ class Tiers:
         self._host.refresh(blocks)
         absent = [block for block in blocks if block not in self._host and stored_size(block) <= capacity]
         for batch in batches(reversed(absent), capacity):
-            self._ledger.host_evictions += self._evict_from_host(size_of(batch))
+            self._counters.host_evictions += self._evict_from_host(size_of(batch))
             self._host.add(batch, self._device.copy_out(batch))
         self._host.refresh(blocks)
 
@@ -190,5 +198,5 @@ class Tiers:
         evicted = self._host.make_room(room)
         if self._writer is not None:
             last_copies = [block for block in evicted if block not in self._device]
-            self._writer.rescue(last_copies, lambda blocks: [evicted[block] for block in blocks])
+            self._writer.write_before_eviction(last_copies, lambda blocks: [evicted[block] for block in blocks])
         return len(evicted)

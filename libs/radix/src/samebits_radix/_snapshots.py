@@ -24,7 +24,7 @@ _SUPERSEDED = 0
 class _Snapshot:
     slot: int
     lasting: bool
-    worth: int = _SUPERSEDED
+    benefit: int = _SUPERSEDED
     last_used: int = 0
     hits: int = 0
     pins: int = 0
@@ -71,15 +71,15 @@ class Snapshots(Component):
         `keep` lists positions to which it may return: the last snapshot at or before each becomes lasting.
         """
         wanted = [position for position in keep if position < node.end]
-        for ancestor in self._above(node):
+        for ancestor in self._ancestors_with_snapshots(node):
             snapshot = self._held[ancestor]
             if any(position >= ancestor.end for position in wanted):
                 wanted = [position for position in wanted if position < ancestor.end]
                 snapshot.lasting = True
-                if snapshot.worth == _SUPERSEDED:
+                if snapshot.benefit == _SUPERSEDED:
                     self._refresh(ancestor)
-            elif not snapshot.lasting and snapshot.worth != _SUPERSEDED:
-                self._file(ancestor, _SUPERSEDED)
+            elif not snapshot.lasting and snapshot.benefit != _SUPERSEDED:
+                self._enqueue(ancestor, _SUPERSEDED)
 
     def pin(self, node: Node) -> None:
         """Keep the snapshot at a locked node from eviction."""
@@ -87,7 +87,7 @@ class Snapshots(Component):
             raise ValueError("lock a node before pinning its snapshot")
         snapshot = self._held[node]
         snapshot.pins += 1
-        self._queues[snapshot.worth].pop(node, None)
+        self._queues[snapshot.benefit].pop(node, None)
 
     def unpin(self, node: Node) -> None:
         snapshot = self._held[node]
@@ -98,44 +98,44 @@ class Snapshots(Component):
 
     def evict(self) -> Node | None:
         """Free the least useful snapshot that is not pinned, and return its node; None if there is none."""
-        victim = next(iter(self._queues[_SUPERSEDED]), None) or self._stalest()
+        victim = next(iter(self._queues[_SUPERSEDED]), None) or self._choose_victim()
         if victim is not None:
             self.remove(victim)
         return victim
 
-    def _stalest(self) -> Node | None:
-        while heads := [next(iter(queue)) for queue in self._queues.values() if queue]:
-            node = max(heads, key=self._age_for_worth)
-            worth = self._worth(node)
-            if worth <= self._held[node].worth:
+    def _choose_victim(self) -> Node | None:
+        while oldest := [next(iter(queue)) for queue in self._queues.values() if queue]:
+            node = max(oldest, key=self._eviction_score)
+            benefit = self._benefit(node)
+            if benefit <= self._held[node].benefit:
                 return node
             # The snapshot above it has gone, so it saves more than when it was filed.
-            self._file(node, worth)
-            self._queues[worth].move_to_end(node, last=False)
+            self._enqueue(node, benefit)
+            self._queues[benefit].move_to_end(node, last=False)
         return None
 
-    def _age_for_worth(self, node: Node) -> float:
+    def _eviction_score(self, node: Node) -> float:
         snapshot = self._held[node]
-        return (self._clock - snapshot.last_used + 1) / snapshot.worth
+        return (self._clock - snapshot.last_used + 1) / snapshot.benefit
 
-    def _above(self, node: Node) -> Iterator[Node]:
+    def _ancestors_with_snapshots(self, node: Node) -> Iterator[Node]:
         return (ancestor for ancestor in node.path() if ancestor is not node and ancestor in self._held)
 
-    def _worth(self, node: Node) -> int:
-        fallback = next(self._above(node), None)
+    def _benefit(self, node: Node) -> int:
+        fallback = next(self._ancestors_with_snapshots(node), None)
         return (node.end - (fallback.end if fallback else 0)).bit_length()
 
     def _refresh(self, node: Node) -> None:
         self._clock += 1
         self._held[node].last_used = self._clock
-        self._file(node, self._worth(node))
+        self._enqueue(node, self._benefit(node))
 
-    def _file(self, node: Node, worth: int) -> None:
+    def _enqueue(self, node: Node, benefit: int) -> None:
         snapshot = self._held[node]
-        self._queues[snapshot.worth].pop(node, None)
-        snapshot.worth = worth
+        self._queues[snapshot.benefit].pop(node, None)
+        snapshot.benefit = benefit
         if not snapshot.pins:
-            self._queues[worth][node] = snapshot
+            self._queues[benefit][node] = snapshot
 
     def refusal(self, node: Node) -> str | None:
         return None if node in self._held else "no_snapshot"
@@ -145,13 +145,13 @@ class Snapshots(Component):
             return
         if snapshot.pins:
             raise ValueError("a node was unlocked while its snapshot was pinned")
-        del self._held[leaf], self._queues[snapshot.worth][leaf]
+        del self._held[leaf], self._queues[snapshot.benefit][leaf]
         self._free(snapshot.slot)
 
     def audit(self, nodes: Set[Node]) -> None:
         require(self._held.keys() <= nodes, "snapshots belong to nodes of the tree")
         require(len(set(self)) == len(self), "no snapshot slot is held twice")
         require(all(node.locks for node, held in self._held.items() if held.pins), "a pinned snapshot's node is locked")
-        queued = {(worth, node) for worth, queue in self._queues.items() for node in queue}
-        unpinned = {(held.worth, node) for node, held in self._held.items() if not held.pins}
-        require(queued == unpinned, "exactly the unpinned snapshots are queued, each under its worth")
+        queued = {(benefit, node) for benefit, queue in self._queues.items() for node in queue}
+        unpinned = {(held.benefit, node) for node, held in self._held.items() if not held.pins}
+        require(queued == unpinned, "exactly the unpinned snapshots are queued, each under its benefit")

@@ -40,7 +40,7 @@ class Tree:
         self.block = block
         self.root = Node(parent=None, start=0, end=0, packed=b"", label=None)
         self._components = tuple(components)
-        self._unlocked: OrderedDict[Node, None] = OrderedDict()
+        self._lru: OrderedDict[Node, None] = OrderedDict()
         self._nodes = 0
         self._tokens = 0
         self._locked_tokens = 0
@@ -95,7 +95,7 @@ class Tree:
             raise ValueError("a lock needs a node of the tree, and can move only down from a locked ancestor")
         for ancestor in between:
             if not ancestor.locks:
-                del self._unlocked[ancestor]
+                del self._lru[ancestor]
                 self._locked_tokens += ancestor.end - ancestor.start
             ancestor.locks += 1
 
@@ -105,20 +105,20 @@ class Tree:
         for ancestor in node.path():
             ancestor.locks -= 1
             if not ancestor.locks:
-                self._unlocked[ancestor] = None
+                self._lru[ancestor] = None
                 self._locked_tokens -= ancestor.end - ancestor.start
 
     def evict(self, tokens: int) -> int:
         """Drop `tokens`, rounded up to whole blocks, from the least recently used ends. Returns how many went."""
         wanted = tokens + -tokens % self.block
         dropped = 0
-        while dropped < wanted and self._unlocked:
-            leaf = next(iter(self._unlocked))
-            if (spared := leaf.end - leaf.start - (wanted - dropped)) > 0:
-                head = self._split(leaf, spared)
-                self._unlocked[head] = None
-                self._unlocked.move_to_end(head, last=False)
-                self._unlocked.move_to_end(leaf, last=False)
+        while dropped < wanted and self._lru:
+            leaf = next(iter(self._lru))
+            if (kept := leaf.end - leaf.start - (wanted - dropped)) > 0:
+                parent = self._split(leaf, kept)
+                self._lru[parent] = None
+                self._lru.move_to_end(parent, last=False)
+                self._lru.move_to_end(leaf, last=False)
             dropped += leaf.end - leaf.start
             self._remove(leaf)
         return dropped
@@ -133,7 +133,7 @@ class Tree:
                 require(label == child.label == self._label(node, child.packed, 0, salt), "labels are first blocks")
                 nodes.append(child)
         del nodes[0]
-        places = {node: place for place, node in enumerate(self._unlocked)}
+        places = {node: place for place, node in enumerate(self._lru)}
         for node in nodes:
             length = node.end - node.start
             require(length > 0 and length % self.block == 0, "a node holds whole blocks")
@@ -169,32 +169,32 @@ class Tree:
             node = child
         return node
 
-    def _split(self, tail: Node, length: int) -> Node:
+    def _split(self, child: Node, length: int) -> Node:
         """Give the first `length` tokens of `tail` to a new parent, which the caller must queue if it is unlocked."""
-        assert tail.parent is not None
+        assert child.parent is not None
         size = length * TOKEN_BYTES
-        head = Node(tail.parent, tail.start, tail.start + length, tail.packed[:size], tail.label, tail.locks)
-        tail.parent.children[head.label] = head
-        tail.parent, tail.start, tail.packed = head, head.end, tail.packed[size:]
-        tail.label = self._label(head, tail.packed, 0, None)
-        head.children[tail.label] = tail
+        parent = Node(child.parent, child.start, child.start + length, child.packed[:size], child.label, child.locks)
+        child.parent.children[parent.label] = parent
+        child.parent, child.start, child.packed = parent, parent.end, child.packed[size:]
+        child.label = self._label(parent, child.packed, 0, None)
+        parent.children[child.label] = child
         self._nodes += 1
         for component in self._components:
-            component.split(head, tail)
-        return head
+            component.split(parent, child)
+        return parent
 
     def _touch(self, node: Node) -> None:
         for ancestor in node.path():
             if ancestor.locks:
                 return
-            self._unlocked[ancestor] = None
-            self._unlocked.move_to_end(ancestor)
+            self._lru[ancestor] = None
+            self._lru.move_to_end(ancestor)
 
     def _remove(self, leaf: Node) -> None:
         assert leaf.parent is not None
         for component in self._components:
             component.remove(leaf)
-        del leaf.parent.children[leaf.label], self._unlocked[leaf]
+        del leaf.parent.children[leaf.label], self._lru[leaf]
         leaf.parent = None
         self._nodes -= 1
         self._tokens -= leaf.end - leaf.start

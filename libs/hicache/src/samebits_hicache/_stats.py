@@ -14,7 +14,7 @@ import attrs
 
 _log = logging.getLogger(__package__)
 
-_QUIET_SECONDS = 10.0
+_LOG_INTERVAL_SECONDS = 10.0
 
 
 class Prefetch(enum.StrEnum):
@@ -78,7 +78,7 @@ class TierStats:
     """Blocks by outcome; `timeout` and `missing` count prefixes."""
 
 
-class Ledger:
+class Counters:
     def __init__(self) -> None:
         self.host_evictions = 0
         self.read_bytes = 0
@@ -87,21 +87,19 @@ class Ledger:
         self.writes = Counter({outcome.value: 0 for outcome in Write})
         self._logged_at: dict[str, float] = {}
 
-    def fetched(self, outcome: Prefetch, detail: str) -> None:
+    def record_prefetch(self, outcome: Prefetch, detail: str) -> None:
         self.prefetches[outcome] += 1
         if outcome not in (Prefetch.HIT, Prefetch.NO_STORE):
             level = logging.WARNING if detail else logging.INFO
-            self.notice(level, f"A prefetch ended with {outcome}", detail, self.prefetches[outcome])
+            self.log(level, f"A prefetch ended with {outcome}", detail, self.prefetches[outcome])
 
-    def wrote(self, outcome: Write, blocks: int, detail: str = "") -> None:
+    def record_write(self, outcome: Write, blocks: int, detail: str = "") -> None:
         self.writes[outcome] += blocks
         if outcome is not Write.STORED:
-            self.notice(
-                logging.WARNING, f"Blocks were not stored, for the reason {outcome}", detail, self.writes[outcome]
-            )
+            self.log(logging.WARNING, f"Blocks were not stored, for the reason {outcome}", detail, self.writes[outcome])
 
-    def notice(self, level: int, event: str, detail: str, count: int | None = None) -> None:
+    def log(self, level: int, event: str, detail: str, count: int | None = None) -> None:
         now = time.monotonic()
-        if now - self._logged_at.get(event, -math.inf) >= _QUIET_SECONDS:
+        if now - self._logged_at.get(event, -math.inf) >= _LOG_INTERVAL_SECONDS:
             self._logged_at[event] = now
             _log.log(level, "%s%s%s", event, "" if count is None else f" ({count} so far)", detail and f": {detail}")

@@ -16,12 +16,12 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ._store import StoreError, StoreFullError
+from .store import StoreError, StoreFullError
 
 _BLOCK_NAME = re.compile(r"[0-9a-f]{64}\.block")
 _DISK_BLOCK = 4096
 _DIRECT_BYTES = 2**20
-_COUNT_DIGITS = 20
+_USAGE_DIGITS = 20
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -34,10 +34,10 @@ class FolderStore:
         self._capacity = capacity
         self._aligned = mmap.mmap(-1, _DIRECT_BYTES)
         self._used = 0
-        self._stalest: list[tuple[int, str]] = []
+        self._eviction_candidates: list[tuple[int, str]] = []
         """Times and names from the last scan, the oldest last. Whatever was written since is newer than all."""
         with self._errors():
-            os.close(self._open_count())
+            os.close(self._open_usage_file())
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         with self._errors():
@@ -53,11 +53,11 @@ class FolderStore:
             return [None if file is None else _read(file, buffer) for file, buffer in zip(files, buffers, strict=True)]
 
     def write(self, keys: Sequence[bytes], values: Sequence[memoryview]) -> None:
-        with self._errors(), self._locked() as count:
+        with self._errors(), self._locked() as usage_file:
             for key, value in zip(keys, values, strict=True):
                 self._make_room(_on_disk(len(value)))
                 self._used += _on_disk(len(value))
-                self._save(count)
+                self._save_usage(usage_file)
                 self._replace(self._path(key), value)
 
     def delete(self, keys: Sequence[bytes]) -> None:
@@ -92,48 +92,48 @@ class FolderStore:
             os.posix_fadvise(file, 0, 0, os.POSIX_FADV_WILLNEED)
         return file
 
-    def _open_count(self) -> int:
+    def _open_usage_file(self) -> int:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return os.open(self._folder / "samebits.usage", os.O_RDWR | os.O_CREAT, 0o666)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
         """The lock belongs to the open file, so it holds between threads too, and ends with a killed process."""
-        count = self._open_count()
+        usage_file = self._open_usage_file()
         try:
-            fcntl.flock(count, fcntl.LOCK_EX)
+            fcntl.flock(usage_file, fcntl.LOCK_EX)
             self._incoming.unlink(missing_ok=True)
-            text = os.pread(count, _COUNT_DIGITS, 0)
+            text = os.pread(usage_file, _USAGE_DIGITS, 0)
             if self.usage is not None and text.isdigit():
                 self._used = int(text)
             else:
                 self._scan()
             try:
-                yield count
+                yield usage_file
             finally:
-                self._save(count)
+                self._save_usage(usage_file)
         finally:
-            os.close(count)
+            os.close(usage_file)
 
-    def _save(self, count: int) -> None:
+    def _save_usage(self, usage_file: int) -> None:
         self.usage = self._used, self._capacity
-        os.pwrite(count, b"%0*d" % (_COUNT_DIGITS, max(self._used, 0)), 0)
+        os.pwrite(usage_file, b"%0*d" % (_USAGE_DIGITS, max(self._used, 0)), 0)
 
     def _scan(self) -> None:
         with os.scandir(self._folder) as entries:
             files = {entry.name: entry.stat() for entry in entries if _BLOCK_NAME.fullmatch(entry.name)}
         self._used = sum(_on_disk(status.st_size) for status in files.values())
         oldest_first = sorted((status.st_mtime_ns, name) for name, status in files.items())
-        self._stalest = oldest_first[: len(files) // 4 + 1][::-1]
+        self._eviction_candidates = oldest_first[: len(files) // 4 + 1][::-1]
 
     def _make_room(self, size: int) -> None:
         if size > self._capacity:
             raise StoreFullError(f"a block of {size} bytes is larger than the store's size of {self._capacity}")
         while self._used + size > self._capacity:
-            if not self._stalest:
+            if not self._eviction_candidates:
                 self._scan()
                 continue
-            last_used, name = self._stalest.pop()
+            last_used, name = self._eviction_candidates.pop()
             self._remove(self._folder / name, if_last_used=last_used)
 
     def _remove(self, path: Path, *, if_last_used: int | None = None) -> None:

@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from ._folder import FolderStore
-from ._store import Store, StoreError
+from .folder import FolderStore
+from .store import Store, StoreError
 
-_log = logging.getLogger(__package__)
+_log = logging.getLogger("samebits_hicache")
 
 _DEFAULT_SIZE = 16 * 2**30
 _SERVERS = ("redis", "rediss", "valkey", "valkeys")
@@ -51,7 +51,7 @@ def _folder(path: str, size: int | None) -> Store:
 
 
 def _server(url: str) -> Store:
-    from ._valkey import ValkeyStore  # The client takes a tenth of a second to import.
+    from .redis import ValkeyStore  # The client takes a tenth of a second to import.
 
     try:
         parts = urlsplit(url)

@@ -28,9 +28,9 @@ _BATCH_BLOCKS = 128
 
 
 @attrs.define(eq=False)
-class Call(Generic[T]):
+class Operation(Generic[T]):
     size: int
-    allowed: float
+    timeout: float
     """The seconds that it may take once it has begun."""
     deadline: float
     """Allows for the calls ahead of it too."""
@@ -44,17 +44,17 @@ class Call(Generic[T]):
 
     @property
     def stuck(self) -> bool:
-        return self.began is not None and not self.future.done() and time.monotonic() > self.began + self.allowed
+        return self.began is not None and not self.future.done() and time.monotonic() > self.began + self.timeout
 
 
-class Lane:
+class IOQueue:
     def __init__(self, name: str, threads: int, capacity: int, timeout: float) -> None:
         self.capacity = capacity
         self.used = 0
         self._timeout = timeout
-        self._active: set[Call[Any]] = set()
-        self._retired: set[Call[Any]] = set()
-        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._active: set[Operation[Any]] = set()
+        self._retired: set[Operation[Any]] = set()
+        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._threads = [threading.Thread(target=self._serve, name=name, daemon=True) for _ in range(threads)]
         for thread in self._threads:
             thread.start()
@@ -62,7 +62,7 @@ class Lane:
     @property
     def stalled(self) -> bool:
         """The store has not answered a call in time, and still has not."""
-        return any(call.stuck for call in self._active | self._retired)
+        return any(op.stuck for op in self._active | self._retired)
 
     @property
     def busy(self) -> bool:
@@ -75,46 +75,46 @@ class Lane:
         """Groups for one call each, small enough that the next is under way while one is copied."""
         return batches(blocks, min(_BATCH_BYTES, self.capacity))
 
-    def submit(self, work: Callable[[], T], *, size: int = 0, keys: int = 0) -> Call[T]:
-        allowed = self._timeout + size / _SLOWEST_BYTES_PER_SECOND + keys * _SECONDS_PER_KEY
-        call = Call[T](size, allowed, time.monotonic() + allowed + self.used / _SLOWEST_BYTES_PER_SECOND)
+    def submit(self, work: Callable[[], T], *, size: int = 0, keys: int = 0) -> Operation[T]:
+        timeout = self._timeout + size / _SLOWEST_BYTES_PER_SECOND + keys * _SECONDS_PER_KEY
+        op = Operation[T](size, timeout, time.monotonic() + timeout + self.used / _SLOWEST_BYTES_PER_SECOND)
         self.used += size
-        self._active.add(call)
-        self._queue.put(functools.partial(_perform, call, work))
-        return call
+        self._active.add(op)
+        self._tasks.put(functools.partial(_execute, op, work))
+        return op
 
-    def retire(self, call: Call[Any]) -> None:
+    def retire(self, op: Operation[Any]) -> None:
         """The result is no longer wanted. A call that has not begun never will."""
-        call.future.cancel()
-        self._active.remove(call)
-        self._retired.add(call)
+        op.future.cancel()
+        self._active.remove(op)
+        self._retired.add(op)
         self.reap()
 
     def reap(self) -> None:
-        for call in [call for call in self._retired if call.future.done() and call.copy.done()]:
-            self._retired.remove(call)
-            self.used -= call.size
+        for op in [op for op in self._retired if op.future.done() and op.copy.done()]:
+            self._retired.remove(op)
+            self.used -= op.size
 
     def close(self) -> None:
-        for call in self._active | self._retired:
-            call.future.cancel()
-            call.copy.wait()
+        for op in self._active | self._retired:
+            op.future.cancel()
+            op.copy.wait()
         for _ in self._threads:
-            self._queue.put(None)
+            self._tasks.put(None)
 
     def _serve(self) -> None:
-        while (task := self._queue.get()) is not None:
+        while (task := self._tasks.get()) is not None:
             task()
             del task  # Or its buffers would live until the next call.
 
 
-def _perform(call: Call[T], work: Callable[[], T]) -> None:
-    if call.future.set_running_or_notify_cancel():
-        call.began = time.monotonic()
+def _execute(op: Operation[T], work: Callable[[], T]) -> None:
+    if op.future.set_running_or_notify_cancel():
+        op.began = time.monotonic()
         try:
-            call.future.set_result(work())
+            op.future.set_result(work())
         except Exception as error:
-            call.future.set_exception(error.with_traceback(None))
+            op.future.set_exception(error.with_traceback(None))
 
 
 def size_of(blocks: Iterable[Block]) -> int:

@@ -16,10 +16,10 @@ import attrs
 
 from ._device import Buffer, Copied, Copy, DeviceTier
 from ._host import HostTier
+from ._io_queue import Operation, size_of
 from ._keys import Block, Chain
-from ._lane import Call, size_of
-from ._ledger import Ledger, Prefetch, Write
-from ._reader import Read, Reader
+from ._stats import Counters, Prefetch, Write
+from ._storage_reader import ReadResult, StorageReader
 
 T = TypeVar("T")
 _Steps = Generator[None, None, T]
@@ -45,13 +45,13 @@ class Restored:
 class Sources:
     device: DeviceTier
     host: HostTier
-    reader: Reader | None
-    losses: Mapping[Block, Write]
-    ledger: Ledger
+    reader: StorageReader | None
+    failed_writes: Mapping[Block, Write]
+    counters: Counters
 
 
 @attrs.frozen
-class Wanted:
+class FetchRequest:
     chain: Chain
     start: int
     held: int
@@ -68,102 +68,102 @@ class _Failure(Exception):
 class Fetch:
     """A prefix on its way. `result` is None until `Tiers.poll` has brought it to an end."""
 
-    def __init__(self, wanted: Wanted, place: Place, sources: Sources) -> None:
+    def __init__(self, request: FetchRequest, place: Place, sources: Sources) -> None:
         self.result: Restored | None = None
-        self._wanted = wanted
+        self._request = request
         self._place = place
         self._sources = sources
-        self._path = wanted.chain.path(wanted.held, wanted.limit)
+        self._path = request.chain.path(request.held, request.limit)
         self._stored: set[Block] = set()
         self._placed: dict[Block, str] = {}
         self._last_copy: Copy = Copied()
         self._failure: _Failure | None = None
-        self._promised = self._reach = wanted.start
+        self._promised = self._reach = request.start
         self._steps = self._run()
 
     def cancel(self) -> None:
         """End with nothing restored. No further slot is written, and those that were may be reused at once."""
         if self.result is None:
             self._steps.close()
-            self._finish(self._wanted.start, Prefetch.DECLINED, "")
+            self._finish(self._request.start, Prefetch.DECLINED, "")
 
     def _advance(self) -> None:
         next(self._steps, None)
 
     def _run(self) -> _Steps[None]:
-        wanted, host = self._wanted, self._sources.host
-        length, self._reach = self._survey()
+        request, host = self._request, self._sources.host
+        length, self._reach = self._restorable()
         host.refresh(self._needed(length))
-        refusal = yield from self._search(len(wanted.chain) - length)
-        self._promised, self._reach = self._survey()
+        skip_reason = yield from self._search(len(request.chain) - length)
+        self._promised, self._reach = self._restorable()
         length = self._promised
-        while length > wanted.start:
+        while length > request.start:
             try:
                 yield from self._load([block for block in self._needed(length) if block not in self._placed])
                 break
             except _Failure as failure:
                 self._failure = self._failure or failure.with_traceback(None)
-                length = wanted.start if failure.outcome is Prefetch.DECLINED else self._survey()[0]
+                length = request.start if failure.outcome is Prefetch.DECLINED else self._restorable()[0]
         while not self._last_copy.done():
             yield
         if self._failure is not None:
             self._finish(length, self._failure.outcome, self._failure.detail)
         else:
-            self._finish(length, refusal or self._verdict(length), "")
+            self._finish(length, skip_reason or self._search_outcome(length), "")
 
     def _available(self, block: Block) -> bool:
         return block in self._placed or block in self._sources.host or block in self._stored
 
     def _ends(self, reach: int) -> range:
         """The lengths that would be a gain, deepest first."""
-        grid = self._wanted.chain.schema.grid
-        return range(reach - reach % grid, self._wanted.start, -grid)
+        grid = self._request.chain.schema.grid
+        return range(reach - reach % grid, self._request.start, -grid)
 
-    def _survey(self) -> tuple[int, int]:
+    def _restorable(self) -> tuple[int, int]:
         """The deepest restorable length, and how far the cumulative blocks go."""
-        chain = self._wanted.chain
+        chain = self._request.chain
         gap = next(itertools.filterfalse(self._available, self._path), None)
-        reach = self._wanted.limit if gap is None else gap.position - chain.schema.block_tokens
+        reach = self._request.limit if gap is None else gap.position - chain.schema.block_tokens
         reach -= reach % chain.schema.grid
         restorable = (end for end in self._ends(reach) if all(map(self._available, chain.state(end))))
-        return next(restorable, self._wanted.start), reach
+        return next(restorable, self._request.start), reach
 
     def _needed(self, length: int) -> list[Block]:
-        if length == self._wanted.start:
+        if length == self._request.start:
             return []
         return [
             *itertools.takewhile(lambda block: block.position <= length, self._path),
-            *self._wanted.chain.state(length),
+            *self._request.chain.state(length),
         ]
 
     def _search(self, unmatched: int) -> _Steps[Prefetch | None]:
         """Learn what the store has, or return why it was not asked."""
-        wanted, reader = self._wanted, self._sources.reader
+        request, reader = self._request, self._sources.reader
         if reader is None:
             return Prefetch.NO_STORE
-        if (refusal := reader.refusal(unmatched, expected=wanted.expected)) is not None:
-            return refusal
+        if (skip_reason := reader.skip_reason(unmatched, expected=request.expected)) is not None:
+            return skip_reason
         local = {block for block in self._path if block in self._sources.host}
-        call = reader.search(wanted.chain, self._path, local, self._ends(wanted.limit))
+        op = reader.search(request.chain, self._path, local, self._ends(request.limit))
         try:
-            while not call.future.done() and not call.late:
+            while not op.future.done() and not op.late:
                 yield
-            self._stored = self._answer(call, reader)
+            self._stored = self._result_of(op, reader)
         except _Failure as failure:
             self._failure = failure.with_traceback(None)
         finally:
-            reader.lane.retire(call)
+            reader.io_queue.retire(op)
         return None
 
-    def _answer(self, call: Call[T], reader: Reader) -> T:
+    def _result_of(self, op: Operation[T], reader: StorageReader) -> T:
         """The result of a call that is done or late. A store that fails is not asked again for this prefix."""
-        if not call.future.done():
+        if not op.future.done():
             self._stored.clear()
-            raise _Failure(Prefetch.TIMEOUT, f"{reader.store.name} did not answer in {call.allowed:.1f} s")
-        if (error := call.future.exception()) is not None:
+            raise _Failure(Prefetch.TIMEOUT, f"{reader.store.name} did not answer in {op.timeout:.1f} s")
+        if (error := op.future.exception()) is not None:
             self._stored.clear()
             raise _Failure(Prefetch.STORE_DOWN, f"{reader.store.name}: {error}")
-        return call.future.result()
+        return op.future.result()
 
     def _load(self, blocks: Sequence[Block]) -> _Steps[None]:
         """A state's slot may cost the caller another state, so it is asked for only once all the rest is sound."""
@@ -179,35 +179,35 @@ class Fetch:
             raise _Failure(Prefetch.VANISHED, "the host tier evicted a state while its prefix was read")
         self._copy_in(blocks, [host[block] for block in blocks], "host")
 
-    def _stream(self, blocks: Sequence[Block], reader: Reader) -> _Steps[None]:
-        lane = reader.lane
-        waiting = deque(lane.batches(blocks))
-        reading: deque[tuple[list[Block], Call[Read]]] = deque()
+    def _stream(self, blocks: Sequence[Block], reader: StorageReader) -> _Steps[None]:
+        io_queue = reader.io_queue
+        waiting = deque(io_queue.batches(blocks))
+        reading: deque[tuple[list[Block], Operation[ReadResult]]] = deque()
         try:
             while waiting or reading:
-                while waiting and lane.has_room(size_of(waiting[0])):
+                while waiting and io_queue.has_room(size_of(waiting[0])):
                     batch = waiting.popleft()
                     reading.append((batch, reader.read(batch)))
                 if reading and (reading[0][1].future.done() or reading[0][1].late):
                     self._receive(*reading[0], reader)
-                    lane.retire(reading.popleft()[1])
-                elif not reading and lane.stalled:
+                    io_queue.retire(reading.popleft()[1])
+                elif not reading and io_queue.stalled:
                     self._stored.clear()
                     raise _Failure(Prefetch.STORE_DOWN, f"{reader.store.name} does not answer")
                 else:
                     yield
         finally:
-            for _, call in reading:
-                lane.retire(call)
+            for _, op in reading:
+                io_queue.retire(op)
 
-    def _receive(self, blocks: list[Block], call: Call[Read], reader: Reader) -> None:
-        read = self._answer(call, reader)
-        sound = blocks[: len(read.buffers)]
-        self._sources.ledger.read_bytes += size_of(sound)
-        self._copy_in(sound, read.buffers, "storage")
-        call.copy = self._last_copy
+    def _receive(self, blocks: list[Block], op: Operation[ReadResult], reader: StorageReader) -> None:
+        read = self._result_of(op, reader)
+        verified = blocks[: len(read.buffers)]
+        self._sources.counters.read_bytes += size_of(verified)
+        self._copy_in(verified, read.buffers, "storage")
+        op.copy = self._last_copy
         if read.failure is not None:
-            self._stored.discard(blocks[len(sound)])
+            self._stored.discard(blocks[len(verified)])
             raise _Failure(read.failure, read.detail)
 
     def _copy_in(self, blocks: Sequence[Block], buffers: Sequence[Buffer], tier: str) -> None:
@@ -218,18 +218,18 @@ class Fetch:
             self._last_copy = self._sources.device.copy_in(blocks, slots, buffers)
             self._placed.update(dict.fromkeys(blocks, tier))
 
-    def _verdict(self, length: int) -> Prefetch:
+    def _search_outcome(self, length: int) -> Prefetch:
         """The outcome of a search in which nothing went wrong."""
         if "storage" in self._placed.values():
             return Prefetch.HIT
-        losses = self._sources.losses
-        if losses:
+        failed_writes = self._sources.failed_writes
+        if failed_writes:
             gap = list(itertools.islice(itertools.filterfalse(self._available, self._path), 1))
             states = [
-                block for end in self._ends(self._reach) if end > length for block in self._wanted.chain.state(end)
+                block for end in self._ends(self._reach) if end > length for block in self._request.chain.state(end)
             ]
-            if (lost := next((block for block in gap + states if block in losses), None)) is not None:
-                return Prefetch(losses[lost].value)
+            if (lost := next((block for block in gap + states if block in failed_writes), None)) is not None:
+                return Prefetch(failed_writes[lost].value)
         return Prefetch.NO_SNAPSHOT if self._reach > length else Prefetch.COLD
 
     def _finish(self, length: int, outcome: Prefetch, detail: str) -> None:
@@ -237,7 +237,7 @@ class Fetch:
         for block in self._needed(length):
             slowest[block.position] = max(slowest.get(block.position, "device"), self._placed[block], key=_TIERS.index)
         counts = Counter(slowest.values())
-        step = self._wanted.chain.schema.block_tokens
+        step = self._request.chain.schema.block_tokens
         tiers = {"device": length - len(slowest) * step} | {tier: counts[tier] * step for tier in _TIERS[1:]}
-        self._sources.ledger.fetched(outcome, detail)
+        self._sources.counters.record_prefetch(outcome, detail)
         self.result = Restored(length=length, tiers=tiers, promised=self._promised, reach=self._reach, outcome=outcome)

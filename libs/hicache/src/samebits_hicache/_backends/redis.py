@@ -11,7 +11,7 @@ from typing import Any
 import valkey
 from valkey.exceptions import OutOfMemoryError, ValkeyClusterException, ValkeyError
 
-from ._store import StoreError, StoreFullError
+from .store import StoreError, StoreFullError
 
 _TIMEOUTS: dict[str, Any] = {"socket_timeout": 30, "socket_connect_timeout": 30}
 """These only free a thread. Whoever waits for it has a shorter deadline."""

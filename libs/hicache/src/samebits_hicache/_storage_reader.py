@@ -9,19 +9,19 @@ from collections.abc import Sequence, Set
 
 import attrs
 
+from ._backends.store import Store, StoreError
 from ._device import Buffer, DeviceTier
-from ._format import fault
+from ._format import find_corruption
+from ._io_queue import IOQueue, Operation, size_of
 from ._keys import Block, Chain
-from ._lane import Call, Lane, size_of
-from ._ledger import Prefetch
 from ._options import TierOptions
-from ._store import Store, StoreError
+from ._stats import Prefetch
 
 _FIRST_PROBE = 16
 
 
 @attrs.frozen
-class Read:
+class ReadResult:
     """The blocks of a batch up to the first that could not be had, and why it could not."""
 
     buffers: list[Buffer]
@@ -29,37 +29,39 @@ class Read:
     detail: str = ""
 
 
-class Reader:
-    def __init__(self, store: Store, lane: Lane, device: DeviceTier, options: TierOptions) -> None:
+class StorageReader:
+    def __init__(self, store: Store, io_queue: IOQueue, device: DeviceTier, options: TierOptions) -> None:
         self.store = store
-        self.lane = lane
+        self.io_queue = io_queue
         self._device = device
         self._options = options
-        self._searches = self._burst = max(options.prefetch_rate, 1)
+        self._rate_tokens = self._burst = max(options.prefetch_rate, 1)
         self._refilled_at = time.monotonic()
 
-    def refusal(self, unmatched: int, *, expected: bool) -> Prefetch | None:
+    def skip_reason(self, unmatched: int, *, expected: bool) -> Prefetch | None:
         """Why the store may not be searched now. An `expected` prefix is subject to no threshold and no rate."""
         if not expected and unmatched < self._options.prefetch_threshold:
             return Prefetch.BELOW_THRESHOLD
-        if self.lane.stalled:
+        if self.io_queue.stalled:
             return Prefetch.STORE_DOWN
-        return None if expected or self._take_search() else Prefetch.RATE_LIMITED
+        return None if expected or self._take_rate_token() else Prefetch.RATE_LIMITED
 
-    def search(self, chain: Chain, path: Sequence[Block], local: Set[Block], ends: range) -> Call[set[Block]]:
+    def search(self, chain: Chain, path: Sequence[Block], local: Set[Block], ends: range) -> Operation[set[Block]]:
         """Which blocks the store has: of `path` up to the first that is not `local` either, and of states before it."""
-        return self.lane.submit(lambda: self._search(chain, path, local, ends), keys=len(path) + len(ends))
+        return self.io_queue.submit(lambda: self._search(chain, path, local, ends), keys=len(path) + len(ends))
 
-    def read(self, blocks: Sequence[Block]) -> Call[Read]:
-        return self.lane.submit(lambda: self._read(blocks), size=size_of(blocks), keys=len(blocks))
+    def read(self, blocks: Sequence[Block]) -> Operation[ReadResult]:
+        return self.io_queue.submit(lambda: self._read(blocks), size=size_of(blocks), keys=len(blocks))
 
-    def _take_search(self) -> bool:
+    def _take_rate_token(self) -> bool:
         now = time.monotonic()
-        self._searches = min(self._burst, self._searches + (now - self._refilled_at) * self._options.prefetch_rate)
+        self._rate_tokens = min(
+            self._burst, self._rate_tokens + (now - self._refilled_at) * self._options.prefetch_rate
+        )
         self._refilled_at = now
-        if self._searches < 1:
+        if self._rate_tokens < 1:
             return False
-        self._searches -= 1
+        self._rate_tokens -= 1
         return True
 
     def _search(self, chain: Chain, path: Sequence[Block], local: Set[Block], ends: range) -> set[Block]:
@@ -76,15 +78,15 @@ class Reader:
         answers = self.store.contains([block.key for block in blocks])
         return {block for block, present in zip(blocks, answers, strict=True) if present}
 
-    def _read(self, blocks: Sequence[Block]) -> Read:
+    def _read(self, blocks: Sequence[Block]) -> ReadResult:
         buffers = [self._device.buffer(block) for block in blocks]
         lengths = self.store.read([block.key for block in blocks], [buffer.data for buffer in buffers])
         for index, (block, buffer, length) in enumerate(zip(blocks, buffers, lengths, strict=True)):
             name = f"the {block.component.name} block {block.key.hex()} at position {block.position}"
             if length is None:
-                return Read(buffers[:index], Prefetch.VANISHED, f"{name} is gone")
-            if (problem := fault(block, buffer.data, length)) is not None:
+                return ReadResult(buffers[:index], Prefetch.VANISHED, f"{name} is gone")
+            if (problem := find_corruption(block, buffer.data, length)) is not None:
                 with contextlib.suppress(StoreError):
                     self.store.delete([block.key])
-                return Read(buffers[:index], Prefetch.CORRUPT, f"{name}: {problem}")
-        return Read(buffers)
+                return ReadResult(buffers[:index], Prefetch.CORRUPT, f"{name}: {problem}")
+        return ReadResult(buffers)

@@ -1,0 +1,1 @@
+"""Storage backends: the `Store` interface, a folder, and Redis or Valkey."""
