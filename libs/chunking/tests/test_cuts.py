@@ -33,7 +33,7 @@ def test_a_step_is_a_positive_integer(step):
         pytest.param(5, 100, 3, 5, id="and never goes backwards"),
     ],
 )
-def test_cut(start, end, tokens, stop):
+def test_a_chunk_ends_on_the_grid_unless_it_is_the_last(start, end, tokens, stop):
     assert Grid(16).cut(start, end, tokens) == stop
 
 
@@ -55,7 +55,7 @@ def test_decode_rows_come_first_and_prefills_fill_the_rest():
     assert Budget(64, Grid(16)).divide(0, 3, [(0, 500), (32, 40), (0, 500)]) == Shares(3, (48, 40, 0))
 
 
-def test_a_short_prompt_does_not_sit_out_a_long_one():
+def test_a_short_prompt_does_not_wait_behind_a_long_one():
     budget = Budget(64, Grid(16))
     assert [budget.divide(turn, 0, [(0, 9000), (0, 20)]).stops for turn in (0, 2)] == [(64, 0), (32, 20)]
 

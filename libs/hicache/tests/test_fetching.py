@@ -11,14 +11,14 @@ from tier_rig import KV, PAGE, SNAPSHOT, STATE, MemoryStore, Rig, chain, prefix
 A = chain(0)
 
 
-def test_a_prefix_comes_back_from_the_host(rig):
+def test_a_prefix_is_restored_from_the_host(rig):
     tiers = rig(None, host_cache=10**6)
     tiers.save(prefix(A, 40))
     result = tiers.restore(A)
     assert (result.tiers, result.outcome) == ({"device": 0, "host": 40, "storage": 0}, "no_store")
 
 
-def test_a_prefix_comes_back_to_another_owner(rig):
+def test_a_prefix_is_restored_from_storage_by_another_instance(rig):
     rig().save(prefix(A, 40))
     reader = rig()
     result = reader.restore(A)
@@ -41,7 +41,7 @@ def test_a_state_alone_is_fetched_and_counts_for_the_last_block(rig):
 
 
 @pytest.mark.parametrize(("limit", "length"), [(40, 36), (35, 20), (20, 20), (19, 0)])
-def test_restorable_lengths_form_a_set(rig, limit, length):
+def test_the_longest_restorable_length_within_the_limit_is_chosen(rig, limit, length):
     rig().save(A.path(0, 40) + A.state(20) + A.state(36))
     assert rig().restore(A, limit=limit).length == length
 
@@ -140,22 +140,22 @@ def test_whatever_the_store_holds_the_longest_whole_prefix_is_restored(data):
         writer.save(blocks)
         written = dict(store.values)
         for victim in data.draw(st.lists(st.sampled_from(blocks), max_size=3)):
-            head, tail = (written[block.key] for block in (victim, data.draw(st.sampled_from(blocks))))
-            cut, resume = data.draw(st.integers(0, len(head))), data.draw(st.integers(0, len(tail)))
-            store.values[victim.key] = head[:cut] + data.draw(st.binary(max_size=8)) + tail[resume:]
+            front, back = (written[block.key] for block in (victim, data.draw(st.sampled_from(blocks))))
+            cut, resume = data.draw(st.integers(0, len(front))), data.draw(st.integers(0, len(back)))
+            store.values[victim.key] = front[:cut] + data.draw(st.binary(max_size=8)) + back[resume:]
         whole = [end for end in ends if all(store.values[each.key] == written[each.key] for each in prefix(A, end))]
         assert reader.restore(A).length == max(whole, default=0)
         reader.settle()
 
 
-def test_a_block_evicted_after_the_search_has_vanished(rig, store):
+def test_a_block_evicted_after_the_search_is_reported_as_vanished(rig, store):
     rig().save(prefix(A, 40))
     store.before = lambda call: call == "read" and store.values.pop(A.path(8, 12)[0].key, None)
     assert rig().restore(A).outcome == "vanished"
 
 
 @pytest.mark.parametrize("failing", ["contains", "read"])
-def test_a_dead_store_leaves_the_host_hit(rig, store, failing):
+def test_a_dead_store_does_not_prevent_a_host_hit(rig, store, failing):
     rig().save(prefix(A, 40))
     reader = rig(host_cache=10**6)
     reader.save(prefix(A, 20))
@@ -172,7 +172,7 @@ def test_a_dead_store_leaves_the_host_hit(rig, store, failing):
 
 
 @pytest.mark.parametrize("hanging", ["contains", "read"])
-def test_a_frozen_store_costs_one_deadline_until_it_answers(rig, store, hanging):
+def test_a_hung_store_times_out_once_and_is_skipped_until_it_answers(rig, store, hanging):
     rig().save(prefix(A, 40))
     reader = rig(prefetch_timeout=0.3)
     store.before = lambda call: call == hanging and (store.open.clear(), store.open.wait())
@@ -206,7 +206,7 @@ def test_a_cancelled_fetch_writes_no_slot_and_frees_its_staging(rig, store):
     assert (fetch.result.outcome, reader.device.slots) == ("declined", {})
 
 
-def test_the_first_of_a_kind_is_logged_and_all_are_counted(rig, caplog):
+def test_the_first_outcome_of_each_kind_is_logged_and_all_are_counted(rig, caplog):
     caplog.set_level("INFO")
     reader = rig()
     for seed in range(5):

@@ -60,12 +60,12 @@ def test_every_flipped_bit_is_found():
 
 @settings(derandomize=True, deadline=None)
 @given(st.integers(0, len(GOLDEN)), st.integers(0, len(GOLDEN)), st.binary(max_size=100))
-def test_no_other_value_passes(head, tail, middle):
-    value = GOLDEN[:head] + middle + GOLDEN[tail:]
+def test_only_the_exact_bytes_pass_verification(front, back, middle):
+    value = GOLDEN[:front] + middle + GOLDEN[back:]
     assert (check(value) is None) == (value == GOLDEN)
 
 
-def test_a_fault_names_both_witnesses():
+def test_a_bad_field_is_reported_with_the_found_and_the_expected_value():
     assert check(GOLDEN[:70]) == "its length is 70, not 72"
     assert check(GOLDEN[:4] + b"\2" + GOLDEN[5:]) == "its format version is 2, not 1"
 
@@ -84,7 +84,7 @@ def test_whatever_changes_the_bytes_changes_every_key():
     assert len(set(keys)) == len(keys)
 
 
-def test_a_chain_grows_in_any_pieces():
+def test_a_chain_is_the_same_however_it_is_extended():
     grown = Chain(SCHEMA)
     for start, stop in [(0, 3), (3, 3), (3, 18), (18, 41)]:
         grown.extend(range(start, stop))
@@ -93,7 +93,7 @@ def test_a_chain_grows_in_any_pieces():
 
 
 @pytest.mark.parametrize("position", [-4, 3, 44])
-def test_a_position_off_the_chain_is_refused(position):
+def test_a_position_that_ends_no_block_is_refused(position):
     with pytest.raises(ValueError, match=f"no block of 4 tokens ends at {position}"):
         chain(0).state(position)
 

@@ -52,7 +52,7 @@ def url(request, tmp_path):
     return request.getfixturevalue("redis").url if request.param == "redis" else request.getfixturevalue("nodes")[0].url
 
 
-def test_every_store_keeps_the_interface(url):
+def test_every_store_implements_the_interface(url):
     with contextlib.closing(open_store(url)) as store:
         put(store, 1, 2, 3, size=3)
         put(store, 2, size=9)
@@ -64,7 +64,7 @@ def test_every_store_keeps_the_interface(url):
         assert [bytes(each) for each in buffers[:2]] == [b"\1\1\1\0\0", b"\2" * 5]
 
 
-def test_a_prefix_comes_back_from_every_store(url, rig):
+def test_a_prefix_is_restored_from_every_store(url, rig):
     rig(open_store(url)).save(prefix(A, 40))
     assert rig(open_store(url)).restore(A).tiers["storage"] == 40
 
@@ -179,7 +179,7 @@ def test_a_smaller_size_applies_from_the_first_write(tmp_path):
     assert present(smaller, 9) == [7, 8]
 
 
-def test_a_folder_that_is_removed_comes_back(tmp_path):
+def test_a_folder_that_is_removed_is_created_again(tmp_path):
     store = open_store(tmp_path / "store")
     put(store, 1)
     (tmp_path / "store").rename(tmp_path / "old")
@@ -232,7 +232,7 @@ def writer(*arguments):
     return subprocess.Popen([sys.executable, "-c", WRITER, *map(str, arguments)])
 
 
-def test_processes_that_share_a_folder_keep_its_size_at_every_moment(tmp_path):
+def test_processes_that_share_a_folder_never_exceed_its_size(tmp_path):
     capacity = 20 * PAGE
     open_store(tmp_path)
     writers = [writer(tmp_path, PAGE, capacity, 1000 * index, 300) for index in range(3)]

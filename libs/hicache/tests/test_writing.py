@@ -63,7 +63,7 @@ def test_a_slot_cannot_hold_two_blocks(rig):
         tiers.tiers.offer(A.path(0, 8), [3, 3])
 
 
-def test_a_block_in_two_slots_leaves_with_the_second(rig, store):
+def test_a_block_in_two_slots_stays_on_the_device_until_both_are_released(rig, store):
     tiers, (block,) = rig(write_policy="back"), A.path(0, 4)
     tiers.device.slots = {("kv", 0): content(block), ("kv", 1): content(block)}
     tiers.tiers.offer([block, block], [0, 1])
@@ -74,7 +74,7 @@ def test_a_block_in_two_slots_leaves_with_the_second(rig, store):
         assert store.values.keys() == stored
 
 
-def test_the_host_evicts_the_end_of_the_stalest_prefix(rig):
+def test_the_host_evicts_the_end_of_the_least_recently_used_prefix(rig):
     tiers = rig(None, host_cache=2 * WHOLE + SNAPSHOT)
     tiers.save(A.path(0, 40) + A.state(40) + A.state(8))
     tiers.save(prefix(B, 40))
@@ -96,7 +96,7 @@ def test_clearing_empties_the_host_and_loses_no_write(rig):
     assert [tiers.restore(each).tiers["storage"] for each in (A, B)] == [40, 40]
 
 
-def test_a_write_refused_for_staging_is_named_at_the_later_miss(rig, store, caplog):
+def test_a_write_refused_for_staging_is_the_reason_for_the_later_miss(rig, store, caplog):
     tiers = rig(staging=2 * SNAPSHOT)
     store.open.clear()
     tiers.compute(prefix(A, 40))
@@ -122,7 +122,7 @@ def test_a_frozen_store_leaves_the_host_tier_working(rig, store):
 
 
 @pytest.mark.parametrize(("error", "reason"), [(StoreFullError, "store_full"), (StoreError, "write_failed")])
-def test_a_failed_write_is_named_and_mended_at_the_next_use(rig, store, error, reason):
+def test_a_failed_write_is_reported_and_retried_at_the_next_use(rig, store, error, reason):
     def fail(call):
         if call == "write":
             raise error("no")

@@ -49,15 +49,15 @@ def test_the_first_refuser_alone_is_named():
     assert cache.tree.match([1, 2]).reason == "no_kv"
 
 
-def test_a_component_of_ones_own_votes_and_hears_of_splits_and_removals():
+def test_a_custom_component_can_refuse_and_is_told_of_splits_and_removals():
     heard = []
 
     class EveryFourth(Component):
         def refusal(self, node):
             return "off_grid" if node.end % 4 else None
 
-        def split(self, head, tail):
-            heard.append(("split", head.end, tail.end))
+        def split(self, parent, child):
+            heard.append(("split", parent.end, child.end))
 
         def remove(self, leaf):
             heard.append(("remove", leaf.start, leaf.end))
@@ -71,16 +71,16 @@ def test_a_component_of_ones_own_votes_and_hears_of_splits_and_removals():
     assert heard == [("split", 4, 6), ("remove", 4, 6)]
 
 
-def test_a_split_gives_the_head_its_pages_and_locks_but_no_snapshot():
+def test_a_split_gives_the_new_parent_its_pages_and_locks_but_no_snapshot():
     cache = Cache()
-    tail = cache.add([1, 2, 3, 4, 5, 6], [10, 11, 12], snapshot=0)
-    cache.tree.lock(tail)
+    child = cache.add([1, 2, 3, 4, 5, 6], [10, 11, 12], snapshot=0)
+    cache.tree.lock(child)
     match = cache.tree.match([1, 2, 3, 4, 5, 9])
     assert (match.usable, match.matched) == (0, 4)
-    assert (tail.start, tail.end, tail.parent.locks) == (4, 6, 1)
-    assert cache.pages.table(tail.parent) == [10, 11]
-    assert cache.snapshots.use(tail) == 0
-    cache.tree.unlock(tail)
+    assert (child.start, child.end, child.parent.locks) == (4, 6, 1)
+    assert cache.pages.table(child.parent) == [10, 11]
+    assert cache.snapshots.use(child) == 0
+    cache.tree.unlock(child)
     assert cache.tree.evictable_tokens == 6
 
 
@@ -90,7 +90,7 @@ def test_salts_share_nothing():
     assert [tree.match([1, 2, 3], salt).matched for salt in ("a", "b", "")] == [3, 0, 0]
 
 
-def test_losing_pages_are_freed_once_and_only_after_the_table_points_at_the_winners():
+def test_duplicate_pages_are_freed_once_and_only_after_the_table_points_at_the_trees():
     table, seen = [20, 21, 22, 23], []
     pages = Pages(2, lambda losers: seen.append((list(losers), list(table))))
     tree = Tree(2, [pages])
@@ -100,7 +100,7 @@ def test_losing_pages_are_freed_once_and_only_after_the_table_points_at_the_winn
     assert seen == [([20, 21], [10, 11, 22, 23])]
 
 
-def test_a_losing_snapshot_is_freed():
+def test_a_duplicate_snapshot_is_freed():
     cache = Cache()
     cache.add([1, 2], [10], snapshot=0)
     node = cache.add([1, 2], [10], snapshot=1)
@@ -122,11 +122,11 @@ def test_eviction_trims_the_least_recently_used_end_and_spares_locks():
 
 def test_a_lock_moves_down():
     tree = Tree(2)
-    head = tree.insert([1, 2])
-    tree.lock(head)
-    tail = tree.insert([3, 4], after=head)
-    tree.lock(tail, instead_of=head)
-    assert (head.locks, tail.locks, tree.match([1, 2, 3, 4]).node) == (1, 1, tail)
+    parent = tree.insert([1, 2])
+    tree.lock(parent)
+    child = tree.insert([3, 4], after=parent)
+    tree.lock(child, instead_of=parent)
+    assert (parent.locks, child.locks, tree.match([1, 2, 3, 4]).node) == (1, 1, child)
 
 
 def test_misuse_is_refused_and_changes_nothing():

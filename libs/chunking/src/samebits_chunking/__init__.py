@@ -1,4 +1,4 @@
-"""Where a prefill may be cut and where snapshots go."""
+"""Chunked prefill: chunk boundaries, each step's token budget, and the positions of state snapshots."""
 
 from ._anchors import Anchor, fork_before, place_anchors, rolling_anchor
 from ._budget import Budget, Shares

@@ -1,7 +1,7 @@
-"""Where snapshots of recurrent state go.
+"""Anchors: the positions at which a snapshot of recurrent state is saved.
 
-An anchor depends on the prompt and on what is cached, never on where a prefill was cut. Each is rounded down to the
-grid, since a snapshot one token past a fork is useless, and leaves at least one token of the prompt to compute.
+An anchor depends on the prompt and on what is cached, never on how the prefill was chunked. Each is rounded down to the
+grid, since a snapshot even one token past a fork is useless, and leaves at least one token of the prompt to compute.
 """
 
 import enum
@@ -14,18 +14,18 @@ _PERIOD = 4096
 
 
 class Anchor(enum.IntEnum):
-    """Why a position gets a snapshot. Where room is short, lower values come first."""
+    """Why a position gets a snapshot. When slots are scarce, lower values have priority."""
 
     FORK = 0
-    """Just before the generation prompt: serves the next turn and siblings."""
+    """Just before the generation prompt: for the next turn, and other requests that continue the same chat."""
     BRANCH = 1
-    """Where this prompt parts from another: serves prompts with one body and different endings."""
+    """Where this prompt diverges from a cached one: for prompts with one prefix and different endings."""
     PROMPT_END = 2
-    """Serves repeats."""
+    """For repeats of the same prompt."""
     HINT = 3
     """Named by the caller, such as the end of the system prompt."""
     PERIODIC = 4
-    """Serves edits in the middle, and bounds the work lost with a cancelled prefill."""
+    """For edits in the middle, and to bound the work lost when a prefill is cancelled."""
 
 
 def fork_before(prompt: Sequence[int], fork_token: int) -> int | None:
@@ -67,10 +67,11 @@ def place_anchors(
 
 
 def rolling_anchor(grid: Grid, prompt_tokens: int, start: int, stop: int, *, decode_equals_prefill: bool) -> int | None:
-    """The position to which the rolling snapshot moves while `start` to `stop` is computed, if it moves.
+    """The new position of the rolling snapshot after `start` to `stop` is computed, or None if it stays.
 
-    The end of an output is known too late to save the grid point below it, so each one is saved in passing. Where
-    decode differs from prefill, a later prompt could not use that state, and only the prompt has anchors.
+    The end of an output is known too late to save the last grid point before it, so every grid point is saved as it is
+    passed. If decode and prefill give different bits, a later prompt cannot use that state, and only the prompt has
+    anchors.
     """
     position = grid.floor(stop)
     if position <= start or position < prompt_tokens:

@@ -1,8 +1,8 @@
-"""Dividing one step's tokens between decode rows and prefill chunks.
+"""Divides one step's token budget between decode rows and prefill chunks.
 
-The budget is never exceeded and nothing starves. Decode rows come first, but where they leave less than a grid
-step, they yield one on every second turn. Prefills are served oldest first for two turns, which bounds every wait,
-and shortest first for the next two, so that a short prompt does not sit out a long one.
+The budget is never exceeded and nothing starves. Decode rows come first, but if they leave less than a grid step, they
+give one up on every second step. Prefills are served oldest first for two steps, which bounds every wait, and shortest
+first for the next two, so that a short prompt does not wait behind a long one.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Budget:
     tokens: int
     grid: Grid
     paced_tokens: int | None = None
-    """The most prompt tokens beside decode rows, each of which waits for the whole step."""
+    """The most prefill tokens in a step that also decodes. It bounds the latency between output tokens."""
 
     def __attrs_post_init__(self) -> None:
         for tokens in (self.tokens, self.paced_tokens):
@@ -40,7 +40,7 @@ class Budget:
                 )
 
     def divide(self, turn: int, decodes: int, prefills: Sequence[tuple[int, int]]) -> Shares:
-        """Share out step number `turn`. `prefills` holds the (start, end) of the work that is left, oldest first."""
+        """Divide step number `turn`. `prefills` holds the (start, end) of each one's remaining work, oldest first."""
         left = max(self.tokens - decodes, self.grid.step if turn % 2 == 0 else 0)
         if decodes and self.paced_tokens is not None:
             left = min(left, self.paced_tokens)

@@ -1,7 +1,7 @@
-"""The positions at which computation may pause and state may be saved.
+"""The grid: the positions at which a prefill chunk may end and state may be saved.
 
-A position counts tokens. One rule decides every cut: an intermediate cut rounds down to the grid, one that rounds
-to nothing waits for a later step, and the final chunk may be short.
+A position counts tokens. A chunk's end is rounded down to the grid, a chunk that rounds to nothing waits for a later
+step, and the final chunk may end anywhere.
 """
 
 import math
@@ -32,7 +32,7 @@ class Grid:
         return position - position % self.step
 
     def cut(self, start: int, end: int, tokens: int) -> int:
-        """Where the work from `start` to `end` stops if it may take `tokens`. `start` means that it waits."""
+        """The end of the next chunk of `start` to `end`, given a budget of `tokens`. It is `start` if none fits."""
         if end - start <= tokens:
             return end
         return max(start, self.floor(start + tokens))

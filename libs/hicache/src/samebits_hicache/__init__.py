@@ -1,4 +1,4 @@
-"""Verified host and storage tiers for KV and recurrent-state snapshots."""
+"""Hierarchical KV cache offloading: host and storage tiers for KV pages and snapshots, verified on read."""
 
 from ._backends.store import Store, StoreError, StoreFullError
 from ._backends.urls import open_store

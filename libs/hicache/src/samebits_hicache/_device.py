@@ -1,8 +1,8 @@
-"""The device, whose memory and copies are the caller's.
+"""The device tier. The caller owns the device's memory and performs the copies.
 
-Copies may finish later, but they take effect in the order in which they and the caller's own work were issued, as on
-one CUDA stream or on two that are joined by events. So a device slot may be reused as soon as its copy is issued. A
-host buffer is neither read nor let go until its copy is acknowledged.
+Copies may be asynchronous, but they take effect in the order in which they and the caller's own work were issued, as
+on one CUDA stream or on two that are joined by events. So a device slot may be reused as soon as its copy is issued.
+A host buffer is neither read nor freed until its copy has completed.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from ._keys import Block
 
 @attrs.frozen
 class Move:
-    """One block between a slot of the device and the host's memory."""
+    """A copy of one block between a device slot and host memory."""
 
     component: str
     slot: int
@@ -25,7 +25,7 @@ class Move:
 
 
 class Copy(Protocol):
-    """Copies in progress. Any thread may ask."""
+    """A batch of copies in progress. Any thread may query it."""
 
     def done(self) -> bool: ...
 
@@ -44,7 +44,7 @@ class Copied:
 
 class Device(Protocol):
     def host_buffer(self, size: int) -> memoryview:
-        """Writable bytes that suit the copies, freed with the last view of them. Called from any thread."""
+        """A writable buffer for copies, such as pinned memory, freed with its last view. Called from any thread."""
 
     def copy_out(self, moves: Sequence[Move]) -> Copy:
         """Fill each move's data from its slot."""
@@ -67,7 +67,7 @@ class Buffer:
 
 
 class DeviceTier:
-    """Which block each offered slot holds. Prefixes that part in mid-grid hold the same block in a slot each."""
+    """Maps offered slots to blocks. Prefixes that diverge between grid points hold one block in several slots."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -92,7 +92,7 @@ class DeviceTier:
 
     @contextlib.contextmanager
     def removing(self, component: str, slots: Sequence[int]) -> Iterator[list[Block]]:
-        """Gives the blocks that lose their last slot. They can be copied until the context ends."""
+        """Yields the blocks that lose their last slot. They can still be copied until the context ends."""
         leaving = []
         for slot in slots:
             if (block := self._blocks.pop((component, slot), None)) is None:

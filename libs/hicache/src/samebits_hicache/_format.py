@@ -1,7 +1,7 @@
-"""A stored block: a header of 64 bytes, then the payload.
+"""The stored format of a block: a header of 64 bytes, then the payload.
 
-Every later release must read version 1. A block in memory has room for its header, so sealing and verifying copy
-nothing. The checksum finds damage; it is no defence against someone who can write to the store.
+Every later release must read version 1. A block in memory has room for its header, so writing and verifying it copy
+nothing. The checksum detects corruption; it is no defence against someone who can write to the store.
 """
 
 import struct
@@ -21,7 +21,7 @@ def stored_size(block: Block) -> int:
 
 
 def write_header(block: Block, data: memoryview) -> None:
-    """Write the header before a payload that is in place."""
+    """Fill in the header. The payload must already be in `data`."""
     _FIELDS.pack_into(data, 0, _MAGIC, _VERSION, block.position, block.component.size, block.key)
     data[_FIELDS.size : HEADER_BYTES] = _checksum(data)
 

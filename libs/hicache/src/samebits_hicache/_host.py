@@ -1,6 +1,6 @@
-"""The host tier: blocks of every component under one budget, of which the least recently used go first.
+"""The host tier: an LRU cache in host memory, with one budget for the blocks of all components.
 
-Room is made before a buffer is, so the budget holds at every moment. A payload never changes once it is copied.
+Eviction comes before allocation, so the budget holds at every moment. A payload never changes once it is copied.
 """
 
 from collections import OrderedDict
@@ -24,7 +24,7 @@ class HostTier:
         return self._buffers[block]
 
     def refresh(self, blocks: Sequence[Block]) -> None:
-        """Mark a prefix as used. Its end is evicted first, since the end is useless without the head."""
+        """Mark a prefix as used. Its last blocks are evicted first, since they are useless without the earlier ones."""
         for block in reversed(blocks):
             if block in self._buffers:
                 self._buffers.move_to_end(block)

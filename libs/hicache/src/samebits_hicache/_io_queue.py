@@ -1,8 +1,8 @@
-"""Threads that call the store in one direction, and the staging area that their blocks take up.
+"""An I/O queue: worker threads for either reads or writes, and their share of the staging buffer.
 
-The owner's thread submits calls and looks at them; it never waits for one. A call keeps its share of the staging area
-until it is retired, its thread has let go and its device copy is acknowledged. The threads are daemons, so a store
-that hangs cannot keep a process alive.
+The owning thread submits operations and polls them; it never blocks on one. An operation keeps its staging bytes until
+it is retired, its worker has finished and its device copy has completed. The workers are daemon threads, so a store
+that hangs cannot keep the process alive.
 """
 
 import functools
@@ -31,9 +31,9 @@ _BATCH_BLOCKS = 128
 class Operation(Generic[T]):
     size: int
     timeout: float
-    """The seconds that it may take once it has begun."""
+    """The seconds that it may run once a worker has started it."""
     deadline: float
-    """Allows for the calls ahead of it too."""
+    """When the caller stops waiting. It includes time for the operations queued ahead."""
     future: Future[T] = attrs.field(factory=Future)
     began: float | None = None
     copy: Copy = attrs.field(factory=Copied)
@@ -61,7 +61,7 @@ class IOQueue:
 
     @property
     def stalled(self) -> bool:
-        """The store has not answered a call in time, and still has not."""
+        """Whether an operation is still running after its timeout."""
         return any(op.stuck for op in self._active | self._retired)
 
     @property
@@ -72,7 +72,7 @@ class IOQueue:
         return self.used + size <= self.capacity
 
     def batches(self, blocks: Iterable[Block]) -> Iterator[list[Block]]:
-        """Groups for one call each, small enough that the next is under way while one is copied."""
+        """One batch for each operation, small enough that its device copy overlaps the next one's I/O."""
         return batches(blocks, min(_BATCH_BYTES, self.capacity))
 
     def submit(self, work: Callable[[], T], *, size: int = 0, keys: int = 0) -> Operation[T]:
@@ -84,7 +84,7 @@ class IOQueue:
         return op
 
     def retire(self, op: Operation[Any]) -> None:
-        """The result is no longer wanted. A call that has not begun never will."""
+        """Discard an operation's result. If it has not started, it is cancelled."""
         op.future.cancel()
         self._active.remove(op)
         self._retired.add(op)
@@ -105,7 +105,7 @@ class IOQueue:
     def _serve(self) -> None:
         while (task := self._tasks.get()) is not None:
             task()
-            del task  # Or its buffers would live until the next call.
+            del task  # Or its buffers would live until the next operation.
 
 
 def _execute(op: Operation[T], work: Callable[[], T]) -> None:

@@ -1,7 +1,7 @@
-"""What is cached, and the names under which it is kept.
+"""The schema of what is cached, and the keys of its blocks.
 
-Keys chain over blocks of tokens from a root made of the fingerprint and the salt, so a key stands for the whole
-prefix up to its position, and for one way of computing it. They are part of the stored format and must never change.
+Keys are a hash chain over blocks of tokens, rooted in the fingerprint and the salt, so a key identifies the whole
+prefix up to its position and the way it was computed. They are part of the stored format and must never change.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ class Component:
 
 @attrs.frozen
 class Schema:
-    """All that a prefix consists of. `fingerprint` names whatever may change a byte of it."""
+    """The components of a cached prefix. `fingerprint` must cover everything that can change their bytes."""
 
     fingerprint: str
     block_tokens: int = attrs.field(validator=gt(0))
@@ -42,7 +42,7 @@ class Schema:
 
 @attrs.frozen
 class Block:
-    """The name of one component's data for the tokens that end at `position`."""
+    """Identifies one component's data for the tokens that end at `position`."""
 
     key: bytes
     component: Component = attrs.field(eq=False)
@@ -93,6 +93,6 @@ class Chain:
 
 
 def _field(text: str) -> bytes:
-    """The length comes first, so that no salt can pass for the end of a fingerprint."""
+    """Length-prefixed, so that two pairs of fingerprint and salt never hash alike."""
     data = text.encode(errors="surrogatepass")
     return struct.pack("<Q", len(data)) + data

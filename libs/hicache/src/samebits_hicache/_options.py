@@ -15,14 +15,14 @@ class TierOptions:
     host_cache: int = attrs.field(default=0, validator=_COUNT)
     """One budget for the blocks of all components in the host tier."""
     staging: int | None = attrs.field(default=None, validator=optional(_COUNT))
-    """For blocks on their way to and from the store, half for each. None is 512 MiB, or four of the largest block."""
+    """The buffer for blocks in transit, half for reads and half for writes. None: 512 MiB, or four largest blocks."""
     write_policy: Literal["through", "back"] = attrs.field(default="through", validator=in_(("through", "back")))
-    """Whether a block is copied to the tiers below at once, or only when the tier above gives it up."""
+    """Write-through copies a block to the lower tiers at once; write-back, when the tier above evicts it."""
     write_timeout: float = attrs.field(default=10.0, validator=_AMOUNT)
-    """Nobody waits any longer for writes once one of them has taken this long."""
+    """Once a write has taken this long, all waits for writes time out."""
     prefetch_threshold: int = attrs.field(default=256, validator=_COUNT)
     """The store is asked only if at least this many tokens are in no other tier."""
     prefetch_rate: float = attrs.field(default=200.0, validator=_AMOUNT)
-    """How often the store may be searched in a second."""
+    """The most lookups in the store per second."""
     prefetch_timeout: float = attrs.field(default=3.0, validator=_AMOUNT)
     """The deadline of a search or a read. Both timeouts grow by 1 s for each 32 MiB and each 1,000 keys."""

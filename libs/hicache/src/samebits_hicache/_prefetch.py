@@ -1,10 +1,10 @@
-"""Bringing one prefix back to the device.
+"""Prefetch: restores one prefix from the host and storage tiers to the device.
 
-A length is restorable if every cumulative block before it and every state block at it is in some tier. Those lengths
-form a set, so after any failure the deepest one that is left is tried. Blocks stream through the staging area in
-order of position, the state last, so a prefix may be far larger than that area.
+A length is restorable if every cumulative block before it and every state block at it is in some tier. A shorter
+length need not be restorable, so after a failure the longest one that remains is tried. Blocks stream through the
+staging buffer in order of position, the state last, so a prefix may be far larger than that buffer.
 
-The steps are generators that yield whenever they would have to wait.
+The steps are generators that yield whenever they would block.
 """
 
 import itertools
@@ -31,13 +31,13 @@ _TIERS = ("device", "host", "storage")
 @attrs.frozen(kw_only=True)
 class Restored:
     length: int
-    """The device now holds all that this many tokens need."""
+    """The number of tokens for which the device holds every block."""
     tiers: Mapping[str, int]
-    """Those tokens by the tier of their cumulative blocks. The last block counts for a slower tier of the state."""
+    """Those tokens by source tier. The last block counts for the state's tier, if that is slower."""
     promised: int
-    """The deepest length that seemed restorable. If it is beyond `length`, `outcome` says why."""
+    """The longest length that the lookup found restorable. If it exceeds `length`, `outcome` says why."""
     reach: int
-    """How far the cumulative blocks seemed to go."""
+    """How far the lookup found cumulative blocks, with or without a state."""
     outcome: Prefetch
 
 
@@ -66,7 +66,7 @@ class _Failure(Exception):
 
 
 class Fetch:
-    """A prefix on its way. `result` is None until `Tiers.poll` has brought it to an end."""
+    """A prefetch in progress. `result` is None until `Tiers.poll` has completed it."""
 
     def __init__(self, request: FetchRequest, place: Place, sources: Sources) -> None:
         self.result: Restored | None = None
@@ -115,12 +115,12 @@ class Fetch:
         return block in self._placed or block in self._sources.host or block in self._stored
 
     def _ends(self, reach: int) -> range:
-        """The lengths that would be a gain, deepest first."""
+        """The grid points beyond what the device already has, longest first."""
         grid = self._request.chain.schema.grid
         return range(reach - reach % grid, self._request.start, -grid)
 
     def _restorable(self) -> tuple[int, int]:
-        """The deepest restorable length, and how far the cumulative blocks go."""
+        """The longest restorable length, and how far the cumulative blocks go."""
         chain = self._request.chain
         gap = next(itertools.filterfalse(self._available, self._path), None)
         reach = self._request.limit if gap is None else gap.position - chain.schema.block_tokens
@@ -137,7 +137,7 @@ class Fetch:
         ]
 
     def _search(self, unmatched: int) -> _Steps[Prefetch | None]:
-        """Learn what the store has, or return why it was not asked."""
+        """Look up which blocks the store has, or return why the lookup was skipped."""
         request, reader = self._request, self._sources.reader
         if reader is None:
             return Prefetch.NO_STORE
@@ -156,7 +156,7 @@ class Fetch:
         return None
 
     def _result_of(self, op: Operation[T], reader: StorageReader) -> T:
-        """The result of a call that is done or late. A store that fails is not asked again for this prefix."""
+        """The result of an operation that is done or late. A store that fails is not asked again for this prefix."""
         if not op.future.done():
             self._stored.clear()
             raise _Failure(Prefetch.TIMEOUT, f"{reader.store.name} did not answer in {op.timeout:.1f} s")
@@ -166,7 +166,7 @@ class Fetch:
         return op.future.result()
 
     def _load(self, blocks: Sequence[Block]) -> _Steps[None]:
-        """A state's slot may cost the caller another state, so it is asked for only once all the rest is sound."""
+        """Load the state last: allocating its slot may evict another state, so all else is verified first."""
         host, reader = self._sources.host, self._sources.reader
         if reader is not None and (remote := [block for block in blocks if block not in host]):
             self._copy_from_host([block for block in blocks if block.component.cumulative and block in host])

@@ -1,6 +1,6 @@
-"""The name of every outcome, and its count.
+"""The outcomes of prefetches and writes, and their counters.
 
-The first event of a kind is logged, and after that one in ten seconds, so each wave of them is in the log.
+The first event of each kind is logged, and after that at most one every ten seconds, so every burst shows in the log.
 """
 
 import enum
@@ -18,7 +18,7 @@ _LOG_INTERVAL_SECONDS = 10.0
 
 
 class Prefetch(enum.StrEnum):
-    """What became of a search of the store."""
+    """The outcome of a prefetch."""
 
     HIT = "hit"
     NO_STORE = "no_store"
@@ -26,7 +26,7 @@ class Prefetch(enum.StrEnum):
     RATE_LIMITED = "rate_limited"
     COLD = "cold"
     NO_SNAPSHOT = "no_snapshot"
-    """The cumulative components are there, but no state from which to go on."""
+    """The KV is there, but no state snapshot to resume from."""
     CORRUPT = "corrupt"
     VANISHED = "vanished"
     """A block was evicted between the search and the read."""
@@ -37,25 +37,25 @@ class Prefetch(enum.StrEnum):
     STAGING_FULL = "staging_full"
     STORE_FULL = "store_full"
     WRITE_FAILED = "write_failed"
-    """These three: a block is missing because its write had that outcome."""
+    """This and the two before it: a block is missing because its write ended with that outcome."""
 
 
 class Write(enum.StrEnum):
-    """What became of a write."""
+    """The outcome of a write."""
 
     STORED = "stored"
     STAGING_FULL = "staging_full"
     STORE_FULL = "store_full"
     WRITE_FAILED = "write_failed"
     TIMEOUT = "timeout"
-    """Waiting was given up. The blocks may yet be stored."""
+    """The wait timed out. The blocks may still be stored later."""
     MISSING = "missing"
     """A block to be published is in no tier, or the store dropped it at once."""
 
 
 @attrs.frozen(kw_only=True)
 class TierStats:
-    """Sizes are in bytes. Fields from `host_evictions` on count up from the start."""
+    """Sizes are in bytes. The fields from `host_evictions` on are running totals."""
 
     host_used: int
     host_capacity: int
@@ -63,11 +63,11 @@ class TierStats:
     staging_capacity: int
     store_used: int | None
     store_capacity: int | None
-    """These two are None unless the store has told them."""
+    """This and `store_used` are None unless the store reports them."""
     device_slots: int
     """Offered and not yet released."""
     unwritten_blocks: int
-    """On their way to the store, or under write-back waiting for their eviction."""
+    """Queued or being written or, under write-back, waiting for their eviction."""
 
     host_evictions: int
     read_bytes: int

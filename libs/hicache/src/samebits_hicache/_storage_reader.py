@@ -1,6 +1,6 @@
-"""The way from the store: its gates, and the calls that run on the lane's threads.
+"""Reads from the store: decides whether a lookup may run, and runs lookups and reads on the I/O queue's threads.
 
-No byte leaves here unverified. A block that fails is deleted, so that it costs one miss and not one for each request.
+Every block is verified before it is returned. A corrupt one is deleted, so it costs one miss and not one per request.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _FIRST_PROBE = 16
 
 @attrs.frozen
 class ReadResult:
-    """The blocks of a batch up to the first that could not be had, and why it could not."""
+    """The blocks of a batch up to the first that failed, and why that one failed."""
 
     buffers: list[Buffer]
     failure: Prefetch | None = None
@@ -39,7 +39,7 @@ class StorageReader:
         self._refilled_at = time.monotonic()
 
     def skip_reason(self, unmatched: int, *, expected: bool) -> Prefetch | None:
-        """Why the store may not be searched now. An `expected` prefix is subject to no threshold and no rate."""
+        """Why the store may not be searched now. An `expected` prefix bypasses the threshold and the rate limit."""
         if not expected and unmatched < self._options.prefetch_threshold:
             return Prefetch.BELOW_THRESHOLD
         if self.io_queue.stalled:
@@ -47,7 +47,7 @@ class StorageReader:
         return None if expected or self._take_rate_token() else Prefetch.RATE_LIMITED
 
     def search(self, chain: Chain, path: Sequence[Block], local: Set[Block], ends: range) -> Operation[set[Block]]:
-        """Which blocks the store has: of `path` up to the first that is not `local` either, and of states before it."""
+        """Look up `path` as far as its first block that is neither stored nor `local`, and the states before that."""
         return self.io_queue.submit(lambda: self._search(chain, path, local, ends), keys=len(path) + len(ends))
 
     def read(self, blocks: Sequence[Block]) -> Operation[ReadResult]:

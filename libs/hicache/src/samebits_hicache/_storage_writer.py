@@ -1,9 +1,9 @@
-"""The way to the store.
+"""Writes to the store, for both write-through and write-back.
 
-Whether a block is backed up is known for each block of each component. An unwritten block waits where it is, on the
-device or the host, until the staging area has room, and is lost only if it must leave its last tier before that. Each
-loss is counted and remembered, so that a later miss can name it. A store may drop what it has, so a prefix that is
-used again is looked for there, and what is missing is written again.
+Each block of each component is tracked on its own. An unwritten block stays on the device or the host until the
+staging buffer has room, and is lost only if it is evicted from its last tier before that. Each failed write is counted
+and remembered, so that a later miss can report it as its reason. A store may evict, so when a prefix is used again
+its blocks are checked there, and the missing ones are written again.
 """
 
 import functools
@@ -41,7 +41,7 @@ class StorageWriter:
         self._host = host
         self._counters = counters
         self._write_back: dict[Block, None] = {}
-        """Unwritten until they are evicted."""
+        """Blocks that are written only when they are evicted."""
         self._queued: OrderedDict[Block, None] = OrderedDict()
         self._in_flight: set[Block] = set()
         self._operations: dict[Operation[None], list[Block]] = {}
@@ -57,7 +57,7 @@ class StorageWriter:
         return bool(self._queued or self._receipts or self._io.busy)
 
     def add(self, blocks: Iterable[Block], *, write_now: bool) -> None:
-        """These blocks are on the device or the host, and are not known to be in the store."""
+        """Queue blocks that are on the device or the host, and are not known to be in the store."""
         for block in blocks:
             if block not in self._in_flight and block not in self._queued:
                 self._write_back.pop(block, None)
@@ -66,7 +66,7 @@ class StorageWriter:
     def write_before_eviction(
         self, blocks: Iterable[Block], buffers: Callable[[Sequence[Block]], list[Buffer]]
     ) -> None:
-        """These blocks are leaving their last tier: send the unwritten ones now or never."""
+        """These blocks are leaving their last tier. Unwritten ones are sent if staging has room, and else lost."""
         for batch in self._io.batches(
             [block for block in blocks if block in self._queued or block in self._write_back]
         ):
@@ -177,7 +177,7 @@ class StorageWriter:
         return Write.MISSING
 
     def _touch_and_requeue(self, blocks: Sequence[Block], *, write_now: bool) -> _Steps:
-        """Touch the blocks, the head last, and queue those that the store lacks and another tier has."""
+        """Touch the blocks from last to first, and queue those that the store lacks and another tier has."""
         last_first = blocks[::-1]
         op = self._io.submit(lambda: self._store.touch([block.key for block in last_first]), keys=len(blocks))
         try:
@@ -204,7 +204,7 @@ class StorageWriter:
 
 
 def _write(store: Store, blocks: list[Block], buffers: list[Buffer]) -> None:
-    """Runs on the lane's thread."""
+    """Runs on the I/O queue's thread."""
     try:
         for block, buffer in zip(blocks, buffers, strict=True):
             buffer.copy.wait()

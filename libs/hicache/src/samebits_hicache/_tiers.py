@@ -1,7 +1,7 @@
-"""The three tiers together.
+"""`Tiers`, the cache controller: moves blocks between the device, the host and the store.
 
-One thread owns a `Tiers`, and calls `poll` often while it is `busy`. Nothing but `close` waits for the store. The
-caller manages the device's memory: it offers a slot once that holds a block, and releases it before it is reused.
+One thread owns a `Tiers`, and calls `poll` often while it is `busy`. Only `close` blocks on the store. The caller
+manages the device's memory: it offers a slot once that holds a block, and releases the slot before reusing it.
 """
 
 import contextlib
@@ -103,11 +103,11 @@ class Tiers:
         limit: int | None = None,
         expected: bool = False,
     ) -> Fetch:
-        """Restore the deepest prefix of `chain` that is longer than `start`, and no longer than `limit`.
+        """Restore the longest prefix of `chain` that is longer than `start`, and no longer than `limit`.
 
-        The device can resume at `start`, and has cumulative blocks up to `held`, which must stay until the end.
-        `place` gives the slot for a verified block, or None to decline it. It may be asked for more than is
-        restored in the end. An `expected` prefix is searched for whatever the threshold and the rate.
+        The device can already resume at `start`, and has cumulative blocks up to `held`, which must stay there until
+        the fetch ends. `place` returns the slot for a verified block, or None to decline it. It may be called for more
+        blocks than end up restored. An `expected` prefix bypasses the prefetch threshold and rate limit.
         """
         request = FetchRequest(chain, start, max(start, held), len(chain) if limit is None else limit, expected)
         fetch = Fetch(request, place, self._sources)
@@ -125,7 +125,7 @@ class Tiers:
             )
 
     def publish(self, blocks: Sequence[Block]) -> Receipt:
-        """Get these blocks into the store whatever the policy, and see that they are all there."""
+        """Write these blocks to the store whatever the write policy, and confirm that they are all there."""
         return Receipt(Write.MISSING) if self._writer is None else self._writer.ensure_stored(blocks, write_now=True)
 
     def sync(self) -> Receipt:
@@ -133,7 +133,7 @@ class Tiers:
         return Receipt(Write.STORED) if self._writer is None else self._writer.sync()
 
     def poll(self) -> None:
-        """Collect what has finished, and start what has room."""
+        """Collect finished operations, and start those for which staging has room."""
         for io_queue in self._io_queues:
             io_queue.reap()
         for fetch in self._fetches:
@@ -171,7 +171,7 @@ class Tiers:
         )
 
     def close(self) -> Write:
-        """Cancel fetches, and write all that is unwritten for as long as the store answers. Needs the device."""
+        """Cancel fetches and flush all unwritten blocks, unless the store hangs. The device must still be usable."""
         for fetch in self._fetches:
             fetch.cancel()
         receipt = self.sync()
@@ -185,7 +185,7 @@ class Tiers:
         return receipt.outcome
 
     def _copy_to_host(self, blocks: Sequence[Block]) -> None:
-        """The head goes in last, so that it is what stays of a prefix that does not fit."""
+        """Blocks go in from last to first, so a prefix that does not fit keeps its start."""
         capacity = self._host.capacity
         self._host.refresh(blocks)
         absent = [block for block in blocks if block not in self._host and stored_size(block) <= capacity]

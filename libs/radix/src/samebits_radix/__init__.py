@@ -1,4 +1,4 @@
-"""A prefix tree for KV and recurrent-state snapshots."""
+"""A radix tree prefix cache for KV pages and snapshots of recurrent state."""
 
 from ._audit import AuditError
 from ._component import Component

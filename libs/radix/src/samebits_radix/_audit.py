@@ -1,4 +1,4 @@
-"""How an audit reports a ledger that disagrees with a recount. It works under `python -O` too."""
+"""The error for a broken invariant. Unlike `assert`, the check also runs under `python -O`."""
 
 
 class AuditError(AssertionError):

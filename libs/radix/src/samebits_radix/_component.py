@@ -1,7 +1,7 @@
-"""The seam through which data is kept on the tree.
+"""`Component`: the interface for keeping data on the tree.
 
-The tree holds tokens, locks and an eviction order. Everything else is a component, which keeps its own data by node,
-follows splits and removals, and has a vote on where a prefix can be resumed.
+The tree itself holds only tokens, locks and the eviction order. A component keeps its own data for each node, is told
+of splits and removals, and can refuse a node as the place to resume a prefix.
 """
 
 from collections.abc import Set
@@ -20,7 +20,7 @@ class Component:
         """The new node `head` has taken the first tokens of `tail`, and is now its parent."""
 
     def remove(self, leaf: Node) -> None:
-        """`leaf` is about to be evicted. Components hear of it in the order in which the tree was given them."""
+        """`leaf` is about to be evicted. Components are called in the order in which the tree was given them."""
 
     def audit(self, nodes: Set[Node]) -> None:
-        """Recount every ledger, given all the nodes but the root. Raise `AuditError` on a difference."""
+        """Check the bookkeeping against all the nodes but the root. Raise `AuditError` on a mismatch."""

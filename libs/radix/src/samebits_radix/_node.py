@@ -1,7 +1,7 @@
-"""A run of tokens in the tree.
+"""A node of the radix tree: a run of tokens.
 
-Tokens are packed into bytes, so that comparing them is a `memcmp`. A node's `end` never changes: a split makes a
-new parent for the head, so whoever holds a node goes on holding the same prefix.
+Tokens are packed into bytes, so that comparing them is a `memcmp`. A node's `end` never changes: a split moves its
+first tokens to a new parent, so a reference to a node always stands for the same prefix.
 """
 
 from array import array
@@ -49,7 +49,7 @@ class Node:
     label: Hashable
     """The key among its parent's children."""
     locks: int = 0
-    """How many locks are held on this node and below it."""
+    """The lock reference count: locks on this node and on its descendants."""
     children: "dict[Hashable, Node]" = attrs.field(factory=dict)
 
     def path(self) -> "Iterator[Node]":

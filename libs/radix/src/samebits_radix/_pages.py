@@ -1,7 +1,7 @@
-"""KV pages, which belong to a path.
+"""The component for KV pages. Each node holds the pages of its own tokens.
 
-A node has all its pages or none, and has them only if its parent does. A page that was attached belongs to the tree,
-which frees it exactly once.
+A node has all its pages or none, and has them only if its parent does. An attached page belongs to the tree, which
+frees it exactly once.
 """
 
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -32,7 +32,7 @@ class Pages(Component):
     def attach(self, node: Node, table: list[int]) -> None:
         """Hand over a sequence's pages up to the end of `node`; `table` lists them from position 0.
 
-        Where the tree has those tokens already, its pages win: `table` is pointed at them, then the losers are freed.
+        Where the tree has those tokens already, `table` is pointed at the tree's pages, then the duplicates are freed.
         """
         if node.end % self._page_tokens or len(table) * self._page_tokens < node.end:
             raise ValueError(f"{len(table)} pages of {self._page_tokens} tokens cannot end at position {node.end}")
@@ -45,7 +45,7 @@ class Pages(Component):
             if held == offered:
                 return  # The sequence shares this node, and so everything above it.
             table[span] = held
-            self._free([page for page, winner in zip(offered, held, strict=True) if page != winner])
+            self._free([page for page, kept in zip(offered, held, strict=True) if page != kept])
 
     def refusal(self, node: Node) -> str | None:
         return None if node in self._held else "no_kv"

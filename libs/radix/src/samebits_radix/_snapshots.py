@@ -1,11 +1,11 @@
-"""Snapshots of recurrent state, each of which belongs to the end of one node.
+"""The component for snapshots of recurrent state. A snapshot is the state at the end of one node.
 
-A split leaves the snapshot with the tail, and dropping a snapshot leaves the node. A pin covers one snapshot, and
-needs a lock on its node for as long as it lasts.
+A split leaves the snapshot with the child, and evicting a snapshot leaves the node. A pin protects one snapshot, and
+its node must stay locked while it is pinned.
 
-Superseded snapshots are evicted first. Among the others the victim has the greatest age for its worth, which is the
-logarithm of the tokens that it saves over the next snapshot above. There is one queue for each worth, so a choice
-looks at a few heads, however many snapshots there are.
+Superseded snapshots are evicted first. Among the others, the victim has the highest ratio of age to benefit. Benefit is
+the logarithm of the tokens that it saves over the nearest ancestor's snapshot. There is one LRU queue for each benefit,
+so choosing a victim compares only their oldest entries, however many snapshots there are.
 """
 
 from collections import OrderedDict, defaultdict
@@ -46,9 +46,9 @@ class Snapshots(Component):
         return (snapshot.slot for snapshot in self._held.values())
 
     def attach(self, node: Node, slot: int, *, lasting: bool = False) -> None:
-        """Hand over the state at the end of `node`. If there is one already, it wins and `slot` is freed.
+        """Hand over the state at the end of `node`. If the node has one already, that is kept and `slot` is freed.
 
-        A lasting snapshot serves many chats, as one after a system prompt does, and is never superseded.
+        A `lasting` snapshot is shared by many chats, like one after a system prompt, and is never superseded.
         """
         if node.parent is None:
             raise ValueError("the root stands for no tokens, and takes no snapshot")
@@ -58,7 +58,7 @@ class Snapshots(Component):
         self._refresh(node)
 
     def use(self, node: Node) -> int:
-        """The slot at `node`, for a hit. It alone is refreshed, and a second hit makes it lasting."""
+        """Record a hit at `node` and return its slot. Ancestors are not refreshed. A second hit makes it lasting."""
         snapshot = self._held[node]
         snapshot.hits += 1
         snapshot.lasting |= snapshot.hits > 1
@@ -66,9 +66,9 @@ class Snapshots(Component):
         return snapshot.slot
 
     def supersede_above(self, node: Node, keep: Iterable[int] = ()) -> None:
-        """A chat has gone on from `node`, so evict its earlier snapshots first.
+        """A chat has advanced to `node`, so mark its earlier snapshots for eviction first.
 
-        `keep` lists positions to which it may return: the last snapshot at or before each becomes lasting.
+        `keep` lists positions that it may branch from later: the last snapshot at or before each becomes lasting.
         """
         wanted = [position for position in keep if position < node.end]
         for ancestor in self._ancestors_with_snapshots(node):
@@ -109,7 +109,7 @@ class Snapshots(Component):
             benefit = self._benefit(node)
             if benefit <= self._held[node].benefit:
                 return node
-            # The snapshot above it has gone, so it saves more than when it was filed.
+            # An ancestor's snapshot was evicted, so this one saves more than when it was queued.
             self._enqueue(node, benefit)
             self._queues[benefit].move_to_end(node, last=False)
         return None

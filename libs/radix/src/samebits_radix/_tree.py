@@ -1,8 +1,8 @@
-"""The prefix tree: tokens, locks and the order of eviction.
+"""The radix tree: prefix matching, locks and LRU eviction.
 
-Nodes hold whole blocks. A match is the deepest node that every component accepts; a refusal does not stop the walk.
-A lock runs from a node to the root. Unlocked nodes wait in one queue, least recently used first and each behind all
-its children, so the queue's head is always a leaf and no operation searches the tree.
+Nodes hold whole blocks. A match is the deepest node that every component accepts, even below a node that one refuses.
+A lock covers a node and its ancestors. Unlocked nodes are in one LRU queue, each behind all its children, so the
+first in the queue is always a leaf and no operation searches the tree.
 """
 
 from collections import OrderedDict
@@ -24,7 +24,7 @@ class Match:
     refuser: Component | None = None
     """The first component that refused position `matched`."""
     reason: str | None = None
-    """What the refuser said. None means that all that matched is usable."""
+    """The refuser's reason. None means that the whole match is usable."""
 
     @property
     def usable(self) -> int:
@@ -109,7 +109,7 @@ class Tree:
                 self._locked_tokens -= ancestor.end - ancestor.start
 
     def evict(self, tokens: int) -> int:
-        """Drop `tokens`, rounded up to whole blocks, from the least recently used ends. Returns how many went."""
+        """Evict `tokens`, rounded up to whole blocks, from the least recently used leaves. Returns how many went."""
         wanted = tokens + -tokens % self.block
         dropped = 0
         while dropped < wanted and self._lru:
@@ -124,7 +124,7 @@ class Tree:
         return dropped
 
     def audit(self) -> None:
-        """Recount every ledger, the components' too, and raise `AuditError` on a difference."""
+        """Check the bookkeeping of the tree and its components, and raise `AuditError` on a mismatch."""
         nodes = [self.root]
         for node in nodes:
             for label, child in node.children.items():
@@ -170,7 +170,7 @@ class Tree:
         return node
 
     def _split(self, child: Node, length: int) -> Node:
-        """Give the first `length` tokens of `tail` to a new parent, which the caller must queue if it is unlocked."""
+        """Move the first `length` tokens of `child` to a new parent, which the caller must queue if it is unlocked."""
         assert child.parent is not None
         size = length * TOKEN_BYTES
         parent = Node(child.parent, child.start, child.start + length, child.packed[:size], child.label, child.locks)

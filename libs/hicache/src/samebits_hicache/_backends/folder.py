@@ -1,9 +1,9 @@
-"""A store in a folder, one file for each value, which several processes may share.
+"""The file backend: one file for each value, in a folder that several processes may share.
 
-Readers take no lock: a file is written under another name and renamed. Writers hold a lock on `samebits.usage`, which
-holds the bytes in use. That count rises before a write and falls after a removal, so a killed writer can only leave
-it too high, and each scan puts it right. A file's modification time is its last use. Only files that are named like
-blocks are counted or removed. Nothing is synced: a file that a power cut has torn fails its checksum.
+Readers take no lock: a file is written under another name and renamed. Writers lock `samebits.usage`, which holds the
+number of bytes in use. That count is raised before a write and lowered after a removal, so a killed writer can only
+leave it too high, and each scan corrects it. Eviction is LRU by modification time. Only files that are named like
+blocks are counted or removed. There is no fsync: a file torn by a power cut fails its checksum.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ class FolderStore:
         self._aligned = mmap.mmap(-1, _DIRECT_BYTES)
         self._used = 0
         self._eviction_candidates: list[tuple[int, str]] = []
-        """Times and names from the last scan, the oldest last. Whatever was written since is newer than all."""
+        """Times and names of the oldest files at the last scan, oldest last. Any file written since is newer."""
         with self._errors():
             os.close(self._open_usage_file())
 
@@ -82,7 +82,7 @@ class FolderStore:
         return True
 
     def _start_reading(self, key: bytes, stack: contextlib.ExitStack) -> int | None:
-        """The disk is told of every file in a batch before the first is waited for."""
+        """Starts readahead, so that all the files of a batch are in flight before the first is read."""
         try:
             file = os.open(self._path(key), os.O_RDONLY)
         except FileNotFoundError:
@@ -156,7 +156,7 @@ class FolderStore:
         self._used -= _on_disk(replaced)
 
     def _write_incoming(self, value: memoryview) -> None:
-        """Whole mebibytes go past the page cache where the system allows, which takes a fraction of the CPU time."""
+        """Whole mebibytes are written with O_DIRECT where it is supported, which takes far less CPU time."""
         whole = len(value) - len(value) % _DIRECT_BYTES
         with self._incoming.open("wb") as file:
             if whole:

@@ -1,7 +1,7 @@
-"""A store in Redis or Valkey, one server or a cluster.
+"""The Redis and Valkey backend, for one server or a cluster.
 
-The connection is made at the first call and again after any failure, so the server may start late, restart or change
-its topology. Each command names one key, as a cluster requires. Size and eviction are the server's business.
+It connects at the first call and again after any failure, so the server may start late, restart or change its
+topology. Each command names one key, as a cluster requires. The server handles capacity and eviction.
 """
 
 import threading
@@ -14,7 +14,7 @@ from valkey.exceptions import OutOfMemoryError, ValkeyClusterException, ValkeyEr
 from .store import StoreError, StoreFullError
 
 _TIMEOUTS: dict[str, Any] = {"socket_timeout": 30, "socket_connect_timeout": 30}
-"""These only free a thread. Whoever waits for it has a shorter deadline."""
+"""These only unblock a worker thread. The I/O queue's own deadlines are shorter."""
 
 
 class ValkeyStore:

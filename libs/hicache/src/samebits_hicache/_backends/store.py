@@ -1,4 +1,4 @@
-"""The interface of a store: bytes under keys of 32 bytes.
+"""The interface of a storage backend: a key-value store with keys of 32 bytes.
 
 A store may lose any value at any time, and need not verify one. Its methods may block, are called from several
 threads at once, and raise `StoreError` on failure. No message may hold a credential.

@@ -1,4 +1,4 @@
-"""From a URL to a store. No message quotes a URL that may hold a credential."""
+"""Opens the storage backend that a URL names. No message quotes a URL that may hold a credential."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ def open_store(url: str | os.PathLike[str], size: int | None = None) -> Store:
     location = os.fspath(url)
     scheme, separator, rest = location.partition("://")
     if not separator:
-        if _MISTYPED_URL.match(location):  # As a folder's name, its password would be logged.
+        if _MISTYPED_URL.match(location):  # Taken for a folder's name, it would put its password in the log.
             raise ValueError("the store looks like a URL that lacks its ://; if it is a folder, begin it with ./")
         return _folder(location, size)
     if scheme.lower() == "file":
