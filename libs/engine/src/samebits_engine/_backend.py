@@ -1,7 +1,8 @@
-"""The seam between the scheduler, which decides, and a back end, which computes.
+"""The interface between the scheduler, which decides what to compute, and a back end, which computes it.
 
-The scheduler deals in integers alone: pages of KV, running slots and snapshot slots. What they hold is the back
-end's business. A position counts tokens: the snapshot at position p is the state after tokens [0, p).
+The scheduler sees only integers: KV pages, running slots (one recurrent state for each running sequence) and snapshot
+slots (cached copies of such states). What they hold is up to the back end. A position counts tokens: the snapshot at
+position p is the state after tokens [0, p).
 """
 
 import hashlib
@@ -28,7 +29,7 @@ def fingerprint_of(numerics: Mapping[str, str]) -> str:
 
 @attrs.frozen(kw_only=True)
 class BackendInfo:
-    """What a back end with a loaded model declares."""
+    """What a back end declares about itself and its model."""
 
     fingerprint: str
     numerics: Mapping[str, str] = attrs.field(factory=dict)
@@ -38,23 +39,26 @@ class BackendInfo:
     end_tokens: frozenset[int]
     page_tokens: int
     cut_grid: int
+    """A prefill may be split only at multiples of this."""
     snapshot_grid: int
+    """Snapshots can be taken only at multiples of this."""
     decode_equals_prefill: bool
+    """A token has the same bits whether it is decoded or prefilled."""
     page_bytes: int
     snapshot_bytes: int
     """0 for a model without recurrent layers, which needs no snapshots."""
     mtp: bool = False
-    """Pages and snapshots hold the MTP head's state too, and a span may ask for guesses."""
+    """Pages and snapshots hold the MTP module's state too, and a chunk may ask for drafts."""
     cheap_rows: int = 16
-    """About how many rows take as long to compute as the weights take to read."""
+    """About the batch size, in tokens, up to which a step is bound by reading the weights and not by compute."""
     paced_tokens: int | None = None
-    """How many prompt tokens a decoding stream waits for in one step, by default."""
+    """The default limit on prompt tokens in a step that also decodes."""
     stages: int = 1
-    """How many batches can be computed at a time."""
+    """Pipeline stages, and so how many batches can be in flight."""
     batch_invariant: bool = True
-    """False if bits may change with the batch or with the cuts. Such state must never outlive the process."""
+    """False if bits may change with the batch or the chunking. Such state must never outlive the process."""
     self_test_tokens: int = 0
-    """The length of the prompt on which the promise is tried at start-up, or 0 for no such test."""
+    """The length of the prompt for the invariance test at start-up, or 0 for no such test."""
     memory_fraction: float = 0.4
     """How much of the free memory the pools take by default."""
     default_max_running: int = 32
@@ -64,7 +68,7 @@ class BackendInfo:
 
     @property
     def state_format(self) -> str:
-        """Keys stored state. The MTP head changes no logit, and so no fingerprint, but it adds to every block."""
+        """Keys stored state. MTP changes no logit, and so no fingerprint, but it adds bytes to every block."""
         return f"{self.fingerprint}+mtp" if self.mtp else self.fingerprint
 
 
@@ -76,14 +80,14 @@ class PoolSizes:
     running: int
     snapshots: int
     step_tokens: int
-    """The most rows that one step holds."""
+    """The most tokens in one batch."""
     drafts: int = 0
     """The most draft tokens that are being verified at a time. Each needs a state to roll back to."""
 
 
 @attrs.frozen(kw_only=True)
 class SamplingInput:
-    """Choose the token at the end of a span."""
+    """All that is needed to sample one token."""
 
     sampling: Sampling
     seed: int
@@ -91,46 +95,48 @@ class SamplingInput:
     prompt: Sequence[int]
     output: Sequence[int]
     allowed: NDArray[np.int32] | None = None
+    """The constraint's token bitmask."""
 
 
 @attrs.frozen(kw_only=True)
 class ScheduledChunk:
-    """Consecutive tokens of one sequence, to be computed in this step."""
+    """Consecutive tokens of one sequence to compute in this step: a prefill chunk, or a decode and its drafts."""
 
     slot: int
-    """The running slot, whose state is at `start` now and at the span's end afterwards."""
+    """The running slot, whose state is at `start` now and at the chunk's end afterwards."""
     start: int
     tokens: Sequence[int]
     pages: Sequence[int]
-    """The sequence's KV pages from position 0 to at least the span's end."""
+    """The sequence's page table, from position 0 to at least the chunk's end."""
     snapshots: Sequence[tuple[int, int]] = ()
-    """(position, snapshot slot) pairs to write in passing, at distinct positions with start < position <= end."""
+    """(position, snapshot slot) pairs to write during the pass. Positions are distinct, and in (start, end]."""
     targets: Sequence[int] = ()
     """Tokens to score: targets[i] is the one that follows tokens[i]."""
     sample: SamplingInput | None = None
+    """How to sample the token after the chunk, if one is wanted."""
     top_logprobs: int = 0
     decode: bool = False
-    """The span is one output token and its drafts. Where decode differs from prefill, this alone tells them apart."""
+    """The chunk is one output token and its drafts. This picks the arithmetic where decode differs from prefill."""
     verify: Sequence[SamplingInput] = ()
-    """The span ends in this many drafts, and each of these chooses the token that belongs in the place of one.
+    """One for each draft at the end of `tokens`: how to sample the token that the draft must equal.
 
-    The span is cut short before the first draft that differs: the state ends there, and later snapshots are not
+    The chunk is cut short before the first draft that differs: the state ends there, and later snapshots are not
     written.
     """
     next_drafts: int = 0
-    """How many tokens the MTP head is to guess after the one that is drawn. `pages` has room for them."""
+    """How many tokens the MTP module is to draft after the sampled one. `pages` has room for them."""
 
 
 @attrs.frozen
 class StepOutput:
-    """The result of one span."""
+    """The result of one chunk."""
 
     scores: Sequence[Token] = ()
     sampled: Token | None = None
     error: ErrorInfo | None = None
-    """Why nothing could be drawn: the mask allows no token, or the logits are not finite."""
+    """Why no token could be sampled: the mask allows none, or the logits are not finite."""
     accepted: Sequence[Token] = ()
-    """The drafts that were right. `drawn` or `error` is for the place after them."""
+    """The drafts that were accepted. `sampled` or `error` is for the position after them."""
     next_drafts: Sequence[int] = ()
 
 
@@ -150,9 +156,9 @@ class Backend(Device, Protocol):
         """Set a running slot to a copy of a snapshot, or to the state before any token."""
 
     def forward(self, chunks: Sequence[ScheduledChunk]) -> Iterable[StepOutput]:
-        """Compute the spans in one pass. Each has its own running slot, and writes no page that another reads.
+        """Compute the chunks in one pass. Each has its own running slot, and writes no page that another reads.
 
-        With several stages it returns at once, and iterating waits. Results must be taken in order of the calls.
+        It may return before the work is done; iterating then waits. Results must be taken in the order of the calls.
         """
 
     def close(self) -> None:

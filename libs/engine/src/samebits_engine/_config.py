@@ -1,7 +1,8 @@
-"""From options, a model and the free memory to the sizes of the pools.
+"""The engine's resolved configuration: the options, checked against the model, with the pool sizes filled in.
 
-Sizes that were asked for are kept or refused, never adjusted. The others share a part of the free memory: half for
-KV, a quarter for cached snapshots and a quarter for the states of running requests. Drafts add up to an eighth.
+A size that was asked for is kept or refused, never adjusted. The other pools share a fraction of the free memory: half
+for the KV cache, a quarter for cached snapshots and a quarter for the states of running requests. Speculative decoding
+adds up to an eighth.
 """
 
 import logging
@@ -31,6 +32,7 @@ class EngineConfig:
 
     @property
     def grid(self) -> Grid:
+        """The positions at which a prefix can be cached and a prefill split."""
         return self.budget.grid
 
     @property

@@ -1,4 +1,4 @@
-"""The engine as callers see it. Every method is safe to call from any thread."""
+"""The public `Engine`, which wires a back end to the scheduler. Every method is safe to call from any thread."""
 
 import functools
 import os
@@ -60,7 +60,7 @@ class Engine:
 
     @property
     def fingerprint(self) -> str:
-        """Names all that may change a bit of the output: the weights, their configuration and the arithmetic."""
+        """A hash of all that may change a bit of the output: the weights, their configuration and the arithmetic."""
         return self._config.info.fingerprint
 
     @property
@@ -124,7 +124,7 @@ class Engine:
         self._core.use_prefiller(functools.partial(ask_safely, prefiller), threshold)
 
     def flush_cache(self) -> str:
-        """Finish pending writes, then empty the device and host tiers but for what running requests still use.
+        """Finish pending writes, then empty the device and host tiers, except for what running requests use.
 
         Returns `stored`, or the reason why a write was given up.
         """

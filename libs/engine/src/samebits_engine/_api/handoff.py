@@ -1,7 +1,7 @@
-"""The contract between an engine that decodes and one that prefills for it.
+"""Prefill/decode disaggregation: the contract between an engine that decodes and one that prefills for it.
 
-The decoding engine sends a `Request` with `publish` set. The other computes it, gets the prefix into their common
-store and names what it stored. Both cut at the last grid point before the request's last token.
+The decoding engine sends a `Request` with `publish` set. The other computes it, writes the prefix to their shared store
+and reports what it stored. Both end the prefix at the last grid point before the request's last token.
 """
 
 import enum
@@ -13,7 +13,7 @@ from .requests import Request
 
 
 class Handoff(enum.StrEnum):
-    """What became of a prompt on an engine that has a prefiller. In all but the first case it computed it itself."""
+    """The outcome of a prompt on an engine that has a prefiller. Unless it is `complete`, that engine prefilled it."""
 
     COMPLETE = "complete"
     BELOW_THRESHOLD = "below_threshold"
@@ -36,7 +36,7 @@ class HandoffError(Exception):
 
 
 Prefiller = Callable[[Request], Future[Published]]
-"""Called on the engine's thread, so it must return at once. Its future must end, and is cancelled if nobody waits."""
+"""Called on the engine's thread, so it must return at once. Its future must finish, and is cancelled if unneeded."""
 
 
 def ask_safely(prefiller: Prefiller, request: Request) -> Future[Published]:

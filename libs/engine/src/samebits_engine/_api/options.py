@@ -11,18 +11,18 @@ from .validators import checked, instance, integer, number, optional
 _CHOICES = {"device": ("cpu", "cuda", None), "attention": ("triton", "flashinfer"), "gdn": ("recurrent", "chunked")}
 _DEFAULT_DRAFTS = {"mtp": 3, "ngram": 11}
 _MOST_RANKS = 256
-_MOST_DRAFTS = 15  # With the token before them they fill a page, so they pass at most one point of the grid.
+_MOST_DRAFTS = 15  # With the token before them they fill one page, so they cross at most one grid point.
 
 
 @attrs.frozen(kw_only=True)
 class EngineOptions:
-    """None stands for a default that follows the machine: its cores and its free memory."""
+    """None stands for a default that depends on the machine: its cores and its free memory."""
 
     device: str | None = None
     """`cpu` or `cuda`. By default the GPU, if there is one that can be used."""
     threads: int | None = None
     chunk_tokens: int = 512
-    """The token budget of one step."""
+    """The token budget of one step, for chunked prefill and decode together."""
     paced_tokens: int | None = None
     """The most prompt tokens in a step that also decodes. By default 64 for each thread, and no limit on a GPU."""
     max_running: int | None = None
@@ -32,7 +32,7 @@ class EngineOptions:
     """Cached recurrent states, beside those of running requests."""
     prefix_cache: bool = True
     fork_token: int | None = None
-    """A request with no `fork` forks before this token's last occurrence among its final 16 ids."""
+    """For a request with no `fork`, the fork is before this token's last occurrence among the final 16 ids."""
     quantize: str | None = None
     """`int8` converts the weights as they are loaded. That changes the answers, and so the fingerprint."""
     attention: str = "triton"
@@ -41,19 +41,19 @@ class EngineOptions:
     """On a GPU, the form of the delta rule. `chunked` has a parallel prefill, and snapshots on a grid of 64."""
     cuda_graphs: bool = True
     speculate: str | None = None
-    """Draft tokens with the checkpoint's `mtp` head, or by `ngram` lookup in the text so far. No answer changes."""
+    """Speculative decoding, with the checkpoint's `mtp` module or by `ngram` prompt lookup. No answer changes."""
     draft_tokens: int | None = None
     """The longest draft, up to 15. By default 3 for `mtp` and 11 for `ngram`."""
     adaptive_drafts: bool = True
-    """Shorten the drafts of a request while they do not pay."""
+    """Shorten a request's drafts while too few of them are accepted."""
     pipeline_parallel: int = 1
     """Stages that each hold some of the layers."""
     tensor_parallel: int = 1
-    """Ranks within a stage that each hold a strip of every layer. `threads` counts those of one rank."""
+    """Ranks within a stage that each hold a shard of every layer. `threads` counts those of one rank."""
     torchrun: bool = False
     """This is rank 0 of torchrun's processes, and the others call `follow_leader`. Otherwise the engine starts them."""
     rank_timeout: float = 60.0
-    """The seconds of silence after which a rank counts as dead. One that is merely slow is never silent."""
+    """Seconds without a heartbeat after which a rank counts as dead. A slow rank still sends heartbeats."""
     store: str | os.PathLike[str] | Store | None = attrs.field(default=None, repr=False)
     """A folder, a `file://`, `redis://` or `valkey://` URL, or a store of your own."""
     store_size: int | None = None
@@ -112,7 +112,7 @@ class EngineOptions:
 
     @property
     def needs_cuda(self) -> str | None:
-        """The first setting that only a GPU can follow."""
+        """The first setting that needs a GPU, for error messages."""
         for name, value in (("device", "cuda"), ("attention", "flashinfer"), ("gdn", "chunked")):
             if getattr(self, name) == value:
                 return f"{name} {value!r}"

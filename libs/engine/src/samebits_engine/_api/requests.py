@@ -82,7 +82,10 @@ class Sampling:
 
 
 class Constraint(Protocol):
-    """Steers one choice, token by token. It is called from the engine's thread."""
+    """Constrains one choice token by token, as for structured output. It is called from the engine's thread.
+
+    If the request itself is at fault, raise `RequestError`: the choice then ends with `ErrorKind.BAD_REQUEST`.
+    """
 
     def allowed(self) -> NDArray[np.int32] | None:
         """The tokens that may come next, or None for all: token t is bit t % 32 of word t // 32."""

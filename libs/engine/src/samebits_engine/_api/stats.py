@@ -1,8 +1,4 @@
-"""Counters, which are always on, and the snapshot of them that other threads read.
-
-The first event of a notable kind is logged, then the tenth, the hundredth and so on. Work that was done twice or in
-the wrong place is logged by the clock instead, at most once in ten seconds, so that each wave of it is in the log.
-"""
+"""Counters, which are always on, and the frozen copy of them that other threads read."""
 
 import logging
 import math
@@ -47,7 +43,7 @@ class Stats:
     """Of each choice that has started, reused tokens included."""
     generated_tokens: int = 0
     computed_tokens: int = 0
-    """Rows that went through the model."""
+    """Tokens that went through the model."""
     draft_tokens: int = 0
     """Those that were verified. They count among the computed tokens, accepted or not."""
     draft_tokens_accepted: int = 0
@@ -56,7 +52,7 @@ class Stats:
     """Tokens that had to be computed again after a preemption."""
     prefill_cuts: int = 0
     shared_heads: int = 0
-    """Times that a choice waited for another to compute their common head."""
+    """Times that a choice waited for another to compute their shared prefix."""
     pages_evicted: int = 0
     snapshots_evicted: int = 0
     snapshots_attempted: int = 0
@@ -69,7 +65,7 @@ class Stats:
     finished: Mapping[str, int]
     """Choices by finish reason."""
     prefilled_twice: Mapping[str, int]
-    """The census: tokens that had been computed before, here or elsewhere, by cause."""
+    """Tokens that had been computed before, here or elsewhere, by cause."""
     handoffs: Mapping[str, int]
     """Choices by the outcome of their handoff."""
 
@@ -88,12 +84,14 @@ class Counters:
         self._logged_at: dict[str, float] = {}
 
     def log_sampled(self, level: int, message: str) -> None:
+        """Log the first occurrence of a message, then the tenth, the hundredth and so on."""
         self._occurrences[message] += 1
         times = self._occurrences[message]
         if str(times).rstrip("0") == "1":
             _log.log(level, "%s (%d so far)", message, times)
 
     def log_throttled(self, level: int, event: str, detail: str) -> None:
+        """Log an event at most once in ten seconds, so that every burst of it shows in the log."""
         now = monotonic()
         if now - self._logged_at.get(event, -math.inf) >= _QUIET_SECONDS:
             self._logged_at[event] = now

@@ -1,7 +1,7 @@
-"""A pool's free numbers.
+"""The free list of a pool of pages or slots.
 
-Pool memory is touched only when it is first written, so the number freed last goes out first, then the lowest that
-was never used.
+A pool's memory becomes resident only when it is first written. So the slot that was freed last is taken first, and then
+the lowest that was never used.
 """
 
 from collections.abc import Iterable, Sequence
@@ -35,10 +35,10 @@ class SlotAllocator:
         self._freed.append(slot)
 
     def give_all(self, slots: Sequence[int]) -> None:
-        """Free slots so that they go out again in the same order."""
+        """Free slots so that they are taken again in the same order."""
         self._freed += reversed(slots)
 
     def audit(self, held: Iterable[int], kind: str) -> None:
-        """Every number that went out is either free or in `held`, once."""
+        """Check that every slot that was ever taken is either free or in `held`, exactly once."""
         if sorted([*held, *self._freed]) != list(range(self._untouched)):
             raise AuditError(f"broken invariant: each {kind} is free or has one owner")

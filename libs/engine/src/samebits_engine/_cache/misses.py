@@ -1,7 +1,7 @@
 """A reason for every prompt token that is not reused.
 
 The cache forgets what it evicts and holds only whole grid steps, so it cannot tell a lost prefix from a new one.
-`History` can: it is a second tree of token ids alone, exact to the token, at four bytes for each.
+`PromptHistory` can: it is a second radix tree of token ids alone, exact to the token, at four bytes for each.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _FAULTS = ("corrupt", "vanished", "timeout", "store_down", "declined")
 """Why a prefix that a lower tier had did not come back."""
 REASONS = (*_ALWAYS_LISTED, "evicted", *_FAULTS, "handoff", "scoring", "cache_disabled")
 CAUSES = {"evicted": "eviction", "no_snapshot": "no_snapshot", "handoff": "handoff"} | dict.fromkeys(_FAULTS, "restore")
-"""The reasons that stand for tokens which were prefilled before, and the cause under which the census counts each."""
+"""The reasons that mean a token was prefilled before, each with its cause in `Stats.prefilled_twice`."""
 
 HISTORY_TOKENS = 2**22
 _HISTORY_NODES = 2**14
@@ -33,9 +33,9 @@ class PrefetchResult:
     host: int = 0
     storage: int = 0
     promised: int = 0
-    """The length that they seemed able to restore."""
+    """The length that they reported they could restore."""
     reach: int = 0
-    """How far they have its KV."""
+    """How many tokens of its KV they hold, with or without a snapshot."""
     handoff: str | None = None
     computed_elsewhere: int = 0
 
@@ -62,7 +62,7 @@ class PromptHistory:
             self._tree.evict(256)
 
     def explain(self, prompt: Sequence[int], salt: str, match: Match, prefetched: PrefetchResult) -> CacheReport:
-        """Account for a prompt from its head. Each reason takes the tokens up to its position that are left."""
+        """Attribute a prompt's tokens from its start: each reason takes those that are left up to its position."""
         seen = max(match.matched, self._tree.match(prompt, salt).matched)
         positions = {
             "handoff": prefetched.computed_elsewhere,

@@ -1,7 +1,8 @@
-"""What the prefix cache tells the tiers below the device.
+"""Tells the lower tiers (the host cache and the store) what the prefix cache holds.
 
-Every page and snapshot is offered when it enters the tree and released before its slot is free, so the tiers can copy
-from the device at any time in between, and no transfer holds a lock on the tree. With no lower tier nothing is hashed.
+Every page and snapshot is offered to them when it enters the radix tree, and withdrawn before its slot is freed. They
+can copy from the device at any time in between, so no transfer holds a lock on the tree. Without a lower tier nothing
+is hashed.
 """
 
 import os
@@ -35,9 +36,9 @@ def open_tiers(device: Device, config: EngineConfig) -> Tiers:
 
 
 def _warm_first_slots(device: Device, config: EngineConfig) -> None:
-    """Pools take memory when they are first written, which in a virtual machine takes longer than reading a disk.
+    """Touch the first slots of the pools, in which the first hit after a restart lands.
 
-    The first hit after a restart lands in the lowest slots, so that is paid for before the engine is ready.
+    Memory becomes resident when it is first written, which in a virtual machine takes longer than reading a disk.
     """
     info = config.info
     pages = min(config.pools.pages, _WARM_PAGES, _WARM_BYTES // info.page_bytes)
@@ -50,14 +51,14 @@ def _warm_first_slots(device: Device, config: EngineConfig) -> None:
 
 
 class WriteThrough:
-    """One sequence, as the lower tiers know it."""
+    """Offers one sequence's pages and snapshots to the lower tiers."""
 
     def __init__(self, tiers: Tiers, salt: str) -> None:
         self._tiers = tiers
         self._chain = Chain(tiers.schema, salt=salt)
 
     def chain(self, tokens: Tokens, stop: int) -> Chain:
-        """Its keys, up to `stop` at least."""
+        """The hash chain of its block keys, up to `stop` at least."""
         if stop > len(self._chain):
             self._chain.extend(tokens(len(self._chain), stop))
         return self._chain
@@ -72,7 +73,7 @@ class WriteThrough:
         self._tiers.offer(self.chain(tokens, position).state(position), [slot], restored=restored)
 
     def keep(self, tokens: Tokens, stop: int, snapshots: Iterable[int]) -> None:
-        """Refresh the pages up to `stop`, and the snapshots at these positions."""
+        """Mark the pages up to `stop`, and the snapshots at these positions, as recently used."""
         chain = self.chain(tokens, stop)
         states = [block for position in snapshots if 0 < position <= stop for block in chain.state(position)]
         self._tiers.keep(sorted(chain.path(0, stop) + states, key=lambda block: block.position))

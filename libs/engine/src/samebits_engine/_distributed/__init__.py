@@ -1,5 +1,5 @@
-"""One model on several processes, behind the seam of a single back end.
+"""Pipeline and tensor parallelism: one model on several processes, behind the interface of a single back end.
 
-Rank 0 leads: it alone has a scheduler and a cache, and every rank does what it says, in the order said. Ranks cannot
-get back in step after a fault, so the first one ends them all.
+Rank 0 is the leader: it alone has a scheduler and a cache, and every rank runs its commands in order. Ranks cannot
+resynchronise after a failure, so the first one ends them all.
 """

@@ -1,4 +1,4 @@
-"""A rank that its leader has started on this machine: FILE RANK SIZE FOLDER."""
+"""The process of a rank that the leader started on this machine. Its arguments are FILE RANK SIZE FOLDER."""
 
 import os
 import sys

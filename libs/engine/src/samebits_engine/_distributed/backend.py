@@ -1,7 +1,7 @@
-"""The back end whose work is done by ranks.
+"""The back end whose work is done by a group of workers, one for each rank.
 
-It declares the whole model, and gathers pages and snapshots into the bytes that one process would have. So nothing
-above it, and nothing stored, can tell the layout.
+It presents the whole model, and gathers pages and snapshots into the bytes that a single process would hold. So neither
+the scheduler nor a store can tell the parallel layout.
 """
 
 import functools
@@ -28,12 +28,12 @@ _log = logging.getLogger(__package__)
 
 _MICRO_BATCHES_PER_STAGE = 2
 _SMALLEST_MICRO_BATCH = 4
-"""In units of `Traits.cheap_rows`: each micro-batch reads the weights again."""
+"""In units of `BackendInfo.cheap_rows`, because each micro-batch reads the weights again."""
 
 
 @attrs.frozen
 class _Gathering:
-    """Waiting for it raises if a rank has failed, so a block that was never filled is never stored."""
+    """A copy from all ranks. `wait` raises if one has failed, so a block that was never filled is never stored."""
 
     futures: Sequence[Future[None]] = ()
 
@@ -78,7 +78,7 @@ class DistributedBackend:
         )
 
     def free_bytes(self) -> int:
-        """For whole pages and states, of which the tightest rank can hold its part."""
+        """The room for whole pages and states, as limited by the rank that has the least for its shard of them."""
         whole, limits = self._cache_layouts[0].whole, []
         for free, own in zip(self._ask_all("free_bytes"), self._cache_layouts, strict=True):
             parts = (own.page_bytes, whole.page_bytes), (own.state_bytes, whole.state_bytes)
@@ -147,7 +147,7 @@ def _views(move: Move, cache_layout: CacheLayout) -> list[Bytes]:
 
 
 def _place(moves: Sequence[Move], cache_layout: CacheLayout, placed: Future[None], answer: Future[list[bytes]]) -> None:
-    """Put one rank's parts where they belong in the whole blocks."""
+    """Copy one rank's shards to their places in the whole blocks."""
     try:
         for move, part in zip(moves, answer.result(), strict=True):
             values = np.frombuffer(part, np.uint8)

@@ -1,4 +1,4 @@
-"""Activations between ranks: gloo on CPUs, NCCL on GPUs. They are copied and never added up, so no bit can change."""
+"""Moves activations between ranks: gloo on CPUs, NCCL on GPUs. They are copied, never summed, so no bit can change."""
 
 import math
 from typing import Any
@@ -33,17 +33,15 @@ class Collectives:
         self.device.assign(whole.unflatten(-1, (shard.tp_size, -1)), staged.movedim(0, -2))
 
     def send_to_next_stage(self, rows: torch.Tensor) -> None:
-        """To the next stage."""
         self.device.assign(staged := self._staged(rows.shape, rows.dtype), rows)
         self._pp_group.send([staged], self._shard.pp_rank + 1, 0).wait()
 
     def receive_from_previous_stage(self, rows: torch.Tensor) -> None:
-        """From the stage before."""
         self._pp_group.recv([staged := self._staged(rows.shape, rows.dtype)], self._shard.pp_rank - 1, 0).wait()
         self.device.assign(rows, staged)
 
     def _staged(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Contiguous memory, valid until the next call."""
+        """A contiguous staging buffer, valid until the next call."""
         size = math.prod(shape)
         if len(self._staging.get(dtype, ())) < size:
             self._staging[dtype] = self.device.zeros((2 * size,), dtype)

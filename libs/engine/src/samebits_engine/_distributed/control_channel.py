@@ -1,7 +1,7 @@
-"""Messages between the leader and one other rank, in order, over gloo.
+"""Ordered messages between the leader and one other rank, over gloo.
 
-Sending never blocks. An end that has nothing to say sends an empty message now and then, so a peer that is frozen or
-cut off is noticed after `timeout`, however long its steps take. One that has died is noticed at once.
+Sending never blocks. An idle end sends empty messages as heartbeats, so a peer that is frozen or cut off is noticed
+after `timeout`, however long its steps take. A peer that has died is noticed at once.
 """
 
 import contextlib
@@ -23,12 +23,12 @@ _LENGTH = 8
 
 class ControlChannel:
     def __init__(self, group: Any, peer: int, timeout: float, deliver: Callable[[Any], None]) -> None:
-        """`deliver` gets each message on the link's own thread. The last is a `Farewell`, or a `Failure`."""
+        """`deliver` gets each message on the channel's own thread. The last one is a `Shutdown` or a `Failure`."""
         self._group, self._peer, self._deliver = group, peer, deliver
         self._other_end, self._timeout = 1 - group.rank(), datetime.timedelta(seconds=timeout)
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._threads = [
-            threading.Thread(target=work, name="samebits-link", daemon=True)
+            threading.Thread(target=work, name="samebits-control", daemon=True)
             for work in (self._send_loop, self._receive_loop)
         ]
         for thread in self._threads:
@@ -42,7 +42,7 @@ class ControlChannel:
         self._outbox.put(None)
 
     def join(self) -> None:
-        """Wait for the farewells of both ends, or for the link to break."""
+        """Wait until both ends have sent `Shutdown`, or the channel breaks."""
         for thread in self._threads:
             thread.join()
 

@@ -1,4 +1,4 @@
-"""The life of every rank but the first."""
+"""The main loop of every rank but the leader."""
 
 import os
 import pickle
@@ -27,14 +27,14 @@ def follow(rendezvous: Rendezvous, folder: Path) -> None:
     inbox: queue.SimpleQueue[Command | Failure | Shutdown] = queue.SimpleQueue()
     rank = Worker(rendezvous, folder, options, lambda reply: channel.send(pickle.dumps(reply)))
     rendezvous.store.set(f"here/{rendezvous.rank}", "")  # Until this, the leader notices if the process ends.
-    group = rendezvous.group("link", [0, rendezvous.rank])
+    group = rendezvous.group("control", [0, rendezvous.rank])
     _leave_signals_to_the_leader()
     channel = ControlChannel(group, 0, options.rank_timeout, inbox.put)
     while isinstance(message := inbox.get(), Command):
         rank.submit(message)
 
     cause = message.message if isinstance(message, Failure) else message.cause
-    rank.stop(in_step=cause is None)
+    rank.stop(graceful=cause is None)
     rank.join()
     channel.shut_down()
     channel.join()

@@ -1,4 +1,4 @@
-"""What ranks say to each other. It is pickled, so like all of torch.distributed it needs a network that is trusted."""
+"""The messages between ranks. They are pickled, so like all of torch.distributed they need a trusted network."""
 
 import attrs
 
@@ -12,7 +12,7 @@ class RankError(RuntimeError):
 
 @attrs.frozen
 class Command:
-    """A call of a method of `Rank`."""
+    """A call of a method of `Worker`."""
 
     method: str
     arguments: tuple[object, ...]
@@ -31,7 +31,7 @@ class Failure:
 
     @classmethod
     def of(cls, rank: int, error: BaseException) -> "Failure":
-        """What a user can mend keeps the type that it has without ranks."""
+        """An error that the user can fix keeps the type that it has in a single process."""
         for kind in (CheckpointError, SelfTestError, ValueError):
             if isinstance(error, kind):
                 return cls(kind, f"rank {rank}: {error}")
@@ -43,7 +43,7 @@ class Failure:
 
 @attrs.frozen
 class Shutdown:
-    """The last message on a link, in each direction."""
+    """The last message on a control channel, in each direction."""
 
     cause: str | None = None
     """What went wrong, if anything did."""

@@ -1,4 +1,4 @@
-"""A batch on its way to the ranks: cut so that stages overlap within it, and without what they do not need."""
+"""Splits a batch into micro-batches, so that pipeline stages overlap, and strips what the workers do not need."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,11 +7,11 @@ import attrs
 from .._backend import SamplingInput, ScheduledChunk, StepOutput
 
 MicroBatch = dict[int, ScheduledChunk]
-"""Parts of spans, by the number of the span."""
+"""Parts of chunks, by the chunk's index in the batch."""
 
 
 def split_batch(chunks: Sequence[ScheduledChunk], rows: int) -> list[MicroBatch]:
-    """Micro-batches of about `rows` rows. Only prefills are cut, and their parts follow one another."""
+    """Micro-batches of about `rows` tokens. Only prefills are split, and their parts stay in order."""
     batches, room = [MicroBatch()], rows
     for number, chunk in enumerate(map(_slim, chunks)):
         while len(chunk.tokens) > room:
@@ -27,7 +27,7 @@ def split_batch(chunks: Sequence[ScheduledChunk], rows: int) -> list[MicroBatch]
 
 
 def merge_outputs(parts: Iterable[tuple[int, StepOutput]]) -> list[StepOutput]:
-    """From (number of a span, outcome of a part of it), in order."""
+    """One output for each chunk, from (chunk index, output of one of its parts) pairs in order."""
     whole: dict[int, StepOutput] = {}
     for number, part in parts:
         head = whole.get(number)
@@ -57,7 +57,7 @@ def _slim(chunk: ScheduledChunk) -> ScheduledChunk:
 
 
 def _slim_sample(sample: SamplingInput) -> SamplingInput:
-    """Without penalties only the lengths of the prompt and the output matter."""
+    """Drop the token lists that no penalty reads: only their lengths matter then."""
     sampling = sample.sampling
     if sampling.repetition_penalty != 1:
         return sample

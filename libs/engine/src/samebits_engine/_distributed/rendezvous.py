@@ -11,7 +11,7 @@ import torch.distributed
 dist: Any = torch.distributed  # Its stubs leave out what a build may lack.
 
 LONG_TIMEOUT = datetime.timedelta(hours=24)
-"""For a rank that still loads or computes. Whether it lives is told much sooner, by its `Link`."""
+"""For a rank that is still loading or computing. Its control channel notices much sooner if it is dead."""
 
 
 @attrs.frozen(kw_only=True)
@@ -26,7 +26,7 @@ class Rendezvous:
 
     @classmethod
     def at_file(cls, file: str, rank: int, size: int) -> "Rendezvous":
-        """Of ranks on one machine, which listen on its loopback address alone."""
+        """For ranks on one machine, which listen only on its loopback address."""
         store = dist.FileStore(file, -1)
         store.set_timeout(LONG_TIMEOUT)
         return cls(store=store, rank=rank, size=size, local_rank=rank, local_size=size, loopback=True)
@@ -46,7 +46,7 @@ class Rendezvous:
         )
 
     def group(self, purpose: str, members: Sequence[int], *, nccl: bool = False) -> Any:
-        """Waits until all `members` have asked for it. Within the group they are numbered in the order given."""
+        """A process group. Waits until all `members` have asked for it, and numbers them in the order given."""
         store = dist.PrefixStore(f"{purpose}/{','.join(map(str, members))}", self.store)
         place = store, members.index(self.rank), len(members)
         if nccl:

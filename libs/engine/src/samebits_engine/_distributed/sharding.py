@@ -1,4 +1,4 @@
-"""Which rank holds what. The tp_size of a stage have neighbouring ranks, since they talk the most."""
+"""Which rank holds which shard. The ranks of one pipeline stage are neighbours, since they communicate the most."""
 
 from .._api.options import EngineOptions
 from .._checkpoint.config import ModelConfig
@@ -12,7 +12,7 @@ def shard_of(rank: int, options: EngineOptions) -> Shard:
 
 
 def check_divisible(config: ModelConfig, options: EngineOptions) -> None:
-    """Raises `ValueError` unless the model can be shared out equally."""
+    """Raises `ValueError` unless the model can be sharded evenly."""
     pp_size, tp_size, layers = options.pipeline_parallel, options.tensor_parallel, len(config.recurrent)
     if pp_size > layers:
         raise ValueError(f"pipeline_parallel is {pp_size}, but the model has only {layers} layers")

@@ -1,4 +1,4 @@
-"""One rank's share of the model, on a thread that carries out the leader's commands in order."""
+"""One rank's shard of the model, on a thread that runs the leader's commands in order."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ _log = logging.getLogger(__package__)
 
 _SECONDS_TO_UNWIND = 3.0
 _GRACE_SECONDS = 2.0
-"""A rank that fails takes its peers' collectives with it. They keep quiet this long, so that it is the one named."""
+"""A failing rank also breaks its peers' collectives. They wait this long to report, so that its error is first."""
 
 
 class Worker:
@@ -42,14 +42,14 @@ class Worker:
     def submit(self, command: Command) -> None:
         self._inbox.put(command)
 
-    def stop(self, *, in_step: bool) -> None:
-        """After the commands so far, or else at once: then the thread may be waiting for a rank that is gone."""
-        if not in_step:
+    def stop(self, *, graceful: bool) -> None:
+        """Stop after the queued commands if `graceful`, or else at once: the thread may be waiting for a dead rank."""
+        if not graceful:
             self._stopping.set()
         self._inbox.put(None)
 
     def join(self) -> None:
-        """Wait for the thread after `stop`, and only briefly if that was not in step."""
+        """Wait for the thread after `stop`, and only briefly if that was not graceful."""
         self._thread.join(_SECONDS_TO_UNWIND if self._stopping.is_set() else self._options.rank_timeout)
 
     def _run(self) -> None:
@@ -93,7 +93,7 @@ class Worker:
         self._backend.begin(slot, snapshot)
 
     def forward(self, chunks: Sequence[ScheduledChunk]) -> list[StepOutput] | None:
-        """Every strip of the last stage samples, to the same tokens, so none has to be told."""
+        """Every rank of the last stage samples the same tokens, so none has to be broadcast."""
         rows = sum(len(chunk.tokens) for chunk in chunks)
         if not self._shard.is_first_stage:
             self._collectives.receive_from_previous_stage(self._backend.incoming[:rows])

@@ -1,6 +1,6 @@
-"""The leader's hold on all ranks, its own among them: it starts them, commands them and sees them end.
+"""The leader's handle on all workers, its own included: it starts them, sends them commands and shuts them down.
 
-The caller only ever waits for futures, and the first fault fails every one of them. So nothing hangs on a dead rank.
+The caller only ever waits for futures, and the first failure fails all of them, so nothing hangs on a dead rank.
 """
 
 import collections
@@ -71,7 +71,7 @@ class WorkerGroup:
         for channel in self._channels.values():
             channel.shut_down(cause)
         if self._own is not None:
-            self._own.stop(in_step=cause is None)
+            self._own.stop(graceful=cause is None)
         for child in self._children:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(self._timeout if cause is None else 0)
@@ -96,14 +96,14 @@ class WorkerGroup:
                 if self._children and (status := self._children[rank - 1].poll()) is not None:
                     raise RankError(f"rank {rank} ended with the status {status} as it started")
                 time.sleep(_POLL_SECONDS)
-            group = rendezvous.group("link", [0, rank])
+            group = rendezvous.group("control", [0, rank])
             self._channels[rank] = ControlChannel(
                 group, rank, options.rank_timeout, functools.partial(self._on_message, rank)
             )
         self._own = Worker(rendezvous, folder, options, functools.partial(self._on_message, 0))
 
     def _start_children(self, folder: Path, size: int) -> Rendezvous:
-        """They get a session of their own, so that Ctrl-C reaches the leader alone, and it can finish its requests."""
+        """They get a session of their own, so that Ctrl-C reaches only the leader, which can then finish its requests."""
         file = str(Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="samebits-"))) / "ranks")
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.fspath, sys.path))}
         for rank in range(1, size):

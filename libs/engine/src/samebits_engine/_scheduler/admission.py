@@ -1,10 +1,11 @@
-"""The queue, and the decision to start a choice.
+"""The waiting queue, and the decision to start a sequence.
 
-Choices start in order of arrival, preempted ones first, and none overtakes one that lacks room. A choice gets pages
-for the tokens that it has, never for `max_tokens`. Others may overtake a choice that waits for the lower tiers, or
-for a common head: one whose head a running prefill is about to compute asks for a snapshot there, and starts from it.
+Sequences start in order of arrival, preempted ones first, and none overtakes one that is waiting for memory. A sequence
+gets pages for the tokens that it has, never for `max_tokens`. Others may overtake a sequence that waits for a prefetch
+or for a shared prefix: if a running prefill is about to compute its prefix, it asks for a snapshot at the end of that
+prefix, and starts from there.
 
-The queue is looked at only after something that could change the answer, so a blocked queue costs a step nothing.
+The queue is scanned only after an event that could change the result, so a blocked queue adds no time to a step.
 """
 
 from collections import OrderedDict
@@ -25,14 +26,14 @@ from .prefetcher import Prefetcher
 from .sequence import RunningState, Sequence
 
 _LOOKAHEAD = 32
-"""How many choices that cannot start yet may still ask for a snapshot at a common head."""
+"""How many blocked sequences may still ask a running prefill for a snapshot at their shared prefix."""
 _SHORTEST_SHARED_PREFIX = 32
 """Fewer tokens than this are not worth a snapshot of their own."""
 
 
 @attrs.frozen
 class _Wait:
-    """A choice waits until `leader`'s prefill has reached `position`."""
+    """A sequence waits until `leader`'s prefill has reached `position`."""
 
     leader: Sequence
     state: RunningState
@@ -57,13 +58,13 @@ class Admission:
         self.wake()
 
     def wake(self) -> None:
-        """Something has arrived, left or passed an anchor."""
+        """Scan the queue at the next step: a sequence has arrived, left or passed an anchor."""
         self.needs_review = True
 
     def admit(self, running: dict[Sequence, RunningState]) -> Iterator[tuple[Sequence, int | None]]:
-        """Move every choice that can start from the queue to `running`, and yield the snapshot that it starts from.
+        """Move every sequence that can start from the queue to `running`, and yield it with its starting snapshot.
 
-        Copy each snapshot before asking for the next choice, whose fetch may take its slot.
+        Copy each snapshot before asking for the next sequence, whose prefetch may take the snapshot's slot.
         """
         if not self.needs_review:
             return
@@ -97,7 +98,7 @@ class Admission:
         return self._prefetcher.waits(seq) or self._prefetcher.waits_for_other(seq, self._match(seq).usable)
 
     def _prefetch(self, seq: Sequence, spare_pages: int) -> bool:
-        """Turn to the lower tiers and then to the prefiller, if they have yet to be asked. False for lack of room."""
+        """Ask the lower tiers and then the prefiller, unless that was done. False if there is no room to fetch into."""
         if not self._config.tiered:
             return True
         match, free = self._match(seq), self._slots.free
@@ -111,7 +112,7 @@ class Admission:
         return self._cache.match(seq.tokens(0, self._limit(seq)), seq.request.cache_salt)
 
     def _limit(self, seq: Sequence) -> int:
-        """How much a choice may skip. It leaves a token to compute, since the cache holds no logits."""
+        """The longest prefix that may be reused. One token is left to compute, since the cache holds no logits."""
         limit = seq.length - 1
         if not self._config.options.prefix_cache:
             limit = 0
@@ -128,7 +129,7 @@ class Admission:
                 served = last.position
             elif running.get(last.leader) is last.state:
                 return True
-        # A head is waited for only once, even if its snapshot was refused, so that every wait ends.
+        # A prefix is waited for only once, even if its snapshot was refused, so that every wait ends.
         wait = self._find_shared_prefix(seq, running) if self._config.reuses else None
         if wait is None or wait.position <= served:
             return False
@@ -137,7 +138,7 @@ class Admission:
         return True
 
     def _find_shared_prefix(self, seq: Sequence, running: Mapping[Sequence, RunningState]) -> _Wait | None:
-        """The deepest position that a running prefill can compute for this choice, which then gets an anchor."""
+        """The longest prefix that a running prefill will compute for this sequence. Its end becomes an anchor."""
         waits = [
             _Wait(leader, state, shared)
             for leader, state in running.items()
@@ -158,14 +159,14 @@ class Admission:
 
     def _shared_prefix(self, seq: Sequence, leader: Sequence) -> int:
         if seq.scoring:
-            # Only another choice of the same request delivers the scores.
+            # Only another sequence of the same request delivers the scores.
             return len(seq.prompt) if leader.scores is seq.scores else 0
         if leader.request.cache_salt != seq.request.cache_salt:
             return 0
         return self._config.grid.floor(min(common_prefix(seq.prompt, leader.prompt), len(seq.prompt) - 1))
 
     def _start(self, seq: Sequence, spare_pages: int) -> RunningState | None:
-        """Take a slot and pages. A spare page for each running choice keeps it from being preempted at once."""
+        """Take a slot and pages. One spare page for each running sequence prevents an immediate preemption."""
         if not self._slots.free:
             return None
         match = self._match(seq)

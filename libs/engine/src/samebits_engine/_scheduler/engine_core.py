@@ -1,7 +1,7 @@
-"""The one thread that drives the scheduler.
+"""The engine's thread, which runs the scheduler in a loop.
 
-Other threads touch the scheduler only through commands, which run in order between steps. Every choice that was
-accepted gets its `Finished`, whether the engine is closed or its thread dies, so no caller waits for ever.
+Other threads reach the scheduler only through commands, which run in order between steps. Every accepted sequence gets
+its `Finished` event, even if the engine is closed or its thread dies, so no caller waits for ever.
 """
 
 import contextlib
@@ -34,9 +34,9 @@ _POLL_SECONDS = 0.002
 class Job:
     """The requests of one call of `Engine.submit`."""
 
-    def __init__(self, worker: "EngineCore", choices: abc.Sequence[Sequence], listener: Listener) -> None:
-        self._core = worker
-        self._choices = choices
+    def __init__(self, core: "EngineCore", seqs: abc.Sequence[Sequence], listener: Listener) -> None:
+        self._core = core
+        self._choices = seqs
         self._listener: Listener | None = listener
 
     def cancel(self, request: int | None = None, choice: int | None = None) -> None:
@@ -63,7 +63,7 @@ class EngineCore:
         self.stats = self._scheduler.stats()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._jobs: dict[Sequence, Job] = {}
-        """The choices that have not finished."""
+        """The sequences that have not finished."""
         self._flushes: list[Future[Write]] = []
         self.failure: Future[str] = Future()
         self._open = True
@@ -113,7 +113,7 @@ class EngineCore:
         return done.result()
 
     def stop(self, error: Exception) -> None:
-        """The back end is beyond repair."""
+        """Stop the engine after a failure from which the back end cannot recover."""
 
         def command() -> None:
             raise error

@@ -1,8 +1,9 @@
-"""Before a choice starts: bring back what the lower tiers have, and have a long remainder prefilled elsewhere.
+"""Before a sequence starts: fetch its prefix from the host cache or the store, and hand a long rest to a prefiller.
 
-A fetch has a lease of its own, on all the KV that the tree has matched and on room for the rest. What it brings goes
-into the tree, from which the choice starts like any other. It takes no running slot, gives way to a running choice that
-needs its pages, and ends by a deadline. A handoff holds nothing at all. Others may overtake a choice that waits here.
+A fetch has a lease of its own, on all the KV that the radix tree matched and on pages for the rest. What it restores
+goes into the tree, from which the sequence starts like any other. A fetch takes no running slot, yields its pages to a
+running sequence that needs them, and ends by a deadline. A handoff holds no memory. Other sequences may overtake one
+that waits here.
 """
 
 import logging
@@ -26,7 +27,7 @@ from .sequence import Sequence
 
 @attrs.define
 class _Attempts:
-    """What has been tried for a waiting choice."""
+    """What has been tried for a waiting sequence."""
 
     restored: Restored | None = None
     """The latest result. None while a fetch is due."""
@@ -61,11 +62,11 @@ class Prefetcher:
         self._prefiller, self._handoff_threshold = prefiller, threshold
 
     def waits(self, seq: Sequence) -> bool:
-        """Whether this choice's own fetch or handoff is under way."""
+        """Whether this sequence's own fetch or handoff is in flight."""
         return seq in self._fetches or seq in self._handoffs
 
     def waits_for_other(self, seq: Sequence, usable: int) -> bool:
-        """Whether another's fetch may bring this choice a head, or another's handoff all that its own would."""
+        """Whether another's fetch may restore more of this prefix, or another's handoff covers all of this one's."""
         needs = dict.fromkeys(self._fetches, usable + self._config.grid.step)
         if (cut := self._cut(seq)) > usable:
             needs |= dict.fromkeys(self._handoffs, cut)
@@ -75,7 +76,7 @@ class Prefetcher:
         )
 
     def is_due(self, seq: Sequence, match: Match, free_slots: int) -> bool:
-        """Whether to fetch. A prefix that was evicted while its choice had no slot is fetched once more."""
+        """Whether to fetch. A prefix that was evicted while its sequence waited for a slot is fetched once more."""
         if not self._config.tiered or seq.scoring:
             return False
         record = self._attempts.setdefault(seq, _Attempts())
@@ -84,7 +85,7 @@ class Prefetcher:
         return record.restored is None
 
     def fetch(self, seq: Sequence, match: Match, limit: int, free_slots: int, spare_pages: int) -> bool:
-        """Begin a fetch, which may end at once. False if there is no room, or too many could not start anyway."""
+        """Begin a fetch, which may end at once. False if there is no room, or a long fetch for each free slot already."""
         long = seq.length - match.usable >= self._config.options.tiers.prefetch_threshold
         if long and len(self._fetches) >= max(free_slots, 1):
             return False
@@ -106,13 +107,13 @@ class Prefetcher:
         fetch = self._tiers.fetch(chain, place, start=match.usable, held=match.matched, limit=limit, expected=expected)
         self._fetches[seq] = lease, fetch
         if fetch.result is None:
-            self._cache.grow(lease, seq.length)  # Only now, so that nothing is evicted that the fetch has not seen.
+            self._cache.grow(lease, seq.length)  # Not earlier: it could evict blocks that the fetch would have used.
         else:
             self._end_fetch(seq, fetch.result)
         return True
 
     def hand_off(self, seq: Sequence, match: Match) -> None:
-        """Send the prompt to the prefiller, if there is one and that is still to be decided."""
+        """Send the prompt to the prefiller, if there is one and this sequence has not been considered for it."""
         record = self._attempts.get(seq)
         if self._prefiller is None or record is None or record.restored is None or record.handoff or seq.report:
             return
@@ -134,7 +135,7 @@ class Prefetcher:
             self._handoffs[seq] = asked, self._prefiller(request)
 
     def poll(self) -> bool:
-        """Take in what has ended, and say whether anything has."""
+        """Collect the fetches and handoffs that have ended, and say whether there were any."""
         fetched = {seq: fetch.result for seq, (_, fetch) in self._fetches.items() if fetch.result is not None}
         for seq, result in fetched.items():
             self._end_fetch(seq, result)
@@ -144,14 +145,14 @@ class Prefetcher:
         return bool(fetched or answered)
 
     def yield_pages(self) -> bool:
-        """Free the pages of the youngest fetch, which begins again when there is room. False if there is none."""
+        """Free the pages of the newest fetch, which begins again when there is room. False if there is none."""
         if not self._fetches:
             return False
         self._cancel_fetch(next(reversed(self._fetches)))
         return True
 
     def drop(self, seq: Sequence) -> None:
-        """The choice has ended."""
+        """Cancel the fetch and the handoff of a sequence that has ended."""
         if seq in self._fetches:
             self._cancel_fetch(seq)
         if seq in self._handoffs:
@@ -159,7 +160,7 @@ class Prefetcher:
         self._attempts.pop(seq, None)
 
     def take_result(self, seq: Sequence, usable: int) -> PrefetchResult:
-        """The choice starts at `usable`: what the tiers and the prefiller had to do with that."""
+        """What the tiers and the prefiller contributed, for a sequence that starts with `usable` tokens cached."""
         record = self._attempts.pop(seq, None)
         if record is None or record.restored is None:
             return PrefetchResult(prefetch="no_store" if self._config.options.store is None else "not_asked")

@@ -1,11 +1,12 @@
-"""The step function: plan a batch, run it, commit.
+"""The scheduler's step: plan a batch of decodes and prefill chunks, run it, and commit the results.
 
-It has no thread and waits only for the back end: the lower tiers are polled. Between steps every ledger balances, so
-choices may be added and cancelled there. When pages run out, the youngest running choice is preempted; the oldest
-always fits, so it always advances. Prompt lookup aside, no work in a decode step depends on the length of a context or
-the size of the tree.
+It has no thread and waits only for the back end: the lower cache tiers are polled. Between steps every page and slot
+has one owner, so sequences may be added and cancelled there. When pages run out, the newest running sequence is
+preempted; the oldest always fits, so it always advances. Apart from prompt lookup, no work in a decode step depends on
+the length of a context or the size of the radix tree.
 
-A pipeline has a batch under way for each stage. No choice is in two of them, or is stopped while it is in one.
+With pipeline parallelism, one batch is in flight for each stage. A sequence is in at most one of them, and is not
+stopped until that batch's results are in.
 """
 
 import logging
@@ -58,7 +59,7 @@ class Scheduler:
 
     @property
     def runnable(self) -> bool:
-        """Whether a step may compute anything. A scheduler that is busy and not runnable has only to poll."""
+        """Whether a step may compute anything. A scheduler that is busy but not runnable only needs polling."""
         return bool(self._running or (self._admission.waiting and self._admission.needs_review))
 
     def add(self, seqs: Iterable[Sequence]) -> None:
@@ -66,7 +67,7 @@ class Scheduler:
             self._admission.enqueue(seq)
 
     def finish(self, seq: Sequence, reason: FinishReason, error: ErrorInfo | None = None) -> None:
-        """End a choice, and cache what it computed. One that has ended already is left alone."""
+        """End a sequence, and cache what it computed. One that has ended already is left alone."""
         while seq in self._running and self._running[seq].in_flight:
             self._collect_oldest()
         if seq in self._running:
@@ -81,7 +82,7 @@ class Scheduler:
         self._report_end(seq, reason, error)
 
     def flush(self, then: Callable[[Write], None] = lambda outcome: None) -> None:
-        """Empty the device and the host, once what the store still lacks has been written or given up."""
+        """Empty the device and host tiers, once the pending writes to the store have ended or been given up."""
 
         def empty(outcome: Write) -> None:
             self._cache.flush()
@@ -90,7 +91,7 @@ class Scheduler:
         self._when_written(self._tiers.sync(), empty)
 
     def poll(self) -> None:
-        """Move transfers and handoffs on, without waiting for any."""
+        """Advance transfers and handoffs, without waiting for any."""
         self._tiers.poll()
         if self.prefetcher.poll():
             self._admission.wake()
@@ -98,7 +99,7 @@ class Scheduler:
             self._when_written(receipt, self._receipts.pop(receipt))
 
     def step(self) -> None:
-        """Compute one batch. If the back end raises, the choices in that batch fail and the others go on."""
+        """Compute one batch. If the back end raises, the sequences in that batch fail and the others go on."""
         self.poll()
         while self._in_flight and self._must_collect():
             self._collect_oldest()
@@ -127,7 +128,7 @@ class Scheduler:
         return self._tiers.close()
 
     def audit(self) -> None:
-        """Recount every ledger. Raises `AuditError` on a difference."""
+        """Check the ownership of every page and slot. Raises `AuditError` on a mismatch."""
         self._slots.audit((state.slot for state in self._running.values()), "running slot")
         self._cache.audit([*(state.lease for state in self._running.values()), *self.prefetcher.leases])
 
@@ -182,14 +183,18 @@ class Scheduler:
                 self._fail([seq], error)
 
     def _must_collect(self) -> bool:
-        """Before a choice is preempted, and before a newcomer may ask a prefill for a snapshot in its next chunk."""
+        """Whether a batch in flight must finish first.
+
+        It must before a preemption, and before a new sequence can ask a running prefill for a snapshot in its next
+        chunk.
+        """
         prefills = (not chunk.decode for batch, _ in self._in_flight for chunk in batch.values())
         if self._admission.waiting and self._admission.needs_review and any(prefills):
             return True
         return not all(self._cache.grow(state.lease, seq.length) for seq, state in self._running.items())
 
     def _grow(self) -> None:
-        """Give each running choice, oldest first, a page for its newest token."""
+        """Give each running sequence, oldest first, a page for its newest token. Preempt others if need be."""
         for seq, state in list(self._running.items()):
             while seq in self._running and not self._cache.grow(state.lease, seq.length):
                 if self.prefetcher.yield_pages():
@@ -220,8 +225,8 @@ class Scheduler:
                 stops[seq] = stop
         if self._speculator is not None:
             rows = sum(stop - self._running[seq].computed for seq, stop in stops.items())
-            verify = sum(len(chunk.verify) for batch, _ in self._in_flight for chunk in batch.values())
-            self._speculator.begin_step(rows, verify)
+            drafts = sum(len(chunk.verify) for batch, _ in self._in_flight for chunk in batch.values())
+            self._speculator.begin_step(rows, drafts)
         return {seq: chunk for seq, stop in stops.items() if (chunk := self._chunk(seq, stop))}
 
     def _chunk(self, seq: Sequence, stop: int) -> ScheduledChunk | None:
@@ -248,7 +253,7 @@ class Scheduler:
         return chunk
 
     def _snapshots(self, seq: Sequence, state: RunningState, stop: int) -> list[tuple[int, int]]:
-        """Find slots for the anchors that a span passes, the most useful first, and for its rolling snapshot."""
+        """Reserve slots for the anchors that a chunk passes, the most useful first, and for its rolling snapshot."""
         for position in sorted(state.anchors, key=state.anchors.__getitem__):
             if position <= stop:
                 self._cache.reserve(state.lease, position)
@@ -294,7 +299,7 @@ class Scheduler:
             self.finish(seq, FinishReason.LENGTH)
 
     def _publish_prefill(self, seq: Sequence, state: RunningState) -> None:
-        """Make a chunk and its snapshots reusable at once: most siblings arrive while this choice still runs."""
+        """Cache a chunk and its snapshots at once: requests with the same prefix mostly arrive while this one runs."""
         self._counters.counts["prefill_cuts"] += state.computed < state.prefill_end
         if not self._config.options.prefix_cache:
             return
@@ -327,7 +332,7 @@ class Scheduler:
         self.finish(seq, FinishReason.ERROR, info)
 
     def _retire(self, seq: Sequence) -> None:
-        """Stop running a choice, and cache all that it computed and that a prompt could use."""
+        """Stop running a sequence, and cache all of it that a later prompt could reuse."""
         state = self._running[seq]
         if self._config.options.prefix_cache:
             reusable = (

@@ -1,7 +1,7 @@
-"""One choice of a request, from its arrival to its last token.
+"""A sequence: one of the `n` choices of a request, from its arrival to its last token.
 
-A choice keeps its prompt and its output apart, so that penalties see the same boundary after a preemption. What it
-holds while it runs is in `Run`; preemption drops that and nothing else.
+It keeps its prompt and its output apart, so that penalties see the same boundary after a preemption. What it holds
+while it runs is in `RunningState`; preemption drops that and nothing else.
 """
 
 import secrets
@@ -23,17 +23,18 @@ from .._config import EngineConfig
 
 @attrs.define(eq=False, kw_only=True)
 class RunningState:
-    """A choice's place among the running."""
+    """The resources and progress of a running sequence."""
 
     slot: int
     lease: Lease
     resumed_at: int
+    """The length of the cached prefix from which it started."""
     computed: int
-    """The position of the running state."""
+    """How many tokens have been computed, which is the position of the running state."""
     prefill_end: int
     """Tokens before this position are computed in chunks, and later ones singly."""
     anchors: dict[int, Anchor]
-    """Those that the prefill has yet to pass."""
+    """Positions where a snapshot is wanted and that the prefill has not reached yet."""
     last_step: int = 0
     in_flight: bool = False
     """It is in a batch whose results have not been taken yet."""
@@ -50,7 +51,7 @@ class Sequence:
     fork: int | None
     prompt: "array[int]"
     scores: list[Token]
-    """The prompt's scores so far. The choices of a request share this list and `prompt`."""
+    """The prompt's log-probabilities so far. The sequences of a request share this list and `prompt`."""
     output: list[int] = attrs.field(factory=list)
     report: CacheReport | None = None
     """Fixed at the first admission."""
@@ -73,12 +74,12 @@ class Sequence:
         return len(self.prompt) - 1 if self.fork is None else min(self.fork, len(self.prompt) - 1)
 
     def tokens(self, start: int, stop: int) -> "array[int]":
-        """A stretch of the prompt followed by the output."""
+        """A slice of the prompt followed by the output."""
         boundary = len(self.prompt)
         return self.prompt[start:stop] + array("I", self.output[max(start - boundary, 0) : max(stop - boundary, 0)])
 
     def sampling_input(self, vocabulary: int, drafts: abc.Sequence[int] = ()) -> SamplingInput:
-        """How to choose the next token, after drafts that the constraint has accepted. Passes on whatever it raises."""
+        """How to sample the token after `drafts`, which the constraint has accepted. Raises what it raises."""
         if self.constraint is None and self.request.constraint is not None:
             self.constraint = self.request.constraint()
             for token in self.output:
@@ -94,7 +95,7 @@ class Sequence:
         )
 
     def accept(self, token: int) -> FinishReason | None:
-        """Add a token, and say whether it is the last. Passes on whatever the constraint raises."""
+        """Append a token, and return the finish reason if it is the last. Raises what the constraint raises."""
         self.output.append(token)
         if self.constraint is not None:
             self.constraint.accept(token)
@@ -112,7 +113,7 @@ def _padded_mask(allowed: NDArray[np.int32], vocabulary: int) -> NDArray[np.int3
 
 
 def make_sequences(requests: abc.Sequence[Request], config: EngineConfig) -> list[Sequence]:
-    """The choices of all the requests, in order. Raises `RequestError` if the model cannot serve one of them."""
+    """The sequences of all the requests, in order. Raises `RequestError` if the model cannot serve one of them."""
     if not isinstance(requests, abc.Sequence) or not all(isinstance(request, Request) for request in requests):
         raise RequestError("requests must be a list of Request objects")
     for request in requests:

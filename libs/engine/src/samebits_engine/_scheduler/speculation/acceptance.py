@@ -1,4 +1,4 @@
-"""How long a draft pays, judged by how a choice's drafts have fared. It counts tokens and never reads a clock."""
+"""A sequence's recent acceptance rate, and the draft length that is worth it. It counts tokens and reads no clock."""
 
 import attrs
 
@@ -7,12 +7,12 @@ _DECAY = 0.8
 
 @attrs.define
 class AcceptanceRate:
-    """Each token of a draft is taken to be right with the same chance, if those before it were."""
+    """Assumes that each draft token is accepted with the same probability, given that those before it were."""
 
     _accepted: float = 1.5
     _verified: float = 2.0
     missed: bool = False
-    """The latest draft was wrong from its first token."""
+    """The first token of the latest draft was rejected."""
 
     def record(self, drafted: int, accepted: int) -> None:
         self._accepted = _DECAY * self._accepted + accepted
@@ -20,6 +20,6 @@ class AcceptanceRate:
         self.missed = not accepted
 
     def length(self, most: int, cost: float) -> int:
-        """How many tokens are likely enough to be accepted. `cost` is that of one, as a part of what it may save."""
+        """How many tokens to draft. `cost` is that of one draft token, as a fraction of the step that it may save."""
         chance = self._accepted / self._verified
         return sum(chance**depth >= cost for depth in range(1, most + 1))

@@ -1,4 +1,4 @@
-"""Prompt lookup: guess that the text goes on as it did after the longest, and then latest, match of its end."""
+"""Prompt lookup: draft the tokens that followed the longest, and then latest, earlier match of the text's end."""
 
 import itertools
 from array import array

@@ -1,8 +1,8 @@
-"""Adds drafts to the spans of a step.
+"""Adds draft tokens to the decode chunks of a step.
 
-Drafts take only what is left over: rows of the budget, spare states and pages that cost no preemption. A draft holds no
-token that would end its choice, so all that is accepted is kept. One that is too unlikely to be worth a row is still
-compared with the token that is drawn, which is free, and that is how a choice's drafts grow again.
+Drafts take only what is left over: tokens of the step's budget, spare states, and pages that cost no preemption. A
+draft holds no token that would end its sequence, so every accepted token is kept. A draft that is too unlikely to
+verify is still compared with the sampled token, which is free. That is how a sequence's drafts get longer again.
 """
 
 import logging
@@ -21,17 +21,17 @@ from .acceptance import AcceptanceRate
 from .ngram import propose_ngram
 
 _MTP_PASS_COST = 0.25
-"""Of one pass through the MTP layer and the head, as a part of a step."""
+"""The cost of one pass through the MTP module and the LM head, as a fraction of a step."""
 _STEPS_BETWEEN_PROBES = 16
 
 
 @attrs.define
 class _DraftState:
-    """What is kept for one running choice."""
+    """What is kept for one running sequence."""
 
     acceptance: AcceptanceRate = attrs.field(factory=AcceptanceRate)
     proposal: abc.Sequence[int] = ()
-    """What may follow the choice's newest token."""
+    """The tokens that may follow the sequence's newest one."""
     history: "array[int]" = attrs.field(factory=lambda: array("I"))
     disabled: bool = False
 
@@ -45,13 +45,13 @@ class Speculator:
         self._row_cost = 0.0
 
     def begin_step(self, rows: int, drafts_in_flight: int) -> None:
-        """The step has this many rows of its own. The more there are, the less of a row's time is spent anyway."""
+        """The step has `rows` tokens before drafts. The larger it is, the more time one more token costs."""
         pools = self._config.pools
         self._spare_rows = min(pools.step_tokens - rows, pools.drafts - drafts_in_flight)
         self._row_cost = rows / (rows + self._config.info.cheap_rows)
 
     def extend(self, seq: Sequence, state: RunningState, chunk: ScheduledChunk) -> ScheduledChunk:
-        """The span with drafts to verify, and with a request for the MTP head's next guesses."""
+        """The chunk with drafts to verify, and with the number of tokens that the MTP module should draft next."""
         if chunk.sample is None or (drafting := self._draft_state(state)).disabled:
             return chunk
         left = seq.max_tokens - len(seq.output) - 1
@@ -72,7 +72,7 @@ class Speculator:
         )
 
     def end_step(self, seq: Sequence, state: RunningState, chunk: ScheduledChunk, output: StepOutput) -> None:
-        """Learn from a span's outcome, and leave the choice's constraint after the drafts that were accepted."""
+        """Update the acceptance rate, and roll the constraint back to the last accepted draft."""
         drafting, drafted, accepted = self._draft_state(state), len(chunk.verify), len(output.accepted)
         self._counters.counts["draft_tokens"] += drafted
         self._counters.counts["draft_tokens_accepted"] += accepted
@@ -100,7 +100,7 @@ class Speculator:
         return self._profitable_length(drafting, self._row_cost + _MTP_PASS_COST) or int(probe)
 
     def _room(self, state: RunningState, start: int, wanted: int) -> int:
-        """For how many of the `wanted` positions from `start` on there are pages."""
+        """How many of the `wanted` positions from `start` on have pages, after trying to allocate them."""
         if wanted <= 0:
             return 0
         self._cache.grow(state.lease, start + wanted)
@@ -109,7 +109,10 @@ class Speculator:
     def _allowed(
         self, seq: Sequence, drafting: _DraftState, proposal: abc.Sequence[int], first: SamplingInput
     ) -> tuple[list[int], list[SamplingInput]]:
-        """The drafts up to a forbidden or final one, and a draw before and after each. Advances the constraint."""
+        """The drafts up to a forbidden or final one, and a sampling input before and after each.
+
+        Advances the constraint.
+        """
         drafts, samples = list[int](), [first]
         try:
             for token in proposal:
@@ -127,7 +130,7 @@ class Speculator:
         return drafts, samples
 
     def _disable_drafts(self, seq: Sequence, drafting: _DraftState) -> None:
-        """A constraint that fails on a draft might never have met it. The choice goes on with a new one, undrafted."""
+        """The constraint failed on a draft, which it might never have met otherwise. Rebuild it, and stop drafting."""
         seq.constraint, drafting.disabled = None, True
         self._counters.log_sampled(
             logging.WARNING, "A constraint could not follow a draft, so its request gets no more"
