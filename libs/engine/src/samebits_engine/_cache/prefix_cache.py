@@ -1,12 +1,14 @@
-"""The prefix cache: who owns each KV page and each snapshot slot.
+"""The prefix cache: a radix tree of KV pages and state snapshots, and the leases of the sequences that use it.
 
-A page is free, or the tree's, or private to one lease. A lease writes only its private pages and locks the path of
-those that it shares. A snapshot slot is free, or the tree's, or reserved by a lease for the current step, or a lease's
-rolling slot. The tree's and the reserved ones count against the `snapshots` option; rolling slots are beside it, so a
-running request never has to find room for one.
+A page is free, or the tree's, or private to one lease. A lease writes only its private pages, and locks the tree's path
+to those that it shares. A snapshot slot is free, or the tree's, or reserved by a lease for the current step, or a
+lease's rolling slot, which holds its state at the latest grid point. The tree's and the reserved slots count against
+the `snapshots` option. Rolling slots come on top, so a running sequence never has to find room for one.
 
-Every prefix enters through `publish` and leaves through the `remove` of the tree's components, and the lower tiers
-hear of both. A prefix that they have restored enters through `adopt`.
+Only the cache changes a lease. `commit` tells it what a step has written, and it refuses to publish anything else: a
+snapshot at the wrong position would give wrong answers to every later request, and would be stored.
+
+The lower tiers hear of every prefix that enters or leaves the tree.
 """
 
 import logging
@@ -15,7 +17,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import attrs
 
-from samebits_hicache import Tiers
+from samebits_hicache import Chain, Tiers
 from samebits_radix import AuditError, Match, Node, Pages, Snapshots, Tree
 
 from .._api.events import CacheReport
@@ -29,18 +31,26 @@ from .write_through import Tokens, WriteThrough
 
 @attrs.define(eq=False)
 class Lease:
-    """What one running choice holds, or one fetch."""
+    """The pages and snapshot slots of one running sequence, or of one fetch. Only `PrefixCache` uses its fields."""
 
-    salt: str
-    node: Node
+    _salt: str
+    _node: Node
     """Locked. The pages up to its end are the tree's, and the rest are private."""
-    pages: list[int]
-    write_through: WriteThrough | None
-    reserved: dict[int, int] = attrs.field(factory=dict)
-    """Snapshot slots that the current step writes, by position."""
-    rolling_slot: int | None = None
-    rolling_position: int = 0
-    pinned: Node | None = None
+    _pages: list[int]
+    _write_through: WriteThrough | None
+    _computed: int
+    """How many tokens have their KV in the pages."""
+    _reserved: dict[int, int] = attrs.field(factory=dict)
+    """The snapshot slots that the current step is to write, by position."""
+    _rolling_slot: int | None = None
+    _written: dict[int, int] = attrs.field(factory=dict)
+    """For each of its snapshot slots that has been written, the position of the state in it."""
+    _pinned: Node | None = None
+
+    @property
+    def pages(self) -> Sequence[int]:
+        """The page table."""
+        return self._pages
 
 
 class PrefixCache:
@@ -64,32 +74,31 @@ class PrefixCache:
     def explain(self, prompt: Sequence[int], salt: str, match: Match, prefetched: PrefetchResult) -> CacheReport:
         return self._history.explain(prompt, salt, match, prefetched)
 
-    def record_history(self, tokens: Sequence[int], salt: str) -> None:
-        """Note that these tokens were computed, so that a later miss on them is not called new."""
-        self._history.record(tokens, salt)
+    def record_history(self, lease: Lease, tokens: Sequence[int]) -> None:
+        """Note that these tokens were computed, so that a later miss on them is not reported as new."""
+        self._history.record(tokens, lease._salt)
 
     def lease(self, node: Node, salt: str, tokens: int, spare_pages: int) -> Lease | None:
-        """Share the pages up to `node` and add private ones up to `tokens`, if that leaves `spare_pages` to be had."""
+        """Share the pages up to `node` and add private ones up to `tokens`. None unless `spare_pages` remain."""
         self._tree.lock(node)
         if self._pages_for(tokens - node.end) + spare_pages > self._obtainable_pages():
             self._tree.unlock(node)
             return None
-        lease = Lease(
-            salt, node, self._pages.table(node), WriteThrough(self._tiers, salt) if self._config.tiered else None
-        )
+        write_through = WriteThrough(self._tiers, salt) if self._config.tiered else None
+        lease = Lease(salt, node, self._pages.table(node), write_through, computed=node.end)
         self.grow(lease, tokens)
         return lease
 
     def lease_for_prefetch(
         self, tokens: Tokens, salt: str, matched: int, length: int, spare_pages: int
     ) -> Lease | None:
-        """Share the `matched` tokens' pages, usable or not, if the lease could grow to `length` at once."""
+        """Share the `matched` tokens' pages, with or without a snapshot, if the lease could grow to `length`."""
         node = self._tree.insert(tokens(0, matched), salt)
         return self.lease(node, salt, matched, self._pages_for(length - matched) + spare_pages)
 
     def grow(self, lease: Lease, tokens: int) -> bool:
-        """Add pages until the lease covers `tokens`, evicting if need be. False if they cannot be had."""
-        missing = self._pages_for(tokens) - len(lease.pages)
+        """Add pages until the lease covers `tokens`, evicting if need be. False if there are too few."""
+        missing = self._pages_for(tokens) - len(lease._pages)
         if missing <= 0:
             return True
         if missing > self._obtainable_pages():
@@ -99,68 +108,91 @@ class PrefixCache:
             evicted = self._tree.evict((missing - self._page_slots.free) * self._page_tokens)
             self._counters.counts["pages_evicted"] += evicted // self._page_tokens
             self._counters.counts["snapshots_evicted"] += snapshots - len(self._snapshots)
-        lease.pages += [self._page_slots.take() for _ in range(missing)]
+        lease._pages += [self._page_slots.take() for _ in range(missing)]
         return True
 
     def resume(self, lease: Lease) -> int | None:
         """The snapshot from which a new lease starts, if it needs one. Copy it before the step writes any."""
-        return self._snapshots.use(lease.node) if self._has_snapshot(lease) else None
+        return self._snapshots.use(lease._node) if self._has_snapshot(lease) else None
 
     def supersede(self, lease: Lease, keep: Iterable[int]) -> None:
-        """The lease is a later turn of a chat, whose snapshots before the one that it resumes are now spare."""
-        self._snapshots.supersede_above(lease.node, keep)
+        """The lease is a later turn of a chat, so the snapshots before the one that it resumes are evicted first."""
+        self._snapshots.supersede_above(lease._node, keep)
 
     def pin(self, lease: Lease) -> None:
         """Keep the snapshot at the lease's node, if there is one, until the lease ends."""
         if self._has_snapshot(lease):
-            self._snapshots.pin(lease.node)
-            lease.pinned = lease.node
+            self._snapshots.pin(lease._node)
+            lease._pinned = lease._node
 
-    def reserve(self, lease: Lease, position: int) -> None:
-        """Find a slot for the snapshot at `position`, unless all are in use."""
-        if self._hybrid and self._make_room_for_snapshot():
-            lease.reserved[position] = self._snapshot_slots.take()
+    def reserve(self, lease: Lease, position: int) -> int | None:
+        """A slot for the snapshot at `position`, unless all are in use."""
+        if position not in lease._reserved and self._hybrid and self._make_room_for_snapshot():
+            lease._reserved[position] = self._snapshot_slots.take()
+        return lease._reserved.get(position)
 
-    def roll(self, lease: Lease) -> int | None:
-        """The slot for the lease's rolling snapshot, if snapshots are kept. Set its position once it is written."""
-        if lease.rolling_slot is None and self._config.cached_snapshots:
-            lease.rolling_slot = self._snapshot_slots.take()
+    def rolling_slot(self, lease: Lease) -> int | None:
+        """The slot for the lease's rolling snapshot, if snapshots are kept at all."""
+        if lease._rolling_slot is None and self._config.cached_snapshots:
+            lease._rolling_slot = self._snapshot_slots.take()
             self._rolling += 1
-        return lease.rolling_slot
+        return lease._rolling_slot
+
+    def commit(self, lease: Lease, computed: int, snapshots: Iterable[tuple[int, int]] = ()) -> None:
+        """A step has written the KV of `computed` tokens, and those of the (position, slot) pairs that it reached."""
+        _require(computed <= len(lease._pages) * self._page_tokens, "a lease has pages for all that it computes")
+        lease._computed = computed
+        for position, slot in snapshots:
+            own = slot in (lease._rolling_slot, lease._reserved.get(position))
+            _require(own, "a snapshot is written to the slot that was reserved for it")
+            if position <= computed:
+                lease._written[slot] = position
 
     def publish(self, lease: Lease, tokens: Tokens, position: int, *, lasting: bool = False) -> None:
-        """Give the tree the pages up to the grid point `position`, and the snapshot that was reserved there."""
+        """Insert the pages up to the grid point `position` into the tree, with the snapshot reserved there."""
         self._attach_pages(lease, tokens, position)
-        if position in lease.reserved:
-            self._attach_snapshot(lease, tokens, lease.node, lease.reserved.pop(position), lasting=lasting)
+        if position in lease._reserved:
+            self._attach_snapshot(lease, tokens, lease._node, lease._reserved.pop(position), lasting=lasting)
 
     def publish_restored(self, lease: Lease, tokens: Tokens, position: int) -> None:
-        """As `publish`, for what a fetch has brought. Its snapshot may lie within the KV that the lease shares."""
+        """As `commit` and `publish`, for what a fetch restored. Its snapshot may lie within the shared pages."""
+        slot = lease._reserved.get(position)
+        self.commit(lease, position, [] if slot is None else [(position, slot)])
         self._attach_pages(lease, tokens, position, restored=True)
-        if position in lease.reserved:
-            node = self._tree.insert(tokens(0, position), lease.salt)
-            self._attach_snapshot(lease, tokens, node, lease.reserved.pop(position), restored=True)
+        if slot is not None:
+            node = self._tree.insert(tokens(0, position), lease._salt)
+            self._attach_snapshot(lease, tokens, node, lease._reserved.pop(position), restored=True)
 
     def publish_rolling(self, lease: Lease, tokens: Tokens) -> None:
-        """Move the rolling snapshot into the tree, unless it has one there already or has no room."""
-        if lease.rolling_slot is None or not lease.rolling_position:
+        """Move the rolling snapshot into the tree, unless the tree has one there already or has no room."""
+        if (slot := lease._rolling_slot) is None or slot not in lease._written:
             return
-        self.publish(lease, tokens, lease.rolling_position)
+        self.publish(lease, tokens, lease._written[slot])
         if not self._has_snapshot(lease) and self._make_room_for_snapshot():
-            self._attach_snapshot(lease, tokens, lease.node, lease.rolling_slot)
-            lease.rolling_slot = None
+            self._attach_snapshot(lease, tokens, lease._node, slot)
+            lease._rolling_slot = None
             self._rolling -= 1
+
+    def block_keys(self, lease: Lease, tokens: Tokens, stop: int) -> Chain:
+        """The keys under which the lower tiers know the lease's tokens up to `stop`. There must be such a tier."""
+        assert lease._write_through is not None
+        return lease._write_through.chain(tokens, stop)
+
+    def touch_lower_tiers(self, lease: Lease, tokens: Tokens, snapshots: Iterable[int]) -> None:
+        """Mark the lease's published pages, and its snapshots at these positions, as recently used there."""
+        if lease._write_through is not None:
+            lease._write_through.keep(tokens, lease._node.end, snapshots)
 
     def release(self, lease: Lease) -> None:
         """Free all that the lease has not published."""
-        self._page_slots.give_all(lease.pages[lease.node.end // self._page_tokens :])
-        self._snapshot_slots.give_all(list(lease.reserved.values()))
-        if lease.rolling_slot is not None:
-            self._snapshot_slots.give(lease.rolling_slot)
+        self._page_slots.give_all(lease._pages[lease._node.end // self._page_tokens :])
+        self._snapshot_slots.give_all(list(lease._reserved.values()))
+        if lease._rolling_slot is not None:
+            self._snapshot_slots.give(lease._rolling_slot)
             self._rolling -= 1
-        if lease.pinned is not None:
-            self._snapshots.unpin(lease.pinned)
-        self._tree.unlock(lease.node)
+        if lease._pinned is not None:
+            self._snapshots.unpin(lease._pinned)
+        self._tree.unlock(lease._node)
 
     def flush(self) -> None:
         """Empty the host tier, and forget everything but the KV and the pinned snapshots of running requests."""
@@ -180,17 +212,17 @@ class PrefixCache:
         }
 
     def audit(self, leases: Collection[Lease]) -> None:
-        """Recount every ledger, given all the leases. Raises `AuditError` on a difference."""
+        """Check the ownership of every page and slot, given all the leases. Raises `AuditError` on a mismatch."""
         self._tree.audit()
-        private = [page for lease in leases for page in lease.pages[lease.node.end // self._page_tokens :]]
+        private = [page for lease in leases for page in lease._pages[lease._node.end // self._page_tokens :]]
         self._page_slots.audit([*self._pages, *private], "page")
-        rolling = [lease.rolling_slot for lease in leases if lease.rolling_slot is not None]
-        reserved = [slot for lease in leases for slot in lease.reserved.values()]
+        rolling = [lease._rolling_slot for lease in leases if lease._rolling_slot is not None]
+        reserved = [slot for lease in leases for slot in lease._reserved.values()]
         self._snapshot_slots.audit([*self._snapshots, *rolling, *reserved], "snapshot slot")
 
-        locks = Counter(node for lease in leases for node in lease.node.path())
+        locks = Counter(node for lease in leases for node in lease._node.path())
         locked_tokens = sum(node.end - node.start for node in locks)
-        tables = [(lease.pages, self._pages.table(lease.node)) for lease in leases]
+        tables = [(lease._pages, self._pages.table(lease._node)) for lease in leases]
         cached = len(self._snapshots) + len(reserved)
         offered = self._tree.tokens // self._page_tokens + len(self._snapshots) if self._config.tiered else 0
         invariants = {
@@ -202,24 +234,25 @@ class PrefixCache:
             "only leases hold locks": locked_tokens == self._tree.tokens - self._tree.evictable_tokens,
         }
         for invariant, holds in invariants.items():
-            if not holds:
-                raise AuditError(f"broken invariant: {invariant}")
+            _require(holds, invariant)
 
     def _attach_pages(self, lease: Lease, tokens: Tokens, position: int, *, restored: bool = False) -> None:
-        if position <= (start := lease.node.end):
+        if position <= (start := lease._node.end):
             return
-        node = self._tree.insert(tokens(start, position), lease.salt, after=lease.node)
-        self._tree.lock(node, instead_of=lease.node)
-        self._pages.attach(node, lease.pages)
-        lease.node = node
-        if lease.write_through is not None:
-            lease.write_through.offer_pages(tokens, start, position, lease.pages, restored=restored)
+        _require(position <= lease._computed, "only computed pages are published")
+        node = self._tree.insert(tokens(start, position), lease._salt, after=lease._node)
+        self._tree.lock(node, instead_of=lease._node)
+        self._pages.attach(node, lease._pages)
+        lease._node = node
+        if lease._write_through is not None:
+            lease._write_through.offer_pages(tokens, start, position, lease._pages, restored=restored)
 
     def _attach_snapshot(
         self, lease: Lease, tokens: Tokens, node: Node, slot: int, *, lasting: bool = False, restored: bool = False
     ) -> None:
-        if lease.write_through is not None and self._snapshots.refusal(node):
-            lease.write_through.offer_snapshot(tokens, node.end, slot, restored=restored)
+        _require(lease._written.pop(slot, None) == node.end, "a snapshot is attached at the position of its state")
+        if lease._write_through is not None and self._snapshots.refusal(node):
+            lease._write_through.offer_snapshot(tokens, node.end, slot, restored=restored)
         self._snapshots.attach(node, slot, lasting=lasting)
 
     def _free_pages(self, pages: Sequence[int]) -> None:
@@ -233,7 +266,7 @@ class PrefixCache:
         self._snapshot_slots.give(slot)
 
     def _has_snapshot(self, lease: Lease) -> bool:
-        return self._snapshots.refusal(lease.node) is None
+        return self._snapshots.refusal(lease._node) is None
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_tokens)
@@ -251,3 +284,8 @@ class PrefixCache:
         self._counters.counts["snapshots_refused"] += 1
         self._counters.log_sampled(logging.WARNING, "A snapshot was not kept: running requests hold every slot for one")
         return False
+
+
+def _require(holds: bool, invariant: str) -> None:
+    if not holds:
+        raise AuditError(f"broken invariant: {invariant}")

@@ -103,7 +103,7 @@ class WorkerGroup:
         self._own = Worker(rendezvous, folder, options, functools.partial(self._on_message, 0))
 
     def _start_children(self, folder: Path, size: int) -> Rendezvous:
-        """They get a session of their own, so that Ctrl-C reaches only the leader, which can then finish its requests."""
+        """Each gets its own session, so that Ctrl-C reaches only the leader, which can then finish its requests."""
         file = str(Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="samebits-"))) / "ranks")
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.fspath, sys.path))}
         for rank in range(1, size):

@@ -85,7 +85,7 @@ class Prefetcher:
         return record.restored is None
 
     def fetch(self, seq: Sequence, match: Match, limit: int, free_slots: int, spare_pages: int) -> bool:
-        """Begin a fetch, which may end at once. False if there is no room, or a long fetch for each free slot already."""
+        """Begin a fetch, which may end at once. False if there is no room, or as many fetches as free slots."""
         long = seq.length - match.usable >= self._config.options.tiers.prefetch_threshold
         if long and len(self._fetches) >= max(free_slots, 1):
             return False
@@ -99,11 +99,9 @@ class Prefetcher:
             if block.component.cumulative:
                 self._cache.grow(lease, seq.length)
                 return lease.pages[block.position // self._config.info.page_tokens - 1]
-            self._cache.reserve(lease, block.position)
-            return lease.reserved.get(block.position)
+            return self._cache.reserve(lease, block.position)
 
-        assert lease.write_through is not None
-        chain, expected = lease.write_through.chain(seq.tokens, seq.length), self._attempts[seq].expected
+        chain, expected = self._cache.block_keys(lease, seq.tokens, seq.length), self._attempts[seq].expected
         fetch = self._tiers.fetch(chain, place, start=match.usable, held=match.matched, limit=limit, expected=expected)
         self._fetches[seq] = lease, fetch
         if fetch.result is None:

@@ -139,10 +139,9 @@ class Scheduler:
             then(receipt.outcome)
 
     def _finish_when_stored(self, seq: Sequence, reason: FinishReason) -> None:
-        write_through, cut = self._running[seq].lease.write_through, self._config.grid.floor(seq.expected_reuse)
-        assert write_through is not None
+        cut = self._config.grid.floor(seq.expected_reuse)
+        chain = self._cache.block_keys(self._running[seq].lease, seq.tokens, cut)
         self._retire(seq)
-        chain = write_through.chain(seq.tokens, cut)
 
         def end(outcome: Write) -> None:
             error = None
@@ -254,10 +253,8 @@ class Scheduler:
 
     def _snapshots(self, seq: Sequence, state: RunningState, stop: int) -> list[tuple[int, int]]:
         """Reserve slots for the anchors that a chunk passes, the most useful first, and for its rolling snapshot."""
-        for position in sorted(state.anchors, key=state.anchors.__getitem__):
-            if position <= stop:
-                self._cache.reserve(state.lease, position)
-        snapshots = sorted(state.lease.reserved.items())
+        passed = [position for position in sorted(state.anchors, key=state.anchors.__getitem__) if position <= stop]
+        slots = {position: self._cache.reserve(state.lease, position) for position in passed}
         rolling = rolling_anchor(
             self._config.grid,
             len(seq.prompt),
@@ -265,18 +262,15 @@ class Scheduler:
             stop,
             decode_equals_prefill=self._config.info.decode_equals_prefill,
         )
-        if rolling is None or rolling in state.anchors:
-            return snapshots
-        slot = self._cache.roll(state.lease)
-        return snapshots if slot is None else [*snapshots, (rolling, slot)]
+        if rolling is not None and rolling not in state.anchors:
+            slots[rolling] = self._cache.rolling_slot(state.lease)
+        return sorted((position, slot) for position, slot in slots.items() if slot is not None)
 
     def _commit(self, seq: Sequence, chunk: ScheduledChunk, output: StepOutput) -> None:
         state = self._running[seq]
         state.computed += len(chunk.tokens) - len(chunk.verify) + len(output.accepted)
         state.last_step, state.in_flight = self._counters.counts["steps"], False
-        for position, slot in chunk.snapshots:
-            if slot == state.lease.rolling_slot and position <= state.computed:
-                state.lease.rolling_position = position
+        self._cache.commit(state.lease, state.computed, chunk.snapshots)
         self._counters.counts["computed_tokens"] += len(chunk.tokens)
         if len(output.scores) == len(chunk.targets) > 0:
             seq.scores[chunk.start : chunk.start + len(chunk.targets)] = output.scores
@@ -310,7 +304,7 @@ class Scheduler:
                 self._cache.pin(state.lease)
         self._cache.publish(state.lease, seq.tokens, self._config.grid.floor(state.computed))
         if state.computed == state.prefill_end:
-            self._cache.record_history(seq.prompt, state.lease.salt)
+            self._cache.record_history(state.lease, seq.prompt)
         if passed or state.computed == state.prefill_end:
             self._admission.wake()
 
@@ -340,10 +334,9 @@ class Scheduler:
             )
             self._cache.publish_rolling(state.lease, seq.tokens)
             self._cache.publish(state.lease, seq.tokens, self._config.grid.floor(reusable))
-            self._cache.record_history(seq.tokens(0, reusable), state.lease.salt)
-        if state.lease.write_through is not None:
-            used = {state.resumed_at, self._config.grid.floor(seq.expected_reuse)}
-            state.lease.write_through.keep(seq.tokens, state.lease.node.end, snapshots=used)
+            self._cache.record_history(state.lease, seq.tokens(0, reusable))
+        used = {state.resumed_at, self._config.grid.floor(seq.expected_reuse)}
+        self._cache.touch_lower_tiers(state.lease, seq.tokens, snapshots=used)
         self._release(seq)
 
     def _release(self, seq: Sequence) -> None:
