@@ -27,6 +27,11 @@ class Mutation:
     broken: str
     test: str
 
+    def apply(self, source):
+        if (count := source.count(self.whole)) != 1:
+            raise ValueError(f"the patch does not apply: {self.file} has {self.whole!r} {count} times, not once")
+        return source.replace(self.whole, self.broken)
+
 
 MUTATIONS = {
     "snapshot-in-bf16": Mutation(
@@ -94,7 +99,7 @@ def failures(copy, tests):
 def is_caught(copy, mutation):
     file = copy / mutation.file
     source = file.read_text()
-    file.write_text(source.replace(mutation.whole, mutation.broken))
+    file.write_text(mutation.apply(source))
     caught = bool(failures(copy, [mutation.test]))
     file.write_text(source)
     return caught
@@ -108,10 +113,6 @@ def main():
         parser.error(f"no such rule: {', '.join(unknown)}")
     with tempfile.TemporaryDirectory(prefix="samebits-mutations-") as folder:
         copy_tree(copy := Path(folder))
-        for rule in rules:
-            mutation = MUTATIONS[rule]
-            if (count := (copy / mutation.file).read_text().count(mutation.whole)) != 1:
-                sys.exit(f"{rule} no longer applies: {mutation.file} has {mutation.whole!r} {count} times, not once")
         if messages := failures(copy, {MUTATIONS[rule].test for rule in rules}):
             sys.exit("\n".join(["A test fails on the unbroken code:", *messages]))
         print("Unbroken, the tests pass.", flush=True)
