@@ -110,6 +110,16 @@ def test_adding_agrees_with_float64_and_leaves_its_neighbours():
     assert error(frame, expected) < 1e-6
 
 
+def test_adding_without_a_shared_expert_agrees_with_float64_and_is_batch_invariant():
+    products, shares, residual = normal(5, 3, 37), normal(5, 3), normal(5, 37)
+    whole = residual.clone()
+    add_experts(whole, products, shares)
+    assert error(whole, residual + reference.mix_experts(products, shares)) < 1e-6
+    for rows in (slice(0, 0), slice(3, 4)):
+        add_experts(alone := residual[rows].clone(), products[rows], shares[rows])
+        assert same_bits(alone, whole[rows])
+
+
 def test_experts_are_added_by_rank_then_the_shared_one_then_the_residual():
     products = torch.tensor([[1, 2**24, -(2**24)], [2**24, -(2**24), 1], [1, 2**24, 0], [2**24, 0, 0]]).float()
     shared, out = torch.tensor([[0], [0], [-(2.0**25)], [-(2.0**25)]]), torch.tensor([[0.0], [0], [0], [1]])
@@ -143,6 +153,8 @@ def test_refuses_an_expert_that_does_not_exist(expert):
         (lambda: ExpertWeights.empty(4, 8, 16, gated=True).fill(0, normal(8, 16)), "do not fit expert 0"),
         (lambda: expert_linear(normal(1, 3, 16), ExpertWeights.empty(4, 8, 16), ints([[0, 1]])), r"\[1, 2, 16\]"),
         (lambda: add_experts(normal(1, 8), normal(1, 2, 8), normal(1, 3), normal(1, 8), normal(1, 1)), "shares must"),
+        (lambda: add_experts(normal(1, 8), normal(1, 2, 8), normal(1, 2), normal(1, 8)), "both `shared` and `gate`"),
+        (lambda: add_experts(normal(1, 8), normal(1, 2, 8), normal(1, 2), gate=normal(1, 1)), "both `shared` and"),
     ],
 )
 def test_bad_arguments_are_named(call, message):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from samebits_row_kernels import Team, Weight, embed, linear, reference
+from samebits_row_kernels import Team, Weight, add_bias, embed, linear, reference
 from tensors import error, ints, normal, same_bits
 
 DTYPES = [torch.bfloat16, torch.int8]
@@ -44,6 +44,17 @@ def test_adds_into_a_strided_output_and_leaves_its_neighbours():
     expected[:, 3:40] += linear(x, weight)
     linear(x, weight, out=frame[:, 3:40], add=True)
     assert same_bits(frame, expected)
+
+
+@pytest.mark.parametrize("width", [1, 16, 37])
+def test_a_bias_is_correctly_rounded_in_any_batch_and_leaves_other_columns(width):
+    before, bias = normal(35, 50), normal(width)
+    expected, columns = before.clone(), slice(3, 3 + width)
+    expected[:, columns] = reference.add_bias(before[:, columns], bias)
+    for rows in (slice(0, 0), slice(33, 34), slice(0, 35)):
+        frame = before[rows].clone()
+        add_bias(frame[:, columns], bias)
+        assert same_bits(frame, expected[rows])
 
 
 def test_inputs_round_to_nearest_even_and_tiny_ones_to_zero():
@@ -102,6 +113,7 @@ def test_refuses_a_token_outside_the_embedding(token):
         (lambda: linear(normal(16, 2).T, Weight.empty(4, 16)), "contiguous rows"),
         (lambda: linear(normal(2, 16), Weight.empty(4, 16), out=normal(2, 3)), "out must have the shape"),
         (lambda: linear(normal(2, 16), Weight.empty(4, 16), add=True), "needs an `out`"),
+        (lambda: add_bias(normal(2, 16), normal(15)), r"bias must have the shape \[16\], not \[15\]"),
     ],
 )
 def test_bad_arguments_are_named(call, message):

@@ -5,14 +5,14 @@ from samebits_row_kernels import reference, rms_norm, rotary_angles, rotary_freq
 from tensors import error, ints, normal, same_bits
 
 
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("gated", "activation"), [(False, "silu"), (True, "silu"), (True, "sigmoid")])
 @pytest.mark.parametrize(("width", "run"), [(1024, 1024), (96, 32), (21, 7), (100, 100)])
-def test_norm_agrees_with_float64_and_ignores_the_batch(width, run, gated):
+def test_norm_agrees_with_float64_and_ignores_the_batch(width, run, gated, activation):
     x, scale, gate = 30 * normal(19, width), normal(run), 5 * normal(19, width, seed=1) if gated else None
-    got = rms_norm(x, scale, 1e-6, gate=gate)
-    assert error(got, reference.rms_norm(x, scale, 1e-6, gate)) < 3e-7
+    got = rms_norm(x, scale, 1e-6, gate=gate, activation=activation)
+    assert error(got, reference.rms_norm(x, scale, 1e-6, gate, activation)) < 3e-7
     alone = x[11:12].clone()
-    rms_norm(alone, scale, 1e-6, gate=gate[11:12] if gated else None, out=alone)
+    rms_norm(alone, scale, 1e-6, gate=gate[11:12] if gated else None, activation=activation, out=alone)
     assert same_bits(alone, got[11:12])
 
 
@@ -22,6 +22,18 @@ def test_the_gate_is_accurate_over_its_whole_range():
     exact = torch.nn.functional.silu(gate[0].double())
     assert ((got - exact) / exact)[:-2].abs().max() < 4e-7
     assert got[-2:].tolist() == [0, pytest.approx(1e30)]
+
+
+def test_the_sigmoid_gate_is_accurate_over_its_whole_range():
+    gate = torch.cat([torch.linspace(-80, 80, 4094), torch.tensor([-1e30, 1e30])])[None]
+    got = rms_norm(torch.ones_like(gate), torch.ones(1), 0, gate=gate, activation="sigmoid")[0]
+    assert (got / gate[0].double().sigmoid() - 1)[:-2].abs().max() < 4e-7
+    assert got[-2:].tolist() == [pytest.approx(0, abs=1e-38), 1]
+
+
+def test_refuses_an_unknown_activation():
+    with pytest.raises(ValueError, match="must be 'silu' or 'sigmoid', not 'gelu'"):
+        rms_norm(normal(1, 4), normal(4), 1e-6, gate=normal(1, 4), activation="gelu")
 
 
 def test_refuses_a_scale_that_does_not_divide_the_row():
@@ -41,3 +53,18 @@ def test_rotation_agrees_with_float64_at_far_positions(size, rotated):
     rotate(got, rotary_angles(positions, frequencies))
     assert (got - reference.rotate(x, positions, frequencies)).abs().max() < 1e-6
     assert same_bits(got[..., rotated:], x[..., rotated:])
+
+
+def test_a_rotary_scale_multiplies_the_rotated_columns_only_and_is_batch_invariant():
+    x, positions, frequencies = normal(19, 3, 48), ints(range(0, 190_000, 10_000)), rotary_frequencies(42, 1e6)
+    angles, got = rotary_angles(positions, frequencies, scale=1.1386), x.clone()
+    rotate(got, angles)
+    assert (got - reference.rotate(x, positions, frequencies, 1.1386)).abs().max() < 1e-6
+    assert same_bits(angles, rotary_angles(positions, frequencies) * 1.1386)
+    assert same_bits(rotary_angles(positions[17:18], frequencies, scale=1.1386), angles[17:18])
+
+
+@pytest.mark.parametrize("scale", [0, -1, torch.inf, torch.nan])
+def test_refuses_a_rotary_scale_out_of_range(scale):
+    with pytest.raises(ValueError, match=f"positive and finite, not {scale}"):
+        rotary_angles(ints([1]), rotary_frequencies(8, 1e4), scale=scale)

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from ._cores import available_cores as available_cores
 from ._portable import PAGE_TOKENS as PAGE_TOKENS
 from ._portable import Sampler as Sampler
 from ._portable import rotary_frequencies as rotary_frequencies

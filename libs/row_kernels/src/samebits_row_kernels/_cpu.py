@@ -1,6 +1,7 @@
 """The public names that need numba. The package imports them when one is first used."""
 
 from ._attention import attend
+from ._bias import add_bias
 from ._experts import ExpertWeights, expert_linear
 from ._linear import linear
 from ._norm import rms_norm
@@ -18,6 +19,7 @@ __all__ = [
     "PagedBatch",
     "Team",
     "Weight",
+    "add_bias",
     "add_experts",
     "allocate",
     "attend",

@@ -1,13 +1,16 @@
 """RMS normalisation in FP32. Squares are summed lane by lane in rising order, and then across the lanes."""
 
+from collections.abc import Callable
+
 import torch
 
+from ._portable import Activation, check_activation
 from ._simd.checks import check, output
-from ._simd.elementary import inverse_root, silu, sum_of_squares
+from ._simd.elementary import inverse_root, sigmoid, silu, sum_of_squares
 from ._simd.kernel import Kernel
 from ._simd.memory import FloatRows, Floats, load_some, prefetch, row, store_some
 from ._simd.team import Runner, submit
-from ._simd.vector import LANES
+from ._simd.vector import LANES, Vector
 
 _ROWS_PER_TASK = 16
 
@@ -18,13 +21,15 @@ def rms_norm(
     eps: float,
     *,
     gate: torch.Tensor | None = None,
+    activation: Activation = "silu",
     out: torch.Tensor | None = None,
     on: Runner = None,
 ) -> torch.Tensor:
-    """Normalise each run of len(scale) columns (a whole row, or one head), then scale it, and by SiLU(gate) if given.
+    """Normalise each group of len(scale) columns (a whole row, or one head) and multiply it by `scale`.
 
-    `out` may be `x`.
+    With a `gate`, the result is also multiplied by activation(gate). `out` may be `x`.
     """
+    check_activation(activation)
     check("x", x, None, None)
     check("scale", scale, None)
     rows, width = x.shape
@@ -34,33 +39,41 @@ def rms_norm(
         check("gate", gate, rows, width)
     out = output(out, rows, width)
     gating = (False, x) if gate is None else (True, gate)
-    submit(on, _rms_norm.launch(-(-rows // _ROWS_PER_TASK), x, rows, width, scale, len(scale), eps, *gating, out))
+    kernel = _silu_gated if activation == "silu" else _sigmoid_gated
+    submit(on, kernel.launch(-(-rows // _ROWS_PER_TASK), x, rows, width, scale, len(scale), eps, *gating, out))
     return out
 
 
-@Kernel
-def _rms_norm(
-    task: int,
-    scratch: Floats,
-    x: FloatRows,
-    rows: int,
-    width: int,
-    scale: Floats,
-    run: int,
-    eps: float,
-    gated: int,
-    gate: FloatRows,
-    out: FloatRows,
-) -> int:
-    for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
-        for first in range(0, width, run):
-            source, target = row(x, r) + first, row(out, r) + first
-            factor = inverse_root(sum_of_squares(source, run) / run + eps)
-            for i in range(0, run, LANES):
-                value = load_some(source + i, run - i, 0.0) * factor * load_some(scale + i, run - i, 0.0)
-                prefetch(row(x, r + 1) + first + i)
-                if gated:
-                    prefetch(row(gate, r + 1) + first + i)
-                    value *= silu(load_some(row(gate, r) + first + i, run - i, 0.0))
-                store_some(target + i, value, run - i)
-    return 0
+def _norm_kernel(name: str, activation: Callable[[Vector], Vector]) -> Kernel:
+    """Each activation gets a kernel of its own, so the inner loop does not choose between them."""
+
+    def body(
+        task: int,
+        scratch: Floats,
+        x: FloatRows,
+        rows: int,
+        width: int,
+        scale: Floats,
+        run: int,
+        eps: float,
+        gated: int,
+        gate: FloatRows,
+        out: FloatRows,
+    ) -> int:
+        for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
+            for first in range(0, width, run):
+                source, target = row(x, r) + first, row(out, r) + first
+                factor = inverse_root(sum_of_squares(source, run) / run + eps)
+                for i in range(0, run, LANES):
+                    value = load_some(source + i, run - i, 0.0) * factor * load_some(scale + i, run - i, 0.0)
+                    prefetch(row(x, r + 1) + first + i)
+                    if gated:
+                        prefetch(row(gate, r + 1) + first + i)
+                        value *= activation(load_some(row(gate, r) + first + i, run - i, 0.0))
+                    store_some(target + i, value, run - i)
+        return 0
+
+    return Kernel(body, name)
+
+
+_silu_gated, _sigmoid_gated = _norm_kernel("rms_norm", silu), _norm_kernel("rms_norm_sigmoid", sigmoid)

@@ -4,6 +4,7 @@ import decimal
 import hashlib
 import math
 import struct
+from typing import Literal, TypeAlias, get_args
 
 import attrs
 import torch
@@ -11,6 +12,9 @@ import torch
 PAGE_TOKENS = 16
 """Also the number of lanes in a CPU vector."""
 MOST_EXPERTS = 4096
+
+Activation: TypeAlias = Literal["silu", "sigmoid"]
+"""The function that `rms_norm` applies to its gate."""
 
 _SETTINGS = struct.Struct("fffiII")
 
@@ -34,6 +38,21 @@ class Sampler:
         sharpness = min(1 / self.temperature, 1e30) if self.temperature else math.inf
         settings = sharpness, self.top_p, self.min_p, min(self.top_k, 2**31 - 1)
         return _SETTINGS.pack(*settings, *struct.unpack_from("<II", key))
+
+
+def check_activation(activation: str) -> None:
+    if activation not in get_args(Activation):
+        raise ValueError(f"activation must be {' or '.join(map(repr, get_args(Activation)))}, not {activation!r}")
+
+
+def check_shared_expert(shared: torch.Tensor | None, gate: torch.Tensor | None) -> None:
+    if (shared is None) != (gate is None):
+        raise ValueError("a shared expert needs both `shared` and `gate`; give neither if the model has none")
+
+
+def check_rotary_scale(scale: float) -> None:
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scale must be positive and finite, not {scale}")
 
 
 def rotary_frequencies(dimensions: int, base: float) -> torch.Tensor:

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from ._portable import check_rotary_scale
 from ._simd.checks import check, output
 from ._simd.kernel import Kernel
 from ._simd.memory import FloatRows, Floats, Ints, load_some, row, store_some
@@ -15,14 +16,25 @@ _SINE_TERMS = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7, -1, 
 
 
 def rotary_angles(
-    positions: torch.Tensor, frequencies: torch.Tensor, *, out: torch.Tensor | None = None, on: Runner = None
+    positions: torch.Tensor,
+    frequencies: torch.Tensor,
+    *,
+    scale: float = 1.0,
+    out: torch.Tensor | None = None,
+    on: Runner = None,
 ) -> torch.Tensor:
-    """[rows, 2, pairs]: the cosines and sines of int32 positions times frequencies. All layers can share them."""
+    """[rows, 2, pairs]: the cosines and sines of int32 positions times frequencies. All layers can share them.
+
+    Both are then multiplied by `scale` in FP32, which is how YaRN applies its attention factor.
+    """
+    check_rotary_scale(scale)
     check("positions", positions, None, dtype=torch.int32)
     check("frequencies", frequencies, None)
     rows, pairs = len(positions), len(frequencies)
     out = output(out, rows, 2, pairs)
-    submit(on, _rotary_angles.launch(-(-rows // _ROWS_PER_TASK), positions, rows, frequencies, pairs, out))
+    tasks = -(-rows // _ROWS_PER_TASK)
+    scaling = [] if scale == 1 else [_scale_angles.launch(tasks, out, rows, 2 * pairs, scale)]
+    submit(on, _rotary_angles.launch(tasks, positions, rows, frequencies, pairs, out), *scaling)
     return out
 
 
@@ -57,6 +69,14 @@ def _rotary_angles(
             turns = scratch[0] / math.tau
             row(out, r)[i] = _sine_of_turns(turns + 0.25)
             row(out, r)[pairs + i] = _sine_of_turns(turns)
+    return 0
+
+
+@Kernel
+def _scale_angles(task: int, scratch: Floats, angles: FloatRows, rows: int, width: int, scale: float) -> int:
+    for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
+        for i in range(width):
+            row(angles, r)[i] *= scale
     return 0
 
 

@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from ._portable import MOST_EXPERTS
+from ._portable import MOST_EXPERTS, check_shared_expert
 from ._simd.checks import check, output
 from ._simd.elementary import exp, sigmoid
 from ._simd.kernel import Kernel
@@ -61,15 +61,21 @@ def add_experts(
     out: torch.Tensor,
     products: torch.Tensor,
     shares: torch.Tensor,
-    shared: torch.Tensor,
-    gate: torch.Tensor,
+    shared: torch.Tensor | None = None,
+    gate: torch.Tensor | None = None,
     *,
     on: Runner = None,
 ) -> None:
-    """Add to `out` the `products` [rows, top, width] by their shares, and `shared` by sigmoid(`gate` [rows, 1])."""
+    """Add to `out` the experts' `products` [rows, top, width], weighted by their routing weights, `shares`.
+
+    If the model has a shared expert, its output `shared` is added too, weighted by sigmoid(`gate` [rows, 1]).
+    """
+    check_shared_expert(shared, gate)
     check("products", products, None, None, None)
     rows, top, width = products.shape
     check("shares", shares, rows, top)
+    if shared is None or gate is None:  # Every row reads the same row of zeros, which adds nothing.
+        shared, gate = (products.new_zeros(columns).expand(rows, columns) for columns in (width, 1))
     check("shared", shared, rows, width)
     check("gate", gate, rows, 1)
     check("out", out, rows, width)

@@ -2,9 +2,16 @@
 
 import torch
 
+from ._portable import Activation, check_activation, check_shared_expert
+
 
 def linear(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     return x.double() @ matrix.double().T
+
+
+def add_bias(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """Returns the sum, which the kernels write in place."""
+    return x.double() + bias
 
 
 def swiglu(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
@@ -22,22 +29,31 @@ def expert_linear(x: torch.Tensor, matrices: torch.Tensor, chosen: torch.Tensor)
     return (matrices[chosen].double() @ x.double().reshape(len(x), -1, x.shape[-1], 1))[..., 0]
 
 
-def mix_experts(products: torch.Tensor, shares: torch.Tensor, shared: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+def mix_experts(
+    products: torch.Tensor, shares: torch.Tensor, shared: torch.Tensor | None = None, gate: torch.Tensor | None = None
+) -> torch.Tensor:
     """What `add_experts` adds."""
-    return (products.double() * shares[..., None]).sum(1) + gate.double().sigmoid() * shared
+    check_shared_expert(shared, gate)
+    routed = (products.double() * shares[..., None]).sum(1)
+    return routed if shared is None or gate is None else routed + gate.double().sigmoid() * shared
 
 
-def rms_norm(x: torch.Tensor, scale: torch.Tensor, eps: float, gate: torch.Tensor | None = None) -> torch.Tensor:
+def rms_norm(
+    x: torch.Tensor, scale: torch.Tensor, eps: float, gate: torch.Tensor | None = None, activation: Activation = "silu"
+) -> torch.Tensor:
+    check_activation(activation)
     runs = x.double().reshape(len(x), -1, len(scale))
     normed = (runs * (runs.square().mean(-1, keepdim=True) + eps).rsqrt() * scale).flatten(1)
-    return normed if gate is None else normed * torch.nn.functional.silu(gate.double())
+    function = torch.nn.functional.silu if activation == "silu" else torch.sigmoid
+    return normed if gate is None else normed * function(gate.double())
 
 
-def rotate(x: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor) -> torch.Tensor:
+def rotate(x: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
     """Of [rows, heads, size]. The angles themselves are FP32, as in training."""
     angles, pairs = (positions[:, None, None] * frequencies).double(), len(frequencies)
     low, high, rest = x.double().tensor_split([pairs, 2 * pairs], dim=-1)
-    return torch.cat([low * angles.cos() - high * angles.sin(), high * angles.cos() + low * angles.sin(), rest], -1)
+    cosine, sine = scale * angles.cos(), scale * angles.sin()
+    return torch.cat([low * cosine - high * sine, high * cosine + low * sine, rest], -1)
 
 
 def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, gate: torch.Tensor | None = None) -> torch.Tensor:

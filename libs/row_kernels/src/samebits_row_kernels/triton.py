@@ -6,6 +6,7 @@ differ from the CPU's, and may differ between architectures and versions of Trit
 
 from ._portable import PAGE_TOKENS, Sampler, rotary_frequencies
 from ._triton.attention import attend
+from ._triton.bias import add_bias
 from ._triton.experts import ExpertWeights, expert_linear
 from ._triton.linear import linear
 from ._triton.norm import rms_norm
@@ -25,6 +26,7 @@ __all__ = [
     "PagedBatch",
     "Sampler",
     "Weight",
+    "add_bias",
     "add_experts",
     "attend",
     "embed",

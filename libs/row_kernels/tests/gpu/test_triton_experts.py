@@ -83,6 +83,17 @@ def test_adding_agrees_with_float64_and_leaves_its_neighbours():
     assert error(frame, expected) < 1e-6
 
 
+def test_adding_without_a_shared_expert():
+    products, shares, whole = normal(3, 2, 520), normal(3, 2), normal(3, 520)
+    expected, alone = whole + reference.mix_experts(products, shares), whole[2:].clone()
+    add_experts(whole, products, shares)
+    add_experts(alone, products[2:], shares[2:])
+    assert error(whole, expected) < 1e-6
+    assert same_bits(alone, whole[2:])
+    with pytest.raises(ValueError, match="both `shared` and `gate`"):
+        add_experts(whole, products, shares, whole)
+
+
 @on_gpu
 def test_a_graph_follows_the_routing_of_each_replay():
     x, weights, logits = normal(64, 64), pack(normal(9, 32, 64)), normal(64, 9)

@@ -7,7 +7,16 @@ from triton_rig import DEVICE, ints, nans, normal, rounded, shapes  # isort: ski
 
 from samebits_row_kernels import reference
 from samebits_row_kernels._triton import linear as tiles
-from samebits_row_kernels.triton import Weight, embed, linear, rms_norm, rotary_angles, rotary_frequencies, rotate
+from samebits_row_kernels.triton import (
+    Weight,
+    add_bias,
+    embed,
+    linear,
+    rms_norm,
+    rotary_angles,
+    rotary_frequencies,
+    rotate,
+)
 from tensors import error, same_bits
 
 LINEAR = shapes([(75, 80), (32, 192)], [(12288, 4096), (4096, 12288), (248320, 1024)])
@@ -44,6 +53,17 @@ def test_a_row_has_the_same_bits_in_every_tile(monkeypatch, outputs, inputs):
     assert same_bits(linear(x[3:133], weight), whole[3:133])
 
 
+@pytest.mark.parametrize("width", [37, 1030])
+def test_a_bias_is_correctly_rounded_in_any_batch_and_leaves_other_columns(width):
+    whole, bias = normal(3, width + 5), normal(width)
+    expected, alone = whole.clone(), whole[2:].clone()
+    expected[:, 3:-2] = reference.add_bias(whole[:, 3:-2], bias)
+    for frame in (whole, alone, whole[:0]):
+        add_bias(frame[:, 3:-2], bias)
+    assert same_bits(whole, expected)
+    assert same_bits(alone, expected[2:])
+
+
 def test_embedding_from_a_weight_that_was_filled_in_pieces():
     matrix, weight = normal(20, 272), Weight.empty(20, 272, device=DEVICE)
     weight.fill(7, matrix[7:].cpu())
@@ -54,25 +74,26 @@ def test_embedding_from_a_weight_that_was_filled_in_pieces():
     assert rows[9:].isnan().all()
 
 
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("gated", "activation"), [(False, "silu"), (True, "silu"), (True, "sigmoid")])
 @pytest.mark.parametrize(("run", "runs"), [(96, 1), (32, 5), (128, 32), (5120, 1)])
-def test_norm(run, runs, gated):
+def test_norm(run, runs, gated, activation):
     x, scale, gate = normal(7, run * runs) * 30, normal(run), normal(7, run * runs, seed=1) if gated else None
-    whole = rms_norm(x, scale, 1e-6, gate=gate)
-    assert error(whole, reference.rms_norm(x, scale, 1e-6, gate)) < 1e-6
+    whole = rms_norm(x, scale, 1e-6, gate=gate, activation=activation)
+    assert error(whole, reference.rms_norm(x, scale, 1e-6, gate, activation)) < 1e-6
     alone = x[5:6].clone()
-    rms_norm(alone, scale, 1e-6, gate=gate[5:6] if gated else None, out=alone)
+    rms_norm(alone, scale, 1e-6, gate=gate[5:6] if gated else None, activation=activation, out=alone)
     assert same_bits(alone, whole[5:6])
 
 
+@pytest.mark.parametrize("scale", [1, 1.1386])
 @pytest.mark.parametrize(("size", "dimensions"), [(256, 64), (48, 48), (32, 6)])
-def test_rotation_far_into_a_sequence(size, dimensions):
+def test_rotation_far_into_a_sequence(size, dimensions, scale):
     positions, frequencies = ints([0, 1, 4097, 262143] * 5), rotary_frequencies(dimensions, 1e7).to(DEVICE)
     x = normal(20, 3, size)
     turned, alone = x.clone(), x[3:4].clone()
-    rotate(turned, rotary_angles(positions, frequencies))
-    rotate(alone, rotary_angles(positions[3:4], frequencies))
-    assert error(turned, reference.rotate(x, positions, frequencies)) < 1e-6
+    rotate(turned, rotary_angles(positions, frequencies, scale=scale))
+    rotate(alone, rotary_angles(positions[3:4], frequencies, scale=scale))
+    assert error(turned, reference.rotate(x, positions, frequencies, scale)) < 1e-6
     assert same_bits(alone, turned[3:4])
 
 
@@ -93,6 +114,9 @@ def test_no_rows():
         (lambda: linear(normal(2, 16), Weight.empty(4, 16, device=DEVICE), add=True), "add needs an `out`"),
         (lambda: Weight.empty(4, 20, device=DEVICE), "a multiple of 16"),
         (lambda: Weight.empty(4, 16, device=DEVICE).fill(3, normal(2, 16)), "do not fit"),
+        (lambda: add_bias(normal(2, 16), normal(15)), r"bias must have the shape \[16\], not \[15\]"),
+        (lambda: rms_norm(normal(2, 16), normal(16), 1e-6, activation="gelu"), "not 'gelu'"),
+        (lambda: rotary_angles(ints([1]), normal(4), scale=0), "positive and finite, not 0"),
     ],
 )
 def test_refusals(call, message):

@@ -48,11 +48,11 @@ class Launch:
 
 
 class Kernel:
-    def __init__(self, body: Callable[..., int]) -> None:
+    def __init__(self, body: Callable[..., int], name: str | None = None) -> None:
         self._body = body
         self._lock = threading.Lock()
         self._code: Any = None
-        self.name = body.__name__.strip("_")
+        self.name = name or body.__name__.strip("_")
         self._kinds = [
             _SCALARS.get(parameter.annotation) or typing.get_args(parameter.annotation)[1]
             for parameter in list(inspect.signature(body).parameters.values())[2:]

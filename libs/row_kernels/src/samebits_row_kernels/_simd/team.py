@@ -19,6 +19,7 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
+from .._cores import available_cores
 from . import target
 from .kernel import SCRATCH_FLOATS, Kernel, Launch
 from .memory import Floats, Longs, allocate
@@ -102,17 +103,13 @@ def _tabulate(launches: Sequence[Launch]) -> NDArray[np.int64]:
     return np.array(heads + words, np.int64)
 
 
-def _available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Team:
     """Threads that run kernels: the caller's and `threads - 1` helpers. Their number changes no result."""
 
     def __init__(self, threads: int | None = None) -> None:
         if threads is not None and threads < 1:
             raise ValueError(f"a team needs at least 1 thread, not {threads}")
-        self.threads = threads or _available_cores()
+        self.threads = threads or available_cores()
         self._work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(_work.address)
         self._turn = threading.Lock()
         self._scratch = allocate((SCRATCH_FLOATS,))

@@ -3,6 +3,7 @@
 import torch
 import triton.language as tl
 
+from .._portable import Activation, check_activation
 from .checks import aligned, check, output
 from .language import Kernel, Pointer, Table, block_for, blocks, put, row, sigmoid
 
@@ -15,12 +16,14 @@ def rms_norm(
     eps: float,
     *,
     gate: torch.Tensor | None = None,
+    activation: Activation = "silu",
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Normalise each run of len(scale) columns (a whole row, or one head), then scale it, and by SiLU(gate) if given.
+    """Normalise each group of len(scale) columns (a whole row, or one head) and multiply it by `scale`.
 
-    `out` may be `x`.
+    With a `gate`, the result is also multiplied by activation(gate). `out` may be `x`.
     """
+    check_activation(activation)
     source = aligned("x", x, None, None)
     check("scale", scale, None)
     (rows, width), run = x.shape, len(scale)
@@ -38,6 +41,7 @@ def rms_norm(
         width // run,
         run,
         gate is not None,
+        activation == "silu",
         together,
         block,
         num_warps=8 if block > _TILE else 4,
@@ -59,6 +63,7 @@ def _rms_norm(
     RUNS_PER_ROW: tl.constexpr,
     RUN: tl.constexpr,
     GATED: tl.constexpr,
+    SILU: tl.constexpr,
     TOGETHER: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -69,5 +74,5 @@ def _rms_norm(
     values = values * factor * tl.load(scale + i, i < RUN, 0.0).to(tl.float32)
     if GATED:
         z = tl.load(row(gate, gate_stride, r) + column, inside, 0.0).to(tl.float32)
-        values *= z * sigmoid(z)
+        values *= z * sigmoid(z) if SILU else sigmoid(z)
     put(row(out, out_stride, r) + column, values, inside)

@@ -3,6 +3,7 @@
 import torch
 import triton.language as tl
 
+from .._portable import check_rotary_scale
 from .checks import FP32, INT32, aligned, check, output, strided
 from .language import Kernel, Pointer, Table, block_for, blocks, put, row
 
@@ -10,15 +11,19 @@ _TILE = 1024
 
 
 def rotary_angles(
-    positions: torch.Tensor, frequencies: torch.Tensor, *, out: torch.Tensor | None = None
+    positions: torch.Tensor, frequencies: torch.Tensor, *, scale: float = 1.0, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """[rows, 2, pairs]: the cosines and sines of int32 positions times frequencies. All layers can share them."""
+    """[rows, 2, pairs]: the cosines and sines of int32 positions times frequencies. All layers can share them.
+
+    Both are then multiplied by `scale` in FP32, which is how YaRN applies its attention factor.
+    """
+    check_rotary_scale(scale)
     check("positions", positions, None, dtypes=INT32)
     check("frequencies", frequencies, None, dtypes=FP32)
     rows, pairs = len(positions), len(frequencies)
     out = output(out, positions, rows, 2, pairs)
     target = strided("out", out, rows, 2, pairs, dtypes=FP32)
-    _rotary_angles[blocks(rows * pairs, _TILE)](positions, rows, frequencies, *target, pairs, _TILE)
+    _rotary_angles[blocks(rows * pairs, _TILE)](positions, rows, frequencies, *target, pairs, float(scale), _TILE)
     return out
 
 
@@ -42,13 +47,14 @@ def _rotary_angles(
     out: Table,
     out_stride: tl.int64,
     PAIRS: tl.constexpr,
+    SCALE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     item = tl.program_id(0) * TILE + tl.arange(0, TILE)
     r, pair = item // PAIRS, item % PAIRS
     angle = tl.load(positions + r, r < rows, 0).to(tl.float32) * tl.load(frequencies + pair)
-    tl.store(out + r * out_stride + pair, tl.cos(angle), r < rows)
-    tl.store(out + r * out_stride + PAIRS + pair, tl.sin(angle), r < rows)
+    tl.store(out + r * out_stride + pair, tl.cos(angle) * SCALE, r < rows)
+    tl.store(out + r * out_stride + PAIRS + pair, tl.sin(angle) * SCALE, r < rows)
 
 
 @Kernel

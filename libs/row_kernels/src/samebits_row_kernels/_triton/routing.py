@@ -6,7 +6,7 @@ Experts are ranked by their logits, and of equal ones the lower number comes fir
 import torch
 import triton.language as tl
 
-from .._portable import MOST_EXPERTS
+from .._portable import MOST_EXPERTS, check_shared_expert
 from .checks import FP32, INT32, aligned, check, strided
 from .language import LOWEST, Kernel, Pointer, Table, block_for, blocks, put, row, sigmoid
 
@@ -40,19 +40,29 @@ def route(
 
 
 def add_experts(
-    out: torch.Tensor, products: torch.Tensor, shares: torch.Tensor, shared: torch.Tensor, gate: torch.Tensor
+    out: torch.Tensor,
+    products: torch.Tensor,
+    shares: torch.Tensor,
+    shared: torch.Tensor | None = None,
+    gate: torch.Tensor | None = None,
 ) -> None:
-    """Add to `out` the `products` [rows, top, width] by their shares, and `shared` by sigmoid(`gate` [rows, 1])."""
+    """Add to `out` the experts' `products` [rows, top, width], weighted by their routing weights, `shares`.
+
+    If the model has a shared expert, its output `shared` is added too, weighted by sigmoid(`gate` [rows, 1]).
+    """
+    check_shared_expert(shared, gate)
     check("products", products, None, None, None)
     rows, top, width = products.shape
+    source = aligned("products", products, rows, top, width)
     _add_experts[rows, blocks(width, _COLUMNS)](
-        *aligned("products", products, rows, top, width),
+        *source,
         *strided("shares", shares, rows, top, dtypes=FP32),
-        *aligned("shared", shared, rows, width),
-        *strided("gate", gate, rows, 1),
+        *(source if shared is None else aligned("shared", shared, rows, width)),
+        *(source if gate is None else strided("gate", gate, rows, 1)),
         *aligned("out", out, rows, width),
         top,
         width,
+        shared is not None,
         _COLUMNS,
     )
 
@@ -100,6 +110,7 @@ def _add_experts(
     out_stride: tl.int64,
     TOP: tl.constexpr,
     WIDTH: tl.constexpr,
+    SHARED: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     r, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -107,7 +118,8 @@ def _add_experts(
     for rank in tl.static_range(TOP):
         product = tl.load(row(products, products_stride, r) + rank * WIDTH + column, inside, 0.0).to(tl.float32)
         total = tl.fma(product, tl.load(shares + r * shares_stride + rank), total)
-    opening = sigmoid(tl.load(gate + r * gate_stride).to(tl.float32))
-    total = tl.fma(tl.load(row(shared, shared_stride, r) + column, inside, 0.0).to(tl.float32), opening, total)
+    if SHARED:
+        opening = sigmoid(tl.load(gate + r * gate_stride).to(tl.float32))
+        total = tl.fma(tl.load(row(shared, shared_stride, r) + column, inside, 0.0).to(tl.float32), opening, total)
     places = row(out, out_stride, r) + column
     put(places, tl.load(places, inside, 0.0).to(tl.float32) + total, inside)

@@ -1,0 +1,25 @@
+"""The bias of a linear layer, added in FP32 after the product. Nothing is summed, so rows need no alignment."""
+
+import torch
+import triton.language as tl
+
+from .checks import check, strided
+from .language import Kernel, Table, blocks, put
+
+_COLUMNS = 1024
+
+
+def add_bias(x: torch.Tensor, bias: torch.Tensor) -> None:
+    """Add `bias` [width] to each row of x [rows, width], in place. `x` may be a view of some columns."""
+    target = strided("x", x, None, None)
+    rows, width = x.shape
+    check("bias", bias, width)
+    _add_bias[rows, blocks(width, _COLUMNS)](*target, bias, width, _COLUMNS)
+
+
+@Kernel
+def _add_bias(x: Table, x_stride: tl.int64, bias: Table, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    places, inside = x + tl.program_id(0) * x_stride + column, column < WIDTH
+    total = tl.load(places, inside, 0.0).to(tl.float32) + tl.load(bias + column, inside, 0.0).to(tl.float32)
+    put(places, total, inside)
