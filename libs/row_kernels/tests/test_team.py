@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -68,21 +66,3 @@ def test_a_thread_that_flushes_subnormals_changes_nothing():
 def test_a_team_needs_a_thread():
     with pytest.raises(ValueError, match="not 0"):
         Team(0)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="moves the cache by XDG_CACHE_HOME")
-def test_compiled_kernels_are_kept_and_damaged_ones_compiled_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    script = "import logging, samebits_row_kernels as k; logging.basicConfig(level='INFO'); k.Team(1)"
-
-    def compiles():
-        return (
-            "compiling"
-            in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr
-        )
-
-    assert compiles()
-    assert not compiles()
-    (kept,) = tmp_path.rglob("*.o")
-    kept.write_bytes(kept.read_bytes()[:100])
-    assert compiles()

@@ -5,32 +5,26 @@ they are passed. It returns 0, or 1 to refuse an index that is out of range. Tas
 """
 
 import functools
-import hashlib
 import inspect
 import logging
 import struct
-import sys
-import tempfile
 import threading
 import typing
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import attrs
-import llvmlite
 import numba
-import platformdirs
 import torch
 from llvmlite import binding, ir
 from numba import types
 
 from . import target
+from .kernel_cache import cache_path, read_cached, write_cached
 from .memory import Floats, Longs
 from .vector import I64, inline, instruction
 
 SCRATCH_FLOATS = 1 << 18
-_CHECKSUM = hashlib.sha256().digest_size
 _SCALARS = {int: types.int64, float: types.float32}
 _log = logging.getLogger(__name__)
 
@@ -53,6 +47,8 @@ class Kernel:
         self._lock = threading.Lock()
         self._code: Any = None
         self.name = name or body.__name__.strip("_")
+        # Taken at import, so that an upgrade under a running process cannot file old code under the new sources' key.
+        self._cache_path = cache_path(body.__module__, self.name)
         self._kinds = [
             _SCALARS.get(parameter.annotation) or typing.get_args(parameter.annotation)[1]
             for parameter in list(inspect.signature(body).parameters.values())[2:]
@@ -86,20 +82,11 @@ class Kernel:
         return f"samebits_{self.name}"
 
     def _object_code(self) -> bytes:
-        package = self._body.__module__.partition(".")[0]
-        path = platformdirs.user_cache_path("samebits") / "kernels" / _digest(package) / f"{self.name}.o"
-        kept = path.read_bytes() if path.exists() else b""
-        if kept[-_CHECKSUM:] == hashlib.sha256(kept[:-_CHECKSUM]).digest():
-            return kept[:-_CHECKSUM]
-        _log.info("compiling the kernel %s for this processor; later starts will reuse it", self.name)
-        code = self._compile()
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-                partial.write(code + hashlib.sha256(code).digest())
-            Path(partial.name).replace(path)
-        except OSError as error:
-            _log.warning("the compiled kernel cannot be kept for later starts: %s", error)
+        code = read_cached(self._cache_path)
+        if code is None:
+            _log.info("compiling the kernel %s for this processor; later starts will reuse it", self.name)
+            code = self._compile()
+            write_cached(self._cache_path, code)
         return code
 
     def _compile(self) -> bytes:
@@ -130,17 +117,6 @@ def _machine() -> Any:
     return binding.Target.from_triple(target.TRIPLE).create_target_machine(
         cpu=target.NAME, features=target.FEATURES, opt=3, jit=True
     )
-
-
-@functools.cache
-def _digest(package: str) -> str:
-    """Covers every source that a kernel can call. numba's own cache misses a change to a callee in another file."""
-    digest = hashlib.sha256(repr((numba.__version__, llvmlite.__version__, target.NAME, target.FEATURES)).encode())
-    for name in sorted({package, __name__.partition(".")[0]}):
-        home = Path(inspect.getfile(sys.modules[name]))
-        for source in sorted([home, *home.parent.glob("_[!_]*.py"), *home.parent.glob("_simd/*.py")]):
-            digest.update(source.read_bytes())
-    return digest.hexdigest()[:32]
 
 
 def _unpacker(kinds: list[Any]) -> Callable[..., Any]:
