@@ -8,11 +8,11 @@ import time
 import torch
 
 from samebits_row_kernels import Graph, Team, allocate
-from samebits_row_kernels._simd.kernel import Kernel
-from samebits_row_kernels._simd.memory import FloatRows, Floats, address, as_longs, load, prefetch, row, store
-from samebits_row_kernels._simd.team import submit
-from samebits_row_kernels._simd.tiles import BLOCK_BYTES, PANEL, STRIPS, TILE_ROWS, multiply
-from samebits_row_kernels._simd.vector import LANES, zeros
+from samebits_row_kernels._cpu.runtime.kernel import Kernel
+from samebits_row_kernels._cpu.runtime.thread_pool import submit
+from samebits_row_kernels._cpu.simd.gemm import BLOCK_BYTES, PANEL, STRIPS, TILE_ROWS, multiply
+from samebits_row_kernels._cpu.simd.memory import FloatRows, Floats, address, as_longs, load, prefetch, row, store
+from samebits_row_kernels._cpu.simd.vector import LANES, zeros
 
 BLOCKS, ROUNDS, TASKS = 32, 1000, 64
 STREAM_FLOATS = 1 << 20

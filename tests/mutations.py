@@ -47,7 +47,7 @@ MUTATIONS = {
         NEXT_TURNS + "[hybrid-97]",
     ),
     "conv-state-left-out": Mutation(
-        "libs/gdn_kernels/src/samebits_gdn_kernels/_conv.py",
+        "libs/gdn_kernels/src/samebits_gdn_kernels/_cpu/conv.py",
         "(snapshots[r], r + 1) if r < end",
         "(-1, r + 1) if r < end",
         INVARIANCE + "test_the_choices_of_a_seeded_request[hybrid]",

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from samebits_row_kernels._simd import kernel_cache
+from samebits_row_kernels._cpu.runtime import kernel_cache
 
 FILES = ["__init__.py", "kernel.py", "_cpu/__init__.py", "_cpu/simd/deep/callee.py", "linked/callee.py"]
 

@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._cores import available_cores as available_cores
-from ._portable import PAGE_TOKENS as PAGE_TOKENS
-from ._portable import Sampler as Sampler
-from ._portable import rotary_frequencies as rotary_frequencies
+from ._shared import PAGE_TOKENS as PAGE_TOKENS
+from ._shared import Sampler as Sampler
+from ._shared import rotary_frequencies as rotary_frequencies
 
 ARITHMETIC_VERSION = 1
 """Raised whenever the bits of any result change."""

@@ -2,7 +2,7 @@
 
 import torch
 
-from ._portable import Activation, check_activation, check_shared_expert
+from ._shared import Activation, check_activation, check_shared_expert
 
 
 def linear(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ They run on the current stream and never wait for it, so all but `sample` can be
 differ from the CPU's, and may differ between architectures and versions of Triton.
 """
 
-from ._portable import PAGE_TOKENS, Sampler, rotary_frequencies
+from ._shared import PAGE_TOKENS, Sampler, rotary_frequencies
 from ._triton.attention import attend
 from ._triton.bias import add_bias
 from ._triton.experts import ExpertWeights, expert_linear

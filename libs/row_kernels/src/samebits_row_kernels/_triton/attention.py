@@ -13,7 +13,7 @@ import math
 import torch
 import triton.language as tl
 
-from .._portable import PAGE_TOKENS
+from .._shared import PAGE_TOKENS
 from .checks import aligned, output
 from .language import (
     LOWEST,

@@ -8,7 +8,7 @@ import attrs
 import torch
 import triton.language as tl
 
-from .._portable import MOST_EXPERTS
+from .._shared import MOST_EXPERTS
 from .checks import BF16, INT32, aligned, check, output, strided
 from .language import Block, Kernel, Pointer, Table, block_for, blocks, inline, put, row
 from .linear import Tile, multiply

@@ -3,7 +3,7 @@
 import torch
 import triton.language as tl
 
-from .._portable import Activation, check_activation
+from .._shared import Activation, check_activation
 from .checks import aligned, check, output
 from .language import Kernel, Pointer, Table, block_for, blocks, put, row, sigmoid
 

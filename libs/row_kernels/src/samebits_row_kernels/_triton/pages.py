@@ -7,7 +7,7 @@ import attrs
 import torch
 import triton.language as tl
 
-from .._portable import PAGE_TOKENS
+from .._shared import PAGE_TOKENS
 from .checks import BF16, INT32, aligned, check
 from .language import Block, Kernel, Pointer, Table, block_for, inline, locate, packed_tiles, put, row
 

@@ -3,7 +3,7 @@
 import torch
 import triton.language as tl
 
-from .._portable import check_rotary_scale
+from .._shared import check_rotary_scale
 from .checks import FP32, INT32, aligned, check, output, strided
 from .language import Kernel, Pointer, Table, block_for, blocks, put, row
 

@@ -6,7 +6,7 @@ Experts are ranked by their logits, and of equal ones the lower number comes fir
 import torch
 import triton.language as tl
 
-from .._portable import MOST_EXPERTS, check_shared_expert
+from .._shared import MOST_EXPERTS, check_shared_expert
 from .checks import FP32, INT32, aligned, check, strided
 from .language import LOWEST, Kernel, Pointer, Table, block_for, blocks, put, row, sigmoid
 

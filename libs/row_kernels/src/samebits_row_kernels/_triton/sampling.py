@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 import triton.language as tl
 
-from .._portable import Sampler
+from .._shared import Sampler
 from .checks import FP32, output, strided
 from .language import Block, Kernel, Table, block_for, inline
 

@@ -17,7 +17,7 @@ import llvmlite
 import numba
 import platformdirs
 
-from . import target
+from ..simd import target
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _log = logging.getLogger(__name__)

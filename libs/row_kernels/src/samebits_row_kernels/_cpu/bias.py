@@ -2,11 +2,11 @@
 
 import torch
 
-from ._simd.checks import check
-from ._simd.kernel import Kernel
-from ._simd.memory import FloatRows, Floats, load_some, row, store_some
-from ._simd.team import Runner, submit
-from ._simd.vector import LANES
+from .runtime.checks import check
+from .runtime.kernel import Kernel
+from .runtime.thread_pool import Runner, submit
+from .simd.memory import FloatRows, Floats, load_some, row, store_some
+from .simd.vector import LANES
 
 _ROWS_PER_TASK = 16
 

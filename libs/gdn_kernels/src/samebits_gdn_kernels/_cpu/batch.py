@@ -3,11 +3,11 @@
 import attrs
 import torch
 
-from samebits_row_kernels._simd.checks import check
-from samebits_row_kernels._simd.kernel import Argument
-from samebits_row_kernels._simd.memory import Ints
-from samebits_row_kernels._simd.packing import covers
-from samebits_row_kernels._simd.vector import inline
+from samebits_row_kernels._cpu.runtime.checks import check
+from samebits_row_kernels._cpu.runtime.kernel import Argument
+from samebits_row_kernels._cpu.simd.memory import Ints
+from samebits_row_kernels._cpu.simd.varlen import covers
+from samebits_row_kernels._cpu.simd.vector import inline
 
 
 @attrs.frozen(eq=False)

@@ -8,13 +8,13 @@ import math
 
 import torch
 
-from ._portable import MOST_EXPERTS, check_shared_expert
-from ._simd.checks import check, output
-from ._simd.elementary import exp, sigmoid
-from ._simd.kernel import Kernel
-from ._simd.memory import FloatRows, Floats, IntRows, Ints, load, load_some, row, store, store_some
-from ._simd.team import Runner, submit
-from ._simd.vector import (
+from .._shared import MOST_EXPERTS, check_shared_expert
+from .runtime.checks import check, output
+from .runtime.kernel import Kernel
+from .runtime.thread_pool import Runner, submit
+from .simd.elementary import exp, sigmoid
+from .simd.memory import FloatRows, Floats, IntRows, Ints, load, load_some, row, store, store_some
+from .simd.vector import (
     LANES,
     any_lane,
     fma,

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import torch
 
-from ._portable import Activation, check_activation
-from ._simd.checks import check, output
-from ._simd.elementary import inverse_root, sigmoid, silu, sum_of_squares
-from ._simd.kernel import Kernel
-from ._simd.memory import FloatRows, Floats, load_some, prefetch, row, store_some
-from ._simd.team import Runner, submit
-from ._simd.vector import LANES, Vector
+from .._shared import Activation, check_activation
+from .runtime.checks import check, output
+from .runtime.kernel import Kernel
+from .runtime.thread_pool import Runner, submit
+from .simd.elementary import inverse_root, sigmoid, silu, sum_of_squares
+from .simd.memory import FloatRows, Floats, load_some, prefetch, row, store_some
+from .simd.vector import LANES, Vector
 
 _ROWS_PER_TASK = 16
 

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 import torch
 
-from ._portable import Sampler
-from ._simd.checks import check, output
-from ._simd.elementary import exp, log, log1p
-from ._simd.kernel import Kernel
-from ._simd.memory import FloatRows, Floats, IntRows, Ints, as_ints, load_some, row, store_some
-from ._simd.team import Runner, borrow, submit
-from ._simd.vector import (
+from .._shared import Sampler
+from .runtime.checks import check, output
+from .runtime.kernel import Kernel
+from .runtime.thread_pool import Runner, borrow, submit
+from .simd.elementary import exp, log, log1p
+from .simd.memory import FloatRows, Floats, IntRows, Ints, as_ints, load_some, row, store_some
+from .simd.vector import (
     LANES,
     Vector,
     any_lane,

@@ -4,12 +4,12 @@ import math
 
 import torch
 
-from ._portable import check_rotary_scale
-from ._simd.checks import check, output
-from ._simd.kernel import Kernel
-from ._simd.memory import FloatRows, Floats, Ints, load_some, row, store_some
-from ._simd.team import Runner, submit
-from ._simd.vector import LANES, inline
+from .._shared import check_rotary_scale
+from .runtime.checks import check, output
+from .runtime.kernel import Kernel
+from .runtime.thread_pool import Runner, submit
+from .simd.memory import FloatRows, Floats, Ints, load_some, row, store_some
+from .simd.vector import LANES, inline
 
 _ROWS_PER_TASK = 8
 _SINE_TERMS = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7, -1, -1))

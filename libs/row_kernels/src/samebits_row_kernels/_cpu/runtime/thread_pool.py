@@ -19,11 +19,11 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
-from .._cores import available_cores
-from . import target
+from ..._cores import available_cores
+from ..simd import target
+from ..simd.memory import Floats, Longs, allocate
+from ..simd.vector import I32, I64, call, inline, instruction
 from .kernel import SCRATCH_FLOATS, Kernel, Launch
-from .memory import Floats, Longs, allocate
-from .vector import I32, I64, call, inline, instruction
 
 _COUNTERS = 16  # Words of each launch: tasks claimed, and on the next cache line tasks done and tasks refused.
 _DONE, _REFUSED = 8, 9

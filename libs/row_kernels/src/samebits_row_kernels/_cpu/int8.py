@@ -5,9 +5,9 @@ multiplies it by 64, but spreads each outlier over its neighbours, so that one s
 whole row, and a *group* of 256 activations.
 """
 
-from ._simd.elementary import magnitude
-from ._simd.memory import Floats, load, load_some, store
-from ._simd.vector import (
+from .simd.elementary import magnitude
+from .simd.memory import Floats, load, load_some, store
+from .simd.vector import (
     LANES,
     Vector,
     bits_of,

@@ -7,15 +7,15 @@ so the launches depend on the number of rows alone and can be replayed. An exper
 import attrs
 import torch
 
-from ._linear import STORE, SWIGLU, finish_row, multiply_groups, operand_words, quantize_row, round_row, shrinking_runs
-from ._portable import MOST_EXPERTS
-from ._simd.checks import check, output
-from ._simd.kernel import Kernel
-from ._simd.memory import FloatRows, Floats, IntRows, Ints, Longs, address, as_longs, prefetch, row
-from ._simd.team import Runner, borrow, submit, team_of
-from ._simd.tiles import BLOCK_BYTES, DEPTH_WORDS, PANEL, STRIPS, TILE_ROWS, multiply
-from ._simd.vector import LANES, inline
-from ._weight import Weight, column_of, weight_arguments
+from .._shared import MOST_EXPERTS
+from .linear import STORE, SWIGLU, finish_row, multiply_groups, operand_words, quantize_row, round_row, shrinking_runs
+from .runtime.checks import check, output
+from .runtime.kernel import Kernel
+from .runtime.thread_pool import Runner, borrow, submit, team_of
+from .simd.gemm import BLOCK_BYTES, DEPTH_WORDS, PANEL, STRIPS, TILE_ROWS, multiply
+from .simd.memory import FloatRows, Floats, IntRows, Ints, Longs, address, as_longs, prefetch, row
+from .simd.vector import LANES, inline
+from .weight import Weight, column_of, weight_arguments
 
 # The plan is the number of tiles, and then for each tile these words. Its siblings are all its expert's tiles.
 _EXPERT, _FIRST_SIBLING, _SIBLINGS, _COUNT, _ROWS = range(5)

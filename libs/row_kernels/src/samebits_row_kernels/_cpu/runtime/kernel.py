@@ -19,10 +19,10 @@ import torch
 from llvmlite import binding, ir
 from numba import types
 
-from . import target
+from ..simd import target
+from ..simd.memory import Floats, Longs
+from ..simd.vector import I64, inline, instruction
 from .kernel_cache import cache_path, read_cached, write_cached
-from .memory import Floats, Longs
-from .vector import I64, inline, instruction
 
 SCRATCH_FLOATS = 1 << 18
 _SCALARS = {int: types.int64, float: types.float32}

@@ -3,12 +3,12 @@
 import torch
 
 from samebits_row_kernels import Graph, Team
-from samebits_row_kernels._simd.checks import check, output
-from samebits_row_kernels._simd.elementary import exp, sigmoid, softplus
-from samebits_row_kernels._simd.kernel import Kernel
-from samebits_row_kernels._simd.memory import FloatRows, Floats, load_some, row, store_some
-from samebits_row_kernels._simd.team import submit
-from samebits_row_kernels._simd.vector import LANES
+from samebits_row_kernels._cpu.runtime.checks import check, output
+from samebits_row_kernels._cpu.runtime.kernel import Kernel
+from samebits_row_kernels._cpu.runtime.thread_pool import submit
+from samebits_row_kernels._cpu.simd.elementary import exp, sigmoid, softplus
+from samebits_row_kernels._cpu.simd.memory import FloatRows, Floats, load_some, row, store_some
+from samebits_row_kernels._cpu.simd.vector import LANES
 
 _ROWS_PER_TASK = 64
 

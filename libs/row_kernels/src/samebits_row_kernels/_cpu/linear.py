@@ -1,4 +1,4 @@
-"""Linear layers. Inputs are rounded to the weight's type and summed in the order that `_simd.tiles` fixes.
+"""Linear layers. Inputs are rounded to the weight's type and summed in the order that `simd.gemm` fixes.
 
 With int8 weights, each group's exact sum is scaled and added to an FP32 total, group by group in rising order.
 """
@@ -7,11 +7,24 @@ import functools
 
 import torch
 
-from ._int8 import GROUP, MIX, WEIGHT_ZERO, mix, quantize
-from ._simd.checks import check, output
-from ._simd.elementary import round_to_bf16, silu
-from ._simd.kernel import Kernel
-from ._simd.memory import (
+from .int8 import GROUP, MIX, WEIGHT_ZERO, mix, quantize
+from .runtime.checks import check, output
+from .runtime.kernel import Kernel
+from .runtime.thread_pool import Runner, borrow, submit, team_of
+from .simd.elementary import round_to_bf16, silu
+from .simd.gemm import (
+    BF16_OPERAND_BLOCK,
+    BLOCK_BYTES,
+    DEPTH_WORDS,
+    INT8_OPERAND_BLOCK,
+    PANEL,
+    STRIPS,
+    TILE_ROWS,
+    multiply,
+    store_bf16_operand,
+    store_int8_operand,
+)
+from .simd.memory import (
     FloatRows,
     Floats,
     IntRows,
@@ -27,21 +40,8 @@ from ._simd.memory import (
     store,
     store_some,
 )
-from ._simd.team import Runner, borrow, submit, team_of
-from ._simd.tiles import (
-    BF16_OPERAND_BLOCK,
-    BLOCK_BYTES,
-    DEPTH_WORDS,
-    INT8_OPERAND_BLOCK,
-    PANEL,
-    STRIPS,
-    TILE_ROWS,
-    multiply,
-    store_bf16_operand,
-    store_int8_operand,
-)
-from ._simd.vector import LANES, bits_of, inline, word_sum, zeros
-from ._weight import Weight, column_of, weight_arguments
+from .simd.vector import LANES, bits_of, inline, word_sum, zeros
+from .weight import Weight, column_of, weight_arguments
 
 _BAND_TILES = 528 // TILE_ROWS
 _GROUP_BLOCKS = GROUP // (4 * DEPTH_WORDS)

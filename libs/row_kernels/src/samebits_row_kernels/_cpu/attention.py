@@ -13,12 +13,22 @@ import math
 
 import torch
 
-from ._pages import LARGEST_HEAD, PagedBatch, batch_arguments, check_cache
-from ._portable import PAGE_TOKENS
-from ._simd.checks import check, output
-from ._simd.elementary import exp, round_to_bf16, sigmoid
-from ._simd.kernel import Kernel
-from ._simd.memory import (
+from .._shared import PAGE_TOKENS
+from .pages import LARGEST_HEAD, PagedBatch, batch_arguments, check_cache
+from .runtime.checks import check, output
+from .runtime.kernel import Kernel
+from .runtime.thread_pool import Runner, borrow, submit, team_of
+from .simd.elementary import exp, round_to_bf16, sigmoid
+from .simd.gemm import (
+    BF16_OPERAND_BLOCK,
+    BLOCK_BYTES,
+    PANEL,
+    STRIPS,
+    TILE_ROWS,
+    multiply,
+    store_bf16_operand,
+)
+from .simd.memory import (
     FloatRows,
     Floats,
     HalfRows,
@@ -33,18 +43,8 @@ from ._simd.memory import (
     row,
     store,
 )
-from ._simd.packing import covers
-from ._simd.team import Runner, borrow, submit, team_of
-from ._simd.tiles import (
-    BF16_OPERAND_BLOCK,
-    BLOCK_BYTES,
-    PANEL,
-    STRIPS,
-    TILE_ROWS,
-    multiply,
-    store_bf16_operand,
-)
-from ._simd.vector import LANES, first_lanes, fma, inline, lane, lane_max, lane_sum, maximum, splat, where, zeros
+from .simd.varlen import covers
+from .simd.vector import LANES, first_lanes, fma, inline, lane, lane_max, lane_sum, maximum, splat, where, zeros
 
 _SPAN = 256
 _SPAN_PAGES = _SPAN // PAGE_TOKENS

@@ -1,21 +1,21 @@
 """Pages of keys and values, and the table that says where a packed batch's rows belong in them.
 
-A page holds 16 tokens of one head as blocks of `_simd.tiles`. For keys the depth of a block runs over dimensions and
+A page holds 16 tokens of one head as blocks of `simd.gemm`. For keys the depth of a block runs over dimensions and
 its columns are tokens; for values it is the other way round. So attention multiplies pages as they lie.
 """
 
 import attrs
 import torch
 
-from ._portable import PAGE_TOKENS
-from ._simd.checks import check
-from ._simd.elementary import round_to_bf16
-from ._simd.kernel import Argument, Kernel
-from ._simd.memory import FloatRows, Floats, HalfRows, IntRows, Ints, as_halves, as_ints, load, row, store_halves
-from ._simd.packing import sequence_of
-from ._simd.team import Runner, submit
-from ._simd.tiles import BLOCK_WORDS
-from ._simd.vector import LANES
+from .._shared import PAGE_TOKENS
+from .runtime.checks import check
+from .runtime.kernel import Argument, Kernel
+from .runtime.thread_pool import Runner, submit
+from .simd.elementary import round_to_bf16
+from .simd.gemm import BLOCK_WORDS
+from .simd.memory import FloatRows, Floats, HalfRows, IntRows, Ints, as_halves, as_ints, load, row, store_halves
+from .simd.varlen import sequence_of
+from .simd.vector import LANES
 
 LARGEST_HEAD = 512
 _ROWS_PER_TASK = PAGE_TOKENS

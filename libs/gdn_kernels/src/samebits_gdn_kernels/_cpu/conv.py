@@ -3,15 +3,15 @@
 import torch
 
 from samebits_row_kernels import Graph, Team
-from samebits_row_kernels._simd.checks import check, output
-from samebits_row_kernels._simd.elementary import silu
-from samebits_row_kernels._simd.kernel import Kernel
-from samebits_row_kernels._simd.memory import FloatRows, Floats, Ints, copy, load_some, prefetch, row, store_some
-from samebits_row_kernels._simd.packing import sequence_of
-from samebits_row_kernels._simd.team import submit
-from samebits_row_kernels._simd.vector import LANES, fma, inline
+from samebits_row_kernels._cpu.runtime.checks import check, output
+from samebits_row_kernels._cpu.runtime.kernel import Kernel
+from samebits_row_kernels._cpu.runtime.thread_pool import submit
+from samebits_row_kernels._cpu.simd.elementary import silu
+from samebits_row_kernels._cpu.simd.memory import FloatRows, Floats, Ints, copy, load_some, prefetch, row, store_some
+from samebits_row_kernels._cpu.simd.varlen import sequence_of
+from samebits_row_kernels._cpu.simd.vector import LANES, fma, inline
 
-from ._batch import StateBatch, batch_arguments, in_range
+from .batch import StateBatch, batch_arguments, in_range
 
 _TAPS = 4
 _KEPT = _TAPS - 1

@@ -13,15 +13,15 @@ import math
 import torch
 
 from samebits_row_kernels import Graph, Team
-from samebits_row_kernels._simd import target
-from samebits_row_kernels._simd.checks import check, output
-from samebits_row_kernels._simd.elementary import exp, inverse_root, sum_of_squares
-from samebits_row_kernels._simd.kernel import Kernel
-from samebits_row_kernels._simd.memory import FloatRows, Floats, Ints, copy, loader, prefetch, row, store
-from samebits_row_kernels._simd.team import submit
-from samebits_row_kernels._simd.vector import LANES, Vector, fma, inline, lane, splat
+from samebits_row_kernels._cpu.runtime.checks import check, output
+from samebits_row_kernels._cpu.runtime.kernel import Kernel
+from samebits_row_kernels._cpu.runtime.thread_pool import submit
+from samebits_row_kernels._cpu.simd import target
+from samebits_row_kernels._cpu.simd.elementary import exp, inverse_root, sum_of_squares
+from samebits_row_kernels._cpu.simd.memory import FloatRows, Floats, Ints, copy, loader, prefetch, row, store
+from samebits_row_kernels._cpu.simd.vector import LANES, Vector, fma, inline, lane, splat
 
-from ._batch import StateBatch, batch_arguments, in_range
+from .batch import StateBatch, batch_arguments, in_range
 
 _SLAB = 64 if target.AVX512 else 32
 _LARGEST_KEY = 1024

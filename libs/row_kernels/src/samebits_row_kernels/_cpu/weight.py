@@ -7,11 +7,13 @@ streams, which is what the hardware prefetches best. A gated weight alternates s
 import attrs
 import torch
 
-from ._int8 import MIX, WEIGHT_ZERO, mix, quantize
-from ._simd.checks import check, output
-from ._simd.elementary import round_to_bf16
-from ._simd.kernel import Argument, Kernel
-from ._simd.memory import (
+from .int8 import MIX, WEIGHT_ZERO, mix, quantize
+from .runtime.checks import check, output
+from .runtime.kernel import Argument, Kernel
+from .runtime.thread_pool import Runner, submit
+from .simd.elementary import round_to_bf16
+from .simd.gemm import PANEL, STRIPS
+from .simd.memory import (
     FloatRows,
     Floats,
     HalfRows,
@@ -27,9 +29,7 @@ from ._simd.memory import (
     store,
     store_halves,
 )
-from ._simd.team import Runner, submit
-from ._simd.tiles import PANEL, STRIPS
-from ._simd.vector import LANES, inline
+from .simd.vector import LANES, inline
 
 _MOST_INPUTS = 1 << 17
 

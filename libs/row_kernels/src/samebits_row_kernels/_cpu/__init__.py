@@ -1,0 +1,37 @@
+"""The public names that need numba. The package imports them when one is first used."""
+
+from .attention import attend
+from .bias import add_bias
+from .experts import ExpertWeights, expert_linear
+from .linear import linear
+from .norm import rms_norm
+from .pages import PagedBatch, store_kv
+from .rotary import rotary_angles, rotate
+from .routing import add_experts, route
+from .runtime.thread_pool import Graph, Team
+from .sampling import log_softmax, sample, top_tokens
+from .simd.memory import allocate
+from .weight import Weight, embed
+
+__all__ = [
+    "ExpertWeights",
+    "Graph",
+    "PagedBatch",
+    "Team",
+    "Weight",
+    "add_bias",
+    "add_experts",
+    "allocate",
+    "attend",
+    "embed",
+    "expert_linear",
+    "linear",
+    "log_softmax",
+    "rms_norm",
+    "rotary_angles",
+    "rotate",
+    "route",
+    "sample",
+    "store_kv",
+    "top_tokens",
+]

@@ -1,0 +1,1 @@
+"""What runs a CPU kernel: argument checks, the JIT compiler and its cache, and the thread pool."""
