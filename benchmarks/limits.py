@@ -10,7 +10,7 @@ import torch
 from samebits_row_kernels import Graph, Team, allocate
 from samebits_row_kernels._cpu.runtime.kernel import Kernel
 from samebits_row_kernels._cpu.runtime.thread_pool import submit
-from samebits_row_kernels._cpu.simd.gemm import BLOCK_BYTES, PANEL, STRIPS, TILE_ROWS, multiply
+from samebits_row_kernels._cpu.simd.gemm import BLOCK_BYTES, PANEL, STRIPS, TILE_ROWS, gemm_tile
 from samebits_row_kernels._cpu.simd.memory import FloatRows, Floats, address, as_longs, load, prefetch, row, store
 from samebits_row_kernels._cpu.simd.vector import LANES, zeros
 
@@ -19,14 +19,14 @@ STREAM_FLOATS = 1 << 20
 
 
 @Kernel
-def _peak(task: int, scratch: Floats, values: Floats) -> int:
-    across = as_longs(scratch + TILE_ROWS * PANEL)
+def _peak_flops(task: int, scratch: Floats, values: Floats) -> int:
+    strip_addresses = as_longs(scratch + TILE_ROWS * PANEL)
     for strip in range(STRIPS):
-        across[strip] = address(values) + strip * BLOCK_BYTES
+        strip_addresses[strip] = address(values) + strip * BLOCK_BYTES
     for block in range(BLOCKS):
-        across[STRIPS + block] = 0
+        strip_addresses[STRIPS + block] = 0
     for _ in range(ROUNDS):
-        multiply(TILE_ROWS, scratch, PANEL, values, across, across + STRIPS, BLOCKS)
+        gemm_tile(TILE_ROWS, scratch, PANEL, values, strip_addresses, strip_addresses + STRIPS, BLOCKS)
     return 0
 
 
@@ -60,7 +60,7 @@ def measure():
     memory.numpy().fill(1)
     with Team() as team:
         operations = 2 * TILE_ROWS * PANEL * BLOCKS * LANES * ROUNDS * TASKS
-        peak = operations / best_seconds(team, _peak.launch(TASKS, values))
+        peak = operations / best_seconds(team, _peak_flops.launch(TASKS, values))
         return peak, 16 * TASKS * STREAM_FLOATS / best_seconds(team, _read.launch(TASKS, memory))
 
 

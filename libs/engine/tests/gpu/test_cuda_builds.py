@@ -31,7 +31,15 @@ def builds():
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_kernels_fit_and_do_not_depend_on_the_batch(builds, architecture):
     built = builds[architecture]
-    assert {each["name"] for each in built} >= {"linear", "attend", "sample", "recur", "solve", "carry", "route"}
+    assert {each["name"] for each in built} >= {
+        "linear",
+        "attend",
+        "sample",
+        "recurrent",
+        "prepare_wy",
+        "scan_chunks",
+        "route",
+    }
     assert [each for each in built if each["shared_bytes"] > SHARED_MEMORY[architecture]] == []
     assert {each["name"] for each in built if not each["in_decode"]} <= TILED_BY_BATCH
     instructions = {name for each in built if each["name"] == "linear" for name in each["tensor_instructions"]}

@@ -84,11 +84,11 @@ def test_the_delta_rule_has_the_same_bits_however_it_is_cut(shape, chunked):
 @pytest.mark.parametrize("drafted", [3, 64])
 def test_the_chunked_form_can_go_back_across_a_boundary(drafted):
     inputs, wrong = delta_inputs(130, SMALL), delta_inputs(130, SMALL, seed=1)
-    straight, wound = (Pool(SMALL, True, 0) for _ in range(2))
+    straight, rolled_back = (Pool(SMALL, True, 0) for _ in range(2))
     expected = straight.run((inputs, 0, 67, 0))
-    wound.run((inputs, 0, 62, 0), snapshots={61: 2})
-    wound.run((wrong, 62, 62 + drafted, 0))
-    assert same_bits(wound.run((inputs, 62, 67, 2)), expected[62:])
+    rolled_back.run((inputs, 0, 62, 0), snapshots={61: 2})
+    rolled_back.run((wrong, 62, 62 + drafted, 0))
+    assert same_bits(rolled_back.run((inputs, 62, 67, 2)), expected[62:])
 
 
 def test_a_chunk_of_equal_keys_and_a_decay_of_zero():

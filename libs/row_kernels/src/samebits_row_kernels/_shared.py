@@ -11,7 +11,7 @@ import torch
 
 PAGE_TOKENS = 16
 """Also the number of lanes in a CPU vector."""
-MOST_EXPERTS = 4096
+MAX_EXPERTS = 4096
 
 Activation: TypeAlias = Literal["silu", "sigmoid"]
 """The function that `rms_norm` applies to its gate."""
@@ -35,8 +35,8 @@ class Sampler:
 
     def _pack(self) -> bytes:
         key = hashlib.sha256(f"{self.seed % 2**64} {self.stream} {self.position}".encode()).digest()
-        sharpness = min(1 / self.temperature, 1e30) if self.temperature else math.inf
-        settings = sharpness, self.top_p, self.min_p, min(self.top_k, 2**31 - 1)
+        inverse_temperature = min(1 / self.temperature, 1e30) if self.temperature else math.inf
+        settings = inverse_temperature, self.top_p, self.min_p, min(self.top_k, 2**31 - 1)
         return _SETTINGS.pack(*settings, *struct.unpack_from("<II", key))
 
 

@@ -64,7 +64,7 @@ def test_spans_merge_to_the_same_bits_in_one_program_as_in_many(monkeypatch, sha
     shared = sequences.attend(*pieces)
     assert error(shared[3:], sequences.exact(0, 2044, 2052)) < 3e-3
     assert same_bits(sequences.attend((0, 2047, 2048)), shared[6:7])
-    monkeypatch.setattr(attention, "_MOST_PARTIALS", 0)
+    monkeypatch.setattr(attention, "_MAX_PARTIALS", 0)
     assert same_bits(sequences.attend(*pieces), shared)
 
 

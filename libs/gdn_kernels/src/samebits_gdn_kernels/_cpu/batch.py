@@ -6,7 +6,7 @@ import torch
 from samebits_row_kernels._cpu.runtime.checks import check
 from samebits_row_kernels._cpu.runtime.kernel import Argument
 from samebits_row_kernels._cpu.simd.memory import Ints
-from samebits_row_kernels._cpu.simd.varlen import covers
+from samebits_row_kernels._cpu.simd.varlen import valid_starts
 from samebits_row_kernels._cpu.simd.vector import inline
 
 
@@ -36,10 +36,12 @@ def batch_arguments(batch: StateBatch, rows: int, states: torch.Tensor) -> tuple
 
 
 @inline
-def in_range(sequence: int, pool: int, starts: Ints, slots: Ints, snapshots: Ints, sequences: int, rows: int) -> bool:
-    if not (covers(starts, sequences, rows) and 0 <= slots[sequence] < pool):
+def indices_in_range(
+    sequence: int, num_slots: int, starts: Ints, slots: Ints, snapshots: Ints, sequences: int, rows: int
+) -> bool:
+    if not (valid_starts(starts, sequences, rows) and 0 <= slots[sequence] < num_slots):
         return False
     valid = True
     for r in range(starts[sequence], starts[sequence + 1]):
-        valid &= -1 <= snapshots[r] < pool
+        valid &= -1 <= snapshots[r] < num_slots
     return valid

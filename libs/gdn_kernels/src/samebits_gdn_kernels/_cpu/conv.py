@@ -7,14 +7,23 @@ from samebits_row_kernels._cpu.runtime.checks import check, output
 from samebits_row_kernels._cpu.runtime.kernel import Kernel
 from samebits_row_kernels._cpu.runtime.thread_pool import submit
 from samebits_row_kernels._cpu.simd.elementary import silu
-from samebits_row_kernels._cpu.simd.memory import FloatRows, Floats, Ints, copy, load_some, prefetch, row, store_some
+from samebits_row_kernels._cpu.simd.memory import (
+    FloatRows,
+    Floats,
+    Ints,
+    copy,
+    load_masked,
+    prefetch,
+    row,
+    store_masked,
+)
 from samebits_row_kernels._cpu.simd.varlen import sequence_of
 from samebits_row_kernels._cpu.simd.vector import LANES, fma, inline
 
-from .batch import StateBatch, batch_arguments, in_range
+from .batch import StateBatch, batch_arguments, indices_in_range
 
 _TAPS = 4
-_KEPT = _TAPS - 1
+_STATE_ROWS = _TAPS - 1
 _ROWS_PER_TASK = 32
 _CHANNELS_PER_TASK = 1024
 
@@ -32,15 +41,15 @@ def causal_conv(
     check("x", x, None, None)
     rows, channels = x.shape
     check("weight", weight, _TAPS, channels)
-    check("states", states, None, _KEPT, channels)
+    check("states", states, None, _STATE_ROWS, channels)
     out = output(out, rows, channels)
     if rows and out.data_ptr() == x.data_ptr():
         raise ValueError("the convolution cannot run in place")
-    parts, arguments = -(-channels // _CHANNELS_PER_TASK), batch_arguments(batch, rows, states)
+    channel_blocks, arguments = -(-channels // _CHANNELS_PER_TASK), batch_arguments(batch, rows, states)
     submit(
         on,
-        _convolve.launch(-(-rows // _ROWS_PER_TASK) * parts, x, channels, weight, out, *arguments),
-        _keep_inputs.launch(len(batch.slots) * parts, x, channels, *arguments),
+        _convolve.launch(-(-rows // _ROWS_PER_TASK) * channel_blocks, x, channels, weight, out, *arguments),
+        _update_conv_state.launch(len(batch.slots) * channel_blocks, x, channels, *arguments),
     )
     return out
 
@@ -48,7 +57,7 @@ def causal_conv(
 @inline
 def _input(x: FloatRows, r: int, start: int, state: Floats, channels: int) -> Floats:
     """Row r of a sequence that starts at `start`; the rows before that are in its state."""
-    return row(x, r) if r >= start else state + (_KEPT + r - start) * channels
+    return row(x, r) if r >= start else state + (_STATE_ROWS + r - start) * channels
 
 
 @Kernel
@@ -60,41 +69,43 @@ def _convolve(
     weight: FloatRows,
     out: FloatRows,
     states: FloatRows,
-    pool: int,
+    num_slots: int,
     starts: Ints,
     slots: Ints,
     snapshots: Ints,
     sequences: int,
     rows: int,
 ) -> int:
-    band, part = divmod(task, -(-channels // _CHANNELS_PER_TASK))
-    for r in range(band * _ROWS_PER_TASK, min(rows, (band + 1) * _ROWS_PER_TASK)):
+    row_block, channel_block = divmod(task, -(-channels // _CHANNELS_PER_TASK))
+    for r in range(row_block * _ROWS_PER_TASK, min(rows, (row_block + 1) * _ROWS_PER_TASK)):
         sequence = sequence_of(r, starts, sequences)
-        if sequence < 0 or not 0 <= slots[sequence] < pool:
+        if sequence < 0 or not 0 <= slots[sequence] < num_slots:
             return 1
         start, state = starts[sequence], row(states, slots[sequence])
         oldest, older = _input(x, r - 3, start, state, channels), _input(x, r - 2, start, state, channels)
         old, new = _input(x, r - 1, start, state, channels), row(x, r)
-        for i in range(part * _CHANNELS_PER_TASK, min(channels, (part + 1) * _CHANNELS_PER_TASK), LANES):
-            left = channels - i
+        for i in range(
+            channel_block * _CHANNELS_PER_TASK, min(channels, (channel_block + 1) * _CHANNELS_PER_TASK), LANES
+        ):
+            count = channels - i
             prefetch(row(x, r + 1) + i)
             prefetch(row(out, r + 1) + i)
-            total = load_some(oldest + i, left, 0.0) * load_some(row(weight, 0) + i, left, 0.0)
-            total = fma(load_some(older + i, left, 0.0), load_some(row(weight, 1) + i, left, 0.0), total)
-            total = fma(load_some(old + i, left, 0.0), load_some(row(weight, 2) + i, left, 0.0), total)
-            total = fma(load_some(new + i, left, 0.0), load_some(row(weight, 3) + i, left, 0.0), total)
-            store_some(row(out, r) + i, silu(total), left)
+            total = load_masked(oldest + i, count, 0.0) * load_masked(row(weight, 0) + i, count, 0.0)
+            total = fma(load_masked(older + i, count, 0.0), load_masked(row(weight, 1) + i, count, 0.0), total)
+            total = fma(load_masked(old + i, count, 0.0), load_masked(row(weight, 2) + i, count, 0.0), total)
+            total = fma(load_masked(new + i, count, 0.0), load_masked(row(weight, 3) + i, count, 0.0), total)
+            store_masked(row(out, r) + i, silu(total), count)
     return 0
 
 
 @Kernel
-def _keep_inputs(
+def _update_conv_state(
     task: int,
     scratch: Floats,
     x: FloatRows,
     channels: int,
     states: FloatRows,
-    pool: int,
+    num_slots: int,
     starts: Ints,
     slots: Ints,
     snapshots: Ints,
@@ -102,16 +113,16 @@ def _keep_inputs(
     rows: int,
 ) -> int:
     """Snapshots are written before the running state, whose old rows they may need."""
-    sequence, part = divmod(task, -(-channels // _CHANNELS_PER_TASK))
-    if not in_range(sequence, pool, starts, slots, snapshots, sequences, rows):
+    sequence, channel_block = divmod(task, -(-channels // _CHANNELS_PER_TASK))
+    if not indices_in_range(sequence, num_slots, starts, slots, snapshots, sequences, rows):
         return 1
     start, end, state = starts[sequence], starts[sequence + 1], row(states, slots[sequence])
-    first = part * _CHANNELS_PER_TASK
+    first = channel_block * _CHANNELS_PER_TASK
     count = min(_CHANNELS_PER_TASK, channels - first)
     for r in range(start, end + 1):
         slot, after = (snapshots[r], r + 1) if r < end else (slots[sequence], r)
         if slot >= 0:
-            for age in range(_KEPT):
-                source = _input(x, after - _KEPT + age, start, state, channels)
-                copy(row(states, slot) + age * channels + first, source + first, count)
+            for tap in range(_STATE_ROWS):
+                source = _input(x, after - _STATE_ROWS + tap, start, state, channels)
+                copy(row(states, slot) + tap * channels + first, source + first, count)
     return 0

@@ -17,18 +17,18 @@ from samebits_row_kernels._cpu.runtime.checks import check, output
 from samebits_row_kernels._cpu.runtime.kernel import Kernel
 from samebits_row_kernels._cpu.runtime.thread_pool import submit
 from samebits_row_kernels._cpu.simd import target
-from samebits_row_kernels._cpu.simd.elementary import exp, inverse_root, sum_of_squares
-from samebits_row_kernels._cpu.simd.memory import FloatRows, Floats, Ints, copy, loader, prefetch, row, store
-from samebits_row_kernels._cpu.simd.vector import LANES, Vector, fma, inline, lane, splat
+from samebits_row_kernels._cpu.simd.elementary import exp, rsqrt, sum_of_squares
+from samebits_row_kernels._cpu.simd.memory import FloatRows, Floats, Ints, copy, prefetch, row, store, wide_loader
+from samebits_row_kernels._cpu.simd.vector import LANES, Vector, extract_lane, fma, inline, splat
 
-from .batch import StateBatch, batch_arguments, in_range
+from .batch import StateBatch, batch_arguments, indices_in_range
 
-_SLAB = 64 if target.AVX512 else 32
-_LARGEST_KEY = 1024
+_TILE_COLUMNS = 64 if target.AVX512 else 32
+_MAX_KEY_SIZE = 1024
 _EPS = 1e-6
-_ROWS_AHEAD = 3
-_STATE_ROWS_AHEAD = 16
-_load_slab = loader(_SLAB)
+_PREFETCH_ROWS = 3
+_PREFETCH_STATE_ROWS = 16
+_load_tile_row = wide_loader(_TILE_COLUMNS)
 
 
 def gated_delta_rule(
@@ -58,8 +58,8 @@ def gated_delta_rule(
     check("states", states, None, heads, key_size, value_size)
     if not key_heads or heads % key_heads:
         raise ValueError(f"{heads} value heads do not form equal groups on {key_heads} key heads")
-    if not 0 < key_size <= _LARGEST_KEY:
-        raise ValueError(f"a key's size must be from 1 to {_LARGEST_KEY}, not {key_size}")
+    if not 0 < key_size <= _MAX_KEY_SIZE:
+        raise ValueError(f"a key's size must be from 1 to {_MAX_KEY_SIZE}, not {key_size}")
     out = output(out, *v.shape)
     sizes = heads, heads // key_heads, key_size, value_size, 1 / math.sqrt(key_size)
     tasks = len(batch.slots) * heads
@@ -83,7 +83,7 @@ def _delta_rule(
     scale: float,
     out: FloatRows,
     states: FloatRows,
-    pool: int,
+    num_slots: int,
     starts: Ints,
     slots: Ints,
     snapshots: Ints,
@@ -91,77 +91,80 @@ def _delta_rule(
     rows: int,
 ) -> int:
     sequence, head = divmod(task, heads)
-    if not in_range(sequence, pool, starts, slots, snapshots, sequences, rows):
+    if not indices_in_range(sequence, num_slots, starts, slots, snapshots, sequences, rows):
         return 1
     start, end, key_column = starts[sequence], starts[sequence + 1], head // group * key_size
     if start == end:
         return 0
-    staging, slab = scratch, scratch + _SLAB  # Rows pass through `staging`, since the last slab may be narrower.
-    for first in range(0, value_size, _SLAB):
-        width, column = min(_SLAB, value_size - first), head * value_size + first
+    staging, tile = (
+        scratch,
+        scratch + _TILE_COLUMNS,
+    )  # Rows pass through `staging`, since the last slab may be narrower.
+    for first in range(0, value_size, _TILE_COLUMNS):
+        width, column = min(_TILE_COLUMNS, value_size - first), head * value_size + first
         place = head * key_size * value_size + first
         state = row(states, slots[sequence]) + place
-        _fetch_slab(slab, state, key_size, value_size, width, first == 0)
-        recalled = _recall(slab, row(k, start) + key_column, key_size)
+        _load_tile(tile, state, key_size, value_size, width, first == 0)
+        state_k = _state_times_key(tile, row(k, start) + key_column, key_size)
         for r in range(start, end):
             query, key = row(q, r) + key_column, row(k, r) + key_column
             for i in range(0, key_size, LANES):
-                prefetch(row(q, r + _ROWS_AHEAD) + key_column + i)
-                prefetch(row(k, r + _ROWS_AHEAD) + key_column + i)
+                prefetch(row(q, r + _PREFETCH_ROWS) + key_column + i)
+                prefetch(row(k, r + _PREFETCH_ROWS) + key_column + i)
             for i in range(0, width, LANES):
-                prefetch(row(v, r + _ROWS_AHEAD) + column + i)
-                prefetch(row(out, r + _ROWS_AHEAD) + column + i)
-            decay = lane(exp(splat(row(g, r)[head])), 0)
-            key_norm = inverse_root(sum_of_squares(key, key_size) + _EPS)
-            query_norm = inverse_root(sum_of_squares(query, key_size) + _EPS) * scale
+                prefetch(row(v, r + _PREFETCH_ROWS) + column + i)
+                prefetch(row(out, r + _PREFETCH_ROWS) + column + i)
+            decay = extract_lane(exp(splat(row(g, r)[head])), 0)
+            key_norm = rsqrt(sum_of_squares(key, key_size) + _EPS)
+            query_norm = rsqrt(sum_of_squares(query, key_size) + _EPS) * scale
             copy(staging, row(v, r) + column, width)
-            update = (_load_slab(staging) - recalled * (decay * key_norm)) * (row(beta, r)[head] * key_norm)
+            delta = (_load_tile_row(staging) - state_k * (decay * key_norm)) * (row(beta, r)[head] * key_norm)
             next_key = row(k, min(r + 1, end - 1)) + key_column
-            read, recalled = _sweep(slab, decay, update, key, query, next_key, key_size)
-            store(staging, read * query_norm)
+            state_q, state_k = _update_tile(tile, decay, delta, key, query, next_key, key_size)
+            store(staging, state_q * query_norm)
             copy(row(out, r) + column, staging, width)
             if snapshots[r] >= 0:
-                _copy_slab((row(states, snapshots[r]) + place, value_size), (slab, _SLAB), key_size, width)
-        _copy_slab((state, value_size), (slab, _SLAB), key_size, width)
+                _copy_tile((row(states, snapshots[r]) + place, value_size), (tile, _TILE_COLUMNS), key_size, width)
+        _copy_tile((state, value_size), (tile, _TILE_COLUMNS), key_size, width)
     return 0
 
 
 @inline
-def _fetch_slab(slab: Floats, state: Floats, key_size: int, value_size: int, width: int, first: bool) -> None:
+def _load_tile(tile: Floats, state: Floats, key_size: int, value_size: int, width: int, first: bool) -> None:
     """The first slab also asks for the others' columns, so that memory is read in one unbroken run."""
     for i in range(key_size):
         for column in range(0, value_size * first, LANES):
-            prefetch(state + (i + _STATE_ROWS_AHEAD) * value_size + column)
-        _copy_slab((slab + i * _SLAB, 0), (state + i * value_size, 0), 1, width)
+            prefetch(state + (i + _PREFETCH_STATE_ROWS) * value_size + column)
+        _copy_tile((tile + i * _TILE_COLUMNS, 0), (state + i * value_size, 0), 1, width)
 
 
 @inline
-def _copy_slab(target: FloatRows, source: FloatRows, rows: int, width: int) -> None:
+def _copy_tile(target: FloatRows, source: FloatRows, rows: int, width: int) -> None:
     for i in range(rows):
-        if width == _SLAB:
-            store(row(target, i), _load_slab(row(source, i)))
+        if width == _TILE_COLUMNS:
+            store(row(target, i), _load_tile_row(row(source, i)))
         else:
             copy(row(target, i), row(source, i), width)
 
 
 @inline
-def _recall(slab: Floats, key: Floats, key_size: int) -> Vector:
-    recalled = _load_slab(slab) * key[0]
+def _state_times_key(tile: Floats, key: Floats, key_size: int) -> Vector:
+    state_k = _load_tile_row(tile) * key[0]
     for i in range(1, key_size):
-        recalled = fma(_load_slab(slab + i * _SLAB), key[i], recalled)
-    return recalled
+        state_k = fma(_load_tile_row(tile + i * _TILE_COLUMNS), key[i], state_k)
+    return state_k
 
 
 @inline
-def _sweep(
-    slab: Floats, decay: float, update: Vector, key: Floats, query: Floats, next_key: Floats, key_size: int
+def _update_tile(
+    tile: Floats, decay: float, delta: Vector, key: Floats, query: Floats, next_key: Floats, key_size: int
 ) -> tuple[Vector, Vector]:
     """Update the slab, and give S'q and S'k for the next key, the latter summed exactly as `_recall` sums it."""
-    state = fma(update, key[0], _load_slab(slab) * decay)
-    store(slab, state)
-    read, recalled = state * query[0], state * next_key[0]
+    state = fma(delta, key[0], _load_tile_row(tile) * decay)
+    store(tile, state)
+    state_q, state_k = state * query[0], state * next_key[0]
     for i in range(1, key_size):
-        state = fma(update, key[i], _load_slab(slab + i * _SLAB) * decay)
-        store(slab + i * _SLAB, state)
-        read, recalled = fma(state, query[i], read), fma(state, next_key[i], recalled)
-    return read, recalled
+        state = fma(delta, key[i], _load_tile_row(tile + i * _TILE_COLUMNS) * decay)
+        store(tile + i * _TILE_COLUMNS, state)
+        state_q, state_k = fma(state, query[i], state_q), fma(state, next_key[i], state_k)
+    return state_q, state_k

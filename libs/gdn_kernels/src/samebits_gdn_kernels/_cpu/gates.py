@@ -7,7 +7,7 @@ from samebits_row_kernels._cpu.runtime.checks import check, output
 from samebits_row_kernels._cpu.runtime.kernel import Kernel
 from samebits_row_kernels._cpu.runtime.thread_pool import submit
 from samebits_row_kernels._cpu.simd.elementary import exp, sigmoid, softplus
-from samebits_row_kernels._cpu.simd.memory import FloatRows, Floats, load_some, row, store_some
+from samebits_row_kernels._cpu.simd.memory import FloatRows, Floats, load_masked, row, store_masked
 from samebits_row_kernels._cpu.simd.vector import LANES
 
 _ROWS_PER_TASK = 64
@@ -47,9 +47,9 @@ def _gates(
     beta: FloatRows,
 ) -> int:
     for i in range(0, heads, LANES):
-        left = heads - i
-        rate, bias = 0.0 - exp(load_some(a_log + i, left, 0.0)), load_some(dt_bias + i, left, 0.0)
+        count = heads - i
+        rate, bias = 0.0 - exp(load_masked(a_log + i, count, 0.0)), load_masked(dt_bias + i, count, 0.0)
         for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
-            store_some(row(g, r) + i, rate * softplus(load_some(row(a, r) + i, left, 0.0) + bias), left)
-            store_some(row(beta, r) + i, sigmoid(load_some(row(b, r) + i, left, 0.0)), left)
+            store_masked(row(g, r) + i, rate * softplus(load_masked(row(a, r) + i, count, 0.0) + bias), count)
+            store_masked(row(beta, r) + i, sigmoid(load_masked(row(b, r) + i, count, 0.0)), count)
     return 0

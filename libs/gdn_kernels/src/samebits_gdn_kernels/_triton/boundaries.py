@@ -14,33 +14,44 @@ keys and values as bfloat16, so new rows are rounded likewise: a chunk's bits do
 
 import triton.language as tl
 
-from samebits_row_kernels._triton.language import Block, Kernel, Pointer, Table, dot, inline, locate, put, row, to_bf16
+from samebits_row_kernels._triton.language import (
+    AlignedPointer,
+    AnyPointer,
+    Block,
+    Kernel,
+    dot,
+    inline,
+    locate_tile,
+    row,
+    store,
+    to_bf16,
+)
 
-from .delta import EPS, slab_of
+from .delta import EPS, state_tile
 
 CHUNK = tl.constexpr(64)
 RING = tl.constexpr(128)
 _LEVELS = tl.constexpr(6)
-_KEPT_TOGETHER = tl.constexpr(16)
-_STEEPEST = tl.constexpr(-80.0)  # A decay of nothing in effect, whose running sums are still finite.
+_SAVE_ROWS = tl.constexpr(16)
+_MIN_LOG_DECAY = tl.constexpr(-80.0)  # A decay of nothing in effect, whose running sums are still finite.
 
 
 @inline
-def extent(starts: Block, positions: Block, sequence: Block) -> tuple[Block, Block, Block, Block]:
+def sequence_bounds(starts: Block, positions: Block, sequence: Block) -> tuple[Block, Block, Block, Block]:
     """A sequence's first row and its end, its first position, and the number of chunks that it completes."""
     start, end, position = tl.load(starts + sequence), tl.load(starts + sequence + 1), tl.load(positions + sequence)
     return start, end, position, (position % CHUNK + end - start) // CHUNK
 
 
 @inline
-def anchor_of(anchors: Block, place: Block, position: Block, STATE: tl.constexpr) -> Block:
+def chunk_start_state(chunk_starts: Block, place: Block, position: Block, STATE: tl.constexpr) -> Block:
     """Where the state before a position's chunk is kept. Chunks alternate between two places."""
-    return anchors + (place.to(tl.int64) * 2 + position // CHUNK % 2) * STATE
+    return chunk_starts + (place.to(tl.int64) * 2 + position // CHUNK % 2) * STATE
 
 
 @inline
-def _chunk_rows(new: Block, kept: Block, is_new: Block, inside: Block) -> Block:
-    old = tl.load(kept, inside & ~is_new, 0.0).to(tl.float32)
+def _chunk_rows(new: Block, ring: Block, is_new: Block, inside: Block) -> Block:
+    old = tl.load(ring, inside & ~is_new, 0.0).to(tl.float32)
     return tl.where(is_new, to_bf16(tl.load(new, inside & is_new, 0.0)).to(tl.float32), old)
 
 
@@ -56,25 +67,25 @@ def _invert(lower: Block) -> Block:
 
 
 @Kernel
-def solve(
-    k: Pointer,
+def prepare_wy(
+    k: AlignedPointer,
     k_stride: tl.int64,
-    v: Pointer,
+    v: AlignedPointer,
     v_stride: tl.int64,
-    g: Table,
+    g: AnyPointer,
     g_stride: tl.int64,
-    beta: Table,
+    beta: AnyPointer,
     beta_stride: tl.int64,
-    kept_keys: Pointer,
-    kept_values: Pointer,
-    kept_gates: Table,
-    recall: Pointer,
-    faded: Pointer,
-    fresh: Pointer,
-    decays: Table,
-    starts: Table,
-    positions: Table,
-    places: Table,
+    ring_keys: AlignedPointer,
+    ring_values: AlignedPointer,
+    ring_gates: AnyPointer,
+    w: AlignedPointer,
+    decayed_k: AlignedPointer,
+    u: AlignedPointer,
+    decays: AnyPointer,
+    starts: AnyPointer,
+    positions: AnyPointer,
+    places: AnyPointer,
     sequences: tl.int32,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -84,110 +95,112 @@ def solve(
     VALUE_BLOCK: tl.constexpr,
     NORMALIZE: tl.constexpr,
 ) -> None:
-    sequence, chunk = locate(starts, sequences, 1, CHUNK)
-    start, _, position, completed = extent(starts, positions, sequence)
+    sequence, chunk = locate_tile(starts, sequences, 1, CHUNK)
+    start, _, position, completed = sequence_bounds(starts, positions, sequence)
     if chunk >= completed:
         return
     head, t = tl.program_id(1), tl.arange(0, CHUNK)
     i, column = tl.arange(0, KEY_BLOCK)[None, :], tl.arange(0, VALUE_BLOCK)[None, :]
     step = chunk * CHUNK - position % CHUNK + t
     r, is_new = start + step, step >= 0
-    kept = (tl.load(places + sequence).to(tl.int64) * RING + (position + step) % RING) * HEADS + head
+    ring_row = (tl.load(places + sequence).to(tl.int64) * RING + (position + step) % RING) * HEADS + head
 
     log_decay = tl.load(g + r * g_stride + head, is_new, 0.0).to(tl.float32)
-    log_decay = tl.where(is_new, log_decay, tl.load(kept_gates + 2 * kept, ~is_new, 0.0))
-    strength = tl.load(beta + r * beta_stride + head, is_new, 0.0).to(tl.float32)
-    strength = tl.where(is_new, strength, tl.load(kept_gates + 2 * kept + 1, ~is_new, 0.0))[:, None]
-    so_far = tl.cumsum(tl.maximum(log_decay, _STEEPEST), 0)
-    in_all = tl.sum(tl.where(t == CHUNK - 1, so_far, 0.0))
+    log_decay = tl.where(is_new, log_decay, tl.load(ring_gates + 2 * ring_row, ~is_new, 0.0))
+    beta_t = tl.load(beta + r * beta_stride + head, is_new, 0.0).to(tl.float32)
+    beta_t = tl.where(is_new, beta_t, tl.load(ring_gates + 2 * ring_row + 1, ~is_new, 0.0))[:, None]
+    g_cumsum = tl.cumsum(tl.maximum(log_decay, _MIN_LOG_DECAY), 0)
+    g_total = tl.sum(tl.where(t == CHUNK - 1, g_cumsum, 0.0))
 
     new_keys = row(k, k_stride, r)[:, None] + head // GROUP * KEY + i
-    keys = _chunk_rows(new_keys, kept_keys + (kept // GROUP)[:, None] * KEY + i, is_new[:, None], i < KEY)
+    keys = _chunk_rows(new_keys, ring_keys + (ring_row // GROUP)[:, None] * KEY + i, is_new[:, None], i < KEY)
     if NORMALIZE:
         keys *= tl.rsqrt(tl.sum(keys * keys, 1) + EPS)[:, None]
     rounded, earlier = to_bf16(keys), t[None, :] < t[:, None]
-    overlaps = dot(rounded, tl.trans(rounded), tl.full((CHUNK, CHUNK), 0, tl.float32))
-    fading = tl.exp(tl.where(earlier, so_far[:, None] - so_far[None, :], float("-inf")))
-    inverse = to_bf16(_invert(overlaps * fading * strength))
+    kkt = dot(rounded, tl.trans(rounded), tl.full((CHUNK, CHUNK), 0, tl.float32))
+    decay_mask = tl.exp(tl.where(earlier, g_cumsum[:, None] - g_cumsum[None, :], float("-inf")))
+    inverse = to_bf16(_invert(kkt * decay_mask * beta_t))
 
-    solved = tl.program_id(0).to(tl.int64) * HEADS + head
-    line = (solved * CHUNK + t)[:, None]
-    tl.store(decays + solved, tl.exp(in_all))
-    put(faded + line * KEY + i, keys * tl.exp(in_all - so_far)[:, None], i < KEY)
-    weighted = to_bf16(keys * (strength * tl.exp(so_far)[:, None]))
-    put(recall + line * KEY + i, dot(inverse, weighted, tl.full((CHUNK, KEY_BLOCK), 0, tl.float32)), i < KEY)
+    chunk_head = tl.program_id(0).to(tl.int64) * HEADS + head
+    line = (chunk_head * CHUNK + t)[:, None]
+    tl.store(decays + chunk_head, tl.exp(g_total))
+    store(decayed_k + line * KEY + i, keys * tl.exp(g_total - g_cumsum)[:, None], i < KEY)
+    weighted = to_bf16(keys * (beta_t * tl.exp(g_cumsum)[:, None]))
+    store(w + line * KEY + i, dot(inverse, weighted, tl.full((CHUNK, KEY_BLOCK), 0, tl.float32)), i < KEY)
     new_values = row(v, v_stride, r)[:, None] + head * VALUE + column
-    values = _chunk_rows(new_values, kept_values + kept[:, None] * VALUE + column, is_new[:, None], column < VALUE)
-    updates = dot(inverse, to_bf16(values * strength), tl.full((CHUNK, VALUE_BLOCK), 0, tl.float32))
-    tl.store(fresh + line * VALUE + column, updates, column < VALUE)
+    values = _chunk_rows(new_values, ring_values + ring_row[:, None] * VALUE + column, is_new[:, None], column < VALUE)
+    updates = dot(inverse, to_bf16(values * beta_t), tl.full((CHUNK, VALUE_BLOCK), 0, tl.float32))
+    tl.store(u + line * VALUE + column, updates, column < VALUE)
 
 
 @Kernel
-def carry(
-    recall: Pointer,
-    faded: Pointer,
-    fresh: Pointer,
-    decays: Table,
-    anchors: Pointer,
-    entries: Pointer,
-    states: Pointer,
+def scan_chunks(
+    w: AlignedPointer,
+    decayed_k: AlignedPointer,
+    u: AlignedPointer,
+    decays: AnyPointer,
+    chunk_starts: AlignedPointer,
+    segment_states: AlignedPointer,
+    states: AlignedPointer,
     states_stride: tl.int64,
-    starts: Table,
-    slots: Table,
-    snapshots: Table,
-    positions: Table,
-    places: Table,
+    starts: AnyPointer,
+    slots: AnyPointer,
+    snapshots: AnyPointer,
+    positions: AnyPointer,
+    places: AnyPointer,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY: tl.constexpr,
     VALUE: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
-    SLAB: tl.constexpr,
+    BLOCK_V: tl.constexpr,
 ) -> None:
     """For a sequence that completes a chunk, write its running state to `entries`, and then each boundary's."""
     STATE: tl.constexpr = HEADS * KEY * VALUE
     sequence = tl.program_id(0)
-    start, _, position, completed = extent(starts, positions, sequence)
+    start, _, position, completed = sequence_bounds(starts, positions, sequence)
     if completed == 0:
         return
-    offsets, inside = slab_of(KEY, VALUE, KEY_BLOCK, SLAB)
+    offsets, inside = state_tile(KEY, VALUE, KEY_BLOCK, BLOCK_V)
     slot, first = tl.load(slots + sequence), (start // CHUNK + sequence).to(tl.int64)
-    entries += (first + sequence) * STATE
+    segment_states += (first + sequence) * STATE
     state = tl.load(row(states, states_stride, slot) + offsets, inside, 0.0)
-    tl.store(entries + offsets, state, inside)
+    tl.store(segment_states + offsets, state, inside)
     if position % CHUNK != 0:
-        state = tl.load(anchor_of(anchors, tl.load(places + sequence), position, STATE) + offsets, inside, 0.0)
-
-    i, column = tl.arange(0, KEY_BLOCK)[None, :], tl.program_id(1) * SLAB + tl.arange(0, SLAB)[None, :]
-    for chunk in range(completed):
-        solved = (first + chunk) * HEADS + tl.program_id(2)
-        line = (solved * CHUNK + tl.arange(0, CHUNK))[:, None]
-        recalling, fading = (
-            tl.load(recall + line * KEY + i, i < KEY, 0.0),
-            tl.load(faded + line * KEY + i, i < KEY, 0.0),
+        state = tl.load(
+            chunk_start_state(chunk_starts, tl.load(places + sequence), position, STATE) + offsets, inside, 0.0
         )
-        updates = dot(recalling, to_bf16(-state), tl.load(fresh + line * VALUE + column, column < VALUE, 0.0))
-        state = dot(tl.trans(fading), to_bf16(updates), state * tl.load(decays + solved))
-        entries += STATE
-        tl.store(entries + offsets, state, inside)
+
+    i, column = tl.arange(0, KEY_BLOCK)[None, :], tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    for chunk in range(completed):
+        chunk_head = (first + chunk) * HEADS + tl.program_id(2)
+        line = (chunk_head * CHUNK + tl.arange(0, CHUNK))[:, None]
+        w_tile, k_tile = (
+            tl.load(w + line * KEY + i, i < KEY, 0.0),
+            tl.load(decayed_k + line * KEY + i, i < KEY, 0.0),
+        )
+        v_new = dot(w_tile, to_bf16(-state), tl.load(u + line * VALUE + column, column < VALUE, 0.0))
+        state = dot(tl.trans(k_tile), to_bf16(v_new), state * tl.load(decays + chunk_head))
+        segment_states += STATE
+        tl.store(segment_states + offsets, state, inside)
 
 
 @Kernel
-def keep_rows(
-    k: Pointer,
+def save_rows(
+    k: AlignedPointer,
     k_stride: tl.int64,
-    v: Pointer,
+    v: AlignedPointer,
     v_stride: tl.int64,
-    g: Table,
+    g: AnyPointer,
     g_stride: tl.int64,
-    beta: Table,
+    beta: AnyPointer,
     beta_stride: tl.int64,
-    kept_keys: Pointer,
-    kept_values: Pointer,
-    kept_gates: Table,
-    starts: Table,
-    positions: Table,
-    places: Table,
+    ring_keys: AlignedPointer,
+    ring_values: AlignedPointer,
+    ring_gates: AnyPointer,
+    starts: AnyPointer,
+    positions: AnyPointer,
+    places: AnyPointer,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY: tl.constexpr,
@@ -196,17 +209,21 @@ def keep_rows(
     VALUE_BLOCK: tl.constexpr,
 ) -> None:
     sequence, head = tl.program_id(0), tl.program_id(1)
-    start, end, position, _ = extent(starts, positions, sequence)
+    start, end, position, _ = sequence_bounds(starts, positions, sequence)
     ring = tl.load(places + sequence).to(tl.int64) * RING
     i, column = tl.arange(0, KEY_BLOCK)[None, :], tl.arange(0, VALUE_BLOCK)[None, :]
-    for first in range(tl.maximum(start, end - RING), end, _KEPT_TOGETHER):
-        r = first + tl.arange(0, _KEPT_TOGETHER)[:, None]
-        kept = (ring + (position + r - start) % RING) * HEADS + head
-        tl.store(kept_gates + 2 * kept, tl.load(g + r * g_stride + head, r < end).to(tl.float32), r < end)
-        tl.store(kept_gates + 2 * kept + 1, tl.load(beta + r * beta_stride + head, r < end).to(tl.float32), r < end)
+    for first in range(tl.maximum(start, end - RING), end, _SAVE_ROWS):
+        r = first + tl.arange(0, _SAVE_ROWS)[:, None]
+        ring_row = (ring + (position + r - start) % RING) * HEADS + head
+        tl.store(ring_gates + 2 * ring_row, tl.load(g + r * g_stride + head, r < end).to(tl.float32), r < end)
+        tl.store(ring_gates + 2 * ring_row + 1, tl.load(beta + r * beta_stride + head, r < end).to(tl.float32), r < end)
         inside = (r < end) & (column < VALUE)
-        put(kept_values + kept * VALUE + column, tl.load(row(v, v_stride, r) + head * VALUE + column, inside), inside)
+        store(
+            ring_values + ring_row * VALUE + column,
+            tl.load(row(v, v_stride, r) + head * VALUE + column, inside),
+            inside,
+        )
         if head % GROUP == 0:
             present = (r < end) & (i < KEY)
             keys = tl.load(row(k, k_stride, r) + head // GROUP * KEY + i, present)
-            put(kept_keys + kept // GROUP * KEY + i, keys, present)
+            store(ring_keys + ring_row // GROUP * KEY + i, keys, present)

@@ -10,14 +10,23 @@ import torch
 import triton.language as tl
 
 from samebits_row_kernels._triton.checks import INT32, check, output
-from samebits_row_kernels._triton.language import Kernel, Pointer, Table, block_for, blocks, locate, packed_tiles, row
+from samebits_row_kernels._triton.language import (
+    AlignedPointer,
+    AnyPointer,
+    Kernel,
+    block_size,
+    cdiv,
+    locate_tile,
+    max_tiles,
+    row,
+)
 
 from .batch import StateBatch
-from .boundaries import CHUNK, RING, anchor_of, carry, extent, keep_rows, solve
-from .delta import advance, check_inputs, slab_of, snapshot
+from .boundaries import CHUNK, RING, chunk_start_state, prepare_wy, save_rows, scan_chunks, sequence_bounds
+from .delta import check_inputs, run_recurrence, state_tile, write_snapshot
 
 CHUNK_TOKENS: int = CHUNK.value
-_CARRIED_COLUMNS = 32
+_SCAN_BLOCK_V = 32
 
 
 @attrs.frozen(eq=False)
@@ -79,90 +88,101 @@ def chunked_delta_rule(
     For each sequence, in int32, `positions` counts the tokens that it has had and `places` names its place in `chunks`.
     """
     out = output(out, v, *v.shape)
-    given = check_inputs(q, k, v, g, beta, states, batch, out, scale)
-    heads, key_size, value_size = given.heads, given.key_size, given.value_size
+    inputs = check_inputs(q, k, v, g, beta, states, batch, out, scale)
+    heads, key_size, value_size = inputs.heads, inputs.key_size, inputs.value_size
     check("places", places, len(batch), dtypes=INT32)
     check("positions", positions, len(batch), dtypes=INT32)
     check("the keys of chunks", chunks._keys, None, RING.value, *k.shape[1:])
     check("the values of chunks", chunks._values, None, RING.value, *v.shape[1:])
 
-    count, segments = (packed_tiles(len(v), len(batch), CHUNK_TOKENS, spare) for spare in (1, 2))
-    recall, faded = (v.new_empty((count, heads, CHUNK_TOKENS, key_size), dtype=torch.bfloat16) for _ in range(2))
-    fresh = states.new_empty((count, heads, CHUNK_TOKENS, value_size))
-    solved = recall, faded, fresh, states.new_empty((count, heads))
+    count, segments = (max_tiles(len(v), len(batch), CHUNK_TOKENS, spare) for spare in (1, 2))
+    w, decayed_k = (v.new_empty((count, heads, CHUNK_TOKENS, key_size), dtype=torch.bfloat16) for _ in range(2))
+    u = states.new_empty((count, heads, CHUNK_TOKENS, value_size))
+    wy = w, decayed_k, u, states.new_empty((count, heads))
     boundaries = chunks._anchors, states.new_empty((segments, heads, key_size, value_size))
     ring, tables = (chunks._keys, chunks._values, chunks._gates), (batch.starts, positions, places)
-    value_block = block_for(value_size)
-    carried = min(value_block, _CARRIED_COLUMNS)
+    value_block = block_size(value_size)
+    scan_block_v = min(value_block, _SCAN_BLOCK_V)
 
-    solve[count, heads](*given.written, *ring, *solved, *tables, len(batch), *given.sizes, value_block, normalize)
-    carry[len(batch), blocks(value_size, carried), heads](
-        *solved, *boundaries, *given.pool, positions, places, *given.sizes, carried, num_stages=2
+    prepare_wy[count, heads](
+        *inputs.state_inputs, *ring, *wy, *tables, len(batch), *inputs.sizes, value_block, normalize
     )
-    keep_rows[len(batch), heads](*given.written, *ring, *tables, *given.sizes, value_block)
-    _recur_in_chunks[segments, blocks(value_size, given.slab), heads](
-        *(*given.query, *given.written, *given.out, *given.pool, positions, places, len(batch), *boundaries),
-        *(*given.sizes, given.slab, normalize),
+    scan_chunks[len(batch), cdiv(value_size, scan_block_v), heads](
+        *wy, *boundaries, *inputs.state_args, positions, places, *inputs.sizes, scan_block_v, num_stages=2
+    )
+    save_rows[len(batch), heads](*inputs.state_inputs, *ring, *tables, *inputs.sizes, value_block)
+    _recurrent_in_chunks[segments, cdiv(value_size, inputs.block_v), heads](
+        *(
+            *inputs.query,
+            *inputs.state_inputs,
+            *inputs.out,
+            *inputs.state_args,
+            positions,
+            places,
+            len(batch),
+            *boundaries,
+        ),
+        *(*inputs.sizes, inputs.block_v, normalize),
         num_warps=1,
     )
     return out
 
 
 @Kernel
-def _recur_in_chunks(
-    q: Pointer,
+def _recurrent_in_chunks(
+    q: AlignedPointer,
     q_stride: tl.int64,
     scale: tl.float32,
-    k: Pointer,
+    k: AlignedPointer,
     k_stride: tl.int64,
-    v: Pointer,
+    v: AlignedPointer,
     v_stride: tl.int64,
-    g: Table,
+    g: AnyPointer,
     g_stride: tl.int64,
-    beta: Table,
+    beta: AnyPointer,
     beta_stride: tl.int64,
-    out: Pointer,
+    out: AlignedPointer,
     out_stride: tl.int64,
-    states: Pointer,
+    states: AlignedPointer,
     states_stride: tl.int64,
-    starts: Table,
-    slots: Table,
-    snapshots: Table,
-    positions: Table,
-    places: Table,
+    starts: AnyPointer,
+    slots: AnyPointer,
+    snapshots: AnyPointer,
+    positions: AnyPointer,
+    places: AnyPointer,
     sequences: tl.int32,
-    anchors: Pointer,
-    entries: Pointer,
+    chunk_starts: AlignedPointer,
+    segment_states: AlignedPointer,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY: tl.constexpr,
     VALUE: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
-    SLAB: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     NORMALIZE: tl.constexpr,
 ) -> None:
     """Only a sequence's sole segment reads the running slot, so the last of several is free to write it."""
     STATE: tl.constexpr = HEADS * KEY * VALUE
-    sequence, segment = locate(starts, sequences, 1, CHUNK, 2)
-    start, end, position, completed = extent(starts, positions, sequence)
+    sequence, segment = locate_tile(starts, sequences, 1, CHUNK, 2)
+    start, end, position, completed = sequence_bounds(starts, positions, sequence)
     boundary = start - position % CHUNK + segment * CHUNK
     first, last = tl.maximum(start, boundary), tl.minimum(end, boundary + CHUNK)
     if first >= last:
         return
     tensors = q, q_stride, scale, k, k_stride, v, v_stride, g, g_stride, beta, beta_stride, out, out_stride
-    pool, slab = (states, states_stride, snapshots), slab_of(KEY, VALUE, KEY_BLOCK, SLAB)
+    state_args, tile = (states, states_stride, snapshots), state_tile(KEY, VALUE, KEY_BLOCK, BLOCK_V)
     running = row(states, states_stride, tl.load(slots + sequence))
-    entry = entries + tl.program_id(0).to(tl.int64) * STATE
+    segment_state = segment_states + tl.program_id(0).to(tl.int64) * STATE
     source = running
     if completed > 0:
-        source = entry
-    state = tl.load(source + slab[0], slab[1], 0.0)
+        source = segment_state
+    state = tl.load(source + tile[0], tile[1], 0.0)
     if (first == boundary) & (end - boundary <= RING):
-        anchor = anchor_of(anchors, tl.load(places + sequence), position + first - start, STATE)
-        tl.store(anchor + slab[0], state, slab[1])
-    state = advance(state, first, last, tensors, pool, slab, GROUP, KEY, VALUE, NORMALIZE)
+        chunk_start = chunk_start_state(chunk_starts, tl.load(places + sequence), position + first - start, STATE)
+        tl.store(chunk_start + tile[0], state, tile[1])
+    state = run_recurrence(state, first, last, tensors, state_args, tile, GROUP, KEY, VALUE, NORMALIZE)
     if segment < completed:
-        state = tl.load(entry + STATE + slab[0], slab[1], 0.0)
-    snapshot(state, last - 1, pool, slab)
+        state = tl.load(segment_state + STATE + tile[0], tile[1], 0.0)
+    write_snapshot(state, last - 1, state_args, tile)
     if last == end:
-        tl.store(running + slab[0], state, slab[1])
+        tl.store(running + tile[0], state, tile[1])

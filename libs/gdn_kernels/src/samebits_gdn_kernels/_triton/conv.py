@@ -9,22 +9,22 @@ import triton.language as tl
 
 from samebits_row_kernels._triton.checks import aligned, output
 from samebits_row_kernels._triton.language import (
+    AlignedPointer,
+    AnyPointer,
     Block,
     Kernel,
-    Pointer,
-    Table,
-    blocks,
+    cdiv,
     inline,
-    locate,
-    packed_tiles,
-    put,
+    locate_tile,
+    max_tiles,
     row,
     sigmoid,
+    store,
 )
 
 from .batch import StateBatch, state_arguments
 
-_KEPT = tl.constexpr(3)
+_STATE_ROWS = tl.constexpr(3)
 _DECODE_TILE, _PREFILL_TILE = (1, 1024), (16, 128)
 
 
@@ -34,15 +34,15 @@ def causal_conv(
     """Convolve x [rows, channels] with weight [4, channels]. `states` is [slots, 3, channels]; `out` may not be `x`."""
     source = aligned("x", x, None, None)
     rows, channels = x.shape
-    taps, pool = aligned("weight", weight, 4, channels), state_arguments(batch, rows, states, 3, channels)
+    taps, state_args = aligned("weight", weight, 4, channels), state_arguments(batch, rows, states, 3, channels)
     out = output(out, x, rows, channels)
     if out.data_ptr() == x.data_ptr() != 0:
         raise ValueError("the convolution cannot run in place")
     height, width = _DECODE_TILE if rows <= len(batch) else _PREFILL_TILE
-    _convolve[packed_tiles(rows, len(batch), height), blocks(channels, width)](
-        *source, *taps, *aligned("out", out, rows, channels), *pool, len(batch), channels, height, width
+    _convolve[max_tiles(rows, len(batch), height), cdiv(channels, width)](
+        *source, *taps, *aligned("out", out, rows, channels), *state_args, len(batch), channels, height, width
     )
-    _keep_inputs[len(batch), blocks(channels, _DECODE_TILE[1])](*source, *pool, channels, _DECODE_TILE[1])
+    _update_conv_state[len(batch), cdiv(channels, _DECODE_TILE[1])](*source, *state_args, channels, _DECODE_TILE[1])
     return out
 
 
@@ -50,28 +50,28 @@ def causal_conv(
 def _input(x: Block, x_stride: Block, r: Block, start: Block, state: Block, inside: Block, CHANNELS: Block) -> Block:
     """Row r of a sequence that starts at `start`; the rows before that are in its state. Both point to columns."""
     new = tl.load(row(x, x_stride, r), inside & (r >= start), 0.0).to(tl.float32)
-    return tl.where(r >= start, new, tl.load(state + (_KEPT + r - start) * CHANNELS, inside & (r < start), 0.0))
+    return tl.where(r >= start, new, tl.load(state + (_STATE_ROWS + r - start) * CHANNELS, inside & (r < start), 0.0))
 
 
 @Kernel
 def _convolve(
-    x: Pointer,
+    x: AlignedPointer,
     x_stride: tl.int64,
-    weight: Pointer,
+    weight: AlignedPointer,
     weight_stride: tl.int64,
-    out: Pointer,
+    out: AlignedPointer,
     out_stride: tl.int64,
-    states: Pointer,
+    states: AlignedPointer,
     states_stride: tl.int64,
-    starts: Table,
-    slots: Table,
-    snapshots: Table,
+    starts: AnyPointer,
+    slots: AnyPointer,
+    snapshots: AnyPointer,
     sequences: tl.int32,
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    sequence, tile = locate(starts, sequences, 1, ROWS)
+    sequence, tile = locate_tile(starts, sequences, 1, ROWS)
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     if start + tile * ROWS >= end:
         return
@@ -80,33 +80,33 @@ def _convolve(
     inside, snapshot = (r < end) & (column < CHANNELS), tl.load(snapshots + r, r < end, -1)
     state = row(states, states_stride, tl.load(slots + sequence)) + column
     total = tl.full((ROWS, COLUMNS), 0, tl.float32)
-    for tap in tl.static_range(_KEPT + 1):
-        value = _input(x + column, x_stride, r - _KEPT + tap, start, state, inside, CHANNELS)
+    for tap in tl.static_range(_STATE_ROWS + 1):
+        value = _input(x + column, x_stride, r - _STATE_ROWS + tap, start, state, inside, CHANNELS)
         factor = tl.load(row(weight, weight_stride, tl.full((), tap, tl.int32)) + column, column < CHANNELS, 0.0)
         total = tl.fma(value, tl.broadcast_to(factor.to(tl.float32), (ROWS, COLUMNS)), total)
         if tap > 0:
-            places = row(states, states_stride, snapshot) + (tap - 1) * CHANNELS + column
-            tl.store(places, value, inside & (snapshot >= 0))
-    put(row(out, out_stride, r) + column, total * sigmoid(total), inside)
+            pointers = row(states, states_stride, snapshot) + (tap - 1) * CHANNELS + column
+            tl.store(pointers, value, inside & (snapshot >= 0))
+    store(row(out, out_stride, r) + column, total * sigmoid(total), inside)
 
 
 @Kernel
-def _keep_inputs(
-    x: Pointer,
+def _update_conv_state(
+    x: AlignedPointer,
     x_stride: tl.int64,
-    states: Pointer,
+    states: AlignedPointer,
     states_stride: tl.int64,
-    starts: Table,
-    slots: Table,
-    snapshots: Table,
+    starts: AnyPointer,
+    slots: AnyPointer,
+    snapshots: AnyPointer,
     CHANNELS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     sequence = tl.program_id(0)
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-    age, column = tl.arange(0, _KEPT + 1)[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (age < _KEPT) & (column < CHANNELS) & (start < end)
+    tap, column = tl.arange(0, _STATE_ROWS + 1)[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (tap < _STATE_ROWS) & (column < CHANNELS) & (start < end)
     state = row(states, states_stride, tl.load(slots + sequence)) + column
-    kept = _input(x + column, x_stride, end - _KEPT + age, start, state, inside, CHANNELS)
+    latest = _input(x + column, x_stride, end - _STATE_ROWS + tap, start, state, inside, CHANNELS)
     tl.debug_barrier()  # Old rows move up, perhaps from one thread to another.
-    tl.store(state + age * CHANNELS, kept, inside)
+    tl.store(state + tap * CHANNELS, latest, inside)

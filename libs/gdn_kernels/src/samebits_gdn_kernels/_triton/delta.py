@@ -9,13 +9,23 @@ import torch
 import triton.language as tl
 
 from samebits_row_kernels._triton.checks import aligned, output, strided
-from samebits_row_kernels._triton.language import Block, Kernel, Pointer, Table, block_for, blocks, inline, put, row
+from samebits_row_kernels._triton.language import (
+    AlignedPointer,
+    AnyPointer,
+    Block,
+    Kernel,
+    block_size,
+    cdiv,
+    inline,
+    row,
+    store,
+)
 
 from .batch import StateBatch, state_arguments
 
 EPS = tl.constexpr(1e-6)
-_SLAB_VALUES = 2048
-_LARGEST_KEY = 256
+_TILE_VALUES = 2048
+_MAX_KEY_SIZE = 256
 
 
 @attrs.frozen(eq=False)
@@ -23,10 +33,10 @@ class Inputs:
     """The checked arguments of either form, as its kernels take them."""
 
     query: tuple[object, ...]
-    written: tuple[object, ...]
+    state_inputs: tuple[object, ...]
     """k, v, g and beta: what the state depends on."""
     out: tuple[object, ...]
-    pool: tuple[object, ...]
+    state_args: tuple[object, ...]
     heads: int
     group: int
     key_size: int
@@ -34,11 +44,11 @@ class Inputs:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return self.heads, self.group, self.key_size, self.value_size, block_for(self.key_size)
+        return self.heads, self.group, self.key_size, self.value_size, block_size(self.key_size)
 
     @property
-    def slab(self) -> int:
-        return min(block_for(self.value_size), _SLAB_VALUES // block_for(self.key_size))
+    def block_v(self) -> int:
+        return min(block_size(self.value_size), _TILE_VALUES // block_size(self.key_size))
 
 
 def check_inputs(
@@ -54,16 +64,18 @@ def check_inputs(
 ) -> Inputs:
     query = aligned("q", q, None, None, None)
     rows, key_heads, key_size = q.shape
-    written: tuple[object, ...] = *aligned("k", k, *q.shape), *aligned("v", v, rows, None, None)
+    state_inputs: tuple[object, ...] = *aligned("k", k, *q.shape), *aligned("v", v, rows, None, None)
     _, heads, value_size = v.shape
-    written += *strided("g", g, rows, heads), *strided("beta", beta, rows, heads)
+    state_inputs += *strided("g", g, rows, heads), *strided("beta", beta, rows, heads)
     if not key_heads or heads % key_heads:
         raise ValueError(f"{heads} value heads do not form equal groups on {key_heads} key heads")
-    if not 0 < key_size <= _LARGEST_KEY:
-        raise ValueError(f"a key's size must be from 1 to {_LARGEST_KEY}, not {key_size}")
-    pool = state_arguments(batch, rows, states, heads, key_size, value_size)
+    if not 0 < key_size <= _MAX_KEY_SIZE:
+        raise ValueError(f"a key's size must be from 1 to {_MAX_KEY_SIZE}, not {key_size}")
+    state_args = state_arguments(batch, rows, states, heads, key_size, value_size)
     scaled = *query, key_size**-0.5 if scale is None else float(scale)
-    return Inputs(scaled, written, aligned("out", out, *v.shape), pool, heads, heads // key_heads, key_size, value_size)
+    return Inputs(
+        scaled, state_inputs, aligned("out", out, *v.shape), state_args, heads, heads // key_heads, key_size, value_size
+    )
 
 
 def gated_delta_rule(
@@ -85,37 +97,46 @@ def gated_delta_rule(
     `states` is FP32 of [slots, heads, K, V]. Head h uses the key head h // (heads // key heads).
     """
     out = output(out, v, *v.shape)
-    given = check_inputs(q, k, v, g, beta, states, batch, out, scale)
-    _recur[len(batch), blocks(given.value_size, given.slab), given.heads](
-        *given.query, *given.written, *given.out, *given.pool, *given.sizes, given.slab, normalize, num_warps=1
+    inputs = check_inputs(q, k, v, g, beta, states, batch, out, scale)
+    _recurrent[len(batch), cdiv(inputs.value_size, inputs.block_v), inputs.heads](
+        *inputs.query,
+        *inputs.state_inputs,
+        *inputs.out,
+        *inputs.state_args,
+        *inputs.sizes,
+        inputs.block_v,
+        normalize,
+        num_warps=1,
     )
     return out
 
 
 @inline
-def slab_of(KEY: tl.constexpr, VALUE: tl.constexpr, KEY_BLOCK: tl.constexpr, SLAB: tl.constexpr) -> tuple[Block, Block]:
+def state_tile(
+    KEY: tl.constexpr, VALUE: tl.constexpr, KEY_BLOCK: tl.constexpr, BLOCK_V: tl.constexpr
+) -> tuple[Block, Block]:
     """The offsets of this program's slab within a state, and which of them exist."""
-    i, column = tl.arange(0, KEY_BLOCK)[:, None], tl.program_id(1) * SLAB + tl.arange(0, SLAB)[None, :]
+    i, column = tl.arange(0, KEY_BLOCK)[:, None], tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     return (tl.program_id(2) * KEY + i) * VALUE + column, (i < KEY) & (column < VALUE)
 
 
 @inline
-def snapshot(state: Block, r: Block, pool: Block, slab: Block) -> None:
+def write_snapshot(state: Block, r: Block, state_args: Block, tile: Block) -> None:
     """Write the state, if row r asks for that."""
-    states, states_stride, snapshots = pool
+    states, states_stride, snapshots = state_args
     slot = tl.load(snapshots + r)
     if slot >= 0:
-        tl.store(row(states, states_stride, slot) + slab[0], state, slab[1])
+        tl.store(row(states, states_stride, slot) + tile[0], state, tile[1])
 
 
 @inline
-def advance(
+def run_recurrence(
     state: Block,
     start: Block,
     end: Block,
     tensors: Block,
-    pool: Block,
-    slab: Block,
+    state_args: Block,
+    tile: Block,
     GROUP: tl.constexpr,
     KEY: tl.constexpr,
     VALUE: tl.constexpr,
@@ -131,45 +152,45 @@ def advance(
         query = tl.load(row(q, q_stride, r) + key_columns, i < KEY, 0.0).to(tl.float32)
         key = tl.load(row(k, k_stride, r) + key_columns, i < KEY, 0.0).to(tl.float32)
         value = tl.load(row(v, v_stride, r) + value_columns, column < VALUE, 0.0).to(tl.float32)
-        strength = tl.load(beta + r * beta_stride + head).to(tl.float32)
+        beta_t = tl.load(beta + r * beta_stride + head).to(tl.float32)
         state *= tl.exp(tl.load(g + r * g_stride + head).to(tl.float32))
         if NORMALIZE:
             query *= tl.rsqrt(tl.sum(query * query) + EPS)
             key *= tl.rsqrt(tl.sum(key * key) + EPS)
-        update = (value - tl.sum(state * key[:, None], 0)) * strength
-        state = tl.fma(key[:, None], update[None, :], state)
-        put(row(out, out_stride, r) + value_columns, tl.sum(state * query[:, None], 0) * scale, column < VALUE)
+        delta = (value - tl.sum(state * key[:, None], 0)) * beta_t
+        state = tl.fma(key[:, None], delta[None, :], state)
+        store(row(out, out_stride, r) + value_columns, tl.sum(state * query[:, None], 0) * scale, column < VALUE)
         if r + 1 < end:
-            snapshot(state, r, pool, slab)
+            write_snapshot(state, r, state_args, tile)
     return state
 
 
 @Kernel
-def _recur(
-    q: Pointer,
+def _recurrent(
+    q: AlignedPointer,
     q_stride: tl.int64,
     scale: tl.float32,
-    k: Pointer,
+    k: AlignedPointer,
     k_stride: tl.int64,
-    v: Pointer,
+    v: AlignedPointer,
     v_stride: tl.int64,
-    g: Table,
+    g: AnyPointer,
     g_stride: tl.int64,
-    beta: Table,
+    beta: AnyPointer,
     beta_stride: tl.int64,
-    out: Pointer,
+    out: AlignedPointer,
     out_stride: tl.int64,
-    states: Pointer,
+    states: AlignedPointer,
     states_stride: tl.int64,
-    starts: Table,
-    slots: Table,
-    snapshots: Table,
+    starts: AnyPointer,
+    slots: AnyPointer,
+    snapshots: AnyPointer,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY: tl.constexpr,
     VALUE: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
-    SLAB: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     NORMALIZE: tl.constexpr,
 ) -> None:
     sequence = tl.program_id(0)
@@ -177,8 +198,10 @@ def _recur(
     if start >= end:
         return
     tensors = q, q_stride, scale, k, k_stride, v, v_stride, g, g_stride, beta, beta_stride, out, out_stride
-    pool, slab = (states, states_stride, snapshots), slab_of(KEY, VALUE, KEY_BLOCK, SLAB)
-    running = row(states, states_stride, tl.load(slots + sequence)) + slab[0]
-    state = advance(tl.load(running, slab[1], 0.0), start, end, tensors, pool, slab, GROUP, KEY, VALUE, NORMALIZE)
-    snapshot(state, end - 1, pool, slab)
-    tl.store(running, state, slab[1])
+    state_args, tile = (states, states_stride, snapshots), state_tile(KEY, VALUE, KEY_BLOCK, BLOCK_V)
+    running = row(states, states_stride, tl.load(slots + sequence)) + tile[0]
+    state = run_recurrence(
+        tl.load(running, tile[1], 0.0), start, end, tensors, state_args, tile, GROUP, KEY, VALUE, NORMALIZE
+    )
+    write_snapshot(state, end - 1, state_args, tile)
+    tl.store(running, state, tile[1])

@@ -52,9 +52,11 @@ def chunk_gated_delta_rule(
     q, k, v, g, beta = (each.flatten(0, 1).contiguous() for each in (q, k, v, g, beta))
     if use_gate_in_kernel or use_beta_sigmoid_in_kernel:
         zeros = g.new_zeros(shape[2])
-        log_decay, strength = gates(g, beta, zeros if A_log is None else A_log, zeros if dt_bias is None else dt_bias)
+        log_decay, sigmoid_beta = gates(
+            g, beta, zeros if A_log is None else A_log, zeros if dt_bias is None else dt_bias
+        )
         g = log_decay if use_gate_in_kernel else g
-        beta = strength * (2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else beta
+        beta = sigmoid_beta * (2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else beta
 
     sizes = shape[2], k.shape[2], shape[3]
     pool = v.new_zeros((len(batch) + len(snapshot_positions or ()), *sizes), dtype=torch.float32)

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 
 from samebits_row_kernels._triton.checks import FP32, check, output, strided
-from samebits_row_kernels._triton.language import Block, Kernel, Table, blocks, inline, sigmoid
+from samebits_row_kernels._triton.language import AnyPointer, Block, Kernel, cdiv, inline, sigmoid
 
 _TILE = 512
 
@@ -24,7 +24,7 @@ def gates(
     check("dt_bias", dt_bias, heads)
     g, beta = (output(given, a, rows, heads) for given in out or (None, None))
     targets = *strided("g", g, rows, heads, dtypes=FP32), *strided("beta", beta, rows, heads, dtypes=FP32)
-    _gates[blocks(rows * heads, _TILE)](*sources, a_log, dt_bias, *targets, rows, heads, _TILE)
+    _gates[cdiv(rows * heads, _TILE)](*sources, a_log, dt_bias, *targets, rows, heads, _TILE)
     return g, beta
 
 
@@ -38,15 +38,15 @@ def _softplus(x: Block) -> Block:
 
 @Kernel
 def _gates(
-    a: Table,
+    a: AnyPointer,
     a_stride: tl.int64,
-    b: Table,
+    b: AnyPointer,
     b_stride: tl.int64,
-    a_log: Table,
-    dt_bias: Table,
-    g: Table,
+    a_log: AnyPointer,
+    dt_bias: AnyPointer,
+    g: AnyPointer,
     g_stride: tl.int64,
-    beta: Table,
+    beta: AnyPointer,
     beta_stride: tl.int64,
     rows: tl.int32,
     HEADS: tl.constexpr,
@@ -54,7 +54,7 @@ def _gates(
 ) -> None:
     item = tl.program_id(0) * TILE + tl.arange(0, TILE)
     r, head = item // HEADS, item % HEADS
-    step = tl.load(a + r * a_stride + head, r < rows, 0.0).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32)
-    strength = tl.load(b + r * b_stride + head, r < rows, 0.0).to(tl.float32)
-    tl.store(g + r * g_stride + head, -tl.exp(tl.load(a_log + head).to(tl.float32)) * _softplus(step), r < rows)
-    tl.store(beta + r * beta_stride + head, sigmoid(strength), r < rows)
+    dt = tl.load(a + r * a_stride + head, r < rows, 0.0).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32)
+    beta_logit = tl.load(b + r * b_stride + head, r < rows, 0.0).to(tl.float32)
+    tl.store(g + r * g_stride + head, -tl.exp(tl.load(a_log + head).to(tl.float32)) * _softplus(dt), r < rows)
+    tl.store(beta + r * beta_stride + head, sigmoid(beta_logit), r < rows)

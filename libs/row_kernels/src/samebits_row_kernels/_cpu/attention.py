@@ -14,10 +14,10 @@ import math
 import torch
 
 from .._shared import PAGE_TOKENS
-from .pages import LARGEST_HEAD, PagedBatch, batch_arguments, check_cache
+from .pages import MAX_HEAD_SIZE, PagedBatch, batch_arguments, check_cache
 from .runtime.checks import check, output
 from .runtime.kernel import Kernel
-from .runtime.thread_pool import Runner, borrow, submit, team_of
+from .runtime.thread_pool import Runner, submit, team_of, workspace
 from .simd.elementary import exp, round_to_bf16, sigmoid
 from .simd.gemm import (
     BF16_OPERAND_BLOCK,
@@ -25,14 +25,14 @@ from .simd.gemm import (
     PANEL,
     STRIPS,
     TILE_ROWS,
-    multiply,
+    gemm_tile,
     store_bf16_operand,
 )
 from .simd.memory import (
+    Bf16Rows,
+    Bf16s,
     FloatRows,
     Floats,
-    HalfRows,
-    Halves,
     IntRows,
     Ints,
     address,
@@ -43,32 +43,32 @@ from .simd.memory import (
     row,
     store,
 )
-from .simd.varlen import covers
-from .simd.vector import LANES, first_lanes, fma, inline, lane, lane_max, lane_sum, maximum, splat, where, zeros
+from .simd.varlen import valid_starts
+from .simd.vector import LANES, extract_lane, first_lanes, fma, inline, lane_max, lane_sum, maximum, splat, where, zeros
 
-_SPAN = 256
-_SPAN_PAGES = _SPAN // PAGE_TOKENS
-_PIECE_QUERIES = 144
-_LARGEST_GROUP = 48
-_SHARED_QUERIES = 256  # Spans are shared out in batches of at most this many queries: rows times heads.
+_SPLIT_TOKENS = 256
+_SPLIT_PAGES = _SPLIT_TOKENS // PAGE_TOKENS
+_BLOCK_QUERIES = 144
+_MAX_GROUP = 48
+_MAX_SPLIT_KV_QUERIES = 256  # Spans are shared out in batches of at most this many queries: rows times heads.
 _TASKS_PER_THREAD = 4
 _LOWEST = -3e38
 
 # A partial is [largest score, sum of weights, ...weighted values from _VALUES on].
 _VALUES = LANES
-_PARTIAL = _VALUES + LARGEST_HEAD
+_PARTIAL = _VALUES + MAX_HEAD_SIZE
 
 # The places of things in a thread's scratch memory.
-_TOTALS = 0
-_QUERIES = _TOTALS + _PIECE_QUERIES * _PARTIAL
-_PARTIALS = _QUERIES + _PIECE_QUERIES * LARGEST_HEAD
+_MERGED = 0
+_QUERIES = _MERGED + _BLOCK_QUERIES * _PARTIAL
+_PARTIALS = _QUERIES + _BLOCK_QUERIES * MAX_HEAD_SIZE
 _SCORES = _PARTIALS + TILE_ROWS * _PARTIAL
-_WEIGHTS = _SCORES + TILE_ROWS * _SPAN
-_LAST_PAGE = _WEIGHTS + TILE_ROWS * _SPAN
-_TABLES = _LAST_PAGE + PAGE_TOKENS * LARGEST_HEAD
-_KEY_PAGES, _VALUE_PAGES, _BLOCKS = 0, _SPAN_PAGES, 2 * _SPAN_PAGES  # Within the tables.
+_WEIGHTS = _SCORES + TILE_ROWS * _SPLIT_TOKENS
+_LAST_PAGE = _WEIGHTS + TILE_ROWS * _SPLIT_TOKENS
+_TABLES = _LAST_PAGE + PAGE_TOKENS * MAX_HEAD_SIZE
+_KEY_PAGES, _VALUE_PAGES, _BLOCKS = 0, _SPLIT_PAGES, 2 * _SPLIT_PAGES  # Within the tables.
 
-_WHOLE, _SHARE, _MERGE = range(3)
+_SINGLE_PASS, _SPLIT_PASS, _MERGE_PASS = range(3)
 
 
 def attend(
@@ -90,28 +90,26 @@ def attend(
     check("q", q, None, None, None)
     rows, heads, size = q.shape
     check_cache(cache, size)
-    _, kv_heads, pool, _ = cache.shape
-    if not 0 < heads <= _LARGEST_GROUP * kv_heads or heads % kv_heads:
-        raise ValueError(
-            f"{heads} query heads do not form equal groups of up to {_LARGEST_GROUP} on {kv_heads} KV heads"
-        )
+    _, kv_heads, num_pages, _ = cache.shape
+    if not 0 < heads <= _MAX_GROUP * kv_heads or heads % kv_heads:
+        raise ValueError(f"{heads} query heads do not form equal groups of up to {_MAX_GROUP} on {kv_heads} KV heads")
     if gate is not None:
         check("gate", gate, *q.shape)
     scale = 1 / math.sqrt(size) if scale is None else scale
     if not scale > 0:
         raise ValueError(f"scale must be positive, not {scale}")
     out = output(out, *q.shape)
-    group, (sequences, width) = heads // kv_heads, batch.pages.shape
-    pieces = kv_heads * (sequences + max(0, rows - sequences) // (_PIECE_QUERIES // group))
-    spans = -(-width // _SPAN_PAGES)
-    shares = min(spans, _TASKS_PER_THREAD * team_of(on).threads // max(1, pieces))
-    shared = shares > 1 and rows * heads <= _SHARED_QUERIES
-    partials = borrow(on, shared * rows * heads * spans * (_VALUES + size))
+    group, (sequences, max_pages) = heads // kv_heads, batch.pages.shape
+    query_blocks = kv_heads * (sequences + max(0, rows - sequences) // (_BLOCK_QUERIES // group))
+    splits = -(-max_pages // _SPLIT_PAGES)
+    parts = min(splits, _TASKS_PER_THREAD * team_of(on).threads // max(1, query_blocks))
+    split_kv = parts > 1 and rows * heads <= _MAX_SPLIT_KV_QUERIES
+    partials = workspace(on, split_kv * rows * heads * splits * (_VALUES + size))
     gating = (False, q) if gate is None else (True, gate)
-    keys = skip_first, cache[0], cache[1], pool, *batch_arguments(batch)
+    keys = skip_first, cache[0], cache[1], num_pages, *batch_arguments(batch)
     arguments = q, rows, kv_heads, group, size, scale, *keys, *gating, out
-    passes = [(_SHARE, shares), (_MERGE, 1)] if shared else [(_WHOLE, 1)]
-    submit(on, *(_attend.launch(pieces * parts, mode, parts, partials, *arguments) for mode, parts in passes))
+    passes = [(_SPLIT_PASS, parts), (_MERGE_PASS, 1)] if split_kv else [(_SINGLE_PASS, 1)]
+    submit(on, *(_attend.launch(query_blocks * tasks, mode, tasks, partials, *arguments) for mode, tasks in passes))
     return out
 
 
@@ -120,7 +118,7 @@ def _attend(
     task: int,
     scratch: Floats,
     mode: int,
-    shares: int,
+    parts: int,
     partials: Floats,
     q: FloatRows,
     rows: int,
@@ -129,72 +127,82 @@ def _attend(
     size: int,
     scale: float,
     skip_first: int,
-    keys: HalfRows,
-    values: HalfRows,
-    pool: int,
+    keys: Bf16Rows,
+    values: Bf16Rows,
+    num_pages: int,
     starts: Ints,
     positions: Ints,
     pages: IntRows,
     sequences: int,
-    width: int,
+    max_pages: int,
     gated: int,
     gate: FloatRows,
     out: FloatRows,
 ) -> int:
-    task, share = divmod(task, shares)
-    piece, head = divmod(task, kv_heads)
-    if not covers(starts, sequences, rows):
+    task, part = divmod(task, parts)
+    query_block, head = divmod(task, kv_heads)
+    if not valid_starts(starts, sequences, rows):
         return 1
-    sequence, first, count = _find_piece(piece, starts, sequences, _PIECE_QUERIES // group)
+    sequence, first, count = _find_query_block(query_block, starts, sequences, _BLOCK_QUERIES // group)
     if not count:
         return 0
     position = positions[sequence] + first - starts[sequence]
     end, queries, column = position + count, count * group, head * group * size
-    if positions[sequence] < 0 or end > width * PAGE_TOKENS:
+    if positions[sequence] < 0 or end > max_pages * PAGE_TOKENS:
         return 1
-    spans, step = -(-end // _SPAN), _VALUES + size
-    shared = partials + (first * kv_heads + head * count) * group * -(-width // _SPAN_PAGES) * step
-    first_span, end_span = share * spans // shares, (share + 1) * spans // shares
-    if first_span == end_span:
+    splits, partial_size = -(-end // _SPLIT_TOKENS), _VALUES + size
+    own_partials = partials + (first * kv_heads + head * count) * group * -(-max_pages // _SPLIT_PAGES) * partial_size
+    first_split, end_split = part * splits // parts, (part + 1) * splits // parts
+    if first_split == end_split:
         return 0
 
-    if mode != _MERGE:
-        _prepare(scratch, (row(q, first) + column, q[1]), queries, group, size)
-    for span in range(first_span, end_span):
-        start = span * _SPAN
-        if mode != _MERGE:
-            table = row(pages, sequence) + span * _SPAN_PAGES
-            if not _locate(scratch, table, min(_SPAN, end - start), row(keys, head), row(values, head), pool, size):
+    if mode != _MERGE_PASS:
+        _pack_queries(scratch, (row(q, first) + column, q[1]), queries, group, size)
+    for split in range(first_split, end_split):
+        start = split * _SPLIT_TOKENS
+        if mode != _MERGE_PASS:
+            table = row(pages, sequence) + split * _SPLIT_PAGES
+            if not _resolve_pages(
+                scratch, table, min(_SPLIT_TOKENS, end - start), row(keys, head), row(values, head), num_pages, size
+            ):
                 return 1
         for tile in range(0, queries, TILE_ROWS):
-            height, seen = min(TILE_ROWS, queries - tile), position + 1 - start
-            if mode != _MERGE:
-                _tile_partials(scratch, tile, height, group, seen, size, scale, skip_first != 0 and span == 0)
-            for r in range(height):
+            tile_rows, seen = min(TILE_ROWS, queries - tile), position + 1 - start
+            if mode != _MERGE_PASS:
+                _tile_partials(scratch, tile, tile_rows, group, seen, size, scale, skip_first != 0 and split == 0)
+            for r in range(tile_rows):
                 if seen + (tile + r) // group <= 0:
                     continue
-                partial, kept = scratch + _PARTIALS + r * _PARTIAL, shared + (span * queries + tile + r) * step
-                if mode == _SHARE:
-                    copy(kept, partial, step)
+                partial, stored = (
+                    scratch + _PARTIALS + r * _PARTIAL,
+                    own_partials + (split * queries + tile + r) * partial_size,
+                )
+                if mode == _SPLIT_PASS:
+                    copy(stored, partial, partial_size)
                 else:
-                    _merge(scratch + _TOTALS + (tile + r) * step, kept if mode == _MERGE else partial, size, span == 0)
-    if mode != _SHARE:
+                    _merge(
+                        scratch + _MERGED + (tile + r) * partial_size,
+                        stored if mode == _MERGE_PASS else partial,
+                        size,
+                        split == 0,
+                    )
+    if mode != _SPLIT_PASS:
         for query in range(queries):
             r, place = first + query // group, column + query % group * size
-            _finish(scratch + _TOTALS + query * step, size, gated, row(gate, r) + place, row(out, r) + place)
+            _normalize(scratch + _MERGED + query * partial_size, size, gated, row(gate, r) + place, row(out, r) + place)
     return 0
 
 
 @inline
-def _find_piece(piece: int, starts: Ints, sequences: int, most_rows: int) -> tuple[int, int, int]:
+def _find_query_block(query_block: int, starts: Ints, sequences: int, max_rows: int) -> tuple[int, int, int]:
     """(sequence, first row, rows). A sequence's later pieces, which cost more, come first."""
     for sequence in range(sequences):
         rows = starts[sequence + 1] - starts[sequence]
-        pieces = -(-rows // most_rows)
-        if piece < pieces:
-            skipped = (pieces - 1 - piece) * most_rows
-            return sequence, starts[sequence] + skipped, min(most_rows, rows - skipped)
-        piece -= pieces
+        query_blocks = -(-rows // max_rows)
+        if query_block < query_blocks:
+            skipped = (query_blocks - 1 - query_block) * max_rows
+            return sequence, starts[sequence] + skipped, min(max_rows, rows - skipped)
+        query_block -= query_blocks
     return 0, 0, 0
 
 
@@ -204,7 +212,7 @@ def _query_tile(scratch: Floats, query: int, size: int) -> Floats:
 
 
 @inline
-def _prepare(scratch: Floats, q: FloatRows, queries: int, group: int, size: int) -> None:
+def _pack_queries(scratch: Floats, q: FloatRows, queries: int, group: int, size: int) -> None:
     """Round the queries, and note where the blocks lie within a page."""
     blocks, tables = size // LANES, as_longs(scratch + _TABLES)
     for query in range(queries):
@@ -216,12 +224,14 @@ def _prepare(scratch: Floats, q: FloatRows, queries: int, group: int, size: int)
 
 
 @inline
-def _locate(scratch: Floats, table: Ints, tokens: int, keys: Halves, values: Halves, pool: int, size: int) -> bool:
+def _resolve_pages(
+    scratch: Floats, table: Ints, tokens: int, keys: Bf16s, values: Bf16s, num_pages: int, size: int
+) -> bool:
     """Note the addresses of a span's pages; False if one is outside the pool."""
     tables, last = as_longs(scratch + _TABLES), (tokens - 1) // PAGE_TOKENS
-    for index in range(_SPAN_PAGES):
+    for index in range(_SPLIT_PAGES):
         page = table[min(index, last)]
-        if not 0 <= page < pool:
+        if not 0 <= page < num_pages:
             return False
         tables[_KEY_PAGES + index] = address(keys + page * PAGE_TOKENS * size)
         tables[_VALUE_PAGES + index] = address(values + page * PAGE_TOKENS * size)
@@ -239,59 +249,68 @@ def _locate(scratch: Floats, table: Ints, tokens: int, keys: Halves, values: Hal
 
 @inline
 def _tile_partials(
-    scratch: Floats, tile: int, height: int, group: int, seen: int, size: int, scale: float, skip_first: bool
+    scratch: Floats, tile: int, tile_rows: int, group: int, seen: int, size: int, scale: float, skip_first: bool
 ) -> None:
     """The partials of `height` queries from `tile` on, where the piece's first row sees `seen` keys of the span."""
     tables, weights = as_longs(scratch + _TABLES), scratch + _WEIGHTS
-    used = -(-min(_SPAN, seen + (tile + height - 1) // group) // PAGE_TOKENS)
+    used = -(-min(_SPLIT_TOKENS, seen + (tile + tile_rows - 1) // group) // PAGE_TOKENS)
     if used <= 0:
         return
     queries = _query_tile(scratch, tile, size)
     for page in range(0, used, STRIPS):
         scores = scratch + _SCORES + page * PAGE_TOKENS
-        multiply(height, scores, _SPAN, queries, tables + _KEY_PAGES + page, tables + _BLOCKS, size // LANES)
-    for r in range(height):
+        gemm_tile(
+            tile_rows, scores, _SPLIT_TOKENS, queries, tables + _KEY_PAGES + page, tables + _BLOCKS, size // LANES
+        )
+    for r in range(tile_rows):
         partial, visible = scratch + _PARTIALS + r * _PARTIAL, seen + (tile + r) // group
         if skip_first and visible > 1:
-            scratch[_SCORES + r * _SPAN] = -math.inf
-        partial[0], partial[1] = _weigh(scratch + _SCORES + r * _SPAN, used, visible, scale, weights, r)
+            scratch[_SCORES + r * _SPLIT_TOKENS] = -math.inf
+        partial[0], partial[1] = _softmax_weights(
+            scratch + _SCORES + r * _SPLIT_TOKENS, used, visible, scale, weights, r
+        )
     for column in range(0, size, PANEL):
         sums = scratch + _PARTIALS + _VALUES + column
-        multiply(height, sums, _PARTIAL, weights, tables + _BLOCKS + column // LANES, tables + _VALUE_PAGES, used)
+        gemm_tile(tile_rows, sums, _PARTIAL, weights, tables + _BLOCKS + column // LANES, tables + _VALUE_PAGES, used)
 
 
 @inline
-def _weigh(scores: Floats, pages: int, visible: int, scale: float, weights: Floats, r: int) -> tuple[float, float]:
+def _softmax_weights(
+    scores: Floats, pages: int, visible: int, scale: float, weights: Floats, r: int
+) -> tuple[float, float]:
     """Turn a row of scores into weights; give the largest scaled score and the sum of the weights."""
     for page in range(max(0, visible // PAGE_TOKENS), pages):
         place = scores + page * PAGE_TOKENS
         store(place, where(first_lanes(visible - page * PAGE_TOKENS), load(place), -math.inf))
-    peaks, sums = splat(_LOWEST), zeros()
+    maxima, sums = splat(_LOWEST), zeros()
     for page in range(pages):
-        peaks = maximum(load(scores + page * PAGE_TOKENS), peaks)
-    peak = lane_max(peaks)
+        maxima = maximum(load(scores + page * PAGE_TOKENS), maxima)
+    max_score = lane_max(maxima)
     for page in range(pages):
-        weight = round_to_bf16(exp((load(scores + page * PAGE_TOKENS) - peak) * scale))
+        weight = round_to_bf16(exp((load(scores + page * PAGE_TOKENS) - max_score) * scale))
         store_bf16_operand(weights, r, page, weight)
         sums += weight
-    return peak * scale, lane_sum(sums)
+    return max_score * scale, lane_sum(sums)
 
 
 @inline
-def _merge(total: Floats, partial: Floats, size: int, first: bool) -> None:
+def _merge(merged: Floats, partial: Floats, size: int, first: bool) -> None:
     if first:
-        copy(total, partial, _VALUES + size)
+        copy(merged, partial, _VALUES + size)
         return
-    peak = maximum(splat(partial[0]), total[0])
-    old, new = exp(total[0] - peak), exp(partial[0] - peak)
-    total[0], total[1] = lane(peak, 0), lane(fma(new, partial[1], old * total[1]), 0)
+    running_max = maximum(splat(partial[0]), merged[0])
+    rescale, partial_rescale = exp(merged[0] - running_max), exp(partial[0] - running_max)
+    merged[0], merged[1] = (
+        extract_lane(running_max, 0),
+        extract_lane(fma(partial_rescale, partial[1], rescale * merged[1]), 0),
+    )
     for i in range(_VALUES, _VALUES + size, LANES):
-        store(total + i, fma(new, load(partial + i), old * load(total + i)))
+        store(merged + i, fma(partial_rescale, load(partial + i), rescale * load(merged + i)))
 
 
 @inline
-def _finish(total: Floats, size: int, gated: int, gate: Floats, out: Floats) -> None:
-    factor = 1.0 / splat(total[1])
+def _normalize(merged: Floats, size: int, gated: int, gate: Floats, out: Floats) -> None:
+    inverse_sum = 1.0 / splat(merged[1])
     for i in range(0, size, LANES):
-        value = load(total + _VALUES + i) * factor
+        value = load(merged + _VALUES + i) * inverse_sum
         store(out + i, value * sigmoid(load(gate + i)) if gated else value)

@@ -5,7 +5,7 @@ import torch
 from .runtime.checks import check
 from .runtime.kernel import Kernel
 from .runtime.thread_pool import Runner, submit
-from .simd.memory import FloatRows, Floats, load_some, row, store_some
+from .simd.memory import FloatRows, Floats, load_masked, row, store_masked
 from .simd.vector import LANES
 
 _ROWS_PER_TASK = 16
@@ -24,5 +24,5 @@ def _add_bias(task: int, scratch: Floats, x: FloatRows, rows: int, width: int, b
     for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
         for i in range(0, width, LANES):
             place, count = row(x, r) + i, width - i
-            store_some(place, load_some(place, count, 0.0) + load_some(bias + i, count, 0.0), count)
+            store_masked(place, load_masked(place, count, 0.0) + load_masked(bias + i, count, 0.0), count)
     return 0

@@ -7,18 +7,27 @@ so the launches depend on the number of rows alone and can be replayed. An exper
 import attrs
 import torch
 
-from .._shared import MOST_EXPERTS
-from .linear import STORE, SWIGLU, finish_row, multiply_groups, operand_words, quantize_row, round_row, shrinking_runs
+from .._shared import MAX_EXPERTS
+from .linear import (
+    STORE,
+    SWIGLU,
+    apply_epilogue,
+    gemm_tile_int8,
+    guided_schedule,
+    operand_words,
+    quantize_row,
+    round_row,
+)
 from .runtime.checks import check, output
 from .runtime.kernel import Kernel
-from .runtime.thread_pool import Runner, borrow, submit, team_of
-from .simd.gemm import BLOCK_BYTES, DEPTH_WORDS, PANEL, STRIPS, TILE_ROWS, multiply
+from .runtime.thread_pool import Runner, submit, team_of, workspace
+from .simd.gemm import BLOCK_BYTES, DEPTH_WORDS, PANEL, STRIPS, TILE_ROWS, gemm_tile
 from .simd.memory import FloatRows, Floats, IntRows, Ints, Longs, address, as_longs, prefetch, row
 from .simd.vector import LANES, inline
 from .weight import Weight, column_of, weight_arguments
 
 # The plan is the number of tiles, and then for each tile these words. Its siblings are all its expert's tiles.
-_EXPERT, _FIRST_SIBLING, _SIBLINGS, _COUNT, _ROWS = range(5)
+_EXPERT, _EXPERT_FIRST_TILE, _EXPERT_TILES, _COUNT, _ROWS = range(5)
 _RANKS = _ROWS + TILE_ROWS
 _TILE_WORDS = _RANKS + TILE_ROWS
 
@@ -38,8 +47,8 @@ class ExpertWeights:
         cls, experts: int, outputs: int, inputs: int, dtype: torch.dtype = torch.bfloat16, *, gated: bool = False
     ) -> "ExpertWeights":
         """Zeros. A gated expert has two matrices, and gives silu(x @ gate.T) * (x @ up.T)."""
-        if not 0 < experts <= MOST_EXPERTS:
-            raise ValueError(f"there must be 1 to {MOST_EXPERTS} experts, not {experts}")
+        if not 0 < experts <= MAX_EXPERTS:
+            raise ValueError(f"there must be 1 to {MAX_EXPERTS} experts, not {experts}")
         columns = -(-outputs * (2 if gated else 1) // PANEL) * PANEL
         return cls(experts, outputs, inputs, attrs.evolve(Weight.empty(experts * columns, inputs, dtype), gated=gated))
 
@@ -70,17 +79,17 @@ def expert_linear(
 
     pairs, tile_words = rows * top, operand_words(stack)
     tiles = min(pairs, pairs // TILE_ROWS + weights.experts)  # At most.
-    operand = borrow(on, tiles * tile_words + 2 * (1 + tiles * _TILE_WORDS))
+    operand = workspace(on, tiles * tile_words + 2 * (1 + tiles * _TILE_WORDS))
     plan = operand[tiles * tile_words :].view(torch.int64)
-    runs = shrinking_runs(tiles * weights._panels, team_of(on).threads)
+    schedule = guided_schedule(tiles * weights._panels, team_of(on).threads)
     source = x, weights.inputs if x.ndim == 3 else 0, weights.inputs, stack.dtype == torch.int8
-    work = runs, tiles, weights._panels, plan, operand, tile_words
+    work = schedule, tiles, weights._panels, plan, operand, tile_words
     target = out, weights.outputs, SWIGLU if stack._gated else STORE
     submit(
         on,
         _group_by_expert.launch(1, chosen, rows, top, weights.experts, plan),
         _gather_pairs.launch(tiles, plan, operand, tile_words, *source),
-        _expert_linear.launch(len(runs) - 1, *work, *target, *weight_arguments(stack)),
+        _expert_linear.launch(len(schedule) - 1, *work, *target, *weight_arguments(stack)),
     )
     return out
 
@@ -95,7 +104,7 @@ def _group_by_expert(
     task: int, scratch: Floats, chosen: IntRows, rows: int, top: int, experts: int, plan: Longs
 ) -> int:
     counts = as_longs(scratch)
-    open_tiles = counts + experts
+    filling_tile = counts + experts
     for expert in range(experts):
         counts[expert] = 0
     for r in range(rows):
@@ -107,20 +116,25 @@ def _group_by_expert(
 
     tiles = 0
     for expert in range(experts):
-        open_tiles[expert], siblings = tiles, -(-counts[expert] // TILE_ROWS)
-        for tile in range(tiles, tiles + siblings):
+        filling_tile[expert], expert_tiles = tiles, -(-counts[expert] // TILE_ROWS)
+        for tile in range(tiles, tiles + expert_tiles):
             entry = _entry(plan, tile)
-            entry[_EXPERT], entry[_FIRST_SIBLING], entry[_SIBLINGS], entry[_COUNT] = expert, tiles, siblings, 0
-        tiles += siblings
+            entry[_EXPERT], entry[_EXPERT_FIRST_TILE], entry[_EXPERT_TILES], entry[_COUNT] = (
+                expert,
+                tiles,
+                expert_tiles,
+                0,
+            )
+        tiles += expert_tiles
     plan[0] = tiles
 
     for r in range(rows):
         for rank in range(top):
             expert = row(chosen, r)[rank]
-            entry = _entry(plan, open_tiles[expert])
+            entry = _entry(plan, filling_tile[expert])
             entry[_ROWS + entry[_COUNT]], entry[_RANKS + entry[_COUNT]] = r, rank
             entry[_COUNT] += 1
-            open_tiles[expert] += entry[_COUNT] == TILE_ROWS
+            filling_tile[expert] += entry[_COUNT] == TILE_ROWS
     return 0
 
 
@@ -150,15 +164,15 @@ def _gather_pairs(
 def _expert_linear(
     task: int,
     scratch: Floats,
-    runs: Ints,
-    most_tiles: int,
+    schedule: Ints,
+    max_tiles: int,
     panels: int,
     plan: Longs,
     operand: Floats,
     tile_words: int,
     out: FloatRows,
     outputs: int,
-    ending: int,
+    epilogue: int,
     words: IntRows,
     depth: int,
     inputs: int,
@@ -169,28 +183,28 @@ def _expert_linear(
 
     The runs were cut for the most tiles that there could be, and shrink to those that there are.
     """
-    blocks, width = depth // DEPTH_WORDS, PANEL // 2 if ending == SWIGLU else PANEL
-    across = as_longs(scratch + TILE_ROWS * PANEL)
-    along = across + STRIPS
+    blocks, width = depth // DEPTH_WORDS, PANEL // 2 if epilogue == SWIGLU else PANEL
+    strip_addresses = as_longs(scratch + TILE_ROWS * PANEL)
+    block_offsets = strip_addresses + STRIPS
     for block in range(blocks):
-        along[block] = block * BLOCK_BYTES
-    for item in range(runs[task] * plan[0] // most_tiles, runs[task + 1] * plan[0] // most_tiles):
-        family = _entry(plan, item // panels)
-        panel, sibling = divmod(item - family[_FIRST_SIBLING] * panels, family[_SIBLINGS])
-        tile, first = family[_FIRST_SIBLING] + sibling, (family[_EXPERT] * panels + panel) * PANEL
+        block_offsets[block] = block * BLOCK_BYTES
+    for item in range(schedule[task] * plan[0] // max_tiles, schedule[task + 1] * plan[0] // max_tiles):
+        expert_entry = _entry(plan, item // panels)
+        panel, nth_tile = divmod(item - expert_entry[_EXPERT_FIRST_TILE] * panels, expert_entry[_EXPERT_TILES])
+        tile, first = expert_entry[_EXPERT_FIRST_TILE] + nth_tile, (expert_entry[_EXPERT] * panels + panel) * PANEL
         entry, left, column = _entry(plan, tile), operand + tile * tile_words, panel * width
         count = entry[_COUNT]
         for strip in range(STRIPS):
-            across[strip] = address(column_of(words, depth, first + strip * LANES))
+            strip_addresses[strip] = address(column_of(words, depth, first + strip * LANES))
         for r in range(count):
             for i in range(0, width, LANES):
                 prefetch(_product(out, outputs, entry, r) + column + i)
         if quantized:
-            multiply_groups(count, scratch, left, across, along, blocks, scales + first)
+            gemm_tile_int8(count, scratch, left, strip_addresses, block_offsets, blocks, scales + first)
         else:
-            multiply(count, scratch, PANEL, left, across, along, blocks)
+            gemm_tile(count, scratch, PANEL, left, strip_addresses, block_offsets, blocks)
         for r in range(count):
-            finish_row(scratch + r * PANEL, _product(out, outputs, entry, r) + column, outputs - column, ending)
+            apply_epilogue(scratch + r * PANEL, _product(out, outputs, entry, r) + column, outputs - column, epilogue)
     return 0
 
 

@@ -7,10 +7,10 @@ import functools
 
 import torch
 
-from .int8 import GROUP, MIX, WEIGHT_ZERO, mix, quantize
+from .int8 import GROUP_SIZE, HADAMARD_SIZE, ZERO_POINT, hadamard, quantize
 from .runtime.checks import check, output
 from .runtime.kernel import Kernel
-from .runtime.thread_pool import Runner, borrow, submit, team_of
+from .runtime.thread_pool import Runner, submit, team_of, workspace
 from .simd.elementary import round_to_bf16, silu
 from .simd.gemm import (
     BF16_OPERAND_BLOCK,
@@ -20,7 +20,7 @@ from .simd.gemm import (
     PANEL,
     STRIPS,
     TILE_ROWS,
-    multiply,
+    gemm_tile,
     store_bf16_operand,
     store_int8_operand,
 )
@@ -34,17 +34,17 @@ from .simd.memory import (
     as_ints,
     as_longs,
     load,
-    load_some,
+    load_masked,
     prefetch,
     row,
     store,
-    store_some,
+    store_masked,
 )
 from .simd.vector import LANES, bits_of, inline, word_sum, zeros
 from .weight import Weight, column_of, weight_arguments
 
-_BAND_TILES = 528 // TILE_ROWS
-_GROUP_BLOCKS = GROUP // (4 * DEPTH_WORDS)
+_ROW_BLOCK_TILES = 528 // TILE_ROWS
+_GROUP_BLOCKS = GROUP_SIZE // (4 * DEPTH_WORDS)
 _FACTORS = _GROUP_BLOCKS * INT8_OPERAND_BLOCK  # After each group of an int8 operand: each row's scale and offset.
 _GROUP_WORDS = _FACTORS + 2 * LANES
 STORE, ADD, SWIGLU = range(3)
@@ -61,14 +61,25 @@ def linear(
     out = output(out, rows, weight.outputs)
     prepare, tile_words = _quantize_rows if weight.dtype == torch.int8 else _round_rows, operand_words(weight)
     tiles = -(-rows // TILE_ROWS)
-    operand, bands = borrow(on, tiles * tile_words), -(-tiles // _BAND_TILES)
-    runs = shrinking_runs(bands * panels, team_of(on).threads)
-    ending = SWIGLU if weight._gated else ADD if add else STORE
-    arguments = runs, panels, bands, operand, tile_words, rows, out, weight.outputs, ending, *weight_arguments(weight)
+    operand, row_blocks = workspace(on, tiles * tile_words), -(-tiles // _ROW_BLOCK_TILES)
+    schedule = guided_schedule(row_blocks * panels, team_of(on).threads)
+    epilogue = SWIGLU if weight._gated else ADD if add else STORE
+    arguments = (
+        schedule,
+        panels,
+        row_blocks,
+        operand,
+        tile_words,
+        rows,
+        out,
+        weight.outputs,
+        epilogue,
+        *weight_arguments(weight),
+    )
     submit(
         on,
         prepare.launch(tiles, x, rows, weight.inputs, operand, tile_words),
-        _linear.launch(len(runs) - 1, *arguments),
+        _linear.launch(len(schedule) - 1, *arguments),
     )
     return out
 
@@ -76,12 +87,12 @@ def linear(
 def operand_words(weight: Weight) -> int:
     """The size of one tile of inputs."""
     if weight.dtype == torch.int8:
-        return -(-weight.inputs // GROUP) * _GROUP_WORDS
+        return -(-weight.inputs // GROUP_SIZE) * _GROUP_WORDS
     return weight.inputs // LANES * BF16_OPERAND_BLOCK
 
 
 @functools.lru_cache(maxsize=256)
-def shrinking_runs(items: int, threads: int) -> torch.Tensor:
+def guided_schedule(items: int, threads: int) -> torch.Tensor:
     """Bounds of ever shorter runs: long ones stream well, and the short last ones let the threads end together."""
     bounds = [0]
     while bounds[-1] < items:
@@ -114,32 +125,32 @@ def round_row(tile: Floats, r: int, source: Floats, inputs: int) -> None:
 @inline
 def quantize_row(tile: Floats, r: int, source: Floats, inputs: int, scratch: Floats) -> None:
     """In two passes, so that no group waits for its own scale."""
-    for first in range(0, inputs, GROUP):
-        factors = tile + first // GROUP * _GROUP_WORDS + _FACTORS + 2 * r
-        factors[0] = mix(scratch + first, source + first, min(GROUP, inputs - first))
-    for first in range(0, inputs, GROUP):
-        group = tile + first // GROUP * _GROUP_WORDS
+    for first in range(0, inputs, GROUP_SIZE):
+        factors = tile + first // GROUP_SIZE * _GROUP_WORDS + _FACTORS + 2 * r
+        factors[0] = hadamard(scratch + first, source + first, min(GROUP_SIZE, inputs - first))
+    for first in range(0, inputs, GROUP_SIZE):
+        group = tile + first // GROUP_SIZE * _GROUP_WORDS
         inverse, sums = 1 / group[_FACTORS + 2 * r], bits_of(zeros())
-        for i in range(0, -(-min(GROUP, inputs - first) // MIX) * MIX, LANES):
+        for i in range(0, -(-min(GROUP_SIZE, inputs - first) // HADAMARD_SIZE) * HADAMARD_SIZE, LANES):
             values = quantize(scratch + first + i, inverse)
             store_int8_operand(group, r, i, values)
             sums += values
-        as_ints(group)[_FACTORS + 2 * r + 1] = word_sum(sums * -WEIGHT_ZERO)
+        as_ints(group)[_FACTORS + 2 * r + 1] = word_sum(sums * -ZERO_POINT)
 
 
 @Kernel
 def _linear(
     task: int,
     scratch: Floats,
-    runs: Ints,
+    schedule: Ints,
     panels: int,
-    bands: int,
+    row_blocks: int,
     operand: Floats,
     tile_words: int,
     rows: int,
     out: FloatRows,
     outputs: int,
-    ending: int,
+    epilogue: int,
     words: IntRows,
     depth: int,
     inputs: int,
@@ -148,52 +159,52 @@ def _linear(
 ) -> int:
     """Each item of a run is one panel of the weight, which stays in the core's cache, times one band of rows."""
     tiles, blocks = -(-rows // TILE_ROWS), depth // DEPTH_WORDS
-    across = as_longs(scratch + TILE_ROWS * PANEL)
-    along = across + STRIPS
+    strip_addresses = as_longs(scratch + TILE_ROWS * PANEL)
+    block_offsets = strip_addresses + STRIPS
     for block in range(blocks):
-        along[block] = block * BLOCK_BYTES
-    for item in range(runs[task], runs[task + 1]):
-        band, panel = divmod(item, panels)
+        block_offsets[block] = block * BLOCK_BYTES
+    for item in range(schedule[task], schedule[task + 1]):
+        row_block, panel = divmod(item, panels)
         for strip in range(STRIPS):
-            across[strip] = address(column_of(words, depth, panel * PANEL + strip * LANES))
-        column = panel * PANEL // 2 if ending == SWIGLU else panel * PANEL
-        for tile in range(band * tiles // bands, (band + 1) * tiles // bands):
+            strip_addresses[strip] = address(column_of(words, depth, panel * PANEL + strip * LANES))
+        column = panel * PANEL // 2 if epilogue == SWIGLU else panel * PANEL
+        for tile in range(row_block * tiles // row_blocks, (row_block + 1) * tiles // row_blocks):
             first, left = tile * TILE_ROWS, operand + tile * tile_words
             count = min(TILE_ROWS, rows - first)
             for r in range(count):
-                for i in range(0, PANEL // 2 if ending == SWIGLU else PANEL, LANES):
+                for i in range(0, PANEL // 2 if epilogue == SWIGLU else PANEL, LANES):
                     prefetch(row(out, first + r) + column + i)
             if quantized:
-                multiply_groups(count, scratch, left, across, along, blocks, scales + panel * PANEL)
+                gemm_tile_int8(count, scratch, left, strip_addresses, block_offsets, blocks, scales + panel * PANEL)
             else:
-                multiply(count, scratch, PANEL, left, across, along, blocks)
+                gemm_tile(count, scratch, PANEL, left, strip_addresses, block_offsets, blocks)
             for r in range(count):
-                finish_row(scratch + r * PANEL, row(out, first + r) + column, outputs - column, ending)
+                apply_epilogue(scratch + r * PANEL, row(out, first + r) + column, outputs - column, epilogue)
     return 0
 
 
 @inline
-def multiply_groups(
-    rows: int, out: Floats, left: Floats, across: Longs, along: Longs, blocks: int, scales: Floats
+def gemm_tile_int8(
+    rows: int, out: Floats, left: Floats, strip_addresses: Longs, block_offsets: Longs, blocks: int, scales: Floats
 ) -> None:
     for i in range(0, rows * PANEL, LANES):
         store(out + i, zeros())
     for block in range(0, blocks, _GROUP_BLOCKS):
         group = left + block // _GROUP_BLOCKS * _GROUP_WORDS
         count = min(_GROUP_BLOCKS, blocks - block)
-        multiply(rows, out, PANEL, group, across, along + block, count, group + _FACTORS)
+        gemm_tile(rows, out, PANEL, group, strip_addresses, block_offsets + block, count, group + _FACTORS)
     for i in range(0, rows * PANEL, LANES):
         store(out + i, load(out + i) * load(scales + i % PANEL))
 
 
 @inline
-def finish_row(products: Floats, out: Floats, count: int, ending: int) -> None:
-    if ending == SWIGLU:
+def apply_epilogue(products: Floats, out: Floats, count: int, epilogue: int) -> None:
+    if epilogue == SWIGLU:
         for i in range(0, PANEL // 2, LANES):
-            store_some(out + i, silu(load(products + 2 * i)) * load(products + 2 * i + LANES), count - i)
+            store_masked(out + i, silu(load(products + 2 * i)) * load(products + 2 * i + LANES), count - i)
         return
     for i in range(0, PANEL, LANES):
         value = load(products + i)
-        if ending == ADD:
-            value += load_some(out + i, count - i, 0.0)
-        store_some(out + i, value, count - i)
+        if epilogue == ADD:
+            value += load_masked(out + i, count - i, 0.0)
+        store_masked(out + i, value, count - i)

@@ -8,8 +8,8 @@ from .._shared import Activation, check_activation
 from .runtime.checks import check, output
 from .runtime.kernel import Kernel
 from .runtime.thread_pool import Runner, submit
-from .simd.elementary import inverse_root, sigmoid, silu, sum_of_squares
-from .simd.memory import FloatRows, Floats, load_some, prefetch, row, store_some
+from .simd.elementary import rsqrt, sigmoid, silu, sum_of_squares
+from .simd.memory import FloatRows, Floats, load_masked, prefetch, row, store_masked
 from .simd.vector import LANES, Vector
 
 _ROWS_PER_TASK = 16
@@ -34,7 +34,7 @@ def rms_norm(
     check("scale", scale, None)
     rows, width = x.shape
     if not len(scale) or width % len(scale):
-        raise ValueError(f"the {width} columns of x do not divide into runs of {len(scale)}, the length of scale")
+        raise ValueError(f"the {width} columns of x do not divide into groups of {len(scale)}, the length of scale")
     if gate is not None:
         check("gate", gate, rows, width)
     out = output(out, rows, width)
@@ -54,23 +54,27 @@ def _norm_kernel(name: str, activation: Callable[[Vector], Vector]) -> Kernel:
         rows: int,
         width: int,
         scale: Floats,
-        run: int,
+        group_size: int,
         eps: float,
         gated: int,
         gate: FloatRows,
         out: FloatRows,
     ) -> int:
         for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
-            for first in range(0, width, run):
+            for first in range(0, width, group_size):
                 source, target = row(x, r) + first, row(out, r) + first
-                factor = inverse_root(sum_of_squares(source, run) / run + eps)
-                for i in range(0, run, LANES):
-                    value = load_some(source + i, run - i, 0.0) * factor * load_some(scale + i, run - i, 0.0)
+                inverse_rms = rsqrt(sum_of_squares(source, group_size) / group_size + eps)
+                for i in range(0, group_size, LANES):
+                    value = (
+                        load_masked(source + i, group_size - i, 0.0)
+                        * inverse_rms
+                        * load_masked(scale + i, group_size - i, 0.0)
+                    )
                     prefetch(row(x, r + 1) + first + i)
                     if gated:
                         prefetch(row(gate, r + 1) + first + i)
-                        value *= activation(load_some(row(gate, r) + first + i, run - i, 0.0))
-                    store_some(target + i, value, run - i)
+                        value *= activation(load_masked(row(gate, r) + first + i, group_size - i, 0.0))
+                    store_masked(target + i, value, group_size - i)
         return 0
 
     return Kernel(body, name)

@@ -13,11 +13,11 @@ from .runtime.kernel import Argument, Kernel
 from .runtime.thread_pool import Runner, submit
 from .simd.elementary import round_to_bf16
 from .simd.gemm import BLOCK_WORDS
-from .simd.memory import FloatRows, Floats, HalfRows, IntRows, Ints, as_halves, as_ints, load, row, store_halves
+from .simd.memory import Bf16Rows, FloatRows, Floats, IntRows, Ints, as_bf16, as_ints, load, row, store_bf16
 from .simd.varlen import sequence_of
 from .simd.vector import LANES
 
-LARGEST_HEAD = 512
+MAX_HEAD_SIZE = 512
 _ROWS_PER_TASK = PAGE_TOKENS
 
 
@@ -44,8 +44,8 @@ def batch_arguments(batch: PagedBatch) -> tuple[Argument, ...]:
 
 
 def check_cache(cache: torch.Tensor, size: int) -> None:
-    if not 0 < size <= LARGEST_HEAD or size % LANES:
-        raise ValueError(f"a head's size must be a multiple of {LANES} up to {LARGEST_HEAD}, not {size}")
+    if not 0 < size <= MAX_HEAD_SIZE or size % LANES:
+        raise ValueError(f"a head's size must be a multiple of {LANES} up to {MAX_HEAD_SIZE}, not {size}")
     check("cache", cache, 2, None, None, PAGE_TOKENS * size, dtype=torch.bfloat16)
 
 
@@ -75,33 +75,33 @@ def _store_kv(
     rows: int,
     heads: int,
     size: int,
-    keys: HalfRows,
-    values: HalfRows,
-    pool: int,
+    keys: Bf16Rows,
+    values: Bf16Rows,
+    num_pages: int,
     starts: Ints,
     positions: Ints,
     pages: IntRows,
     sequences: int,
-    width: int,
+    max_pages: int,
 ) -> int:
-    halves, pairs = as_halves(scratch), as_ints(scratch)
+    rounded, pairs = as_bf16(scratch), as_ints(scratch)
     for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
         sequence = sequence_of(r, starts, sequences)
         if sequence < 0:
             return 1
         index, token = divmod(positions[sequence] + r - starts[sequence], PAGE_TOKENS)
-        if not (0 <= index < width and 0 <= row(pages, sequence)[index] < pool):
+        if not (0 <= index < max_pages and 0 <= row(pages, sequence)[index] < num_pages):
             return 1
         page = row(pages, sequence)[index] * PAGE_TOKENS * size
         for head in range(heads):
             for block in range(size // LANES):
                 column = head * size + block * LANES
-                store_halves(halves, round_to_bf16(load(row(k, r) + column)))
+                store_bf16(rounded, round_to_bf16(load(row(k, r) + column)))
                 key = as_ints(row(keys, head) + page) + block * BLOCK_WORDS + token
                 for pair in range(LANES // 2):
                     key[pair * LANES] = pairs[pair]
-                store_halves(halves, round_to_bf16(load(row(v, r) + column)))
+                store_bf16(rounded, round_to_bf16(load(row(v, r) + column)))
                 value = row(values, head) + page + 2 * (block * BLOCK_WORDS + token // 2 * LANES) + token % 2
                 for i in range(LANES):
-                    value[2 * i] = halves[i]
+                    value[2 * i] = rounded[i]
     return 0

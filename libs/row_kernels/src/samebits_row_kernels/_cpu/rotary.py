@@ -8,7 +8,7 @@ from .._shared import check_rotary_scale
 from .runtime.checks import check, output
 from .runtime.kernel import Kernel
 from .runtime.thread_pool import Runner, submit
-from .simd.memory import FloatRows, Floats, Ints, load_some, row, store_some
+from .simd.memory import FloatRows, Floats, Ints, load_masked, row, store_masked
 from .simd.vector import LANES, inline
 
 _ROWS_PER_TASK = 8
@@ -87,10 +87,13 @@ def _rotate(
     for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
         for i in range(0, pairs, LANES):
             count = pairs - i
-            cosine, sine = load_some(row(angles, r) + i, count, 0.0), load_some(row(angles, r) + pairs + i, count, 0.0)
+            cosine, sine = (
+                load_masked(row(angles, r) + i, count, 0.0),
+                load_masked(row(angles, r) + pairs + i, count, 0.0),
+            )
             for head in range(heads):
                 place = row(x, r) + head * size + i
-                low, high = load_some(place, count, 0.0), load_some(place + pairs, count, 0.0)
-                store_some(place, low * cosine - high * sine, count)
-                store_some(place + pairs, high * cosine + low * sine, count)
+                low, high = load_masked(place, count, 0.0), load_masked(place + pairs, count, 0.0)
+                store_masked(place, low * cosine - high * sine, count)
+                store_masked(place + pairs, high * cosine + low * sine, count)
     return 0

@@ -8,12 +8,12 @@ import math
 
 import torch
 
-from .._shared import MOST_EXPERTS, check_shared_expert
+from .._shared import MAX_EXPERTS, check_shared_expert
 from .runtime.checks import check, output
 from .runtime.kernel import Kernel
 from .runtime.thread_pool import Runner, submit
 from .simd.elementary import exp, sigmoid
-from .simd.memory import FloatRows, Floats, IntRows, Ints, load, load_some, row, store, store_some
+from .simd.memory import FloatRows, Floats, IntRows, Ints, load, load_masked, row, store, store_masked
 from .simd.vector import (
     LANES,
     any_lane,
@@ -46,8 +46,8 @@ def route(
     """
     check("logits", logits, None, None)
     rows, experts = logits.shape
-    if not 0 < top <= experts <= MOST_EXPERTS:
-        raise ValueError(f"{top} of {experts} experts cannot be chosen; there may be up to {MOST_EXPERTS}")
+    if not 0 < top <= experts <= MAX_EXPERTS:
+        raise ValueError(f"{top} of {experts} experts cannot be chosen; there may be up to {MAX_EXPERTS}")
     chosen = torch.empty(rows, top, dtype=torch.int32, device="cpu") if out is None else out[0]
     check("out", chosen, rows, top, dtype=torch.int32)
     shares = output(None if out is None else out[1], rows, top)
@@ -93,44 +93,44 @@ def _route(
     top: int,
     normalize: int,
     chosen: IntRows,
-    shares: FloatRows,
+    weights: FloatRows,
 ) -> int:
-    picked = scratch + MOST_EXPERTS
+    top_logits = scratch + MAX_EXPERTS
     for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
         source = row(logits, r if r < live[0] else 0)
-        _rank(source, experts, row(chosen, r), top, scratch)
+        _top_k(source, experts, row(chosen, r), top, scratch)
         for rank in range(top):
-            picked[rank] = source[row(chosen, r)[rank]]
-        over_all = _sum_of_powers(source, experts, picked[0])
-        total = _sum_of_powers(picked, top, picked[0]) if normalize and not math.isnan(over_all) else over_all
+            top_logits[rank] = source[row(chosen, r)[rank]]
+        sum_of_all = _sum_exp(source, experts, top_logits[0])
+        total = _sum_exp(top_logits, top, top_logits[0]) if normalize and not math.isnan(sum_of_all) else sum_of_all
         for i in range(0, top, LANES):
-            store_some(row(shares, r) + i, exp(load(picked + i) - picked[0]) / total, top - i)
+            store_masked(row(weights, r) + i, exp(load(top_logits + i) - top_logits[0]) / total, top - i)
     return 0
 
 
 @inline
-def _rank(logits: Floats, experts: int, chosen: Ints, top: int, left: Floats) -> None:
+def _top_k(logits: Floats, experts: int, chosen: Ints, top: int, candidates: Floats) -> None:
     """In `left`, an expert that can still be chosen is at least _LOWEST, whatever its logit, and others are below."""
     for i in range(0, experts, LANES):
-        store(left + i, splat(-math.inf))
-        store_some(left + i, maximum(load_some(logits + i, experts - i, 0.0), _LOWEST), experts - i)
+        store(candidates + i, splat(-math.inf))
+        store_masked(candidates + i, maximum(load_masked(logits + i, experts - i, 0.0), _LOWEST), experts - i)
     for rank in range(top):
-        peaks = splat(_LOWEST)
+        maxima = splat(_LOWEST)
         for i in range(0, experts, LANES):
-            peaks = maximum(load(left + i), peaks)
-        peak, expert = lane_max(peaks), 0
-        while not any_lane(load(left + expert) == peak):
+            maxima = maximum(load(candidates + i), maxima)
+        max_logit, expert = lane_max(maxima), 0
+        while not any_lane(load(candidates + expert) == max_logit):
             expert += LANES
-        while left[expert] != peak:
+        while candidates[expert] != max_logit:
             expert += 1
-        chosen[rank], left[expert] = expert, -math.inf
+        chosen[rank], candidates[expert] = expert, -math.inf
 
 
 @inline
-def _sum_of_powers(logits: Floats, count: int, peak: float) -> float:
+def _sum_exp(logits: Floats, count: int, max_logit: float) -> float:
     totals = zeros()
     for i in range(0, count, LANES):
-        totals += exp(load_some(logits + i, count - i, -math.inf) - peak)
+        totals += exp(load_masked(logits + i, count - i, -math.inf) - max_logit)
     return float(lane_sum(totals))
 
 
@@ -141,16 +141,16 @@ def _add_experts(
     products: FloatRows,
     top: int,
     width: int,
-    shares: FloatRows,
+    weights: FloatRows,
     shared: FloatRows,
     gate: FloatRows,
     out: FloatRows,
 ) -> int:
-    opening = sigmoid(splat(row(gate, r)[0]))
+    shared_weight = sigmoid(splat(row(gate, r)[0]))
     for i in range(0, width, LANES):
         total = zeros()
         for rank in range(top):
-            total = fma(load_some(row(products, r) + rank * width + i, width - i, 0.0), row(shares, r)[rank], total)
-        total = fma(load_some(row(shared, r) + i, width - i, 0.0), opening, total)
-        store_some(row(out, r) + i, load_some(row(out, r) + i, width - i, 0.0) + total, width - i)
+            total = fma(load_masked(row(products, r) + rank * width + i, width - i, 0.0), row(weights, r)[rank], total)
+        total = fma(load_masked(row(shared, r) + i, width - i, 0.0), shared_weight, total)
+        store_masked(row(out, r) + i, load_masked(row(out, r) + i, width - i, 0.0) + total, width - i)
     return 0

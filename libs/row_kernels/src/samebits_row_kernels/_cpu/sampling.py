@@ -12,9 +12,9 @@ import torch
 from .._shared import Sampler
 from .runtime.checks import check, output
 from .runtime.kernel import Kernel
-from .runtime.thread_pool import Runner, borrow, submit
+from .runtime.thread_pool import Runner, submit, workspace
 from .simd.elementary import exp, log, log1p
-from .simd.memory import FloatRows, Floats, IntRows, Ints, as_ints, load_some, row, store_some
+from .simd.memory import FloatRows, Floats, IntRows, Ints, as_ints, load_masked, row, store_masked
 from .simd.vector import (
     LANES,
     Vector,
@@ -22,8 +22,8 @@ from .simd.vector import (
     bits_of,
     from_bits,
     inline,
+    lane_ids,
     lane_max,
-    lane_numbers,
     lane_sum,
     maximum,
     splat,
@@ -33,7 +33,7 @@ from .simd.vector import (
 )
 
 _ONE_BITS = 0x3F800000
-_RUN = 1024  # Values are summed in FP32 over runs of this length, and the runs in FP64.
+_SUM_BLOCK = 1024  # Values are summed in FP32 over runs of this length, and the runs in FP64.
 
 
 def log_softmax(logits: torch.Tensor, *, out: torch.Tensor | None = None, on: Runner = None) -> torch.Tensor:
@@ -63,30 +63,30 @@ def sample(logits: torch.Tensor, samplers: Sequence[Sampler], *, on: Runner = No
     if rows:
         packed = bytearray().join(sampler._pack() for sampler in samplers)
         settings = torch.frombuffer(packed, dtype=torch.float32).view(rows, -1)
-        submit(on, _sample.launch(rows, logits, width, settings, borrow(on, rows * width), out))
+        submit(on, _sample.launch(rows, logits, width, settings, workspace(on, rows * width), out))
     return out
 
 
 @inline
-def _peak(values: Floats, count: int) -> float:
-    peaks = splat(-math.inf)
+def _max(values: Floats, count: int) -> float:
+    maxima = splat(-math.inf)
     for i in range(0, count, LANES):
-        peaks = maximum(load_some(values + i, count - i, -math.inf), peaks)
-    return float(lane_max(peaks))
+        maxima = maximum(load_masked(values + i, count - i, -math.inf), maxima)
+    return float(lane_max(maxima))
 
 
 @Kernel
 def _log_softmax(r: int, scratch: Floats, logits: FloatRows, width: int, out: FloatRows) -> int:
     source = row(logits, r)
-    peak, total = _peak(source, width), 0.0
-    for start in range(0, width, _RUN):
+    max_logit, total = _max(source, width), 0.0
+    for start in range(0, width, _SUM_BLOCK):
         sums = zeros()
-        for i in range(start, min(width, start + _RUN), LANES):
-            sums += exp(load_some(source + i, width - i, -math.inf) - peak)
+        for i in range(start, min(width, start + _SUM_BLOCK), LANES):
+            sums += exp(load_masked(source + i, width - i, -math.inf) - max_logit)
         total += lane_sum(sums)
-    shift = log(splat(total)) + (total - total)  # NaN stays NaN.
+    log_sum = log(splat(total)) + (total - total)  # NaN stays NaN.
     for i in range(0, width, LANES):
-        store_some(row(out, r) + i, load_some(source + i, width - i, 0.0) - peak - shift, width - i)
+        store_masked(row(out, r) + i, load_masked(source + i, width - i, 0.0) - max_logit - log_sum, width - i)
     return 0
 
 
@@ -94,7 +94,7 @@ def _log_softmax(r: int, scratch: Floats, logits: FloatRows, width: int, out: Fl
 def _top_tokens(r: int, scratch: Floats, scores: FloatRows, width: int, count: int, out: IntRows) -> int:
     values, best = row(scores, r), row(out, r)
     for i in range(0, width, LANES):
-        if i >= count and not any_lane(load_some(values + i, width - i, -math.inf) > values[best[count - 1]]):
+        if i >= count and not any_lane(load_masked(values + i, width - i, -math.inf) > values[best[count - 1]]):
             continue
         for token in range(i, min(width, i + LANES)):
             place = min(token, count)
@@ -112,36 +112,40 @@ def _sample(
     r: int, scratch: Floats, logits: FloatRows, width: int, settings: FloatRows, work: Floats, out: Ints
 ) -> int:
     source, weights, numbers, words = row(logits, r), work + r * width, row(settings, r), as_ints(row(settings, r))
-    sharpness, top_p, min_p, top_k = numbers[0], numbers[1], numbers[2], words[3]
-    peak = _peak(source, width)
-    if not math.isfinite(peak):
+    inverse_temperature, top_p, min_p, top_k = numbers[0], numbers[1], numbers[2], words[3]
+    max_logit = _max(source, width)
+    if not math.isfinite(max_logit):
         out[r] = -1
         return 0
-    if math.isinf(sharpness):
-        out[r] = _first(source, width, peak)
+    if math.isinf(inverse_temperature):
+        out[r] = _index_of(source, width, max_logit)
         return 0
     for i in range(0, width, LANES):
-        store_some(weights + i, exp((load_some(source + i, width - i, -math.inf) - peak) * sharpness), width - i)
-    floor = 1  # The least weight that is kept, as the bits of an FP32 number.
+        store_masked(
+            weights + i,
+            exp((load_masked(source + i, width - i, -math.inf) - max_logit) * inverse_temperature),
+            width - i,
+        )
+    threshold = 1  # The least weight that is kept, as the bits of an FP32 number.
     if 0 < top_k < width:
-        floor = _highest_floor(weights, width, floor, top_k, True)
+        threshold = _find_threshold(weights, width, threshold, top_k, True)
     if top_p < 1:
-        floor = _highest_floor(weights, width, floor, top_p * _mass(weights, width, floor, False), False)
-    least = maximum(_from_scalar_bits(floor), min_p)
+        threshold = _find_threshold(weights, width, threshold, top_p * _mass(weights, width, threshold, False), False)
+    min_weight = maximum(_from_scalar_bits(threshold), min_p)
     for i in range(0, width, LANES):
-        weight = load_some(weights + i, width - i, 0.0)
-        speed = zeros()
-        if any_lane(weight >= least):
-            speed = where(weight >= least, weight / _exponential(lane_numbers() + i, words[4], words[5]), 0.0)
-        store_some(weights + i, speed, width - i)
-    out[r] = _first(weights, width, _peak(weights, width))
+        weight = load_masked(weights + i, width - i, 0.0)
+        score = zeros()
+        if any_lane(weight >= min_weight):
+            score = where(weight >= min_weight, weight / _exponential_noise(lane_ids() + i, words[4], words[5]), 0.0)
+        store_masked(weights + i, score, width - i)
+    out[r] = _index_of(weights, width, _max(weights, width))
     return 0
 
 
 @inline
-def _first(values: Floats, count: int, wanted: float) -> int:
+def _index_of(values: Floats, count: int, wanted: float) -> int:
     for i in range(0, count, LANES):
-        if any_lane(load_some(values + i, count - i, math.nan) == wanted):
+        if any_lane(load_masked(values + i, count - i, math.nan) == wanted):
             for token in range(i, i + LANES):
                 if values[token] == wanted:
                     return token
@@ -154,20 +158,20 @@ def _from_scalar_bits(bits: int) -> Vector:
 
 
 @inline
-def _mass(weights: Floats, count: int, floor: int, counting: bool) -> float:
+def _mass(weights: Floats, count: int, threshold: int, counting: bool) -> float:
     """The sum, or the number, of the weights at or above a floor. It never grows as the floor rises."""
-    least, total = _from_scalar_bits(floor), 0.0
-    for start in range(0, count, _RUN):
+    min_weight, total = _from_scalar_bits(threshold), 0.0
+    for start in range(0, count, _SUM_BLOCK):
         sums = zeros()
-        for i in range(start, min(count, start + _RUN), LANES):
-            weight = load_some(weights + i, count - i, 0.0)
-            sums += where(weight >= least, splat(1.0) if counting else weight, 0.0)
+        for i in range(start, min(count, start + _SUM_BLOCK), LANES):
+            weight = load_masked(weights + i, count - i, 0.0)
+            sums += where(weight >= min_weight, splat(1.0) if counting else weight, 0.0)
         total += lane_sum(sums)
     return total
 
 
 @inline
-def _highest_floor(weights: Floats, count: int, low: int, wanted: float, counting: bool) -> int:
+def _find_threshold(weights: Floats, count: int, low: int, wanted: float, counting: bool) -> int:
     """Bisects, which needs no sort: positive floats are ordered as their bits are."""
     high = _ONE_BITS
     while low < high:
@@ -180,7 +184,7 @@ def _highest_floor(weights: Floats, count: int, low: int, wanted: float, countin
 
 
 @inline
-def _scramble(x: Vector) -> Vector:
+def _fmix32(x: Vector) -> Vector:
     """MurmurHash3's finaliser."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
@@ -188,8 +192,8 @@ def _scramble(x: Vector) -> Vector:
 
 
 @inline
-def _exponential(tokens: Vector, key: int, second_key: int) -> Vector:
+def _exponential_noise(tokens: Vector, key: int, second_key: int) -> Vector:
     """-log(1 - u), which is finest near 0, where an unlikely token needs to be if it is to win."""
-    bits = _scramble(_scramble(tokens ^ key) + second_key)
+    bits = _fmix32(_fmix32(tokens ^ key) + second_key)
     uniform = (to_floats(bits >> 1) + 0.5) * (2.0**-31 * (1 - 2.0**-24))
     return 0.0 - log1p(0.0 - uniform)

@@ -7,31 +7,31 @@ streams, which is what the hardware prefetches best. A gated weight alternates s
 import attrs
 import torch
 
-from .int8 import MIX, WEIGHT_ZERO, mix, quantize
+from .int8 import HADAMARD_SIZE, ZERO_POINT, hadamard, quantize
 from .runtime.checks import check, output
 from .runtime.kernel import Argument, Kernel
 from .runtime.thread_pool import Runner, submit
 from .simd.elementary import round_to_bf16
 from .simd.gemm import PANEL, STRIPS
 from .simd.memory import (
+    Bf16Rows,
     FloatRows,
     Floats,
-    HalfRows,
     IntRows,
     Ints,
     allocate,
+    as_bf16,
     as_bytes,
-    as_halves,
     as_ints,
     load,
-    load_halves,
+    load_bf16,
     row,
     store,
-    store_halves,
+    store_bf16,
 )
 from .simd.vector import LANES, inline
 
-_MOST_INPUTS = 1 << 17
+_MAX_INPUTS = 1 << 17
 
 
 @attrs.frozen(eq=False)
@@ -49,14 +49,17 @@ class Weight:
     @classmethod
     def empty(cls, outputs: int, inputs: int, dtype: torch.dtype = torch.bfloat16) -> "Weight":
         """A matrix of zeros, for `fill` to write in pieces, so that a large one is never held twice."""
-        if outputs < 1 or not 0 < inputs <= _MOST_INPUTS or inputs % LANES:
+        if outputs < 1 or not 0 < inputs <= _MAX_INPUTS or inputs % LANES:
             raise ValueError(
                 f"a weight of {outputs} x {inputs} cannot be packed: "
-                f"its inputs must be a multiple of {LANES} up to {_MOST_INPUTS}, and it needs an output"
+                f"its inputs must be a multiple of {LANES} up to {_MAX_INPUTS}, and it needs an output"
             )
         if dtype not in (torch.bfloat16, torch.int8):
             raise ValueError(f"a weight is held as torch.bfloat16 or torch.int8, not {dtype}")
-        panels, depth = -(-outputs // PANEL), -(-inputs // MIX) * MIX // 4 if dtype == torch.int8 else inputs // 2
+        panels, depth = (
+            -(-outputs // PANEL),
+            -(-inputs // HADAMARD_SIZE) * HADAMARD_SIZE // 4 if dtype == torch.int8 else inputs // 2,
+        )
         scales = torch.zeros(panels * PANEL if dtype == torch.int8 else 0, dtype=torch.float32, device="cpu")
         return cls(outputs, inputs, dtype, False, allocate((STRIPS, panels, depth, LANES), torch.int32), scales)
 
@@ -118,7 +121,7 @@ def column_of(words: IntRows, depth: int, column: int) -> Ints:
 def _pack(
     task: int,
     scratch: Floats,
-    source: HalfRows,
+    source: Bf16Rows,
     rows: int,
     first: int,
     gated: int,
@@ -128,21 +131,21 @@ def _pack(
     quantized: int,
     scales: Floats,
 ) -> int:
-    packed = scratch + _MOST_INPUTS
+    packed = scratch + _MAX_INPUTS
     for r in range(task * PANEL, min(rows, (task + 1) * PANEL)):
         column = first + r + gated * (r // LANES * LANES)
         if quantized:
             for i in range(0, inputs, LANES):
-                store(scratch + i, load_halves(row(source, r) + i))
-            scale = mix(scratch, scratch, inputs)
-            scales[column] = scale / MIX
+                store(scratch + i, load_bf16(row(source, r) + i))
+            scale = hadamard(scratch, scratch, inputs)
+            scales[column] = scale / HADAMARD_SIZE
             for i in range(0, 4 * depth, LANES):
-                store(scratch + i, quantize(scratch + i, 1 / scale) + WEIGHT_ZERO)
+                store(scratch + i, quantize(scratch + i, 1 / scale) + ZERO_POINT)
             for i in range(4 * depth):
                 as_bytes(packed)[i] = as_ints(scratch)[i]
         else:
             for i in range(0, inputs, LANES):
-                store_halves(as_halves(packed) + i, round_to_bf16(load_halves(row(source, r) + i)))
+                store_bf16(as_bf16(packed) + i, round_to_bf16(load_bf16(row(source, r) + i)))
         target = column_of(words, depth, column)
         for i in range(depth):
             target[i * LANES] = as_ints(packed)[i]
@@ -162,7 +165,7 @@ def _embed(
     quantized: int,
     scales: Floats,
 ) -> int:
-    token, packed = tokens[task], scratch + _MOST_INPUTS
+    token, packed = tokens[task], scratch + _MAX_INPUTS
     if not 0 <= token < outputs:
         return 1
     source = column_of(words, depth, token)
@@ -170,9 +173,9 @@ def _embed(
         as_ints(packed)[i] = source[i * LANES]
     if quantized:
         for i in range(4 * depth):
-            scratch[i] = float(as_bytes(packed)[i]) - WEIGHT_ZERO
-        mix(scratch, scratch, 4 * depth)  # The transform is its own inverse, but for the factor in the scales.
+            scratch[i] = float(as_bytes(packed)[i]) - ZERO_POINT
+        hadamard(scratch, scratch, 4 * depth)  # The transform is its own inverse, but for the factor in the scales.
     for i in range(0, inputs, LANES):
-        value = load(scratch + i) * scales[token] if quantized else load_halves(as_halves(packed) + i)
+        value = load(scratch + i) * scales[token] if quantized else load_bf16(as_bf16(packed) + i)
         store(row(out, task) + i, value)
     return 0

@@ -17,27 +17,27 @@ from .._shared import PAGE_TOKENS
 from .checks import aligned, output
 from .language import (
     LOWEST,
+    AlignedPointer,
+    AnyPointer,
     Block,
     Kernel,
-    Pointer,
-    Table,
-    block_for,
-    blocks,
+    block_size,
+    cdiv,
     dot,
     inline,
-    locate,
-    packed_tiles,
-    put,
+    locate_tile,
+    max_tiles,
     row,
     sigmoid,
+    store,
     to_bf16,
 )
 from .pages import PagedBatch, paged_arguments, token_offsets
 
-_SPAN = tl.constexpr(1024)
-_QUERIES = tl.constexpr(64)  # Rows times the heads that share one head of keys.
-_FINISHED = 2048
-_MOST_PARTIALS = 1 << 16
+_SPLIT_TOKENS = tl.constexpr(1024)
+_BLOCK_QUERIES = tl.constexpr(64)  # Rows times the heads that share one head of keys.
+_MERGE_TILE = 2048
+_MAX_PARTIALS = 1 << 16
 
 
 def attend(
@@ -61,139 +61,159 @@ def attend(
     if not kv_heads or heads % kv_heads:
         raise ValueError(f"{heads} query heads do not form equal groups on {kv_heads} heads of keys")
     out = output(out, q, rows, heads, size)
-    ends = *(queries if gate is None else aligned("gate", gate, *q.shape)), *aligned("out", out, *q.shape)
+    gate_and_out = *(queries if gate is None else aligned("gate", gate, *q.shape)), *aligned("out", out, *q.shape)
 
-    spans = blocks(batch.pages.shape[1] * PAGE_TOKENS, _SPAN.value)
-    shares = spans if rows * heads * spans <= _MOST_PARTIALS else 1
-    mixed = q.new_empty((rows, heads, shares, size), dtype=torch.float32)
-    peaks, totals = (q.new_empty((rows, heads, shares), dtype=torch.float32) for _ in range(2))
-    partials, block, group = (peaks, totals, mixed, shares), block_for(size), heads // kv_heads
-    sharpness = (size**-0.5 if scale is None else scale) * math.log2(math.e)
-    keys_together, finished = 32 if block > 128 else 64, _FINISHED // block
+    splits = cdiv(batch.pages.shape[1] * PAGE_TOKENS, _SPLIT_TOKENS.value)
+    parts = splits if rows * heads * splits <= _MAX_PARTIALS else 1
+    accumulators = q.new_empty((rows, heads, parts, size), dtype=torch.float32)
+    maxima, sums = (q.new_empty((rows, heads, parts), dtype=torch.float32) for _ in range(2))
+    partials, block, group = (maxima, sums, accumulators, parts), block_size(size), heads // kv_heads
+    softmax_scale = (size**-0.5 if scale is None else scale) * math.log2(math.e)
+    block_keys, merge_queries = 32 if block > 128 else 64, _MERGE_TILE // block
 
-    _attend[packed_tiles(rows * group, len(batch), _QUERIES.value), kv_heads, shares](
-        *queries, *paged, *partials, sharpness, heads, group, size, block, keys_together, skip_first, num_stages=2
+    _attend[max_tiles(rows * group, len(batch), _BLOCK_QUERIES.value), kv_heads, parts](
+        *queries, *paged, *partials, softmax_scale, heads, group, size, block, block_keys, skip_first, num_stages=2
     )
-    _finish[packed_tiles(rows * heads, len(batch), finished)](
-        *ends, batch.starts, batch.positions, len(batch), *partials, heads, size, block, gate is not None, finished
+    _merge_splits[max_tiles(rows * heads, len(batch), merge_queries)](
+        *gate_and_out,
+        batch.starts,
+        batch.positions,
+        len(batch),
+        *partials,
+        heads,
+        size,
+        block,
+        gate is not None,
+        merge_queries,
     )
     return out
 
 
 @inline
 def _merge(first: Block, second: Block) -> tuple[Block, Block, Block]:
-    peak = tl.maximum(first[0], second[0])
-    old, new = tl.exp2(first[0] - peak), tl.exp2(second[0] - peak)
-    return peak, tl.fma(first[1], old, second[1] * new), tl.fma(first[2], old[:, None], second[2] * new[:, None])
+    new_max = tl.maximum(first[0], second[0])
+    first_rescale, second_rescale = tl.exp2(first[0] - new_max), tl.exp2(second[0] - new_max)
+    return (
+        new_max,
+        tl.fma(first[1], first_rescale, second[1] * second_rescale),
+        tl.fma(first[2], first_rescale[:, None], second[2] * second_rescale[:, None]),
+    )
 
 
 @inline
 def _load_partial(partials: Block, index: Block, present: Block, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> Block:
     """The empty partial where `present` is false."""
-    peaks, totals, mixed = partials
+    maxima, sums, accumulators = partials
     i = tl.arange(0, BLOCK)[None, :]
-    values = tl.load(mixed + index[:, None] * SIZE + i, present[:, None] & (i < SIZE), 0.0)
-    return tl.load(peaks + index, present, LOWEST), tl.load(totals + index, present, 0.0), values
+    values = tl.load(accumulators + index[:, None] * SIZE + i, present[:, None] & (i < SIZE), 0.0)
+    return tl.load(maxima + index, present, LOWEST), tl.load(sums + index, present, 0.0), values
 
 
 @Kernel
 def _attend(
-    q: Pointer,
+    q: AlignedPointer,
     q_stride: tl.int64,
-    keys: Pointer,
-    values: Pointer,
+    keys: AlignedPointer,
+    values: AlignedPointer,
     head_stride: tl.int64,
-    starts: Table,
-    positions: Table,
+    starts: AnyPointer,
+    positions: AnyPointer,
     sequences: tl.int32,
-    pages: Table,
+    pages: AnyPointer,
     pages_stride: tl.int64,
-    peaks: Table,
-    totals: Table,
-    mixed: Pointer,
-    shares: tl.int32,
-    sharpness: tl.float32,
+    maxima: AnyPointer,
+    sums: AnyPointer,
+    accumulators: AlignedPointer,
+    parts: tl.int32,
+    softmax_scale: tl.float32,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
     SKIP_FIRST: tl.constexpr,
 ) -> None:
-    sequence, tile = locate(starts, sequences, GROUP, _QUERIES)
-    kv_head, share = tl.program_id(1), tl.program_id(2)
+    sequence, tile = locate_tile(starts, sequences, GROUP, _BLOCK_QUERIES)
+    kv_head, part = tl.program_id(1), tl.program_id(2)
     start, position = tl.load(starts + sequence), tl.load(positions + sequence)
     items = (tl.load(starts + sequence + 1) - start) * GROUP
-    end = position + (tl.minimum(items, (tile + 1) * _QUERIES) + GROUP - 1) // GROUP
-    if (tile * _QUERIES >= items) | (share * _SPAN >= end):
+    end = position + (tl.minimum(items, (tile + 1) * _BLOCK_QUERIES) + GROUP - 1) // GROUP
+    if (tile * _BLOCK_QUERIES >= items) | (part * _SPLIT_TOKENS >= end):
         return
-    item, i = tile * _QUERIES + tl.arange(0, _QUERIES), tl.arange(0, BLOCK)[None, :]
-    r, head, own = start + item // GROUP, kv_head * GROUP + item % GROUP, position + item // GROUP
+    item, i = tile * _BLOCK_QUERIES + tl.arange(0, _BLOCK_QUERIES), tl.arange(0, BLOCK)[None, :]
+    r, head, query_position = start + item // GROUP, kv_head * GROUP + item % GROUP, position + item // GROUP
     present, inside = item < items, (item < items)[:, None] & (i < SIZE)
     query = to_bf16(tl.load((row(q, q_stride, r) + head * SIZE)[:, None] + i, inside, 0.0))
     keys, values = row(keys, head_stride, kv_head), row(values, head_stride, kv_head)
     pages += sequence * pages_stride
-    index = (r.to(tl.int64) * HEADS + head) * shares + share
+    index = (r.to(tl.int64) * HEADS + head) * parts + part
 
-    for span in range(share * _SPAN, end, shares * _SPAN):
-        peak, total = tl.full((_QUERIES,), LOWEST, tl.float32), tl.full((_QUERIES,), 0, tl.float32)
-        weighted = tl.full((_QUERIES, BLOCK), 0, tl.float32)
-        for first in range(span, tl.minimum(span + _SPAN, end), KEYS):
-            token = first + tl.arange(0, KEYS)
+    for split_start in range(part * _SPLIT_TOKENS, end, parts * _SPLIT_TOKENS):
+        running_max, running_sum = (
+            tl.full((_BLOCK_QUERIES,), LOWEST, tl.float32),
+            tl.full((_BLOCK_QUERIES,), 0, tl.float32),
+        )
+        accumulator = tl.full((_BLOCK_QUERIES, BLOCK), 0, tl.float32)
+        for first in range(split_start, tl.minimum(split_start + _SPLIT_TOKENS, end), BLOCK_KEYS):
+            token = first + tl.arange(0, BLOCK_KEYS)
             offsets = token_offsets(pages, token, token < end, SIZE)[:, None] + i
             stored = (token < end)[:, None] & (i < SIZE)
             key = tl.trans(tl.load(keys + offsets, stored, 0.0))
-            scores = dot(query, key, tl.full((_QUERIES, KEYS), 0, tl.float32)) * sharpness
-            seen = token[None, :] <= own[:, None]
+            scores = dot(query, key, tl.full((_BLOCK_QUERIES, BLOCK_KEYS), 0, tl.float32)) * softmax_scale
+            visible = token[None, :] <= query_position[:, None]
             if SKIP_FIRST:
-                seen &= (token[None, :] > 0) | (own[:, None] == 0)
-            scores = tl.where(seen, scores, float("-inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-            peak, total = higher, tl.fma(total, fading, tl.sum(weights, 1))
-            weighted = dot(to_bf16(weights), tl.load(values + offsets, stored, 0.0), weighted * fading[:, None])
+                visible &= (token[None, :] > 0) | (query_position[:, None] == 0)
+            scores = tl.where(visible, scores, float("-inf"))
+            new_max = tl.maximum(running_max, tl.max(scores, 1))
+            weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
+            running_max, running_sum = new_max, tl.fma(running_sum, rescale, tl.sum(weights, 1))
+            accumulator = dot(to_bf16(weights), tl.load(values + offsets, stored, 0.0), accumulator * rescale[:, None])
 
-        earlier = _load_partial((peaks, totals, mixed), index, present & (span > share * _SPAN), SIZE, BLOCK)
-        peak, total, weighted = _merge(earlier, (peak, total, weighted))
+        earlier = _load_partial(
+            (maxima, sums, accumulators), index, present & (split_start > part * _SPLIT_TOKENS), SIZE, BLOCK
+        )
+        running_max, running_sum, accumulator = _merge(earlier, (running_max, running_sum, accumulator))
         tl.debug_barrier()  # A value may be read by one thread and written by another.
-        tl.store(peaks + index, peak, present)
-        tl.store(totals + index, total, present)
-        tl.store(mixed + index[:, None] * SIZE + i, weighted, inside)
+        tl.store(maxima + index, running_max, present)
+        tl.store(sums + index, running_sum, present)
+        tl.store(accumulators + index[:, None] * SIZE + i, accumulator, inside)
         tl.debug_barrier()
 
 
 @Kernel
-def _finish(
-    gate: Pointer,
+def _merge_splits(
+    gate: AlignedPointer,
     gate_stride: tl.int64,
-    out: Pointer,
+    out: AlignedPointer,
     out_stride: tl.int64,
-    starts: Table,
-    positions: Table,
+    starts: AnyPointer,
+    positions: AnyPointer,
     sequences: tl.int32,
-    peaks: Table,
-    totals: Table,
-    mixed: Pointer,
-    shares: tl.int32,
+    maxima: AnyPointer,
+    sums: AnyPointer,
+    accumulators: AlignedPointer,
+    parts: tl.int32,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     GATED: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> None:
-    sequence, tile = locate(starts, sequences, HEADS, QUERIES)
+    sequence, tile = locate_tile(starts, sequences, HEADS, QUERIES)
     item, i = tile * QUERIES + tl.arange(0, QUERIES), tl.arange(0, BLOCK)[None, :]
     r, head = tl.load(starts + sequence) + item // HEADS, item % HEADS
     present = r < tl.load(starts + sequence + 1)
-    written = tl.where(present, tl.minimum((tl.load(positions + sequence) + item // HEADS) // _SPAN + 1, shares), 0)
-    index = (r.to(tl.int64) * HEADS + head) * shares
-    peak, total, weighted = _load_partial((peaks, totals, mixed), index, present, SIZE, BLOCK)
-    for share in range(1, tl.max(written)):
-        later = _load_partial((peaks, totals, mixed), index + share, share < written, SIZE, BLOCK)
-        peak, total, weighted = _merge((peak, total, weighted), later)
+    written = tl.where(
+        present, tl.minimum((tl.load(positions + sequence) + item // HEADS) // _SPLIT_TOKENS + 1, parts), 0
+    )
+    index = (r.to(tl.int64) * HEADS + head) * parts
+    running_max, running_sum, accumulator = _load_partial((maxima, sums, accumulators), index, present, SIZE, BLOCK)
+    for part in range(1, tl.max(written)):
+        later = _load_partial((maxima, sums, accumulators), index + part, part < written, SIZE, BLOCK)
+        running_max, running_sum, accumulator = _merge((running_max, running_sum, accumulator), later)
 
     column, inside = head[:, None] * SIZE + i, present[:, None] & (i < SIZE)
-    result = weighted / tl.where(present, total, 1.0)[:, None]
+    result = accumulator / tl.where(present, running_sum, 1.0)[:, None]
     if GATED:
         result *= sigmoid(tl.load(row(gate, gate_stride, r)[:, None] + column, inside, 0.0).to(tl.float32))
-    put(row(out, out_stride, r)[:, None] + column, result, inside)
+    store(row(out, out_stride, r)[:, None] + column, result, inside)

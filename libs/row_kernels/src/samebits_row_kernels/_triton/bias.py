@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 
 from .checks import check, strided
-from .language import Kernel, Table, blocks, put
+from .language import AnyPointer, Kernel, cdiv, store
 
 _COLUMNS = 1024
 
@@ -14,12 +14,12 @@ def add_bias(x: torch.Tensor, bias: torch.Tensor) -> None:
     target = strided("x", x, None, None)
     rows, width = x.shape
     check("bias", bias, width)
-    _add_bias[rows, blocks(width, _COLUMNS)](*target, bias, width, _COLUMNS)
+    _add_bias[rows, cdiv(width, _COLUMNS)](*target, bias, width, _COLUMNS)
 
 
 @Kernel
-def _add_bias(x: Table, x_stride: tl.int64, bias: Table, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _add_bias(x: AnyPointer, x_stride: tl.int64, bias: AnyPointer, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    places, inside = x + tl.program_id(0) * x_stride + column, column < WIDTH
-    total = tl.load(places, inside, 0.0).to(tl.float32) + tl.load(bias + column, inside, 0.0).to(tl.float32)
-    put(places, total, inside)
+    pointers, inside = x + tl.program_id(0) * x_stride + column, column < WIDTH
+    total = tl.load(pointers, inside, 0.0).to(tl.float32) + tl.load(bias + column, inside, 0.0).to(tl.float32)
+    store(pointers, total, inside)

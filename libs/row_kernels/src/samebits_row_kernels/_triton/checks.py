@@ -40,9 +40,9 @@ def strided(
     return tensor, tensor.stride(0)
 
 
-def output(out: torch.Tensor | None, beside: torch.Tensor, *shape: int) -> torch.Tensor:
+def output(out: torch.Tensor | None, like: torch.Tensor, *shape: int) -> torch.Tensor:
     """`out`, or a new FP32 tensor whose rows are aligned."""
     if out is not None:
         return out
     width = torch.Size(shape[1:]).numel()
-    return beside.new_empty((shape[0], width + -width % 4), dtype=torch.float32)[:, :width].view(shape)
+    return like.new_empty((shape[0], width + -width % 4), dtype=torch.float32)[:, :width].view(shape)

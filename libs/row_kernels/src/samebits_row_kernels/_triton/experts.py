@@ -8,13 +8,13 @@ import attrs
 import torch
 import triton.language as tl
 
-from .._shared import MOST_EXPERTS
+from .._shared import MAX_EXPERTS
 from .checks import BF16, INT32, aligned, check, output, strided
-from .language import Block, Kernel, Pointer, Table, block_for, blocks, inline, put, row
-from .linear import Tile, multiply
+from .language import AlignedPointer, AnyPointer, Block, Kernel, block_size, cdiv, inline, row, store
+from .linear import Tile, gemm_tile
 from .weight import Weight
 
-_SCANNED = tl.constexpr(1024)
+_SCAN_BLOCK = tl.constexpr(1024)
 _NARROW, _MIDDLE, _SQUARE = Tile(64, 32, 4, 6), Tile(64, 128, 4, 3), Tile(128, 128, 8, 3)
 _FEW_PAIRS = 32
 
@@ -34,8 +34,8 @@ class ExpertWeights:
         cls, experts: int, outputs: int, inputs: int, *, gated: bool = False, device: torch.device | str = "cuda"
     ) -> "ExpertWeights":
         """Zeros. A gated expert has two matrices, and gives silu(x @ gate.T) * (x @ up.T)."""
-        if not 0 < experts <= MOST_EXPERTS:
-            raise ValueError(f"there must be 1 to {MOST_EXPERTS} experts, not {experts}")
+        if not 0 < experts <= MAX_EXPERTS:
+            raise ValueError(f"there must be 1 to {MAX_EXPERTS} experts, not {experts}")
         stack = Weight.empty(experts * outputs * (2 if gated else 1), inputs, device=device)
         return cls(experts, outputs, inputs, stack._matrix.view(experts, outputs, -1, inputs))
 
@@ -68,19 +68,19 @@ def expert_linear(
     check("x", x, *shape)
     out, pairs = output(out, x, rows, top, outputs), rows * top
 
-    order, bounds = chosen.new_empty(pairs), chosen.new_empty(experts + 1)
-    _group_by_expert[experts + 1 if pairs else 0](*choices, pairs, order, bounds, top, experts)
+    sorted_pairs, offsets = chosen.new_empty(pairs), chosen.new_empty(experts + 1)
+    _group_by_expert[experts + 1 if pairs else 0](*choices, pairs, sorted_pairs, offsets, top, experts)
     tile = choose_tile(pairs, experts)
-    _expert_linear[min(pairs, pairs // tile.rows + experts) * blocks(parts * outputs, tile.columns)](
+    _expert_linear[min(pairs, pairs // tile.rows + experts) * cdiv(parts * outputs, tile.columns)](
         *aligned("x", x.to(torch.bfloat16), *shape, dtypes=BF16),
-        order,
-        bounds,
+        sorted_pairs,
+        offsets,
         weights._matrices,
         *aligned("out", out, rows, top, outputs),
         top,
         inputs if x.ndim == 3 else 0,
         *weights._matrices.shape,
-        block_for(experts),
+        block_size(experts),
         tile.rows,
         tile.columns,
         num_warps=tile.warps,
@@ -91,35 +91,35 @@ def expert_linear(
 
 @Kernel
 def _group_by_expert(
-    chosen: Table,
+    chosen: AnyPointer,
     chosen_stride: tl.int64,
     pairs: tl.int32,
-    order: Table,
-    bounds: Table,
+    sorted_pairs: AnyPointer,
+    offsets: AnyPointer,
     TOP: tl.constexpr,
     EXPERTS: tl.constexpr,
 ) -> None:
     """Program e lists its expert's pairs, in rising order, from order[bounds[e]] on. One more writes the last bound."""
-    expert, place = tl.program_id(0), 0
-    for first in range(0, pairs, _SCANNED):
-        pair = first + tl.arange(0, _SCANNED)
-        owner = tl.load(chosen + pair // TOP * chosen_stride + pair % TOP, pair < pairs, EXPERTS)
-        place += tl.sum((owner < expert).to(tl.int32))
-    tl.store(bounds + expert, place)
-    for first in range(0, pairs, _SCANNED):
-        pair = first + tl.arange(0, _SCANNED)
+    expert, index = tl.program_id(0), 0
+    for first in range(0, pairs, _SCAN_BLOCK):
+        pair = first + tl.arange(0, _SCAN_BLOCK)
+        pair_expert = tl.load(chosen + pair // TOP * chosen_stride + pair % TOP, pair < pairs, EXPERTS)
+        index += tl.sum((pair_expert < expert).to(tl.int32))
+    tl.store(offsets + expert, index)
+    for first in range(0, pairs, _SCAN_BLOCK):
+        pair = first + tl.arange(0, _SCAN_BLOCK)
         owned = tl.load(chosen + pair // TOP * chosen_stride + pair % TOP, pair < pairs, -1) == expert
-        tl.store(order + place + tl.cumsum(owned.to(tl.int32), 0) - 1, pair, owned)
-        place += tl.sum(owned.to(tl.int32))
+        tl.store(sorted_pairs + index + tl.cumsum(owned.to(tl.int32), 0) - 1, pair, owned)
+        index += tl.sum(owned.to(tl.int32))
 
 
 @inline
-def _owner(
-    bounds: Block, tile: Block, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
+def _expert_of_tile(
+    offsets: Block, tile: Block, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[Block, Block]:
     """The expert that has a tile, or at least EXPERTS past the last one, and the number of the tile among its own."""
     each = tl.arange(0, BLOCK)
-    pairs = tl.load(bounds + each + 1, each < EXPERTS, 0) - tl.load(bounds + each, each < EXPERTS, 0)
+    pairs = tl.load(offsets + each + 1, each < EXPERTS, 0) - tl.load(offsets + each, each < EXPERTS, 0)
     tiles = (pairs + ROWS - 1) // ROWS
     earlier = tl.cumsum(tiles, 0) <= tile
     return tl.sum(earlier.to(tl.int32)), tile - tl.sum(tl.where(earlier, tiles, 0))
@@ -127,12 +127,12 @@ def _owner(
 
 @Kernel
 def _expert_linear(
-    x: Pointer,
+    x: AlignedPointer,
     x_stride: tl.int64,
-    order: Table,
-    bounds: Table,
-    matrices: Pointer,
-    out: Pointer,
+    sorted_pairs: AnyPointer,
+    offsets: AnyPointer,
+    matrices: AlignedPointer,
+    out: AlignedPointer,
     out_stride: tl.int64,
     TOP: tl.constexpr,
     RANK_STRIDE: tl.constexpr,
@@ -146,14 +146,14 @@ def _expert_linear(
 ) -> None:
     WEIGHT_ROWS: tl.constexpr = PARTS * OUTPUTS
     PANELS: tl.constexpr = (WEIGHT_ROWS + COLUMNS - 1) // COLUMNS
-    expert, tile = _owner(bounds, tl.program_id(0) // PANELS, EXPERTS, BLOCK, ROWS)
+    expert, tile = _expert_of_tile(offsets, tl.program_id(0) // PANELS, EXPERTS, BLOCK, ROWS)
     if expert < EXPERTS:
-        place = tl.load(bounds + expert) + tile * ROWS + tl.arange(0, ROWS)[:, None]
-        present, panel = place < tl.load(bounds + expert + 1), tl.program_id(0) % PANELS
-        pair = tl.load(order + place, present, 0)
+        index = tl.load(offsets + expert) + tile * ROWS + tl.arange(0, ROWS)[:, None]
+        present, panel = index < tl.load(offsets + expert + 1), tl.program_id(0) % PANELS
+        pair = tl.load(sorted_pairs + index, present, 0)
         r, rank = pair // TOP, pair % TOP
         weight_row = expert * WEIGHT_ROWS + tl.minimum(panel * COLUMNS + tl.arange(0, COLUMNS), WEIGHT_ROWS - 1)
         weight_rows = matrices + weight_row.to(tl.int64)[None, :] * INPUTS
-        total = multiply(row(x, x_stride, r) + rank * RANK_STRIDE, present, weight_rows, INPUTS, PARTS == 2)
-        column = panel * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
-        put(row(out, out_stride, r) + rank * OUTPUTS + column, total, present & (column < OUTPUTS))
+        accumulator = gemm_tile(row(x, x_stride, r) + rank * RANK_STRIDE, present, weight_rows, INPUTS, PARTS == 2)
+        column = panel * accumulator.shape[1] + tl.arange(0, accumulator.shape[1])[None, :]
+        store(row(out, out_stride, r) + rank * OUTPUTS + column, accumulator, present & (column < OUTPUTS))

@@ -16,14 +16,14 @@ import triton.language as tl
 
 # Triton evaluates annotations, and accepts only its own types there.
 Block: TypeAlias = tl.tensor
-Pointer: TypeAlias = tl.pointer_type
+AlignedPointer: TypeAlias = tl.pointer_type
 """An address that is a multiple of 16 bytes."""
-Table: TypeAlias = tl.tensor
+AnyPointer: TypeAlias = tl.tensor
 """Any address."""
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOWEST = tl.constexpr(-3e38)
-_SEARCHED = tl.constexpr(128)
+_SEARCH_BLOCK = tl.constexpr(128)
 
 
 class Kernel:
@@ -31,8 +31,8 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         parameters = inspect.signature(function).parameters.values()
-        hidden = [each.name for each in parameters if each.annotation not in (Pointer, tl.constexpr)]
-        self._function = triton.jit(function, do_not_specialize=hidden)
+        unspecialized = [each.name for each in parameters if each.annotation not in (AlignedPointer, tl.constexpr)]
+        self._function = triton.jit(function, do_not_specialize=unspecialized)
 
     def __getitem__(self, grid: int | tuple[int, ...]) -> Callable[..., None]:
         sizes = (grid,) if isinstance(grid, int) else grid
@@ -48,22 +48,22 @@ def inline(function: Callable[..., Any]) -> Any:
     return triton.jit(function)
 
 
-def blocks(count: int, size: int) -> int:
+def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def block_for(size: int) -> int:
+def block_size(size: int) -> int:
     """The least power of two that holds `size` values and that a matrix product accepts."""
     return max(16, 1 << (size - 1).bit_length())
 
 
-def packed_tiles(items: int, sequences: int, tile: int, spare: int = 1) -> int:
+def max_tiles(items: int, sequences: int, tile: int, spare: int = 1) -> int:
     """Enough programs for `locate`, however the items are divided among the sequences."""
     return items // tile + spare * sequences
 
 
 @inline
-def locate(
+def locate_tile(
     starts: Block, sequences: Block, PER_ROW: tl.constexpr, TILE: tl.constexpr, SPARE: tl.constexpr = 1
 ) -> tuple[Block, Block]:
     """This program's sequence, and the number of its tile in that sequence, which may lie past the end.
@@ -71,8 +71,8 @@ def locate(
     A row has PER_ROW items and a tile TILE. The host need not know the lengths, so a CUDA graph fits any.
     """
     program, sequence = tl.program_id(0), -1
-    for first in range(0, sequences, _SEARCHED):
-        each = first + tl.arange(0, _SEARCHED)
+    for first in range(0, sequences, _SEARCH_BLOCK):
+        each = first + tl.arange(0, _SEARCH_BLOCK)
         first_tiles = tl.load(starts + each, each < sequences, 0) * PER_ROW // TILE + SPARE * each
         sequence += tl.sum(((each < sequences) & (first_tiles <= program)).to(tl.int32))
     return sequence, program - tl.load(starts + sequence) * PER_ROW // TILE - SPARE * sequence
@@ -93,21 +93,21 @@ def to_bf16(x: Block) -> Block:
 
 
 @inline
-def put(places: Block, values: Block, mask: Block) -> None:
-    if places.dtype.element_ty == tl.bfloat16:
+def store(pointers: Block, values: Block, mask: Block) -> None:
+    if pointers.dtype.element_ty == tl.bfloat16:
         values = to_bf16(values)
-    tl.store(places, values, mask)
+    tl.store(pointers, values, mask)
 
 
 @inline
-def dot(a: Block, b: Block, total: Block) -> Block:
+def dot(a: Block, b: Block, accumulator: Block) -> Block:
     """total + a @ b, for bfloat16 factors and an FP32 total."""
     if INTERPRETED:  # In FP64, because the order of numpy's FP32 sums follows the shape of the tile.
         product = tl.dot(a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
-        total += product.to(tl.float32)
+        accumulator += product.to(tl.float32)
     else:
-        total = tl.dot(a, b, total)
-    return total
+        accumulator = tl.dot(a, b, accumulator)
+    return accumulator
 
 
 @inline

@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 
 from .checks import BF16, aligned, check, output
-from .language import INTERPRETED, Block, Kernel, Pointer, blocks, dot, inline, put, row, sigmoid
+from .language import INTERPRETED, AlignedPointer, Block, Kernel, cdiv, dot, inline, row, sigmoid, store
 from .weight import Weight
 
-DEPTH = tl.constexpr(64)
-_BAND = tl.constexpr(8)  # Programs that run together take this many tiles of rows, and share weights in L2.
+_BLOCK_K = tl.constexpr(64)
+_GROUP_M = tl.constexpr(8)  # Programs that run together take this many tiles of rows, and share weights in L2.
 _LARGE_SHARED_MEMORY = (90, 100)
 _ENOUGH_PROGRAMS = 120
 
@@ -34,9 +34,9 @@ _NARROW, _SQUARE, _WIDE = Tile(64, 32, 4, 8), Tile(128, 128, 8, 3), Tile(128, 25
 
 def choose_tile(rows: int, columns: int) -> Tile:
     """The largest tile that still gives nearly every multiprocessor a program."""
-    roomy = INTERPRETED or triton.runtime.driver.active.get_current_target().arch in _LARGE_SHARED_MEMORY
-    for tile in (_WIDE, _SQUARE) if roomy else (_SQUARE,):
-        if rows > _NARROW.rows and blocks(rows, tile.rows) * blocks(columns, tile.columns) >= _ENOUGH_PROGRAMS:
+    large_shared_memory = INTERPRETED or triton.runtime.driver.active.get_current_target().arch in _LARGE_SHARED_MEMORY
+    for tile in (_WIDE, _SQUARE) if large_shared_memory else (_SQUARE,):
+        if rows > _NARROW.rows and cdiv(rows, tile.rows) * cdiv(columns, tile.columns) >= _ENOUGH_PROGRAMS:
             return tile
     return _NARROW
 
@@ -50,7 +50,7 @@ def linear(x: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = None, 
     out, tile = output(out, x, rows, weight.outputs), choose_tile(rows, columns)
     check("out", out, rows, weight.outputs)
     unit = math.gcd(out.stride(0), 8)  # Any `out` will do: how it is aligned changes the stores and no sum.
-    _linear[blocks(rows, tile.rows) * blocks(columns, tile.columns)](
+    _linear[cdiv(rows, tile.rows) * cdiv(columns, tile.columns)](
         *aligned("x", x.to(torch.bfloat16), rows, weight.inputs, dtypes=BF16),
         rows,
         weight._matrix,
@@ -69,32 +69,34 @@ def linear(x: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = None, 
 
 
 @inline
-def multiply(x_rows: Block, present: Block, weight_rows: Block, INPUTS: tl.constexpr, GATED: tl.constexpr) -> Block:
+def gemm_tile(x_rows: Block, present: Block, weight_rows: Block, INPUTS: tl.constexpr, GATED: tl.constexpr) -> Block:
     """The products of some rows of x, given as pointers of [rows, 1], with some of a weight, given as [1, columns]."""
-    depth = tl.arange(0, DEPTH)
-    left, right = x_rows + depth[None, :], weight_rows + depth[:, None]
-    total = tl.full((x_rows.shape[0], weight_rows.shape[1]), 0, tl.float32)
-    for first in range(0, INPUTS, DEPTH):
-        if INPUTS // DEPTH * DEPTH == INPUTS:
-            total = dot(tl.load(left, present, 0.0), tl.load(right), total)
+    k = tl.arange(0, _BLOCK_K)
+    left, right = x_rows + k[None, :], weight_rows + k[:, None]
+    accumulator = tl.full((x_rows.shape[0], weight_rows.shape[1]), 0, tl.float32)
+    for first in range(0, INPUTS, _BLOCK_K):
+        if INPUTS // _BLOCK_K * _BLOCK_K == INPUTS:
+            accumulator = dot(tl.load(left, present, 0.0), tl.load(right), accumulator)
         else:
-            inside = depth < INPUTS - first
-            total = dot(tl.load(left, present & inside[None, :], 0.0), tl.load(right, inside[:, None], 0.0), total)
-        left += DEPTH
-        right += DEPTH
+            inside = k < INPUTS - first
+            accumulator = dot(
+                tl.load(left, present & inside[None, :], 0.0), tl.load(right, inside[:, None], 0.0), accumulator
+            )
+        left += _BLOCK_K
+        right += _BLOCK_K
     if GATED:
-        gate, up = tl.split(tl.reshape(total, (x_rows.shape[0], weight_rows.shape[1] // 2, 2)))
-        total = gate * sigmoid(gate) * up
-    return total
+        gate, up = tl.split(tl.reshape(accumulator, (x_rows.shape[0], weight_rows.shape[1] // 2, 2)))
+        accumulator = gate * sigmoid(gate) * up
+    return accumulator
 
 
 @Kernel
 def _linear(
-    x: Pointer,
+    x: AlignedPointer,
     x_stride: tl.int64,
     rows: tl.int32,
-    matrix: Pointer,
-    out: Pointer,
+    matrix: AlignedPointer,
+    out: AlignedPointer,
     out_stride: tl.int64,
     OUT_UNIT: tl.constexpr,
     WEIGHT_ROWS: tl.constexpr,
@@ -104,19 +106,19 @@ def _linear(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    PER_BAND: tl.constexpr = _BAND * ((WEIGHT_ROWS + COLUMNS - 1) // COLUMNS)
-    band, within = tl.program_id(0) // PER_BAND, tl.program_id(0) % PER_BAND
-    height = tl.minimum((rows + ROWS - 1) // ROWS - band * _BAND, _BAND)
-    r = (band * _BAND + within % height) * ROWS + tl.arange(0, ROWS)[:, None]
-    panel = within // height
+    PER_GROUP: tl.constexpr = _GROUP_M * ((WEIGHT_ROWS + COLUMNS - 1) // COLUMNS)
+    group, within = tl.program_id(0) // PER_GROUP, tl.program_id(0) % PER_GROUP
+    group_tiles = tl.minimum((rows + ROWS - 1) // ROWS - group * _GROUP_M, _GROUP_M)
+    r = (group * _GROUP_M + within % group_tiles) * ROWS + tl.arange(0, ROWS)[:, None]
+    panel = within // group_tiles
     weight_row = tl.minimum(panel * COLUMNS + tl.arange(0, COLUMNS), WEIGHT_ROWS - 1).to(tl.int64)
-    total = multiply(row(x, x_stride, r), r < rows, matrix + weight_row[None, :] * INPUTS, INPUTS, GATED)
+    accumulator = gemm_tile(row(x, x_stride, r), r < rows, matrix + weight_row[None, :] * INPUTS, INPUTS, GATED)
 
-    column = panel * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
-    places, inside = (
+    column = panel * accumulator.shape[1] + tl.arange(0, accumulator.shape[1])[None, :]
+    pointers, inside = (
         out + r.to(tl.int64) * out_stride * OUT_UNIT + column,
         (r < rows) & (column < WEIGHT_ROWS // (2 if GATED else 1)),
     )
     if ADD:
-        total += tl.load(places, inside, 0.0).to(tl.float32)
-    put(places, total, inside)
+        accumulator += tl.load(pointers, inside, 0.0).to(tl.float32)
+    store(pointers, accumulator, inside)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .._shared import Activation, check_activation
 from .checks import aligned, check, output
-from .language import Kernel, Pointer, Table, block_for, blocks, put, row, sigmoid
+from .language import AlignedPointer, AnyPointer, Kernel, block_size, cdiv, row, sigmoid, store
 
 _TILE = 2048
 
@@ -26,23 +26,23 @@ def rms_norm(
     check_activation(activation)
     source = aligned("x", x, None, None)
     check("scale", scale, None)
-    (rows, width), run = x.shape, len(scale)
-    if not run or width % run:
-        raise ValueError(f"x has {width} columns, which is no multiple of the {run} of scale")
-    out, block = output(out, x, rows, width), block_for(run)
-    runs, together = rows * (width // run), max(1, _TILE // block)
-    _rms_norm[blocks(runs, together)](
+    (rows, width), group_size = x.shape, len(scale)
+    if not group_size or width % group_size:
+        raise ValueError(f"x has {width} columns, which is no multiple of the {group_size} of scale")
+    out, block = output(out, x, rows, width), block_size(group_size)
+    groups, groups_per_program = rows * (width // group_size), max(1, _TILE // block)
+    _rms_norm[cdiv(groups, groups_per_program)](
         *source,
         *(source if gate is None else aligned("gate", gate, rows, width)),
         *aligned("out", out, rows, width),
         scale,
         eps,
-        runs,
-        width // run,
-        run,
+        groups,
+        width // group_size,
+        group_size,
         gate is not None,
         activation == "silu",
-        together,
+        groups_per_program,
         block,
         num_warps=8 if block > _TILE else 4,
     )
@@ -51,28 +51,32 @@ def rms_norm(
 
 @Kernel
 def _rms_norm(
-    x: Pointer,
+    x: AlignedPointer,
     x_stride: tl.int64,
-    gate: Pointer,
+    gate: AlignedPointer,
     gate_stride: tl.int64,
-    out: Pointer,
+    out: AlignedPointer,
     out_stride: tl.int64,
-    scale: Table,
+    scale: AnyPointer,
     eps: tl.float32,
-    runs: tl.int32,
-    RUNS_PER_ROW: tl.constexpr,
-    RUN: tl.constexpr,
+    groups: tl.int32,
+    GROUPS_PER_ROW: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     GATED: tl.constexpr,
     SILU: tl.constexpr,
-    TOGETHER: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    run, i = tl.program_id(0) * TOGETHER + tl.arange(0, TOGETHER)[:, None], tl.arange(0, BLOCK)[None, :]
-    r, column, inside = run // RUNS_PER_ROW, run % RUNS_PER_ROW * RUN + i, (run < runs) & (i < RUN)
+    group, i = tl.program_id(0) * TILE_GROUPS + tl.arange(0, TILE_GROUPS)[:, None], tl.arange(0, BLOCK)[None, :]
+    r, column, inside = (
+        group // GROUPS_PER_ROW,
+        group % GROUPS_PER_ROW * GROUP_SIZE + i,
+        (group < groups) & (i < GROUP_SIZE),
+    )
     values = tl.load(row(x, x_stride, r) + column, inside, 0.0).to(tl.float32)
-    factor = tl.rsqrt(tl.sum(values * values, 1)[:, None] / RUN + eps)
-    values = values * factor * tl.load(scale + i, i < RUN, 0.0).to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(values * values, 1)[:, None] / GROUP_SIZE + eps)
+    values = values * inverse_rms * tl.load(scale + i, i < GROUP_SIZE, 0.0).to(tl.float32)
     if GATED:
         z = tl.load(row(gate, gate_stride, r) + column, inside, 0.0).to(tl.float32)
         values *= z * sigmoid(z) if SILU else sigmoid(z)
-    put(row(out, out_stride, r) + column, values, inside)
+    store(row(out, out_stride, r) + column, values, inside)

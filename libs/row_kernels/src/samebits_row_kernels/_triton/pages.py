@@ -9,9 +9,9 @@ import triton.language as tl
 
 from .._shared import PAGE_TOKENS
 from .checks import BF16, INT32, aligned, check
-from .language import Block, Kernel, Pointer, Table, block_for, inline, locate, packed_tiles, put, row
+from .language import AlignedPointer, AnyPointer, Block, Kernel, block_size, inline, locate_tile, max_tiles, row, store
 
-LARGEST_HEAD = 256
+MAX_HEAD_SIZE = 256
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _TILE = 2048
 
@@ -37,8 +37,8 @@ class PagedBatch:
 
 
 def paged_arguments(cache: torch.Tensor, heads: int | None, size: int, batch: PagedBatch) -> tuple[object, ...]:
-    if not 0 < size <= LARGEST_HEAD or size % 16:
-        raise ValueError(f"a head's size must be a multiple of 16 up to {LARGEST_HEAD}, not {size}")
+    if not 0 < size <= MAX_HEAD_SIZE or size % 16:
+        raise ValueError(f"a head's size must be a multiple of 16 up to {MAX_HEAD_SIZE}, not {size}")
     check("cache", cache, 2, heads, None, PAGE_TOKENS * size, dtypes=BF16)
     (keys, stride), (values, _) = (aligned("cache", half, None, None, None) for half in cache)
     return keys, values, stride, batch.starts, batch.positions, len(batch), batch.pages, batch.pages.stride(0)
@@ -51,9 +51,9 @@ def store_kv(k: torch.Tensor, v: torch.Tensor, cache: torch.Tensor, batch: Paged
     """
     sources = *aligned("k", k, None, None, None), *aligned("v", v, *k.shape)
     rows, heads, size = k.shape
-    paged, block = paged_arguments(cache, heads, size, batch), block_for(size)
-    together = _TILE // block
-    _store_kv[packed_tiles(rows * heads, len(batch), together)](*sources, *paged, heads, size, together, block)
+    paged, block = paged_arguments(cache, heads, size, batch), block_size(size)
+    tile_heads = _TILE // block
+    _store_kv[max_tiles(rows * heads, len(batch), tile_heads)](*sources, *paged, heads, size, tile_heads, block)
 
 
 @inline
@@ -64,28 +64,28 @@ def token_offsets(pages: Block, token: Block, present: Block, SIZE: tl.constexpr
 
 @Kernel
 def _store_kv(
-    k: Pointer,
+    k: AlignedPointer,
     k_stride: tl.int64,
-    v: Pointer,
+    v: AlignedPointer,
     v_stride: tl.int64,
-    keys: Pointer,
-    values: Pointer,
+    keys: AlignedPointer,
+    values: AlignedPointer,
     head_stride: tl.int64,
-    starts: Table,
-    positions: Table,
+    starts: AnyPointer,
+    positions: AnyPointer,
     sequences: tl.int32,
-    pages: Table,
+    pages: AnyPointer,
     pages_stride: tl.int64,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    TOGETHER: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    sequence, tile = locate(starts, sequences, HEADS, TOGETHER)
-    item, i = tile * TOGETHER + tl.arange(0, TOGETHER)[:, None], tl.arange(0, BLOCK)[None, :]
+    sequence, tile = locate_tile(starts, sequences, HEADS, TILE_HEADS)
+    item, i = tile * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
     r, head = tl.load(starts + sequence) + item // HEADS, item % HEADS
     present = r < tl.load(starts + sequence + 1)
     token, inside = tl.load(positions + sequence) + item // HEADS, present & (i < SIZE)
     offsets = token_offsets(pages + sequence * pages_stride, token, present, SIZE) + i
-    put(row(keys, head_stride, head) + offsets, tl.load(row(k, k_stride, r) + head * SIZE + i, inside), inside)
-    put(row(values, head_stride, head) + offsets, tl.load(row(v, v_stride, r) + head * SIZE + i, inside), inside)
+    store(row(keys, head_stride, head) + offsets, tl.load(row(k, k_stride, r) + head * SIZE + i, inside), inside)
+    store(row(values, head_stride, head) + offsets, tl.load(row(v, v_stride, r) + head * SIZE + i, inside), inside)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .._shared import check_rotary_scale
 from .checks import FP32, INT32, aligned, check, output, strided
-from .language import Kernel, Pointer, Table, block_for, blocks, put, row
+from .language import AlignedPointer, AnyPointer, Kernel, block_size, cdiv, row, store
 
 _TILE = 1024
 
@@ -23,7 +23,7 @@ def rotary_angles(
     rows, pairs = len(positions), len(frequencies)
     out = output(out, positions, rows, 2, pairs)
     target = strided("out", out, rows, 2, pairs, dtypes=FP32)
-    _rotary_angles[blocks(rows * pairs, _TILE)](positions, rows, frequencies, *target, pairs, float(scale), _TILE)
+    _rotary_angles[cdiv(rows * pairs, _TILE)](positions, rows, frequencies, *target, pairs, float(scale), _TILE)
     return out
 
 
@@ -34,17 +34,17 @@ def rotate(x: torch.Tensor, angles: torch.Tensor) -> None:
     table, pairs = strided("angles", angles, rows, 2, None, dtypes=FP32), angles.shape[2]
     if 2 * pairs > size:
         raise ValueError(f"{pairs} rotary pairs do not fit a head of {size}")
-    block = block_for(pairs)
-    together = max(1, _TILE // block)
-    _rotate[blocks(rows * heads, together)](*source, *table, rows, heads, size, pairs, together, block)
+    block = block_size(pairs)
+    tile_heads = max(1, _TILE // block)
+    _rotate[cdiv(rows * heads, tile_heads)](*source, *table, rows, heads, size, pairs, tile_heads, block)
 
 
 @Kernel
 def _rotary_angles(
-    positions: Table,
+    positions: AnyPointer,
     rows: tl.int32,
-    frequencies: Table,
-    out: Table,
+    frequencies: AnyPointer,
+    out: AnyPointer,
     out_stride: tl.int64,
     PAIRS: tl.constexpr,
     SCALE: tl.constexpr,
@@ -59,22 +59,22 @@ def _rotary_angles(
 
 @Kernel
 def _rotate(
-    x: Pointer,
+    x: AlignedPointer,
     x_stride: tl.int64,
-    angles: Table,
+    angles: AnyPointer,
     angles_stride: tl.int64,
     rows: tl.int32,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
-    TOGETHER: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    head, pair = tl.program_id(0) * TOGETHER + tl.arange(0, TOGETHER)[:, None], tl.arange(0, BLOCK)[None, :]
+    head, pair = tl.program_id(0) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
     r = head // HEADS
-    inside, places = (r < rows) & (pair < PAIRS), row(x, x_stride, r) + head % HEADS * SIZE + pair
+    inside, pointers = (r < rows) & (pair < PAIRS), row(x, x_stride, r) + head % HEADS * SIZE + pair
     cosine = tl.load(angles + r * angles_stride + pair, inside, 0.0)
     sine = tl.load(angles + r * angles_stride + PAIRS + pair, inside, 0.0)
-    low, high = tl.load(places, inside, 0.0).to(tl.float32), tl.load(places + PAIRS, inside, 0.0).to(tl.float32)
-    put(places, low * cosine - high * sine, inside)
-    put(places + PAIRS, high * cosine + low * sine, inside)
+    low, high = tl.load(pointers, inside, 0.0).to(tl.float32), tl.load(pointers + PAIRS, inside, 0.0).to(tl.float32)
+    store(pointers, low * cosine - high * sine, inside)
+    store(pointers + PAIRS, high * cosine + low * sine, inside)

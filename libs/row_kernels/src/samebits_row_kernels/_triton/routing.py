@@ -6,9 +6,9 @@ Experts are ranked by their logits, and of equal ones the lower number comes fir
 import torch
 import triton.language as tl
 
-from .._shared import MOST_EXPERTS, check_shared_expert
+from .._shared import MAX_EXPERTS, check_shared_expert
 from .checks import FP32, INT32, aligned, check, strided
-from .language import LOWEST, Kernel, Pointer, Table, block_for, blocks, put, row, sigmoid
+from .language import LOWEST, AlignedPointer, AnyPointer, Kernel, block_size, cdiv, row, sigmoid, store
 
 _COLUMNS = 512
 
@@ -28,13 +28,13 @@ def route(
     """
     source = strided("logits", logits, None, None)
     rows, experts = logits.shape
-    if not 0 < top <= experts <= MOST_EXPERTS:
-        raise ValueError(f"{top} of {experts} experts cannot be chosen; there may be up to {MOST_EXPERTS}")
+    if not 0 < top <= experts <= MAX_EXPERTS:
+        raise ValueError(f"{top} of {experts} experts cannot be chosen; there may be up to {MAX_EXPERTS}")
     chosen, shares = out or (logits.new_empty((rows, top), dtype=dtype) for dtype in (torch.int32, torch.float32))
     targets = *strided("out", chosen, rows, top, dtypes=INT32), *strided("out", shares, rows, top, dtypes=FP32)
     live = chosen.new_full((1,), rows) if live is None else live
     check("live", live, 1, dtypes=INT32)
-    block = block_for(experts)
+    block = block_size(experts)
     _route[rows](*source, live, *targets, experts, top, normalize, block, num_warps=1 if block <= 512 else 4)
     return chosen, shares
 
@@ -54,7 +54,7 @@ def add_experts(
     check("products", products, None, None, None)
     rows, top, width = products.shape
     source = aligned("products", products, rows, top, width)
-    _add_experts[rows, blocks(width, _COLUMNS)](
+    _add_experts[rows, cdiv(width, _COLUMNS)](
         *source,
         *strided("shares", shares, rows, top, dtypes=FP32),
         *(source if shared is None else aligned("shared", shared, rows, width)),
@@ -69,13 +69,13 @@ def add_experts(
 
 @Kernel
 def _route(
-    logits: Table,
+    logits: AnyPointer,
     logits_stride: tl.int64,
-    live: Table,
-    chosen: Table,
+    live: AnyPointer,
+    chosen: AnyPointer,
     chosen_stride: tl.int64,
-    shares: Table,
-    shares_stride: tl.int64,
+    weights: AnyPointer,
+    weights_stride: tl.int64,
     EXPERTS: tl.constexpr,
     TOP: tl.constexpr,
     NORMALIZE: tl.constexpr,
@@ -85,28 +85,28 @@ def _route(
     source = logits + tl.where(r < tl.load(live), r, 0) * logits_stride
     values = tl.load(source + expert, expert < EXPERTS, -float("inf")).to(tl.float32)
     # An expert that can still be chosen is at least LOWEST, whatever its logit, and others are below.
-    left = tl.where(expert < EXPERTS, tl.where(values > LOWEST, values, LOWEST), -float("inf"))
-    powers, ranks = tl.exp(values - tl.max(left)), tl.full((BLOCK,), TOP, tl.int32)
+    candidates = tl.where(expert < EXPERTS, tl.where(values > LOWEST, values, LOWEST), -float("inf"))
+    exps, ranks = tl.exp(values - tl.max(candidates)), tl.full((BLOCK,), TOP, tl.int32)
     for rank in range(TOP):
-        best = expert == tl.min(tl.where(left == tl.max(left), expert, BLOCK))
-        left, ranks = tl.where(best, -float("inf"), left), tl.where(best, rank, ranks)
+        best = expert == tl.min(tl.where(candidates == tl.max(candidates), expert, BLOCK))
+        candidates, ranks = tl.where(best, -float("inf"), candidates), tl.where(best, rank, ranks)
     taken = ranks < TOP
-    total = tl.sum(powers * taken.to(tl.float32) if NORMALIZE else powers)  # A product, so that any NaN spreads.
+    total = tl.sum(exps * taken.to(tl.float32) if NORMALIZE else exps)  # A product, so that any NaN spreads.
     tl.store(chosen + r * chosen_stride + ranks, expert, taken)
-    tl.store(shares + r * shares_stride + ranks, powers / total, taken)
+    tl.store(weights + r * weights_stride + ranks, exps / total, taken)
 
 
 @Kernel
 def _add_experts(
-    products: Pointer,
+    products: AlignedPointer,
     products_stride: tl.int64,
-    shares: Table,
-    shares_stride: tl.int64,
-    shared: Pointer,
+    weights: AnyPointer,
+    weights_stride: tl.int64,
+    shared: AlignedPointer,
     shared_stride: tl.int64,
-    gate: Table,
+    gate: AnyPointer,
     gate_stride: tl.int64,
-    out: Pointer,
+    out: AlignedPointer,
     out_stride: tl.int64,
     TOP: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -117,9 +117,11 @@ def _add_experts(
     inside, total = column < WIDTH, tl.full((COLUMNS,), 0, tl.float32)
     for rank in tl.static_range(TOP):
         product = tl.load(row(products, products_stride, r) + rank * WIDTH + column, inside, 0.0).to(tl.float32)
-        total = tl.fma(product, tl.load(shares + r * shares_stride + rank), total)
+        total = tl.fma(product, tl.load(weights + r * weights_stride + rank), total)
     if SHARED:
-        opening = sigmoid(tl.load(gate + r * gate_stride).to(tl.float32))
-        total = tl.fma(tl.load(row(shared, shared_stride, r) + column, inside, 0.0).to(tl.float32), opening, total)
-    places = row(out, out_stride, r) + column
-    put(places, tl.load(places, inside, 0.0).to(tl.float32) + total, inside)
+        shared_weight = sigmoid(tl.load(gate + r * gate_stride).to(tl.float32))
+        total = tl.fma(
+            tl.load(row(shared, shared_stride, r) + column, inside, 0.0).to(tl.float32), shared_weight, total
+        )
+    pointers = row(out, out_stride, r) + column
+    store(pointers, tl.load(pointers, inside, 0.0).to(tl.float32) + total, inside)

@@ -10,15 +10,15 @@ import triton.language as tl
 
 from .._shared import Sampler
 from .checks import FP32, output, strided
-from .language import Block, Kernel, Table, block_for, inline
+from .language import AnyPointer, Block, Kernel, block_size, inline
 
 _ONE_BITS = tl.constexpr(0x3F800000)
-_LARGEST_BLOCK = 8192
+_MAX_BLOCK = 8192
 _VALUES_PER_WARP = 512
 
 
 def _blocking(width: int) -> dict[str, int]:
-    block = min(block_for(width), _LARGEST_BLOCK)
+    block = min(block_size(width), _MAX_BLOCK)
     return {"WIDTH": width, "BLOCK": block, "num_warps": max(1, block // _VALUES_PER_WARP)}
 
 
@@ -53,61 +53,71 @@ def sample(logits: torch.Tensor, samplers: Sequence[Sampler]) -> torch.Tensor:
 
 
 @inline
-def _best_after(values: Block, score: Block, token: Block, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Block:
+def _next_largest(values: Block, score: Block, token: Block, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Block:
     """The value and the column that rank next after (score, token). NaN counts as -inf."""
-    best, where = tl.full((BLOCK,), float("-inf"), tl.float32), tl.full((BLOCK,), WIDTH, tl.int32)
+    best, best_column = tl.full((BLOCK,), float("-inf"), tl.float32), tl.full((BLOCK,), WIDTH, tl.int32)
     for first in range(0, WIDTH, BLOCK):
         column = first + tl.arange(0, BLOCK)
         value = tl.load(values + column, column < WIDTH, 0.0)
         value = tl.where(value == value, value, float("-inf"))
         later = (column < WIDTH) & ((value < score) | ((value == score) & (column > token)))
-        better = later & ((value > best) | (where == WIDTH))
-        best, where = tl.where(better, value, best), tl.where(better, column, where)
-    peak = tl.max(best)
-    return peak, tl.min(tl.where(best == peak, where, WIDTH))
+        better = later & ((value > best) | (best_column == WIDTH))
+        best, best_column = tl.where(better, value, best), tl.where(better, column, best_column)
+    max_value = tl.max(best)
+    return max_value, tl.min(tl.where(best == max_value, best_column, WIDTH))
 
 
 @Kernel
 def _log_softmax(
-    logits: Table, logits_stride: tl.int64, out: Table, out_stride: tl.int64, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    logits: AnyPointer,
+    logits_stride: tl.int64,
+    out: AnyPointer,
+    out_stride: tl.int64,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     logits += tl.program_id(0) * logits_stride
     out += tl.program_id(0) * out_stride
-    peak, _ = _best_after(logits, float("inf"), -1, WIDTH, BLOCK)
+    max_logit, _ = _next_largest(logits, float("inf"), -1, WIDTH, BLOCK)
     sums = tl.full((BLOCK,), 0, tl.float32)
     for first in range(0, WIDTH, BLOCK):
         column = first + tl.arange(0, BLOCK)
-        sums += tl.exp(tl.load(logits + column, column < WIDTH, float("-inf")) - peak)
-    shift = tl.log(tl.sum(sums))
+        sums += tl.exp(tl.load(logits + column, column < WIDTH, float("-inf")) - max_logit)
+    log_sum = tl.log(tl.sum(sums))
     for first in range(0, WIDTH, BLOCK):
         column = first + tl.arange(0, BLOCK)
-        tl.store(out + column, tl.load(logits + column, column < WIDTH, 0.0) - peak - shift, column < WIDTH)
+        tl.store(out + column, tl.load(logits + column, column < WIDTH, 0.0) - max_logit - log_sum, column < WIDTH)
 
 
 @Kernel
 def _top_tokens(
-    scores: Table, scores_stride: tl.int64, out: Table, count: tl.int32, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    scores: AnyPointer,
+    scores_stride: tl.int64,
+    out: AnyPointer,
+    count: tl.int32,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     r = tl.program_id(0).to(tl.int64)
     score, token = tl.full((), float("inf"), tl.float32), tl.full((), -1, tl.int32)
     for place in range(count):
-        score, token = _best_after(scores + r * scores_stride, score, token, WIDTH, BLOCK)
+        score, token = _next_largest(scores + r * scores_stride, score, token, WIDTH, BLOCK)
         tl.store(out + r * count + place, token)
 
 
 @inline
-def _mass(weights: Block, floor: Block, COUNTING: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Block:
+def _mass(weights: Block, threshold: Block, COUNTING: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Block:
     """The sum, or the number, of the weights at or above a floor, which is given as the bits of an FP32 number."""
     sums = tl.full((BLOCK,), 0, tl.float32)
     for first in range(0, WIDTH, BLOCK):
         column = first + tl.arange(0, BLOCK)
         weight = tl.load(weights + column, column < WIDTH, 0.0)
-        sums += tl.where(weight.to(tl.int32, bitcast=True) >= floor, 1.0 if COUNTING else weight, 0.0)
+        sums += tl.where(weight.to(tl.int32, bitcast=True) >= threshold, 1.0 if COUNTING else weight, 0.0)
     return tl.sum(sums)
 
 
 @inline
-def _highest_floor(
+def _find_threshold(
     weights: Block, low: Block, wanted: Block, COUNTING: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> Block:
     """Bisects, which needs no sort: positive floats are ordered as their bits are."""
@@ -122,7 +132,7 @@ def _highest_floor(
 
 
 @inline
-def _scramble(x: Block) -> Block:
+def _fmix32(x: Block) -> Block:
     """MurmurHash3's finaliser."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
@@ -130,27 +140,27 @@ def _scramble(x: Block) -> Block:
 
 
 @inline
-def _exponential(tokens: Block, key: Block, second_key: Block) -> Block:
+def _exponential_noise(tokens: Block, key: Block, second_key: Block) -> Block:
     """-log(1 - u). Near 0, where an unlikely token must be if it is to win, 1 - u would round, so a series is used."""
-    bits = _scramble(_scramble(tokens.to(tl.uint32) ^ key) + second_key)
+    bits = _fmix32(_fmix32(tokens.to(tl.uint32) ^ key) + second_key)
     u = ((bits >> 1).to(tl.float32) + 0.5) * (2.0**-31 * (1 - 2.0**-24))
     return tl.where(u < 1 / 32, u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u / 5)))), -tl.log(1 - u))
 
 
 @Kernel
 def _sample(
-    logits: Table,
+    logits: AnyPointer,
     logits_stride: tl.int64,
-    settings: Table,
+    settings: AnyPointer,
     SETTINGS: tl.constexpr,
-    work: Table,
-    out: Table,
+    work: AnyPointer,
+    out: AnyPointer,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     r = tl.program_id(0).to(tl.int64)
     logits, settings, weights = logits + r * logits_stride, settings + r * SETTINGS, work + r * WIDTH
-    sharpness, top_p = (
+    inverse_temperature, top_p = (
         tl.load(settings).to(tl.float32, bitcast=True),
         tl.load(settings + 1).to(tl.float32, bitcast=True),
     )
@@ -159,29 +169,29 @@ def _sample(
         tl.load(settings + 4).to(tl.uint32, bitcast=True),
         tl.load(settings + 5).to(tl.uint32, bitcast=True),
     )
-    peak, token = _best_after(logits, float("inf"), -1, WIDTH, BLOCK)
-    if tl.abs(peak) == float("inf"):
+    max_logit, token = _next_largest(logits, float("inf"), -1, WIDTH, BLOCK)
+    if tl.abs(max_logit) == float("inf"):
         token = -1
-    elif sharpness != float("inf"):
+    elif inverse_temperature != float("inf"):
         for first in range(0, WIDTH, BLOCK):
             column = first + tl.arange(0, BLOCK)
             logit = tl.load(logits + column, column < WIDTH, 0.0)
-            weight = tl.where(logit > float("-inf"), tl.exp((logit - peak) * sharpness), 0.0)
+            weight = tl.where(logit > float("-inf"), tl.exp((logit - max_logit) * inverse_temperature), 0.0)
             tl.store(weights + column, weight, column < WIDTH)
         tl.debug_barrier()
-        floor = tl.full((), 1, tl.int32)
+        threshold = tl.full((), 1, tl.int32)
         if (top_k > 0) & (top_k < WIDTH):
-            floor = _highest_floor(weights, floor, top_k.to(tl.float32), True, WIDTH, BLOCK)
+            threshold = _find_threshold(weights, threshold, top_k.to(tl.float32), True, WIDTH, BLOCK)
         if top_p < 1:
-            wanted = top_p * _mass(weights, floor, False, WIDTH, BLOCK)
-            floor = _highest_floor(weights, floor, wanted, False, WIDTH, BLOCK)
+            wanted = top_p * _mass(weights, threshold, False, WIDTH, BLOCK)
+            threshold = _find_threshold(weights, threshold, wanted, False, WIDTH, BLOCK)
         tl.debug_barrier()
         for first in range(0, WIDTH, BLOCK):
             column = first + tl.arange(0, BLOCK)
             weight = tl.load(weights + column, column < WIDTH, 0.0)
-            kept = weight.to(tl.int32, bitcast=True) >= tl.maximum(floor, min_p_bits)
-            speed = tl.where(kept, weight / _exponential(column, key, second_key), 0.0)
-            tl.store(weights + column, speed, column < WIDTH)
+            kept = weight.to(tl.int32, bitcast=True) >= tl.maximum(threshold, min_p_bits)
+            score = tl.where(kept, weight / _exponential_noise(column, key, second_key), 0.0)
+            tl.store(weights + column, score, column < WIDTH)
         tl.debug_barrier()
-        peak, token = _best_after(weights, float("inf"), -1, WIDTH, BLOCK)
+        max_logit, token = _next_largest(weights, float("inf"), -1, WIDTH, BLOCK)
     tl.store(out + r, token)

@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 
 from .checks import INT32, aligned, check, output
-from .language import Kernel, Pointer, Table, blocks, put, row
+from .language import AlignedPointer, AnyPointer, Kernel, cdiv, row, store
 
 _INPUT_MULTIPLE = 16
 _TOKENS, _COLUMNS = 8, 256
@@ -63,7 +63,7 @@ def embed(tokens: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = No
         raise ValueError("a gated weight is no embedding")
     shape = len(tokens), weight.inputs
     out = output(out, tokens, *shape)
-    _embed[blocks(len(tokens), _TOKENS), blocks(weight.inputs, _COLUMNS)](
+    _embed[cdiv(len(tokens), _TOKENS), cdiv(weight.inputs, _COLUMNS)](
         tokens, len(tokens), weight._matrix, *aligned("out", out, *shape), *weight._matrix.shape, _TOKENS, _COLUMNS
     )
     return out
@@ -71,10 +71,10 @@ def embed(tokens: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = No
 
 @Kernel
 def _embed(
-    tokens: Table,
+    tokens: AnyPointer,
     rows: tl.int32,
-    matrix: Pointer,
-    out: Pointer,
+    matrix: AlignedPointer,
+    out: AlignedPointer,
     out_stride: tl.int64,
     VOCABULARY: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -86,4 +86,4 @@ def _embed(
     token = tl.load(tokens + r, r < rows, -1).to(tl.int64)
     known = (token >= 0) & (token < VOCABULARY)
     values = tl.load(matrix + token * WIDTH + column, known & (column < WIDTH), 0.0).to(tl.float32)
-    put(row(out, out_stride, r) + column, tl.where(known, values, float("nan")), (r < rows) & (column < WIDTH))
+    store(row(out, out_stride, r) + column, tl.where(known, values, float("nan")), (r < rows) & (column < WIDTH))

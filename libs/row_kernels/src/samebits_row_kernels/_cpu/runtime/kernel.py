@@ -49,14 +49,14 @@ class Kernel:
         self.name = name or body.__name__.strip("_")
         # Taken at import, so that an upgrade under a running process cannot file old code under the new sources' key.
         self._cache_path = cache_path(body.__module__, self.name)
-        self._kinds = [
+        self._parameter_types = [
             _SCALARS.get(parameter.annotation) or typing.get_args(parameter.annotation)[1]
             for parameter in list(inspect.signature(body).parameters.values())[2:]
         ]
 
     def launch(self, tasks: int, *arguments: Argument) -> Launch:
         words = []
-        for kind, argument in zip(self._kinds, arguments, strict=True):
+        for kind, argument in zip(self._parameter_types, arguments, strict=True):
             if isinstance(argument, torch.Tensor):
                 words.append(argument.data_ptr())
                 if isinstance(kind, types.BaseTuple):
@@ -90,7 +90,7 @@ class Kernel:
         return code
 
     def _compile(self) -> bytes:
-        body, unpack = inline(self._body), _unpacker(self._kinds)
+        body, unpack = inline(self._body), _unpacker(self._parameter_types)
 
         def entry(task: int, scratch: Floats, words: Longs) -> int:
             return body(task, scratch, *unpack(words))

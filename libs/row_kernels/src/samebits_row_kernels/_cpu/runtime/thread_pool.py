@@ -22,11 +22,11 @@ from numpy.typing import NDArray
 from ..._cores import available_cores
 from ..simd import target
 from ..simd.memory import Floats, Longs, allocate
-from ..simd.vector import I32, I64, call, inline, instruction
+from ..simd.vector import I32, I64, emit_call, inline, instruction
 from .kernel import SCRATCH_FLOATS, Kernel, Launch
 
-_COUNTERS = 16  # Words of each launch: tasks claimed, and on the next cache line tasks done and tasks refused.
-_DONE, _REFUSED = 8, 9
+_COUNTER_WORDS = 16  # Words of each launch: tasks claimed, and on the next cache line tasks done and tasks refused.
+_DONE, _FAILED = 8, 9
 _SPINS_BEFORE_YIELDING = 2000
 _DEFAULT_MXCSR = 0x1F80
 
@@ -38,33 +38,35 @@ def _emit_task(builder: Any, function: Any, *arguments: Any) -> Any:
 
 def _emit_pause(builder: Any) -> None:
     if target.X86:
-        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        emit_call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
-def _emit_swap_mode(builder: Any, mode: Any) -> Any:
+def _emit_swap_mxcsr(builder: Any, mode: Any) -> Any:
     """Another library may have told this thread to flush subnormals, which would change results."""
     if not target.X86:
         return mode
     place = builder.alloca(I32)
-    call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), place)
+    emit_call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), place)
     before = builder.load(place)
     builder.store(builder.trunc(mode, I32), place)
-    call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), place)
+    emit_call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), place)
     return builder.zext(before, I64)
 
 
 _run_task = instruction(types.int64, _emit_task)
-_add = instruction(types.int64, lambda builder, place, amount: builder.atomic_rmw("add", place, amount, "acq_rel"))
-_read = instruction(types.int64, lambda builder, place: builder.load_atomic(place, "acquire", 8))
+_atomic_add = instruction(
+    types.int64, lambda builder, place, amount: builder.atomic_rmw("add", place, amount, "acq_rel")
+)
+_atomic_load = instruction(types.int64, lambda builder, place: builder.load_atomic(place, "acquire", 8))
 _pause = instruction(types.void, _emit_pause)
-_yield = instruction(types.void, lambda builder: call(builder, "sched_yield", I32))
-_swap_mode = instruction(types.int64, _emit_swap_mode)
+_yield = instruction(types.void, lambda builder: emit_call(builder, "sched_yield", I32))
+_swap_mxcsr = instruction(types.int64, _emit_swap_mxcsr)
 
 
 @inline
-def _wait(place: Longs, value: int) -> None:
+def _spin_until(place: Longs, value: int) -> None:
     spins = 0
-    while _read(place) < value:
+    while _atomic_load(place) < value:
         spins += 1
         if spins < _SPINS_BEFORE_YIELDING:
             _pause()
@@ -75,32 +77,32 @@ def _wait(place: Longs, value: int) -> None:
 @Kernel
 def _work(launches: int, scratch: Floats, table: Longs, counters: Longs) -> int:
     """Returns the number of the first launch that refused its input, counted from 1, or 0."""
-    mode, refused = _swap_mode(_DEFAULT_MXCSR), 0
+    mode, failed = _swap_mxcsr(_DEFAULT_MXCSR), 0
     for index in range(launches):
         function, tasks, words = table[3 * index], table[3 * index + 1], table + table[3 * index + 2]
-        counter, done = counters + index * _COUNTERS, 0
-        task = _add(counter, 1)
+        counter, done = counters + index * _COUNTER_WORDS, 0
+        task = _atomic_add(counter, 1)
         while task < tasks:
             if _run_task(function, task, scratch, words):
-                _add(counter + _REFUSED, 1)
-            task, done = _add(counter, 1), done + 1
-        _add(counter + _DONE, done)
-        _wait(counter + _DONE, tasks)
-        if _read(counter + _REFUSED):
-            refused = index + 1
+                _atomic_add(counter + _FAILED, 1)
+            task, done = _atomic_add(counter, 1), done + 1
+        _atomic_add(counter + _DONE, done)
+        _spin_until(counter + _DONE, tasks)
+        if _atomic_load(counter + _FAILED):
+            failed = index + 1
             break
-    _swap_mode(mode)
-    return refused
+    _swap_mxcsr(mode)
+    return failed
 
 
-def _tabulate(launches: Sequence[Launch]) -> NDArray[np.int64]:
+def _launch_table(launches: Sequence[Launch]) -> NDArray[np.int64]:
     """(function, tasks, offset of the arguments) for each launch, then the arguments."""
-    heads: list[int] = []
+    headers: list[int] = []
     words: list[int] = []
     for launch in launches:
-        heads += launch.kernel.address, launch.tasks, 3 * len(launches) + len(words)
+        headers += launch.kernel.address, launch.tasks, 3 * len(launches) + len(words)
         words += launch.words
-    return np.array(heads + words, np.int64)
+    return np.array(headers + words, np.int64)
 
 
 class Team:
@@ -111,25 +113,25 @@ class Team:
             raise ValueError(f"a team needs at least 1 thread, not {threads}")
         self.threads = threads or available_cores()
         self._work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(_work.address)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._scratch = allocate((SCRATCH_FLOATS,))
         self._workspace = allocate((0,))
-        self._inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(self.threads - 1)]
-        self._helpers = [
-            threading.Thread(target=self._help, args=(inbox,), name="samebits-kernels", daemon=True)
-            for inbox in self._inboxes
+        self._queues: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(self.threads - 1)]
+        self._workers = [
+            threading.Thread(target=self._worker_loop, args=(jobs,), name="samebits-kernels", daemon=True)
+            for jobs in self._queues
         ]
         self._current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
         self._avoided_core = -1
-        for helper in self._helpers:
-            helper.start()
+        for worker in self._workers:
+            worker.start()
 
     def close(self) -> None:
         """End the helpers. Later work runs on the caller's thread."""
-        with self._turn:
-            while self._helpers:
-                self._inboxes.pop().put(None)
-                self._helpers.pop().join()
+        with self._lock:
+            while self._workers:
+                self._queues.pop().put(None)
+                self._workers.pop().join()
 
     def __enter__(self) -> Self:
         return self
@@ -137,41 +139,41 @@ class Team:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _help(self, inbox: queue.SimpleQueue[Any]) -> None:
+    def _worker_loop(self, jobs: queue.SimpleQueue[Any]) -> None:
         scratch = allocate((SCRATCH_FLOATS,))
-        while (job := inbox.get()) is not None:
+        while (job := jobs.get()) is not None:
             self._work(job[0], scratch.data_ptr(), job[1])
 
-    def _keep_apart(self) -> None:
+    def _move_workers_off_this_core(self) -> None:
         """Linux likes to wake a thread on its waker's core, and in a virtual machine may leave it there for seconds."""
         if self._current_core is None or (core := self._current_core()) == self._avoided_core:
             return
         self._avoided_core, allowed = core, os.sched_getaffinity(0)
-        for helper in self._helpers:
-            if helper.is_alive() and helper.native_id:  # A forked process has no helpers.
-                os.sched_setaffinity(helper.native_id, allowed - {core} or allowed)
+        for worker in self._workers:
+            if worker.is_alive() and worker.native_id:  # A forked process has no helpers.
+                os.sched_setaffinity(worker.native_id, allowed - {core} or allowed)
 
-    def _borrow(self, floats: int) -> torch.Tensor:
+    def _reserve_workspace(self, floats: int) -> torch.Tensor:
         """Memory in which launches that are submitted together hand values on. Its contents do not outlast them."""
-        workspace = self._workspace
-        if floats > len(workspace):
-            workspace = self._workspace = allocate((2 * floats,))
-        return workspace
+        buffer = self._workspace
+        if floats > len(buffer):
+            buffer = self._workspace = allocate((2 * floats,))
+        return buffer
 
     def _submit(self, *launches: Launch) -> None:
-        self._run(launches, _tabulate(launches))
+        self._run(launches, _launch_table(launches))
 
     def _run(self, launches: Sequence[Launch], table: NDArray[np.int64]) -> None:
         # The counters are fresh, so a helper that wakes after the run finds every task taken and touches no tensor.
-        counters = np.zeros(len(launches) * _COUNTERS, np.int64)
+        counters = np.zeros(len(launches) * _COUNTER_WORDS, np.int64)
         job = len(launches), (ctypes.c_int64 * 2)(table.ctypes.data, counters.ctypes.data), table, counters
-        with self._turn:
-            self._keep_apart()
-            for inbox in self._inboxes[: max((launch.tasks for launch in launches), default=0) - 1]:
-                inbox.put(job)
-            refused = self._work(job[0], self._scratch.data_ptr(), job[1])
-        if refused:
-            raise IndexError(f"{launches[refused - 1].kernel.name}: an index tensor holds a value that is out of range")
+        with self._lock:
+            self._move_workers_off_this_core()
+            for jobs in self._queues[: max((launch.tasks for launch in launches), default=0) - 1]:
+                jobs.put(job)
+            failed = self._work(job[0], self._scratch.data_ptr(), job[1])
+        if failed:
+            raise IndexError(f"{launches[failed - 1].kernel.name}: an index tensor holds a value that is out of range")
 
 
 class Graph:
@@ -181,18 +183,18 @@ class Graph:
         self._team = team
         self._launches: list[Launch] = []
         self._table: NDArray[np.int64] | None = None
-        self._earlier: list[Callable[[], None]] = []
+        self._segments: list[Callable[[], None]] = []
 
     def call(self, function: Callable[[], None]) -> None:
         """Have each replay return to Python here, to run `function` between two kernels."""
-        self._earlier += functools.partial(self._team._run, self._launches, _tabulate(self._launches)), function
+        self._segments += functools.partial(self._team._run, self._launches, _launch_table(self._launches)), function
         self._launches, self._table = [], None
 
     def replay(self) -> None:
-        for part in self._earlier:
-            part()
+        for segment in self._segments:
+            segment()
         if self._table is None:
-            self._table = _tabulate(self._launches)
+            self._table = _launch_table(self._launches)
         self._team._run(self._launches, self._table)
 
     def _submit(self, *launches: Launch) -> None:
@@ -217,5 +219,5 @@ def submit(on: Runner, *launches: Launch) -> None:
     (on or _shared_team())._submit(*launches)
 
 
-def borrow(on: Runner, floats: int) -> torch.Tensor:
-    return team_of(on)._borrow(floats)
+def workspace(on: Runner, floats: int) -> torch.Tensor:
+    return team_of(on)._reserve_workspace(floats)

@@ -2,7 +2,7 @@
 
 import math
 
-from .memory import Floats, load_some
+from .memory import Floats, load_masked
 from .vector import LANES, Vector, bits_of, fma, from_bits, inline, lane_sum, maximum, splat, to_floats, where, zeros
 
 _LN2_HIGH = 355 / 512  # Few enough bits that its product with an exponent is exact.
@@ -19,11 +19,11 @@ def exp(x: Vector) -> Vector:
     """Within 2 units in the last place. Exactly 0 below -86, and constant above 88, so never subnormal or infinite."""
     x = where(x > 88.0, 88.0, x)
     rounded = fma(x, _LOG2_E, _ROUNDER)
-    power = rounded - _ROUNDER
-    rest = fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x))
+    exponent = rounded - _ROUNDER
+    remainder = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x))
     series = splat(1 / 5040)
     for term in _EXP_TERMS:
-        series = fma(series, rest, term)
+        series = fma(series, remainder, term)
     scale = from_bits((bits_of(rounded) << 23) + _ONE_BITS)
     return where(x < -86.0, 0.0, series * scale)
 
@@ -32,12 +32,12 @@ def exp(x: Vector) -> Vector:
 def log(x: Vector) -> Vector:
     """For positive, normal, finite x."""
     shifted = bits_of(x) + (_ONE_BITS - _SQRT_HALF_BITS)
-    power = to_floats(shifted >> 23) - 127.0
+    exponent = to_floats(shifted >> 23) - 127.0
     mantissa = from_bits((shifted & 0x7FFFFF) + _SQRT_HALF_BITS)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     square = ratio * ratio
     series = fma(fma(fma(square, 2 / 9, 2 / 7), square, 2 / 5), square, 2 / 3)
-    return fma(power, _LN2_HIGH, fma(power, _LN2_LOW, fma(ratio * square, series, ratio + ratio)))
+    return fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, fma(ratio * square, series, ratio + ratio)))
 
 
 @inline
@@ -58,11 +58,11 @@ def silu(x: Vector) -> Vector:
 
 @inline
 def softplus(x: Vector) -> Vector:
-    return maximum(0.0, x) + log1p(exp(0.0 - magnitude(x)))
+    return maximum(0.0, x) + log1p(exp(0.0 - absolute(x)))
 
 
 @inline
-def magnitude(x: Vector) -> Vector:
+def absolute(x: Vector) -> Vector:
     return from_bits(bits_of(x) & 0x7FFFFFFF)
 
 
@@ -75,11 +75,11 @@ def round_to_bf16(x: Vector) -> Vector:
     """
     bits = bits_of(x)
     rounded = from_bits((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000)
-    return where(magnitude(x) >= 2.0**-56, rounded, where(x == x, 0.0, math.nan))
+    return where(absolute(x) >= 2.0**-56, rounded, where(x == x, 0.0, math.nan))
 
 
 @inline
-def inverse_root(x: float) -> float:
+def rsqrt(x: float) -> float:
     """Of a scalar. IEEE fixes the rounding of both the root and the division."""
     return 1.0 / math.sqrt(x)
 
@@ -88,6 +88,6 @@ def inverse_root(x: float) -> float:
 def sum_of_squares(values: Floats, count: int) -> float:
     totals = zeros()
     for i in range(0, count, LANES):
-        x = load_some(values + i, count - i, 0.0)
+        x = load_masked(values + i, count - i, 0.0)
         totals = fma(x, x, totals)
     return float(lane_sum(totals))

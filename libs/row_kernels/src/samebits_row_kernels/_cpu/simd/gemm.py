@@ -19,8 +19,20 @@ from numba import types
 from numba.core import cgutils
 
 from . import target
-from .memory import CACHE_LINE, Floats, as_halves, fetch, store, store_halves
-from .vector import FLOAT_LANES, I32, I64, LANES, WORD_LANES, Vector, call, fused, inline, instruction, spread
+from .memory import CACHE_LINE, Floats, as_bf16, emit_prefetch, store, store_bf16
+from .vector import (
+    FLOAT_LANES,
+    I32,
+    I64,
+    LANES,
+    WORD_LANES,
+    Vector,
+    emit_call,
+    emit_fma,
+    emit_splat,
+    inline,
+    instruction,
+)
 
 DEPTH_WORDS = 8
 BLOCK_WORDS = DEPTH_WORDS * LANES
@@ -41,7 +53,7 @@ BF16_OPERAND_BLOCK, INT8_OPERAND_BLOCK = TILE_ROWS * _BF16_ROW, TILE_ROWS * _INT
 def store_bf16_operand(operand: Floats, row: int, block: int, rounded: Vector) -> None:
     place = operand + (block * BF16_OPERAND_BLOCK + row * _BF16_ROW)
     if target.BF16_DOT:
-        store_halves(as_halves(place), rounded)
+        store_bf16(as_bf16(place), rounded)
     else:
         store(place, rounded)
 
@@ -82,37 +94,37 @@ def _by_halves(builder: Any, name: str, *vectors: Any) -> Any:
     results = []
     for first in (0, count // 2):
         lanes = ir.VectorType(I32, count // 2)(list(range(first, first + count // 2)))
-        results.append(call(builder, name, half, *(builder.shuffle_vector(x, x, lanes) for x in vectors)))
+        results.append(emit_call(builder, name, half, *(builder.shuffle_vector(x, x, lanes) for x in vectors)))
     return builder.shuffle_vector(*results, WORD_LANES(list(range(LANES))))
 
 
-def _dot_bf16(builder: Any, total: Any, w: Any, x: Any) -> Any:
+def _dot_bf16(builder: Any, accumulator: Any, w: Any, x: Any) -> Any:
     halves = (builder.bitcast(words, ir.VectorType(_BFloat(), 2 * LANES)) for words in (w, x))
-    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOAT_LANES, total, *halves)
+    return emit_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOAT_LANES, accumulator, *halves)
 
 
-def _dot_fp32(builder: Any, total: Any, w: Any, x: Any) -> Any:
-    return fused(builder, builder.bitcast(w, FLOAT_LANES), builder.bitcast(x, FLOAT_LANES), total)
+def _dot_fp32(builder: Any, accumulator: Any, w: Any, x: Any) -> Any:
+    return emit_fma(builder, builder.bitcast(w, FLOAT_LANES), builder.bitcast(x, FLOAT_LANES), accumulator)
 
 
-def _dot_int8(builder: Any, total: Any, w: Any, x: Any) -> Any:
+def _dot_int8(builder: Any, accumulator: Any, w: Any, x: Any) -> Any:
     if target.AVX512:
-        return call(builder, "llvm.x86.avx512.vpdpbusd.512", WORD_LANES, total, w, x)
-    return _by_halves(builder, "llvm.x86.avx512.vpdpbusd.256", total, w, x)
+        return emit_call(builder, "llvm.x86.avx512.vpdpbusd.512", WORD_LANES, accumulator, w, x)
+    return _by_halves(builder, "llvm.x86.avx512.vpdpbusd.256", accumulator, w, x)
 
 
-def _dot_int16(builder: Any, total: Any, w: Any, x: Any) -> Any:
+def _dot_int16(builder: Any, accumulator: Any, w: Any, x: Any) -> Any:
     w, x = (builder.bitcast(words, ir.VectorType(ir.IntType(16), 2 * LANES)) for words in (w, x))
     if target.AVX512:
-        return builder.add(total, call(builder, "llvm.x86.avx512.pmaddw.d.512", WORD_LANES, w, x))
+        return builder.add(accumulator, emit_call(builder, "llvm.x86.avx512.pmaddw.d.512", WORD_LANES, w, x))
     if target.AVX2:
-        return builder.add(total, _by_halves(builder, "llvm.x86.avx2.pmadd.wd", w, x))
+        return builder.add(accumulator, _by_halves(builder, "llvm.x86.avx2.pmadd.wd", w, x))
     for first in (0, 1):
         lanes = WORD_LANES(list(range(first, 2 * LANES, 2)))
-        total = builder.add(
-            total, builder.mul(*(builder.sext(builder.shuffle_vector(v, v, lanes), WORD_LANES) for v in (w, x)))
+        accumulator = builder.add(
+            accumulator, builder.mul(*(builder.sext(builder.shuffle_vector(v, v, lanes), WORD_LANES) for v in (w, x)))
         )
-    return total
+    return accumulator
 
 
 @attrs.frozen
@@ -129,17 +141,23 @@ _INT8 = _Dot(_dot_int8) if target.INT8_DOT else _Dot(_dot_int16, ((0, 0, 0x00FF0
 
 
 def _accumulate(
-    builder: Any, dot: _Dot, totals: list[list[Any]], left: Any, strips: list[Any], along: Any, blocks: Any
+    builder: Any,
+    dot: _Dot,
+    accumulators: list[list[Any]],
+    left: Any,
+    strips: list[Any],
+    block_offsets: Any,
+    blocks: Any,
 ) -> None:
     row_words = DEPTH_WORDS * len(dot.parts)
     with cgutils.for_range(builder, blocks) as block:
-        offset = builder.load(builder.gep(along, [block.index]))
+        offset = builder.load(builder.gep(block_offsets, [block.index]))
         rights = [builder.inttoptr(builder.add(strip, offset), WORD_LANES.as_pointer()) for strip in strips]
         lefts = builder.gep(left, [builder.mul(block.index, I64(TILE_ROWS * row_words))])
         with cgutils.for_range(builder, I64(DEPTH_WORDS)) as depth:
             lines = [builder.gep(right, [depth.index]) for right in rights]
             for line in lines:
-                fetch(builder, builder.gep(line, [I64(_PREFETCH_BLOCKS * BLOCK_BYTES // CACHE_LINE)]))
+                emit_prefetch(builder, builder.gep(line, [I64(_PREFETCH_BLOCKS * BLOCK_BYTES // CACHE_LINE)]))
             words = builder.gep(lefts, [builder.mul(depth.index, I64(len(dot.parts)))])
             for word, shift, mask in dot.parts:
                 if len(dot.parts) > 1:  # Weights are to be loaded again: there are no registers to keep them in.
@@ -148,33 +166,41 @@ def _accumulate(
                 weights = [
                     builder.and_(move(builder.load(line, align=4), distance), WORD_LANES(mask)) for line in lines
                 ]
-                for r, row in enumerate(totals):
-                    x = spread(builder, builder.load(builder.gep(words, [I64(r * row_words + word)])))
-                    for total, w in zip(row, weights, strict=True):
-                        builder.store(dot.add(builder, builder.load(total), w, x), total)
+                for r, row in enumerate(accumulators):
+                    x = emit_splat(builder, builder.load(builder.gep(words, [I64(r * row_words + word)])))
+                    for accumulator, w in zip(row, weights, strict=True):
+                        builder.store(dot.add(builder, builder.load(accumulator), w, x), accumulator)
 
 
 def _emit_tile(
-    builder: Any, rows: int, out: Any, stride: Any, left: Any, across: Any, along: Any, blocks: Any, factors: Any = None
+    builder: Any,
+    rows: int,
+    out: Any,
+    stride: Any,
+    left: Any,
+    strip_addresses: Any,
+    block_offsets: Any,
+    blocks: Any,
+    factors: Any = None,
 ) -> None:
     width = next(width for width in (4, 2, 1) if rows * width <= _ACCUMULATORS)
 
     def factor(index: int) -> Any:
-        return spread(builder, builder.load(builder.gep(factors, [I64(index)])))
+        return emit_splat(builder, builder.load(builder.gep(factors, [I64(index)])))
 
     with cgutils.for_range(builder, I64(STRIPS // width)) as group:
         numbers = [builder.add(builder.mul(group.index, I64(width)), I64(j)) for j in range(width)]
-        strips = [builder.load(builder.gep(across, [number])) for number in numbers]
+        strips = [builder.load(builder.gep(strip_addresses, [number])) for number in numbers]
         starts = [builder.bitcast(factor(2 * r + 1), WORD_LANES) if factors else FLOAT_LANES(None) for r in range(rows)]
-        totals = [[cgutils.alloca_once_value(builder, start) for _ in strips] for start in starts]
+        accumulators = [[cgutils.alloca_once_value(builder, start) for _ in strips] for start in starts]
         words = builder.bitcast(left, I32.as_pointer())
-        _accumulate(builder, _INT8 if factors else _BF16, totals, words, strips, along, blocks)
-        for r, row in enumerate(totals):
-            for number, total in zip(numbers, row, strict=True):
+        _accumulate(builder, _INT8 if factors else _BF16, accumulators, words, strips, block_offsets, blocks)
+        for r, row in enumerate(accumulators):
+            for number, accumulator in zip(numbers, row, strict=True):
                 place = builder.gep(out, [builder.add(builder.mul(stride, I64(r)), builder.mul(number, I64(LANES)))])
-                place, value = builder.bitcast(place, FLOAT_LANES.as_pointer()), builder.load(total)
+                place, value = builder.bitcast(place, FLOAT_LANES.as_pointer()), builder.load(accumulator)
                 if factors:
-                    value = fused(
+                    value = emit_fma(
                         builder, builder.sitofp(value, FLOAT_LANES), factor(2 * r), builder.load(place, align=4)
                     )
                 builder.store(value, place, align=4)
@@ -192,7 +218,7 @@ def _emit_tiles(builder: Any, rows: Any, *arguments: Any) -> None:
     builder.position_at_end(done)
 
 
-multiply = instruction(types.void, _emit_tiles)
+gemm_tile = instruction(types.void, _emit_tiles)
 """multiply(rows, out, out_stride, operand, across, along, blocks) writes [rows][PANEL] bfloat16 products.
 
 Block b of strip j is at the address across[j] + along[b], so the right side may be scattered over pages.

@@ -19,7 +19,7 @@ from .vector import (
     WORD_LANES,
     Vector,
     VectorType,
-    call,
+    emit_call,
     first_lanes,
     inline,
     instruction,
@@ -27,17 +27,17 @@ from .vector import (
 )
 
 CACHE_LINE = 64
-_HALF_LANES = ir.VectorType(ir.IntType(16), LANES)
+_BF16_LANES = ir.VectorType(ir.IntType(16), LANES)
 
 # A kernel's parameters are annotated with these, which tells it how to receive them.
 Floats: TypeAlias = Annotated[Any, types.CPointer(types.float32)]
-Halves: TypeAlias = Annotated[Any, types.CPointer(types.uint16)]
+Bf16s: TypeAlias = Annotated[Any, types.CPointer(types.uint16)]
 """bfloat16 values, as their bits."""
 Ints: TypeAlias = Annotated[Any, types.CPointer(types.int32)]
 Longs: TypeAlias = Annotated[Any, types.CPointer(types.int64)]
 FloatRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.float32), types.int64])]
 """A pointer and the stride of the tensor's first dimension."""
-HalfRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.uint16), types.int64])]
+Bf16Rows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.uint16), types.int64])]
 IntRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.int32), types.int64])]
 
 
@@ -63,20 +63,20 @@ def _pointer_cast(element: Any) -> Callable[..., Any]:
     return instruction(types.CPointer(element), lambda builder, pointer: builder.bitcast(pointer, kind))
 
 
-as_bytes, as_halves, as_ints, as_longs = map(_pointer_cast, (types.uint8, types.uint16, types.int32, types.int64))
+as_bytes, as_bf16, as_ints, as_longs = map(_pointer_cast, (types.uint8, types.uint16, types.int32, types.int64))
 address = instruction(types.int64, lambda builder, pointer: builder.ptrtoint(pointer, ir.IntType(64)))
 
 
-def fetch(builder: Any, pointer: Any) -> None:
+def emit_prefetch(builder: Any, pointer: Any) -> None:
     """Ask for a cache line early. Any address is allowed."""
     pointer = builder.bitcast(pointer, ir.IntType(8).as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
-prefetch = instruction(types.void, fetch)
+prefetch = instruction(types.void, emit_prefetch)
 
 
-def loader(lanes: int) -> Callable[..., Vector]:
+def wide_loader(lanes: int) -> Callable[..., Vector]:
     """Loads vectors of FP32 that have another width, for work in which lanes never meet."""
     kind = ir.VectorType(ir.FloatType(), lanes).as_pointer()
     return instruction(
@@ -84,24 +84,24 @@ def loader(lanes: int) -> Callable[..., Vector]:
     )
 
 
-def _store(builder: Any, pointer: Any, x: Any) -> None:
+def _emit_store(builder: Any, pointer: Any, x: Any) -> None:
     builder.store(x, builder.bitcast(pointer, x.type.as_pointer()), align=4)
 
 
-def _store_halves(builder: Any, pointer: Any, x: Any) -> None:
-    halves = builder.trunc(builder.lshr(builder.bitcast(x, WORD_LANES), WORD_LANES(16)), _HALF_LANES)
-    builder.store(halves, builder.bitcast(pointer, _HALF_LANES.as_pointer()), align=2)
+def _emit_store_bf16(builder: Any, pointer: Any, x: Any) -> None:
+    bits = builder.trunc(builder.lshr(builder.bitcast(x, WORD_LANES), WORD_LANES(16)), _BF16_LANES)
+    builder.store(bits, builder.bitcast(pointer, _BF16_LANES.as_pointer()), align=2)
 
 
-def _load_halves(builder: Any, pointer: Any) -> Any:
-    halves = builder.load(builder.bitcast(pointer, _HALF_LANES.as_pointer()), align=2)
-    return builder.bitcast(builder.shl(builder.zext(halves, WORD_LANES), WORD_LANES(16)), FLOAT_LANES)
+def _emit_load_bf16(builder: Any, pointer: Any) -> Any:
+    bits = builder.load(builder.bitcast(pointer, _BF16_LANES.as_pointer()), align=2)
+    return builder.bitcast(builder.shl(builder.zext(bits, WORD_LANES), WORD_LANES(16)), FLOAT_LANES)
 
 
-load = loader(LANES)
-store = instruction(types.void, _store)
-load_halves = instruction(FLOATS, _load_halves)
-store_halves = instruction(types.void, _store_halves)
+load = wide_loader(LANES)
+store = instruction(types.void, _emit_store)
+load_bf16 = instruction(FLOATS, _emit_load_bf16)
+store_bf16 = instruction(types.void, _emit_store_bf16)
 """Stores values that are already rounded to bfloat16."""
 
 
@@ -113,34 +113,34 @@ def row(rows: Any, index: int) -> Any:
 @inline
 def copy(target: Floats, source: Floats, count: int) -> None:
     for i in range(0, count, LANES):
-        store_some(target + i, load_some(source + i, count - i, 0.0), count - i)
+        store_masked(target + i, load_masked(source + i, count - i, 0.0), count - i)
 
 
 @inline
-def load_some(pointer: Floats, count: int, filler: float) -> Vector:
+def load_masked(pointer: Floats, count: int, fill: float) -> Vector:
     """Reads at most `count` values, and puts `filler` in the other lanes."""
     if count >= LANES:
         return load(pointer)
-    return _load_masked(pointer, first_lanes(count), splat(filler))
+    return _masked_load(pointer, first_lanes(count), splat(fill))
 
 
 @inline
-def store_some(pointer: Floats, x: Vector, count: int) -> None:
+def store_masked(pointer: Floats, x: Vector, count: int) -> None:
     if count >= LANES:
         store(pointer, x)
     else:
-        _store_masked(x, pointer, first_lanes(count))
+        _masked_store(x, pointer, first_lanes(count))
 
 
-_load_masked = instruction(
+_masked_load = instruction(
     FLOATS,
-    lambda builder, pointer, mask, filler: call(
-        builder, "llvm.masked.load.v16f32.p0", filler.type, pointer, I32(4), mask, filler
+    lambda builder, pointer, mask, fill: emit_call(
+        builder, "llvm.masked.load.v16f32.p0", fill.type, pointer, I32(4), mask, fill
     ),
 )
-_store_masked = instruction(
+_masked_store = instruction(
     types.void,
-    lambda builder, x, pointer, mask: call(
+    lambda builder, x, pointer, mask: emit_call(
         builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), x, pointer, I32(4), mask
     ),
 )

@@ -18,7 +18,7 @@ def sequence_of(row: int, starts: Ints, sequences: int) -> int:
 
 
 @inline
-def covers(starts: Ints, sequences: int, rows: int) -> bool:
+def valid_starts(starts: Ints, sequences: int, rows: int) -> bool:
     """Whether `starts` rises from 0 to `rows`."""
     rising = starts[0] == 0 and starts[sequences] == rows
     for sequence in range(sequences):

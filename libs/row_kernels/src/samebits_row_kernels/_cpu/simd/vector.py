@@ -59,7 +59,7 @@ def instruction(result: Any, emit: Callable[..., Any], *, lanewise: bool = False
             values = cgutils.unpack_tuple(builder, packed[0])
             for i, kind in enumerate(signature.args[0]):
                 if shape is not None and not isinstance(kind, VectorType):
-                    values[i] = spread(builder, context.cast(builder, values[i], kind, shape.lane), shape.lanes)
+                    values[i] = emit_splat(builder, context.cast(builder, values[i], kind, shape.lane), shape.lanes)
             value = emit(builder, *values)
             return context.get_dummy_value() if signature.return_type == types.void else value
 
@@ -69,25 +69,27 @@ def instruction(result: Any, emit: Callable[..., Any], *, lanewise: bool = False
     return cast(Callable[..., Any], intrinsic(type_call))
 
 
-def spread(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
+def emit_splat(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
     empty = ir.VectorType(scalar.type, lanes)(None)
     return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, ir.VectorType(I32, lanes)(None))
 
 
-def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+def emit_call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     signature = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
 
-def fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return call(builder, f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return emit_call(builder, f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
 
 
 def _lanewise(emit: Callable[..., Any], lane: Any = None) -> Callable[..., Any]:
     return instruction(lambda shape: VectorType(lane or shape.lane, shape.lanes), emit, lanewise=True)
 
 
-def _define(symbols: list[Any], on_floats: Callable[..., Any] | None, on_words: Any, lane: Any = None) -> None:
+def _overload_operator(
+    symbols: list[Any], on_floats: Callable[..., Any] | None, on_words: Any, lane: Any = None
+) -> None:
     def emit(builder: Any, a: Any, b: Any) -> Any:
         return (on_floats if on_floats and a.type.element == ir.FloatType() else on_words)(builder, a, b)
 
@@ -102,25 +104,25 @@ def _define(symbols: list[Any], on_floats: Callable[..., Any] | None, on_words: 
         overload(symbol, jit_options={"forceinline": True})(choose)
 
 
-def _compare(symbol: Any, predicate: str) -> None:
-    _define([symbol], lambda builder, a, b: builder.fcmp_ordered(predicate, a, b), None, types.boolean)
+def _overload_comparison(symbol: Any, predicate: str) -> None:
+    _overload_operator([symbol], lambda builder, a, b: builder.fcmp_ordered(predicate, a, b), None, types.boolean)
 
 
-_define([operator.add, operator.iadd], ir.IRBuilder.fadd, ir.IRBuilder.add)
-_define([operator.sub, operator.isub], ir.IRBuilder.fsub, ir.IRBuilder.sub)
-_define([operator.mul, operator.imul], ir.IRBuilder.fmul, ir.IRBuilder.mul)
-_define([operator.truediv], ir.IRBuilder.fdiv, None)
-_define([operator.and_], None, ir.IRBuilder.and_)
-_define([operator.xor], None, ir.IRBuilder.xor)
-_define([operator.lshift], None, ir.IRBuilder.shl)
-_define([operator.rshift], None, ir.IRBuilder.lshr)
-_compare(operator.lt, "<")
-_compare(operator.gt, ">")
-_compare(operator.ge, ">=")
-_compare(operator.eq, "==")
+_overload_operator([operator.add, operator.iadd], ir.IRBuilder.fadd, ir.IRBuilder.add)
+_overload_operator([operator.sub, operator.isub], ir.IRBuilder.fsub, ir.IRBuilder.sub)
+_overload_operator([operator.mul, operator.imul], ir.IRBuilder.fmul, ir.IRBuilder.mul)
+_overload_operator([operator.truediv], ir.IRBuilder.fdiv, None)
+_overload_operator([operator.and_], None, ir.IRBuilder.and_)
+_overload_operator([operator.xor], None, ir.IRBuilder.xor)
+_overload_operator([operator.lshift], None, ir.IRBuilder.shl)
+_overload_operator([operator.rshift], None, ir.IRBuilder.lshr)
+_overload_comparison(operator.lt, "<")
+_overload_comparison(operator.gt, ">")
+_overload_comparison(operator.ge, ">=")
+_overload_comparison(operator.eq, "==")
 
 
-fma = _lanewise(fused)
+fma = _lanewise(emit_fma)
 """a * b + c, rounded once."""
 splat = _lanewise(lambda _, x: x)
 where = _lanewise(ir.IRBuilder.select)
@@ -128,44 +130,44 @@ bits_of = _lanewise(lambda builder, x: builder.bitcast(x, WORD_LANES), types.uin
 from_bits = _lanewise(lambda builder, x: builder.bitcast(x, FLOAT_LANES), types.float32)
 to_floats = _lanewise(lambda builder, x: builder.sitofp(x, FLOAT_LANES), types.float32)
 """Words, read as signed integers."""
-lane_numbers = instruction(WORDS, lambda _: WORD_LANES(list(range(LANES))))
+lane_ids = instruction(WORDS, lambda _: WORD_LANES(list(range(LANES))))
 zeros = instruction(FLOATS, lambda _: FLOAT_LANES(None))
-lane = instruction(lambda x, _: x.lane, ir.IRBuilder.extract_element)
+extract_lane = instruction(lambda x, _: x.lane, ir.IRBuilder.extract_element)
 any_lane = instruction(
-    types.boolean, lambda builder, x: call(builder, "llvm.vector.reduce.or.v16i1", x.type.element, x)
+    types.boolean, lambda builder, x: emit_call(builder, "llvm.vector.reduce.or.v16i1", x.type.element, x)
 )
 
 
-def _swap(builder: Any, x: Any, distance: int) -> Any:
+def _emit_xor_shuffle(builder: Any, x: Any, distance: int) -> Any:
     return builder.shuffle_vector(x, x, WORD_LANES([i ^ distance for i in range(LANES)]))
 
 
-def swapper(distance: int) -> Callable[..., Vector]:
+def xor_shuffle(distance: int) -> Callable[..., Vector]:
     """Exchanges each lane i with the lane i ^ distance."""
-    return _lanewise(lambda builder, x: _swap(builder, x, distance))
+    return _lanewise(lambda builder, x: _emit_xor_shuffle(builder, x, distance))
 
 
-def _fold(combine: Callable[..., Any]) -> Callable[..., Any]:
+def _reduction(combine: Callable[..., Any]) -> Callable[..., Any]:
     def emit(builder: Any, x: Any) -> Any:
         for distance in (8, 4, 2, 1):
-            x = combine(builder, x, _swap(builder, x, distance))
+            x = combine(builder, x, _emit_xor_shuffle(builder, x, distance))
         return builder.extract_element(x, I32(0))
 
     return instruction(lambda x: x.lane, emit)
 
 
-def _greater(builder: Any, a: Any, b: Any) -> Any:
+def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-maximum = _lanewise(_greater)
+maximum = _lanewise(_emit_maximum)
 """a if a > b else b."""
-word_sum = _fold(ir.IRBuilder.add)
-lane_sum = _fold(ir.IRBuilder.fadd)
+word_sum = _reduction(ir.IRBuilder.add)
+lane_sum = _reduction(ir.IRBuilder.fadd)
 """The sum of the lanes, by one fixed tree."""
-lane_max = _fold(_greater)
+lane_max = _reduction(_emit_maximum)
 
 
 @inline
 def first_lanes(count: int) -> Vector:
-    return to_floats(lane_numbers()) < count
+    return to_floats(lane_ids()) < count
