@@ -24,7 +24,7 @@ def compare(sequences, tokens, theirs):
     runs = [lambda: gated_delta_rule(*packed, states, batch), lambda: theirs(q, k, v, g=g, beta=beta, **options)[0]]
     torch.testing.assert_close(runs[0](), runs[1]().flatten(0, 1), atol=1e-4, rtol=1e-3)
     ours, other = (min(timeit.repeat(run, number=1, repeat=12)) * 1000 for run in runs)
-    print(f"{sequences} x {tokens}: {ours:.2f} ms against {other:.2f} ms, {other / ours:.1f} times (target: 4)")
+    print(f"{sequences} x {tokens}: {ours:.2f} ms against {other:.2f} ms, {other / ours:.1f} times as fast")
 
 
 if __name__ == "__main__":

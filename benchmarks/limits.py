@@ -1,4 +1,4 @@
-"""What this machine can do at most: products with both sides in the first-level cache, and a plain read of memory.
+"""This machine's roofline: peak GEMM throughput with both matrices in the L1 cache, and memory read bandwidth.
 
 usage: python benchmarks/limits.py
 """
@@ -54,7 +54,7 @@ def best_seconds(team, launch):
 
 
 def measure():
-    """(bfloat16 operations a second, bytes a second) on all cores."""
+    """(bfloat16 FLOP/s, bytes/s) on all cores."""
     values, memory = allocate((1 << 14,), torch.bfloat16), allocate((4 * TASKS, STREAM_FLOATS + 1040))
     values.copy_(torch.randn(len(values)))
     memory.numpy().fill(1)

@@ -1,4 +1,4 @@
-"""Other instruction sets, which any x86 processor that has their features can run in a subprocess."""
+"""Runs the CPU kernels in a subprocess, compiled for another x86 instruction set that this processor supports."""
 
 import os
 import subprocess
@@ -16,7 +16,7 @@ FEATURES = {
 
 
 def run_on(processor, *arguments):
-    """What Python prints when its kernels are compiled for the processor."""
+    """Run Python with these arguments and its kernels compiled for `processor`. Returns its output."""
     if missing := set(FEATURES[processor].split(",")) - set(binding.get_host_cpu_features().flatten().split(",")):
         pytest.skip(f"this processor lacks {missing}")
     settings = {

@@ -33,12 +33,12 @@ def rounded(x):
 
 
 def shapes(small, real):
-    """The interpreter is too slow for the shapes of real models."""
+    """The shapes to test. Those of real models need a GPU: the interpreter is too slow for them."""
     return small if INTERPRETED else small + real
 
 
 def _patch_the_language_once():
-    """The interpreter patches Triton's modules again at each call of a device function, which is most of its time."""
+    """A speed-up: the interpreter spends most of its time patching Triton's modules at every device function call."""
     from triton.runtime import interpreter
 
     patch, launch, seen = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()

@@ -66,7 +66,7 @@ def test_outputs_and_snapshots_agree_with_float64(kind, shape):
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(("kind", "shape"), CASES)
-def test_cuts_neighbours_and_threads_change_no_bit(kind, shape, threads):
+def test_chunking_batching_and_threads_change_no_bit(kind, shape, threads):
     case, other, wanted = kind(*shape), kind(*shape, seed=9), {1: 2, 3: 3, 4: 4, 20: 5, 69: 6}
     expected, states = pool(case), pool(case, other)
     whole = step(expected, [(case, 0, 0, TOKENS, wanted)])
@@ -91,7 +91,7 @@ def test_a_snapshot_continues_exactly_and_a_rounded_one_would_not(kind, shape):
 @pytest.mark.parametrize(
     ("starts", "slot", "snapshot"), [([0, 1], SLOTS, -1), ([0, 1], -1, -1), ([0, 1], 0, SLOTS), ([0, 2], 0, -1)]
 )
-def test_refuses_a_table_that_points_outside(case, starts, slot, snapshot):
+def test_refuses_slots_and_starts_that_are_out_of_range(case, starts, slot, snapshot):
     with pytest.raises(IndexError, match="out of range"):
         case.run(
             *(rows[:1] for rows in case.rows), pool(case), StateBatch(ints(starts), ints([slot]), ints([snapshot]))

@@ -43,7 +43,7 @@ def test_routing_agrees_with_float64(experts, top, normalize):
     assert same_bits(torch.cat(alone), shares)
 
 
-def test_of_equal_experts_the_lower_number_comes_first():
+def test_the_lower_expert_wins_a_tie():
     logits = torch.zeros(3, 40)
     logits[0, [35, 3, 19]], logits[1, 0], logits[2, 1:] = 1, -0.0, -torch.inf
     chosen, shares = route(logits, 4)
@@ -52,7 +52,7 @@ def test_of_equal_experts_the_lower_number_comes_first():
 
 
 @pytest.mark.parametrize(("columns", "poison"), [(5, torch.nan), (5, torch.inf), (..., torch.nan), (..., -torch.inf)])
-def test_logits_that_are_not_finite_spoil_their_own_row_only(columns, poison):
+def test_non_finite_logits_affect_their_own_row_only(columns, poison):
     logits = normal(3, 20)
     clean = route(logits, 4)[1]
     logits[1, columns] = poison
@@ -77,7 +77,7 @@ def test_products_agree_with_float64(shape):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("outputs", [8, 40, 64, 150])
-def test_a_product_has_the_bits_of_linear_in_any_batch_on_any_team(outputs, gated, dtype):
+def test_a_product_has_the_bits_of_linear_at_any_batch_size_and_thread_count(outputs, gated, dtype):
     stacks = [normal(9, outputs, 208, seed=seed) / 8 for seed in range(1 + gated)]
     x, chosen, weights = normal(70, 208), skewed(70, 3, 9), pack(*stacks, dtype=dtype)
     plain = Weight.pack_swiglu if gated else Weight.pack
@@ -102,7 +102,7 @@ def test_a_graph_follows_the_routing_of_each_replay():
     assert frame.isnan().sum() == 30 * 10
 
 
-def test_adding_agrees_with_float64_and_leaves_its_neighbours():
+def test_add_experts_agrees_with_float64_and_leaves_other_columns():
     parts, frame = (normal(5, 3, 37), normal(5, 3), normal(5, 37), normal(5, 9)[:, 8:]), normal(5, 50)
     expected = frame.double()
     expected[:, 3:40] += reference.mix_experts(*parts)
@@ -127,8 +127,8 @@ def test_experts_are_added_by_rank_then_the_shared_one_then_the_residual():
     assert out[:, 0].tolist() == [0, 1, 0, 1]
 
 
-def test_the_bits_of_routing_and_adding_are_pinned():
-    """If they change, raise ARITHMETIC_VERSION. The values come from a hash, as torch's differ by processor."""
+def test_the_bits_of_route_and_add_experts_are_pinned():
+    """If they change, raise ARITHMETIC_VERSION. Inputs come from a hash: torch's RNG differs by processor."""
     noise = torch.frombuffer(bytearray(hashlib.shake_128(b"experts").digest(2 * 50 * 145)), dtype=torch.int16)
     logits, products, shared, out, gate = (noise / 2**13).view(50, 145).split([39, 75, 15, 15, 1], dim=1)
     shares = [route(logits, 5, normalize=normalize)[1] for normalize in (True, False)]

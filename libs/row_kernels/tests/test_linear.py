@@ -29,7 +29,7 @@ def test_swiglu_agrees_with_float64(outputs, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_row_has_the_same_bits_in_any_batch_on_any_team(dtype):
+def test_a_row_has_the_same_bits_at_any_batch_size_and_thread_count(dtype):
     x, weight = normal(600, 208), Weight.pack(normal(333, 208), dtype)
     whole = linear(x, weight)
     for threads in (1, 3):
@@ -38,7 +38,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_team(dtype):
                 assert same_bits(linear(x[5 : 5 + count], weight, on=team), whole[5 : 5 + count])
 
 
-def test_adds_into_a_strided_output_and_leaves_its_neighbours():
+def test_adds_into_a_strided_output_and_leaves_other_columns():
     x, weight, frame = normal(5, 32), Weight.pack(normal(37, 32)), normal(5, 50)
     expected = frame.clone()
     expected[:, 3:40] += linear(x, weight)
@@ -65,7 +65,7 @@ def test_inputs_round_to_nearest_even_and_tiny_ones_to_zero():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_value_that_is_not_finite_spoils_its_own_row_only(dtype, poison):
+def test_a_non_finite_input_affects_its_own_row_only(dtype, poison):
     x, weight = normal(3, 256), Weight.pack(normal(20, 256), dtype)
     clean = linear(x, weight)
     x[1, 200] = poison
@@ -78,7 +78,8 @@ def test_int8_copes_with_an_outlier_and_with_zeros():
     x, matrix = rounded(4, 256), rounded(64, 256)
     x[0, 7], x[1], matrix[:, 7] = 300, 0, 0.01 * matrix[:, 7]
     got = linear(x, Weight.pack(matrix, torch.int8))
-    assert error(got[0], reference.linear(x, matrix)[0]) < 0.2  # Unmixed, the outlier's group would round to zero.
+    # Without the Hadamard transform, the rest of the outlier's group would round to zero.
+    assert error(got[0], reference.linear(x, matrix)[0]) < 0.2
     assert got[1].tolist() == [0] * 64
 
 
@@ -121,5 +122,5 @@ def test_bad_arguments_are_named(call, message):
         call()
 
 
-def test_no_rows_give_no_rows():
+def test_an_empty_batch_gives_an_empty_result():
     assert linear(normal(0, 16), Weight.empty(4, 16)).shape == (0, 4)

@@ -7,7 +7,7 @@ from tensors import error, ints, normal, same_bits
 
 @pytest.mark.parametrize(("gated", "activation"), [(False, "silu"), (True, "silu"), (True, "sigmoid")])
 @pytest.mark.parametrize(("width", "run"), [(1024, 1024), (96, 32), (21, 7), (100, 100)])
-def test_norm_agrees_with_float64_and_ignores_the_batch(width, run, gated, activation):
+def test_norm_agrees_with_float64_and_is_batch_invariant(width, run, gated, activation):
     x, scale, gate = 30 * normal(19, width), normal(run), 5 * normal(19, width, seed=1) if gated else None
     got = rms_norm(x, scale, 1e-6, gate=gate, activation=activation)
     assert error(got, reference.rms_norm(x, scale, 1e-6, gate, activation)) < 3e-7
@@ -16,7 +16,7 @@ def test_norm_agrees_with_float64_and_ignores_the_batch(width, run, gated, activ
     assert same_bits(alone, got[11:12])
 
 
-def test_the_gate_is_accurate_over_its_whole_range():
+def test_the_silu_gate_is_accurate_over_its_whole_range():
     gate = torch.cat([torch.linspace(-80, 80, 4094), torch.tensor([-1e30, 1e30])])[None]
     got = rms_norm(torch.ones_like(gate), torch.ones(1), 0, gate=gate)[0]
     exact = torch.nn.functional.silu(gate[0].double())

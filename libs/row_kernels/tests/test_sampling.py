@@ -7,7 +7,7 @@ from tensors import normal, same_bits
 
 
 @pytest.mark.parametrize("width", [1, 15, 300, 248_320])
-def test_log_softmax_agrees_with_float64_and_ignores_the_batch(width):
+def test_log_softmax_agrees_with_float64_and_is_batch_invariant(width):
     logits = 4 * normal(3, width)
     got = log_softmax(logits)
     assert (got - logits.double().log_softmax(1)).abs().max() < 5e-6
@@ -15,7 +15,7 @@ def test_log_softmax_agrees_with_float64_and_ignores_the_batch(width):
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_log_softmax_does_not_hide_a_broken_logit(poison):
+def test_a_non_finite_logit_makes_the_whole_log_softmax_nan(poison):
     logits = normal(1, 40)
     logits[0, 33] = poison
     assert log_softmax(logits).isnan().all()
@@ -45,7 +45,7 @@ def test_greedy_takes_the_first_of_a_tie():
     ],
 )
 @pytest.mark.parametrize("varied", ["seed", "stream", "position"])
-def test_draws_follow_the_distribution(settings, varied):
+def test_samples_follow_the_distribution(settings, varied):
     logits, draws = 1.5 * normal(37), 8000
     logits[3] = -torch.inf
     tokens = sample(logits.expand(draws, -1), [Sampler(**settings, **{varied: i}) for i in range(draws)])
@@ -54,7 +54,7 @@ def test_draws_follow_the_distribution(settings, varied):
     assert ((counts - expected).abs() <= 4.5 * expected.sqrt() + 1).all()
 
 
-def test_a_long_tail_gets_its_share():
+def test_a_long_tail_of_rare_tokens_is_sampled_at_its_probability():
     logits, draws = torch.zeros(50_000), 1500
     logits[0] = torch.tensor(4 * 49_999.0).log()
     tokens = sample(logits.expand(draws, -1), [Sampler(seed=i) for i in range(draws)])
@@ -67,7 +67,7 @@ def test_the_tightest_filters_are_greedy(settings):
     assert sample(logits, [Sampler(seed=i, **settings) for i in range(50)]).tolist() == logits.argmax(1).tolist()
 
 
-def test_a_draw_depends_on_its_own_row_and_sampler_alone():
+def test_a_sample_depends_on_its_own_row_and_sampler_alone():
     logits, samplers = normal(20, 1000), [Sampler(seed=-5, position=i, top_p=0.9) for i in range(20)]
     together = sample(logits, samplers).tolist()
     assert [sample(logits[i : i + 1], [samplers[i]]).item() for i in range(20)] == together
@@ -76,7 +76,7 @@ def test_a_draw_depends_on_its_own_row_and_sampler_alone():
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_a_row_with_nothing_to_draw_says_so(temperature):
+def test_a_row_without_a_finite_logit_gives_minus_one(temperature):
     logits = torch.tensor([[-torch.inf] * 3, [-torch.inf, 0, -torch.inf], [torch.nan] * 3])
     assert sample(logits, [Sampler(temperature=temperature)] * 3).tolist() == [-1, 1, -1]
 

@@ -31,7 +31,7 @@ def test_a_graph_calls_python_between_its_kernels():
             assert same_bits(out, linear(-linear(x, weight), weight))
 
 
-def test_a_graph_stops_at_a_refused_index_and_can_run_again():
+def test_a_graph_stops_at_a_bad_index_and_can_run_again():
     tokens, weight, out = ints([70]), Weight.pack(normal(64, 64)), torch.zeros(1, 64)
     with Team(2) as team:
         graph = Graph(team)
@@ -51,7 +51,7 @@ def test_callers_on_several_threads_may_share_a_team_even_a_closed_one():
     assert all(same_bits(got, linear(x, weight, on=team)) for got, x in zip(results, inputs, strict=True))
 
 
-def test_a_thread_that_flushes_subnormals_changes_nothing():
+def test_flush_to_zero_on_the_calling_thread_changes_no_result():
     x, scale = torch.ones(1, 16), torch.full((16,), 1e-40)
     if not torch.set_flush_denormal(True):
         pytest.skip("this processor has no such mode")

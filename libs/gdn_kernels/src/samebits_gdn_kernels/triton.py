@@ -1,7 +1,7 @@
-"""The same kernels for NVIDIA GPUs, and a form whose prefill is parallel. Needs the `triton` extra.
+"""The Gated DeltaNet kernels for NVIDIA GPUs, and a chunkwise-parallel delta rule. Needs the `triton` extra.
 
-They run on the current stream and never wait for it, so they can be captured in a CUDA graph. Their bits differ from
-the CPU's, and may differ between architectures and versions of Triton.
+They run on the current stream and never synchronise, so they can be captured in a CUDA graph. Their bits differ from
+the CPU's, and may differ between GPU architectures and versions of Triton.
 """
 
 from ._triton.batch import StateBatch

@@ -1,4 +1,4 @@
-"""The GPU kernels against float64, and bit for bit across cuts. Whatever was not written in a pool is NaN."""
+"""The GPU kernels against float64, and bit for bit across cuts. Unwritten state slots hold NaN."""
 
 import itertools
 
@@ -42,7 +42,7 @@ def state_batch(lengths, slots, snapshots):
 
 
 class Pool:
-    """Runs either form. A piece is (inputs, start, stop, slot), and the n-th piece of a call has the place n."""
+    """Runs either form. A piece is (inputs, start, stop, slot); the n-th piece of a call has index n in OpenChunks."""
 
     def __init__(self, shape, chunked, initial, slots=8):
         self.states = nans(slots, *shape[1:])
@@ -82,7 +82,7 @@ def test_the_delta_rule_has_the_same_bits_however_it_is_cut(shape, chunked):
 
 
 @pytest.mark.parametrize("drafted", [3, 64])
-def test_the_chunked_form_can_go_back_across_a_boundary(drafted):
+def test_the_chunked_form_can_roll_back_rejected_drafts_across_a_boundary(drafted):
     inputs, wrong = delta_inputs(130, SMALL), delta_inputs(130, SMALL, seed=1)
     straight, rolled_back = (Pool(SMALL, True, 0) for _ in range(2))
     expected = straight.run((inputs, 0, 67, 0))
@@ -102,7 +102,7 @@ def test_a_chunk_of_equal_keys_and_a_decay_of_zero():
 
 
 @forms
-def test_real_head_sizes_take_several_slabs(chunked):
+def test_a_state_that_is_wider_than_one_tile(chunked):
     shape = 2, 2, 128, 48
     inputs, pool = delta_inputs(4, shape), Pool(shape, chunked, normal(*shape[1:]))
     outputs, states = reference.gated_delta_rule(*inputs, pool.states[0])

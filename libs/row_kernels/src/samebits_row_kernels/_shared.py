@@ -1,4 +1,4 @@
-"""What the CPU and GPU kernels have in common. It needs neither one's compiler."""
+"""Constants, sampling parameters and argument checks that the CPU and Triton kernels share. Needs no compiler."""
 
 import decimal
 import hashlib
@@ -10,7 +10,7 @@ import attrs
 import torch
 
 PAGE_TOKENS = 16
-"""Also the number of lanes in a CPU vector."""
+"""Tokens in a page of the KV cache. It equals the number of lanes in a CPU vector."""
 MAX_EXPERTS = 4096
 
 Activation: TypeAlias = Literal["silu", "sigmoid"]
@@ -24,16 +24,17 @@ class Sampler:
     """How one row is sampled. The filters apply in the order listed; tokens that tie at a threshold are all kept."""
 
     temperature: float = attrs.field(default=1.0, validator=attrs.validators.ge(0))
-    """0 takes the first of the likeliest tokens."""
+    """0 is greedy sampling; the lowest token id wins a tie."""
     top_k: int = attrs.field(default=0, validator=attrs.validators.ge(0))
     top_p: float = attrs.field(default=1.0, validator=[attrs.validators.ge(0), attrs.validators.le(1)])
     min_p: float = attrs.field(default=0.0, validator=[attrs.validators.ge(0), attrs.validators.le(1)])
     seed: int = 0
     stream: int = 0
-    """Tells apart the choices of one request."""
+    """Gives each of a request's `n` samples its own noise."""
     position: int = 0
 
     def _pack(self) -> bytes:
+        """The bytes that a kernel reads: 1 / temperature, top_p, min_p, top_k, and two words that key the noise."""
         key = hashlib.sha256(f"{self.seed % 2**64} {self.stream} {self.position}".encode()).digest()
         inverse_temperature = min(1 / self.temperature, 1e30) if self.temperature else math.inf
         settings = inverse_temperature, self.top_p, self.min_p, min(self.top_k, 2**31 - 1)
@@ -56,7 +57,7 @@ def check_rotary_scale(scale: float) -> None:
 
 
 def rotary_frequencies(dimensions: int, base: float) -> torch.Tensor:
-    """base ** (-2i / dimensions) for each of the dimensions / 2 pairs, in FP32."""
+    """RoPE's inverse frequencies in FP32: base ** (-2i / dimensions) for each of the dimensions / 2 pairs."""
     if dimensions < 2 or dimensions % 2 or not base > 0:
         raise ValueError(f"rotary dimensions must be even and the base positive, not {dimensions} and {base}")
     exact = decimal.Context(prec=40)

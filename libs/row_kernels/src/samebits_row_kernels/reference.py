@@ -1,4 +1,4 @@
-"""What each kernel computes, in plain float64 torch. These are oracles for tests: slow, and not invariant."""
+"""What each kernel computes, in plain float64 torch. These are oracles for tests: slow, and not batch-invariant."""
 
 import torch
 
@@ -49,7 +49,7 @@ def rms_norm(
 
 
 def rotate(x: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
-    """Of [rows, heads, size]. The angles themselves are FP32, as in training."""
+    """RoPE for x of [rows, heads, size]. The angles are rounded to FP32, as in training."""
     angles, pairs = (positions[:, None, None] * frequencies).double(), len(frequencies)
     low, high, rest = x.double().tensor_split([pairs, 2 * pairs], dim=-1)
     cosine, sine = scale * angles.cos(), scale * angles.sin()
@@ -57,7 +57,7 @@ def rotate(x: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor, 
 
 
 def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, gate: torch.Tensor | None = None) -> torch.Tensor:
-    """For one sequence, whose last tokens the queries are. All are [tokens, heads, size]."""
+    """Causal attention for one sequence; the queries are its last tokens. All tensors are [tokens, heads, size]."""
     k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.double(), k) / q.shape[2] ** 0.5
     future = torch.ones_like(scores, dtype=torch.bool).triu(len(k) - len(q) + 1)

@@ -1,7 +1,7 @@
-"""The same kernels for NVIDIA GPUs, where a row's bits again depend on that row alone. Needs the `triton` extra.
+"""The batch-invariant kernels for NVIDIA GPUs. Needs the `triton` extra.
 
-They run on the current stream and never wait for it, so all but `sample` can be captured in a CUDA graph. Their bits
-differ from the CPU's, and may differ between architectures and versions of Triton.
+They run on the current stream and never synchronise, so all but `sample` can be captured in a CUDA graph. Their bits
+differ from the CPU's, and may differ between GPU architectures and versions of Triton.
 """
 
 from ._shared import PAGE_TOKENS, Sampler, rotary_frequencies

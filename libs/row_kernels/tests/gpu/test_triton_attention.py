@@ -1,4 +1,4 @@
-"""Paged attention. Whatever was not written in a cache is NaN."""
+"""Paged attention. Caches start as NaN, so reading an unwritten token shows."""
 
 import itertools
 
@@ -45,7 +45,7 @@ class Sequences:
 
 
 @pytest.mark.parametrize("shape", shapes([(6, 2, 48), (2, 2, 256)], [(8, 2, 256), (24, 4, 256), (9, 3, 64)]))
-def test_decode_and_cut_prefill_have_the_bits_of_a_whole_one(shape):
+def test_decode_and_chunked_prefill_have_the_bits_of_a_whole_prefill(shape):
     whole, cut = (Sequences([70, 9], *shape) for _ in range(2))
     whole.store((0, 0, 70))
     expected = whole.attend((0, 0, 70))
@@ -57,18 +57,18 @@ def test_decode_and_cut_prefill_have_the_bits_of_a_whole_one(shape):
 
 
 @pytest.mark.parametrize("shape", shapes([(2, 1, 16)], [(16, 4, 256)]))
-def test_spans_merge_to_the_same_bits_in_one_program_as_in_many(monkeypatch, shape):
+def test_split_kv_has_the_bits_of_a_single_pass(monkeypatch, shape):
     sequences = Sequences([2052, 3], *shape)
     sequences.store((0, 0, 2052), (1, 0, 3))
     pieces = (1, 0, 3), (0, 2044, 2052)
-    shared = sequences.attend(*pieces)
-    assert error(shared[3:], sequences.exact(0, 2044, 2052)) < 3e-3
-    assert same_bits(sequences.attend((0, 2047, 2048)), shared[6:7])
+    split_kv = sequences.attend(*pieces)
+    assert error(split_kv[3:], sequences.exact(0, 2044, 2052)) < 3e-3
+    assert same_bits(sequences.attend((0, 2047, 2048)), split_kv[6:7])
     monkeypatch.setattr(attention, "_MAX_PARTIALS", 0)
-    assert same_bits(sequences.attend(*pieces), shared)
+    assert same_bits(sequences.attend(*pieces), split_kv)
 
 
-def test_more_sequences_than_one_search_covers():
+def test_more_sequences_than_locate_tile_searches_in_one_block():
     sequences = Sequences([3], 1, 1, 16)
     pieces = [(0, 0, 0)] * 129 + [(0, 0, 3)]
     sequences.store(*pieces)
@@ -100,6 +100,6 @@ def test_pages_past_32_bit_offsets():
 
 
 @pytest.mark.parametrize(("shape", "message"), [((3, 2, 16), "equal groups"), ((1, 1, 272), "up to 256, not 272")])
-def test_refusals(shape, message):
+def test_refuses_unsupported_head_counts_and_sizes(shape, message):
     with pytest.raises(ValueError, match=message):
         Sequences([1], *shape).attend((0, 0, 1))

@@ -45,7 +45,7 @@ def test_ties_nans_and_padding():
 
 
 @pytest.mark.parametrize(("experts", "outputs", "inputs"), shapes([(7, 38, 80)], [(256, 2048, 512)]))
-def test_an_input_for_each_choice_agrees_with_float64_and_writes_nothing_beside_it(experts, outputs, inputs):
+def test_an_input_for_each_expert_agrees_with_float64_and_writes_only_its_output(experts, outputs, inputs):
     x, matrices, chosen = (
         rounded(normal(5, 2, inputs)),
         rounded(normal(experts, outputs, inputs)),
@@ -75,7 +75,7 @@ def test_an_expert_that_does_not_exist_writes_nothing():
     assert out[0].isfinite().sum(1).tolist() == [0, 8, 0, 8, 0]
 
 
-def test_adding_agrees_with_float64_and_leaves_its_neighbours():
+def test_add_experts_agrees_with_float64_and_leaves_other_columns():
     parts, frame = (normal(3, 3, 520), normal(3, 3), normal(3, 520), normal(3, 9)[:, 8:]), normal(3, 528)
     expected = frame.double()
     expected[:, 4:-4] += reference.mix_experts(*parts)

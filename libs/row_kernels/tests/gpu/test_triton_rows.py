@@ -23,7 +23,7 @@ LINEAR = shapes([(75, 80), (32, 192)], [(12288, 4096), (4096, 12288), (248320, 1
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), LINEAR)
-def test_linear_adds_to_its_output_and_writes_nothing_beside_it(outputs, inputs):
+def test_linear_adds_to_its_output_and_writes_nothing_outside_it(outputs, inputs):
     x, matrix, before = normal(70, inputs), rounded(normal(outputs, inputs)), normal(70, outputs, seed=1)
     whole = nans(72, outputs + 3)
     out = whole[1:71, 1:-2].copy_(before)
@@ -76,7 +76,7 @@ def test_embedding_from_a_weight_that_was_filled_in_pieces():
 
 @pytest.mark.parametrize(("gated", "activation"), [(False, "silu"), (True, "silu"), (True, "sigmoid")])
 @pytest.mark.parametrize(("run", "runs"), [(96, 1), (32, 5), (128, 32), (5120, 1)])
-def test_norm(run, runs, gated, activation):
+def test_norm_agrees_with_float64_and_is_batch_invariant(run, runs, gated, activation):
     x, scale, gate = normal(7, run * runs) * 30, normal(run), normal(7, run * runs, seed=1) if gated else None
     whole = rms_norm(x, scale, 1e-6, gate=gate, activation=activation)
     assert error(whole, reference.rms_norm(x, scale, 1e-6, gate, activation)) < 1e-6
@@ -97,7 +97,7 @@ def test_rotation_far_into_a_sequence(size, dimensions, scale):
     assert same_bits(alone, turned[3:4])
 
 
-def test_no_rows():
+def test_an_empty_batch_gives_an_empty_result():
     assert linear(normal(0, 16), Weight.pack(normal(5, 16), device=DEVICE)).shape == (0, 5)
     assert rms_norm(normal(0, 16), normal(16), 1e-6).shape == (0, 16)
 
@@ -119,6 +119,6 @@ def test_no_rows():
         (lambda: rotary_angles(ints([1]), normal(4), scale=0), "positive and finite, not 0"),
     ],
 )
-def test_refusals(call, message):
+def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()

@@ -36,7 +36,7 @@ def test_rows_that_are_not_finite():
     assert top_tokens(logits, 3).tolist() == [[0, 1, 2], [0, 1, 2], [1, 0, 2], [1, 0, 2]]
 
 
-def test_draws_follow_the_distribution():
+def test_samples_follow_the_distribution():
     logits, count = normal(6), 300 if INTERPRETED else 20_000
     drawn = sample(logits.expand(count, -1), [Sampler(temperature=1.5, position=n) for n in range(count)])
     expected = reference.probabilities(logits, 1.5) * count
@@ -47,7 +47,7 @@ def test_draws_follow_the_distribution():
 @pytest.mark.parametrize(
     "filters", [{"top_k": 3}, {"top_p": 0.3}, {"top_p": 0.0}, {"min_p": 0.6}, {"top_k": 9, "top_p": 0.5}], ids=str
 )
-def test_a_filter_is_a_race_among_the_tokens_that_it_keeps(filters):
+def test_a_filter_equals_masking_the_tokens_that_it_drops(filters):
     logits = normal(50)
     kept = logits.where(reference.probabilities(logits, **filters) > 0, -torch.inf)
     free = [Sampler(seed=seed) for seed in range(8)]
@@ -56,7 +56,7 @@ def test_a_filter_is_a_race_among_the_tokens_that_it_keeps(filters):
     assert drawn.equal(sample(kept.expand(8, -1), free))
 
 
-def test_a_seed_draws_what_it_draws_on_a_cpu():
+def test_a_seed_samples_the_same_tokens_as_on_the_cpu():
     pytest.importorskip("numba")
     from samebits_row_kernels import sample as sample_on_cpu
 

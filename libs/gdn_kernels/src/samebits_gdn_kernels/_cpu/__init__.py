@@ -1,4 +1,4 @@
-"""The public names that need numba. The package imports them when one is first used."""
+"""The CPU kernels. They need numba, so the package imports them only when one is first used."""
 
 from .batch import StateBatch
 from .conv import causal_conv

@@ -1,4 +1,4 @@
-"""The table that says which state each packed sequence continues, and where snapshots go."""
+"""The metadata of a batch: which state each sequence continues, and where its snapshots go."""
 
 import attrs
 import torch
@@ -12,10 +12,10 @@ from samebits_row_kernels._cpu.simd.vector import inline
 
 @attrs.frozen(eq=False)
 class StateBatch:
-    """Sequences whose new rows are packed one after another. All three tensors are int32.
+    """The state slots of a packed batch of variable-length sequences. All three tensors are int32.
 
-    Sequence s owns the rows starts[s]:starts[s + 1], and advances the state in slots[s] in place. Where snapshots[r]
-    is not -1, the state just after row r is also written to that slot. No slot may be named twice.
+    Sequence s owns the rows starts[s]:starts[s + 1], and advances the state in slots[s] in place. Where snapshots[r] is
+    not -1, the state just after row r is also written to that slot. No slot may be named twice.
     """
 
     starts: torch.Tensor

@@ -1,4 +1,4 @@
-"""Depthwise causal convolution, then SiLU. Taps are added oldest first; the state is the last inputs, in FP32."""
+"""Depthwise causal conv1d, then SiLU. Taps are added oldest first. The state is the last three inputs, in FP32."""
 
 import torch
 
@@ -56,7 +56,7 @@ def causal_conv(
 
 @inline
 def _input(x: FloatRows, r: int, start: int, state: Floats, channels: int) -> Floats:
-    """Row r of a sequence that starts at `start`; the rows before that are in its state."""
+    """Input row r of the sequence that starts at row `start`. Earlier rows come from its state."""
     return row(x, r) if r >= start else state + (_STATE_ROWS + r - start) * channels
 
 
@@ -112,7 +112,7 @@ def _update_conv_state(
     sequences: int,
     rows: int,
 ) -> int:
-    """Snapshots are written before the running state, whose old rows they may need."""
+    """Write the snapshots before the running state, because they may need its old rows."""
     sequence, channel_block = divmod(task, -(-channels // _CHANNELS_PER_TASK))
     if not indices_in_range(sequence, num_slots, starts, slots, snapshots, sequences, rows):
         return 1

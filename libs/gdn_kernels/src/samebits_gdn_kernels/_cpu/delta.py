@@ -1,11 +1,11 @@
-"""The gated delta rule in its recurrent form, which can be cut at any token without changing a bit.
+"""The gated delta rule in its recurrent form. A sequence can be cut at any token without changing a bit.
 
-With a = exp(g), and the factors nk and nq that normalise k and q, a token does
+With the decay a = exp(g), and the factors nk and nq that normalise k and q, each token computes (' transposes)
 
-    u = nk * beta * (v - a * nk * S'k);    S = a * S + k u';    o = nq * S'q
+    delta = nk * beta * (v - a * nk * S'k);    S = a * S + k delta';    o = nq * S'q
 
-Sums over the key dimension run in rising order. Columns of S never meet, so a task keeps a *slab* of them in the
-first-level cache, and one sweep over it updates S, reads the output and takes S'k for the next token.
+Sums over the key dimension run in ascending order. The columns of the state S are independent, so a task keeps a tile
+of them in the L1 cache. One pass over the tile updates S, and computes S'q and the next token's S'k.
 """
 
 import math
@@ -99,7 +99,7 @@ def _delta_rule(
     staging, tile = (
         scratch,
         scratch + _TILE_COLUMNS,
-    )  # Rows pass through `staging`, since the last slab may be narrower.
+    )  # Rows pass through `staging`, since the last tile may be narrower.
     for first in range(0, value_size, _TILE_COLUMNS):
         width, column = min(_TILE_COLUMNS, value_size - first), head * value_size + first
         place = head * key_size * value_size + first
@@ -131,7 +131,7 @@ def _delta_rule(
 
 @inline
 def _load_tile(tile: Floats, state: Floats, key_size: int, value_size: int, width: int, first: bool) -> None:
-    """The first slab also asks for the others' columns, so that memory is read in one unbroken run."""
+    """Copy a tile out of the state. The first also prefetches the other tiles, so memory is read sequentially."""
     for i in range(key_size):
         for column in range(0, value_size * first, LANES):
             prefetch(state + (i + _PREFETCH_STATE_ROWS) * value_size + column)
@@ -159,7 +159,7 @@ def _state_times_key(tile: Floats, key: Floats, key_size: int) -> Vector:
 def _update_tile(
     tile: Floats, decay: float, delta: Vector, key: Floats, query: Floats, next_key: Floats, key_size: int
 ) -> tuple[Vector, Vector]:
-    """Update the slab, and give S'q and S'k for the next key, the latter summed exactly as `_recall` sums it."""
+    """Update the tile. Returns S'q and the next token's S'k, which is summed exactly as in `_state_times_key`."""
     state = fma(delta, key[0], _load_tile_row(tile) * decay)
     store(tile, state)
     state_q, state_k = state * query[0], state * next_key[0]

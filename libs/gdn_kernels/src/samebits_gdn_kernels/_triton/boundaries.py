@@ -1,15 +1,19 @@
-"""The state at each multiple of 64 tokens, from matrix products over whole chunks.
+"""The state at each multiple of 64 tokens, from matrix products over whole chunks (the WY representation).
 
-With G the running sum of g within a chunk and S the state before it, the updates U solve a triangular system:
+With G the cumulative sum of g within a chunk and S the state before it, the new values D solve a triangular system:
 
-    (I + A) U = beta (V - exp(G) K S),    A[t, j] = beta[t] exp(G[t] - G[j]) k[t].k[j]  for j < t
+    (I + A) D = beta (V - exp(G) K S),    A[t, j] = beta[t] exp(G[t] - G[j]) k[t].k[j]  for j < t
 
-`solve` does all that does not need S, for every chunk at once. `carry` then walks along a sequence's chunks:
+`prepare_wy` computes what does not depend on S, for all chunks in parallel:
 
-    U = fresh - recall S;    S = exp(G[-1]) S + (exp(G[-1] - G) K)' U
+    W = (I + A)^-1 beta exp(G) K;    U = (I + A)^-1 beta V
 
-A chunk may take its first rows from earlier calls, which left them in a *ring* of the last two chunks. The ring holds
-keys and values as bfloat16, so new rows are rounded likewise: a chunk's bits do not depend on where it was cut.
+`scan_chunks` then goes through a sequence's chunks in order (' transposes):
+
+    D = U - W S;    S = exp(G[-1]) S + (exp(G[-1] - G) K)' D
+
+A chunk's first rows may come from earlier calls, which saved them in a ring buffer of the last two chunks. That holds
+keys and values as bfloat16, so new rows are rounded likewise, and a chunk's bits do not depend on where it was cut.
 """
 
 import triton.language as tl
@@ -33,19 +37,19 @@ CHUNK = tl.constexpr(64)
 RING = tl.constexpr(128)
 _LEVELS = tl.constexpr(6)
 _SAVE_ROWS = tl.constexpr(16)
-_MIN_LOG_DECAY = tl.constexpr(-80.0)  # A decay of nothing in effect, whose running sums are still finite.
+_MIN_LOG_DECAY = tl.constexpr(-80.0)  # exp(-80) is 0 in effect, but unlike -inf keeps cumulative sums finite.
 
 
 @inline
 def sequence_bounds(starts: Block, positions: Block, sequence: Block) -> tuple[Block, Block, Block, Block]:
-    """A sequence's first row and its end, its first position, and the number of chunks that it completes."""
+    """A sequence's first row, its end row, its first position, and the number of chunks that this call completes."""
     start, end, position = tl.load(starts + sequence), tl.load(starts + sequence + 1), tl.load(positions + sequence)
     return start, end, position, (position % CHUNK + end - start) // CHUNK
 
 
 @inline
 def chunk_start_state(chunk_starts: Block, place: Block, position: Block, STATE: tl.constexpr) -> Block:
-    """Where the state before a position's chunk is kept. Chunks alternate between two places."""
+    """A pointer to the saved state at the start of a position's chunk. Chunks alternate between two buffers."""
     return chunk_starts + (place.to(tl.int64) * 2 + position // CHUNK % 2) * STATE
 
 
@@ -57,7 +61,7 @@ def _chunk_rows(new: Block, ring: Block, is_new: Block, inside: Block) -> Block:
 
 @inline
 def _invert(lower: Block) -> Block:
-    """(I + lower)^-1, by joining inverted diagonal blocks in pairs. Unlike a power series, this does not cancel."""
+    """(I + lower)^-1, by merging inverted diagonal blocks in pairs. A power series would suffer cancellation."""
     t, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(t == j, 1.0, tl.where(t ^ j == 1, -lower, 0.0))
     for level in range(1, _LEVELS):
@@ -155,7 +159,7 @@ def scan_chunks(
     KEY_BLOCK: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> None:
-    """For a sequence that completes a chunk, write its running state to `entries`, and then each boundary's."""
+    """For a sequence that completes a chunk, write its running state to `segment_states`, then each boundary's."""
     STATE: tl.constexpr = HEADS * KEY * VALUE
     sequence = tl.program_id(0)
     start, _, position, completed = sequence_bounds(starts, positions, sequence)
@@ -208,6 +212,7 @@ def save_rows(
     KEY_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
 ) -> None:
+    """Save each sequence's latest rows in its ring buffer, for the call that completes their chunk."""
     sequence, head = tl.program_id(0), tl.program_id(1)
     start, end, position, _ = sequence_bounds(starts, positions, sequence)
     ring = tl.load(places + sequence).to(tl.int64) * RING

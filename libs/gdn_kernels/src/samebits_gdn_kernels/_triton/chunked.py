@@ -1,8 +1,8 @@
-"""The gated delta rule with a prefill that runs all chunks in parallel, and a decode that matches it bit for bit.
+"""The gated delta rule with a chunkwise-parallel prefill, and a decode that matches it bit for bit.
 
 The state at a multiple of 64 tokens is *defined* by the chunk arithmetic of `boundaries`. Every other state, and every
 output, is defined by the recurrence from the boundary before it. A *segment* is the part of a call's rows that lies in
-one chunk. Prefill runs all segments at once; decode is a segment of one row, and every 64th step completes a chunk.
+one chunk. Prefill runs all segments in parallel; decode is a segment of one row, and every 64th step completes a chunk.
 """
 
 import attrs
@@ -31,9 +31,9 @@ _SCAN_BLOCK_V = 32
 
 @attrs.frozen(eq=False)
 class OpenChunks:
-    """What running sequences need beside their states: their latest rows, and the states at their latest boundaries.
+    """Buffers for the unfinished chunks of running sequences: their latest rows, and their last two boundary states.
 
-    Nothing here needs clearing or saving. A sequence may begin from any state at a multiple of CHUNK_TOKENS, or go
+    Nothing here needs clearing or saving. A sequence may start from any state at a multiple of CHUNK_TOKENS, or roll
     back to a snapshot that it wrote during its last CHUNK_TOKENS tokens.
     """
 
@@ -41,6 +41,7 @@ class OpenChunks:
     _values: torch.Tensor
     _gates: torch.Tensor
     _anchors: torch.Tensor
+    """The states at the starts of the last two chunks."""
 
     @classmethod
     def empty(
@@ -53,7 +54,7 @@ class OpenChunks:
         *,
         device: torch.device | str = "cuda",
     ) -> "OpenChunks":
-        """With room for this many running sequences."""
+        """Allocate the buffers for `places` running sequences."""
         ring = places, RING.value
         return cls(
             torch.empty(*ring, key_heads, key_size, dtype=torch.bfloat16, device=device),
@@ -83,9 +84,9 @@ def chunked_delta_rule(
     normalize: bool = True,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Like `gated_delta_rule`, with bits of its own.
+    """Like `gated_delta_rule`, but chunkwise parallel, and so with different bits.
 
-    For each sequence, in int32, `positions` counts the tokens that it has had and `places` names its place in `chunks`.
+    For each sequence, in int32, `positions` counts its tokens before this call and `places` is its index in `chunks`.
     """
     out = output(out, v, *v.shape)
     inputs = check_inputs(q, k, v, g, beta, states, batch, out, scale)
@@ -161,7 +162,7 @@ def _recurrent_in_chunks(
     BLOCK_V: tl.constexpr,
     NORMALIZE: tl.constexpr,
 ) -> None:
-    """Only a sequence's sole segment reads the running slot, so the last of several is free to write it."""
+    """Run one segment. Only a sequence with a single segment reads its running slot here, so the last may write it."""
     STATE: tl.constexpr = HEADS * KEY * VALUE
     sequence, segment = locate_tile(starts, sequences, 1, CHUNK, 2)
     start, end, position, completed = sequence_bounds(starts, positions, sequence)

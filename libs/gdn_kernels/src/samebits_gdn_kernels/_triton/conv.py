@@ -1,7 +1,7 @@
-"""Depthwise causal convolution, then SiLU. Taps are added oldest first; the state is the last inputs, in FP32.
+"""Depthwise causal conv1d, then SiLU. Taps are added oldest first. The state is the last three inputs, in FP32.
 
-Threads share no sum, so the tile may follow the batch. A second kernel moves the running states on, once all rows have
-read them.
+No sum crosses threads, so the tile shape may depend on the batch. A second kernel updates the running states, after all
+rows have read them.
 """
 
 import torch
@@ -48,7 +48,7 @@ def causal_conv(
 
 @inline
 def _input(x: Block, x_stride: Block, r: Block, start: Block, state: Block, inside: Block, CHANNELS: Block) -> Block:
-    """Row r of a sequence that starts at `start`; the rows before that are in its state. Both point to columns."""
+    """Input row r of the sequence at row `start`; earlier rows come from its state. Pointers include the column."""
     new = tl.load(row(x, x_stride, r), inside & (r >= start), 0.0).to(tl.float32)
     return tl.where(r >= start, new, tl.load(state + (_STATE_ROWS + r - start) * CHANNELS, inside & (r < start), 0.0))
 
@@ -108,5 +108,5 @@ def _update_conv_state(
     inside = (tap < _STATE_ROWS) & (column < CHANNELS) & (start < end)
     state = row(states, states_stride, tl.load(slots + sequence)) + column
     latest = _input(x + column, x_stride, end - _STATE_ROWS + tap, start, state, inside, CHANNELS)
-    tl.debug_barrier()  # Old rows move up, perhaps from one thread to another.
+    tl.debug_barrier()  # Old rows shift within the state, so one thread may overwrite what another reads.
     tl.store(state + tap * CHANNELS, latest, inside)

@@ -1,7 +1,7 @@
-"""The gated delta rule in its recurrent form, which can be cut at any token without changing a bit.
+"""The gated delta rule in its recurrent form. A sequence can be cut at any token without changing a bit.
 
-Columns of the state never meet, so one warp keeps a *slab* of them in registers and walks along the rows. Prefill and
-decode run the same loop.
+The columns of the state are independent, so one warp keeps a tile of BLOCK_V of them in registers and loops over the
+tokens. Prefill and decode run the same loop.
 """
 
 import attrs
@@ -30,7 +30,7 @@ _MAX_KEY_SIZE = 256
 
 @attrs.frozen(eq=False)
 class Inputs:
-    """The checked arguments of either form, as its kernels take them."""
+    """The checked arguments of the recurrent or the chunked form, grouped as their kernels take them."""
 
     query: tuple[object, ...]
     state_inputs: tuple[object, ...]
@@ -115,14 +115,14 @@ def gated_delta_rule(
 def state_tile(
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_BLOCK: tl.constexpr, BLOCK_V: tl.constexpr
 ) -> tuple[Block, Block]:
-    """The offsets of this program's slab within a state, and which of them exist."""
+    """The offsets of this program's tile within a state, and their mask."""
     i, column = tl.arange(0, KEY_BLOCK)[:, None], tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     return (tl.program_id(2) * KEY + i) * VALUE + column, (i < KEY) & (column < VALUE)
 
 
 @inline
 def write_snapshot(state: Block, r: Block, state_args: Block, tile: Block) -> None:
-    """Write the state, if row r asks for that."""
+    """Write the state to row r's snapshot slot, if it has one."""
     states, states_stride, snapshots = state_args
     slot = tl.load(snapshots + r)
     if slot >= 0:
@@ -142,7 +142,7 @@ def run_recurrence(
     VALUE: tl.constexpr,
     NORMALIZE: tl.constexpr,
 ) -> Block:
-    """The state after the rows from start to end. Writes their outputs, and the snapshots of all but the last."""
+    """Return the state after the rows start:end. Writes their outputs, and the snapshots of all but the last."""
     q, q_stride, scale, k, k_stride, v, v_stride, g, g_stride, beta, beta_stride, out, out_stride = tensors
     head, i = tl.program_id(2), tl.arange(0, state.shape[0])
     column = tl.program_id(1) * state.shape[1] + tl.arange(0, state.shape[1])

@@ -30,7 +30,7 @@ def gates(
 
 @inline
 def _softplus(x: Block) -> Block:
-    """Slow decays come from very negative x, where 1 + exp(x) rounds. The quotient undoes that rounding."""
+    """Slow decays come from very negative x, where 1 + exp(x) rounds. The quotient corrects for that, as in log1p."""
     small = tl.exp(-tl.abs(x))
     rounded = (1 + small) - 1
     return tl.maximum(x, 0.0) + tl.where(rounded == 0, small, tl.log(1 + small) * (small / tl.maximum(rounded, 1e-30)))

@@ -1,12 +1,12 @@
-"""Causal attention over pages, with one arithmetic for prefill and decode.
+"""Causal paged attention, with the same arithmetic for prefill and decode.
 
-Keys are taken in *spans* of 256, fixed by absolute position. Each span gives a *partial* of its own: its largest
-score, the sum of its weights, and its weighted values. Partials are merged in rising order. Queries and weights are
-rounded to bfloat16, and a key that a query may not see has the weight 0 exactly.
+The KV sequence is cut into *splits* of 256 tokens at fixed absolute positions. Each split gives a *partial* result: its
+maximum score, the sum of its softmax weights, and its weighted sum of values. Partials are merged in ascending order,
+as in online softmax. Queries and weights are rounded to bfloat16, and a masked key has exactly the weight 0.
 
-A task takes a *piece*: consecutive rows of one sequence, for the query heads that share one head of keys. When a batch
-has too few pieces to share out, as in decoding, threads take spans instead and a second pass merges their partials,
-in the same order and so to the same bits.
+A task takes one *query block*: consecutive rows of one sequence, for the query heads that share one KV head. When a
+batch has too few query blocks to occupy the threads, as in decode, the splits are divided among tasks too (split-KV, or
+flash-decoding). A second pass then merges their partials in the same order, and so to the same bits.
 """
 
 import math
@@ -50,15 +50,15 @@ _SPLIT_TOKENS = 256
 _SPLIT_PAGES = _SPLIT_TOKENS // PAGE_TOKENS
 _BLOCK_QUERIES = 144
 _MAX_GROUP = 48
-_MAX_SPLIT_KV_QUERIES = 256  # Spans are shared out in batches of at most this many queries: rows times heads.
+_MAX_SPLIT_KV_QUERIES = 256  # Rows times heads. Larger batches do not use split-KV.
 _TASKS_PER_THREAD = 4
 _LOWEST = -3e38
 
-# A partial is [largest score, sum of weights, ...weighted values from _VALUES on].
+# A partial is [maximum score, sum of weights, padding, weighted values from _VALUES on].
 _VALUES = LANES
 _PARTIAL = _VALUES + MAX_HEAD_SIZE
 
-# The places of things in a thread's scratch memory.
+# Offsets into a thread's scratch memory, in floats.
 _MERGED = 0
 _QUERIES = _MERGED + _BLOCK_QUERIES * _PARTIAL
 _PARTIALS = _QUERIES + _BLOCK_QUERIES * MAX_HEAD_SIZE
@@ -66,7 +66,7 @@ _SCORES = _PARTIALS + TILE_ROWS * _PARTIAL
 _WEIGHTS = _SCORES + TILE_ROWS * _SPLIT_TOKENS
 _LAST_PAGE = _WEIGHTS + TILE_ROWS * _SPLIT_TOKENS
 _TABLES = _LAST_PAGE + PAGE_TOKENS * MAX_HEAD_SIZE
-_KEY_PAGES, _VALUE_PAGES, _BLOCKS = 0, _SPLIT_PAGES, 2 * _SPLIT_PAGES  # Within the tables.
+_KEY_PAGES, _VALUE_PAGES, _BLOCKS = 0, _SPLIT_PAGES, 2 * _SPLIT_PAGES  # Offsets into _TABLES.
 
 _SINGLE_PASS, _SPLIT_PASS, _MERGE_PASS = range(3)
 
@@ -82,10 +82,10 @@ def attend(
     out: torch.Tensor | None = None,
     on: Runner = None,
 ) -> torch.Tensor:
-    """Attend from q [rows, heads, size] to the tokens up to each row's own, which `store_kv` has written.
+    """Causal attention of q [rows, heads, size] over the KV cache. Call `store_kv` for these rows first.
 
-    `scale` defaults to 1 / sqrt(size). The result is multiplied by sigmoid(gate) if that is given. With
-    `skip_first`, token 0 is seen by its own row alone.
+    `scale` is the softmax scale, by default 1 / sqrt(size). The result is multiplied by sigmoid(gate) if `gate` is
+    given. With `skip_first`, token 0 is masked for every query but its own.
     """
     check("q", q, None, None, None)
     rows, heads, size = q.shape
@@ -139,6 +139,7 @@ def _attend(
     gate: FloatRows,
     out: FloatRows,
 ) -> int:
+    """Each query block and KV head has `parts` tasks, which divide its splits. Only _SPLIT_PASS has more than one."""
     task, part = divmod(task, parts)
     query_block, head = divmod(task, kv_heads)
     if not valid_starts(starts, sequences, rows):
@@ -195,7 +196,7 @@ def _attend(
 
 @inline
 def _find_query_block(query_block: int, starts: Ints, sequences: int, max_rows: int) -> tuple[int, int, int]:
-    """(sequence, first row, rows). A sequence's later pieces, which cost more, come first."""
+    """(sequence, first row, rows), with 0 rows past the last. A sequence's later blocks cost more, so come first."""
     for sequence in range(sequences):
         rows = starts[sequence + 1] - starts[sequence]
         query_blocks = -(-rows // max_rows)
@@ -213,7 +214,7 @@ def _query_tile(scratch: Floats, query: int, size: int) -> Floats:
 
 @inline
 def _pack_queries(scratch: Floats, q: FloatRows, queries: int, group: int, size: int) -> None:
-    """Round the queries, and note where the blocks lie within a page."""
+    """Pack the queries as bfloat16 GEMM operands, and tabulate the offsets of the GEMM blocks within a page."""
     blocks, tables = size // LANES, as_longs(scratch + _TABLES)
     for query in range(queries):
         source, tile = row(q, query // group) + query % group * size, _query_tile(scratch, query, size)
@@ -227,7 +228,7 @@ def _pack_queries(scratch: Floats, q: FloatRows, queries: int, group: int, size:
 def _resolve_pages(
     scratch: Floats, table: Ints, tokens: int, keys: Bf16s, values: Bf16s, num_pages: int, size: int
 ) -> bool:
-    """Note the addresses of a span's pages; False if one is outside the pool."""
+    """Tabulate the addresses of a split's pages. Returns False if a page number is out of range."""
     tables, last = as_longs(scratch + _TABLES), (tokens - 1) // PAGE_TOKENS
     for index in range(_SPLIT_PAGES):
         page = table[min(index, last)]
@@ -236,7 +237,7 @@ def _resolve_pages(
         tables[_KEY_PAGES + index] = address(keys + page * PAGE_TOKENS * size)
         tables[_VALUE_PAGES + index] = address(values + page * PAGE_TOKENS * size)
     if tokens % PAGE_TOKENS:
-        # Zero times a stale NaN is no zero, so the last page is read from a copy without its unwritten tokens.
+        # Unwritten tokens may hold NaN, and 0 * NaN is NaN, so the last page is read from a copy that zeroes them.
         source, clean = as_ints(values + table[last] * PAGE_TOKENS * size), as_ints(scratch + _LAST_PAGE)
         for line in range(size // 2):
             written = tokens % PAGE_TOKENS - 2 * (line % (PAGE_TOKENS // 2))
@@ -251,7 +252,7 @@ def _resolve_pages(
 def _tile_partials(
     scratch: Floats, tile: int, tile_rows: int, group: int, seen: int, size: int, scale: float, skip_first: bool
 ) -> None:
-    """The partials of `height` queries from `tile` on, where the piece's first row sees `seen` keys of the span."""
+    """Compute one split's partials for the queries from `tile` on. The block's first row sees `seen` of its keys."""
     tables, weights = as_longs(scratch + _TABLES), scratch + _WEIGHTS
     used = -(-min(_SPLIT_TOKENS, seen + (tile + tile_rows - 1) // group) // PAGE_TOKENS)
     if used <= 0:
@@ -278,7 +279,7 @@ def _tile_partials(
 def _softmax_weights(
     scores: Floats, pages: int, visible: int, scale: float, weights: Floats, r: int
 ) -> tuple[float, float]:
-    """Turn a row of scores into weights; give the largest scaled score and the sum of the weights."""
+    """Mask a row of scores and pack exp(score - max) as row r. Returns the scaled maximum and the weights' sum."""
     for page in range(max(0, visible // PAGE_TOKENS), pages):
         place = scores + page * PAGE_TOKENS
         store(place, where(first_lanes(visible - page * PAGE_TOKENS), load(place), -math.inf))
@@ -295,6 +296,7 @@ def _softmax_weights(
 
 @inline
 def _merge(merged: Floats, partial: Floats, size: int, first: bool) -> None:
+    """One step of online softmax: rescale both sides to the new running maximum, and add them."""
     if first:
         copy(merged, partial, _VALUES + size)
         return

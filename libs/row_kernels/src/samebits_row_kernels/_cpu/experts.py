@@ -1,7 +1,7 @@
-"""Linear layers whose matrix each row chooses. A product has the bits that `linear` gives with that matrix.
+"""The grouped GEMM of a mixture of experts. Each product has the bits that `linear` gives with that expert's matrix.
 
-A *pair* is a row with one of its chosen experts. Pairs are sorted by expert into tiles, on the kernels' own threads,
-so the launches depend on the number of rows alone and can be replayed. An expert with no tile is never read.
+A kernel sorts the (row, expert) pairs by expert into tiles. The launches therefore depend on the number of rows alone,
+and a graph can replay them for any routing. The weights of an expert that no row chose are never read.
 """
 
 import attrs
@@ -26,7 +26,8 @@ from .simd.memory import FloatRows, Floats, IntRows, Ints, Longs, address, as_lo
 from .simd.vector import LANES, inline
 from .weight import Weight, column_of, weight_arguments
 
-# The plan is the number of tiles, and then for each tile these words. Its siblings are all its expert's tiles.
+# The plan holds the number of tiles, and then an entry for each: its expert, that expert's first tile and number of
+# tiles, its number of pairs, and each pair's row and its rank among that row's experts.
 _EXPERT, _EXPERT_FIRST_TILE, _EXPERT_TILES, _COUNT, _ROWS = range(5)
 _RANKS = _ROWS + TILE_ROWS
 _TILE_WORDS = _RANKS + TILE_ROWS
@@ -40,7 +41,7 @@ class ExpertWeights:
     outputs: int
     inputs: int
     _stack: Weight = attrs.field(repr=False)
-    """Each expert begins a panel."""
+    """All the matrices, stacked. Each expert starts at a panel boundary."""
 
     @classmethod
     def empty(
@@ -68,9 +69,9 @@ class ExpertWeights:
 def expert_linear(
     x: torch.Tensor, weights: ExpertWeights, chosen: torch.Tensor, *, out: torch.Tensor | None = None, on: Runner = None
 ) -> torch.Tensor:
-    """[rows, top, outputs] for the int32 experts `chosen` of [rows, top].
+    """Multiply each row by its experts, the int32 `chosen` of [rows, top]. Returns [rows, top, outputs].
 
-    `x` is FP32: [rows, inputs], or [rows, top, inputs] with an input for each choice.
+    `x` is FP32: [rows, inputs], or [rows, top, inputs] with a separate input for each chosen expert.
     """
     check("chosen", chosen, None, None, dtype=torch.int32)
     (rows, top), stack = chosen.shape, weights._stack
@@ -78,7 +79,7 @@ def expert_linear(
     out = output(out, rows, top, weights.outputs)
 
     pairs, tile_words = rows * top, operand_words(stack)
-    tiles = min(pairs, pairs // TILE_ROWS + weights.experts)  # At most.
+    tiles = min(pairs, pairs // TILE_ROWS + weights.experts)  # An upper bound.
     operand = workspace(on, tiles * tile_words + 2 * (1 + tiles * _TILE_WORDS))
     plan = operand[tiles * tile_words :].view(torch.int64)
     schedule = guided_schedule(tiles * weights._panels, team_of(on).threads)
@@ -179,9 +180,9 @@ def _expert_linear(
     quantized: int,
     scales: Floats,
 ) -> int:
-    """An item is one tile times one panel. Items go by expert, then panel, so each panel comes from memory once.
+    """A work item is one tile times one panel. Items go by expert, then panel, so a panel is read from memory once.
 
-    The runs were cut for the most tiles that there could be, and shrink to those that there are.
+    The schedule was made for `max_tiles`, before the routing was known, and is scaled to the real number of tiles.
     """
     blocks, width = depth // DEPTH_WORDS, PANEL // 2 if epilogue == SWIGLU else PANEL
     strip_addresses = as_longs(scratch + TILE_ROWS * PANEL)

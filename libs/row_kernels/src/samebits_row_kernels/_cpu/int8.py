@@ -1,8 +1,8 @@
-"""Quantising rows to int8, for weights and activations alike.
+"""Symmetric int8 quantisation, for weights and activations alike (W8A8).
 
-A row is first mixed, 64 values at a time, by a Walsh-Hadamard transform. Doing so on both sides of a product only
+A row is first rotated, 64 values at a time, by a Walsh-Hadamard transform. Rotating both sides of a product only
 multiplies it by 64, but spreads each outlier over its neighbours, so that one scale can serve many values: a weight's
-whole row, and a *group* of 256 activations.
+whole row, or a group of 256 activations.
 """
 
 from .simd.elementary import absolute
@@ -26,7 +26,7 @@ from .simd.vector import (
 HADAMARD_SIZE = 64
 GROUP_SIZE = 256
 ZERO_POINT = 128
-"""Weights are stored unsigned, as the dot-product instruction wants one side."""
+"""Weights are stored with this offset, because the VNNI dot product needs one unsigned side."""
 
 _INT8_MAX = 127
 _ROUNDER = 1.5 * 2**23
@@ -49,7 +49,7 @@ def _hadamard_16(x: Vector) -> Vector:
 
 @inline
 def hadamard(target: Floats, source: Floats, count: int) -> float:
-    """Transform `count` values, padded with zeros to a multiple of MIX, and give the scale that suits them.
+    """Transform `count` values, zero-padded to a multiple of HADAMARD_SIZE, and return their quantisation scale.
 
     `target` may be `source`. The scale is NaN if any value is not finite.
     """
@@ -72,5 +72,5 @@ def hadamard(target: Floats, source: Floats, count: int) -> float:
 
 @inline
 def quantize(place: Floats, inverse_scale: float) -> Vector:
-    """The nearest integers, as words."""
+    """Scale 16 values and round them to the nearest 32-bit integers."""
     return bits_of(fma(load(place), inverse_scale, _ROUNDER)) - _ROUNDER_BITS

@@ -1,6 +1,6 @@
 """Linear layers. Inputs are rounded to the weight's type and summed in the order that `simd.gemm` fixes.
 
-With int8 weights, each group's exact sum is scaled and added to an FP32 total, group by group in rising order.
+With int8 weights, each quantisation group's exact sum is scaled and added to an FP32 total, in ascending order.
 """
 
 import functools
@@ -45,7 +45,8 @@ from .weight import Weight, column_of, weight_arguments
 
 _ROW_BLOCK_TILES = 528 // TILE_ROWS
 _GROUP_BLOCKS = GROUP_SIZE // (4 * DEPTH_WORDS)
-_FACTORS = _GROUP_BLOCKS * INT8_OPERAND_BLOCK  # After each group of an int8 operand: each row's scale and offset.
+# Each quantisation group of an int8 operand ends with every row's scale and zero-point correction.
+_FACTORS = _GROUP_BLOCKS * INT8_OPERAND_BLOCK
 _GROUP_WORDS = _FACTORS + 2 * LANES
 STORE, ADD, SWIGLU = range(3)
 
@@ -85,7 +86,7 @@ def linear(
 
 
 def operand_words(weight: Weight) -> int:
-    """The size of one tile of inputs."""
+    """The size of one packed tile of inputs, in 32-bit words."""
     if weight.dtype == torch.int8:
         return -(-weight.inputs // GROUP_SIZE) * _GROUP_WORDS
     return weight.inputs // LANES * BF16_OPERAND_BLOCK
@@ -93,7 +94,7 @@ def operand_words(weight: Weight) -> int:
 
 @functools.lru_cache(maxsize=256)
 def guided_schedule(items: int, threads: int) -> torch.Tensor:
-    """Bounds of ever shorter runs: long ones stream well, and the short last ones let the threads end together."""
+    """The bounds of each task's work items. Long ranges stream well; ever shorter ones let threads end together."""
     bounds = [0]
     while bounds[-1] < items:
         bounds.append(bounds[-1] + max(1, (items - bounds[-1]) // (2 * threads)))
@@ -124,7 +125,7 @@ def round_row(tile: Floats, r: int, source: Floats, inputs: int) -> None:
 
 @inline
 def quantize_row(tile: Floats, r: int, source: Floats, inputs: int, scratch: Floats) -> None:
-    """In two passes, so that no group waits for its own scale."""
+    """A first pass finds the scales of all groups, so that quantising a group does not stall on its scale."""
     for first in range(0, inputs, GROUP_SIZE):
         factors = tile + first // GROUP_SIZE * _GROUP_WORDS + _FACTORS + 2 * r
         factors[0] = hadamard(scratch + first, source + first, min(GROUP_SIZE, inputs - first))
@@ -157,7 +158,7 @@ def _linear(
     quantized: int,
     scales: Floats,
 ) -> int:
-    """Each item of a run is one panel of the weight, which stays in the core's cache, times one band of rows."""
+    """A work item is one panel of the weight, which stays in the core's cache, times one block of rows."""
     tiles, blocks = -(-rows // TILE_ROWS), depth // DEPTH_WORDS
     strip_addresses = as_longs(scratch + TILE_ROWS * PANEL)
     block_offsets = strip_addresses + STRIPS

@@ -1,4 +1,4 @@
-"""RMS normalisation in FP32. Squares are summed lane by lane in rising order, and then across the lanes."""
+"""RMSNorm in FP32. Squares are summed within each lane in ascending order, and then across the lanes."""
 
 from collections.abc import Callable
 

@@ -1,7 +1,7 @@
-"""Pages of keys and values, and the table that says where a packed batch's rows belong in them.
+"""The paged KV cache: writing to it, and the page table of a packed batch.
 
-A page holds 16 tokens of one head as blocks of `simd.gemm`. For keys the depth of a block runs over dimensions and
-its columns are tokens; for values it is the other way round. So attention multiplies pages as they lie.
+A page holds 16 tokens of one KV head in the packed layout of `simd.gemm`, so attention multiplies pages without
+repacking them. For keys a block's depth runs over dimensions and its columns are tokens; for values it is the reverse.
 """
 
 import attrs
@@ -23,10 +23,10 @@ _ROWS_PER_TASK = PAGE_TOKENS
 
 @attrs.frozen(eq=False)
 class PagedBatch:
-    """Sequences whose new rows are packed one after another. All three tensors are int32.
+    """The page table of a packed batch of variable-length sequences. All three tensors are int32.
 
-    Sequence s owns the rows starts[s]:starts[s + 1], the first of which is at positions[s]. Its token t lies in the
-    page pages[s, t // PAGE_TOKENS].
+    Sequence s owns the rows starts[s]:starts[s + 1], the first of which is at positions[s]. Its token t is in the page
+    pages[s, t // PAGE_TOKENS].
     """
 
     starts: torch.Tensor
@@ -52,7 +52,7 @@ def check_cache(cache: torch.Tensor, size: int) -> None:
 def store_kv(k: torch.Tensor, v: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, *, on: Runner = None) -> None:
     """Round k and v of [rows, heads, size] to bfloat16 and write them to their pages.
 
-    `cache` is bfloat16 of [2, heads, pages, PAGE_TOKENS * size]. What a page holds elsewhere may be anything, even NaN.
+    `cache` is bfloat16 of [2, heads, pages, PAGE_TOKENS * size]. It needs no initialising: even NaN does no harm.
     """
     check("k", k, None, None, None)
     check("v", v, *k.shape)

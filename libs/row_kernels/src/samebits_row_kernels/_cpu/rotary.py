@@ -1,4 +1,4 @@
-"""Rotary position embedding. Sines come from our own series in FP64, so no table depends on a maths library."""
+"""Rotary position embedding (RoPE). Sines come from a Taylor series in FP64, so they do not depend on libm."""
 
 import math
 
@@ -39,7 +39,7 @@ def rotary_angles(
 
 
 def rotate(x: torch.Tensor, angles: torch.Tensor, *, on: Runner = None) -> None:
-    """Rotate, in place, the first 2 * pairs columns of each head of x [rows, heads, size]: i with i + pairs."""
+    """Apply RoPE in place to the first 2 * pairs columns of x [rows, heads, size], pairing i with i + pairs."""
     check("x", x, None, None, None)
     rows, heads, size = x.shape
     check("angles", angles, rows, 2, None)
@@ -51,6 +51,7 @@ def rotate(x: torch.Tensor, angles: torch.Tensor, *, on: Runner = None) -> None:
 
 @inline
 def _sine_of_turns(turns: float) -> float:
+    """sin(2 * pi * turns)."""
     halves = math.floor(2 * turns + 0.5)
     angle = (2 * turns - halves) * math.pi
     series = 0.0

@@ -1,7 +1,7 @@
-"""Choosing a row's experts, and adding up what they give.
+"""Top-k routing for a mixture of experts, and the weighted sum of the experts' outputs.
 
-Experts are ranked by their logits, and of equal ones the lower number comes first. Every sum over a row's chosen
-experts goes by rank, so it is the same whichever other rows those experts served.
+Experts are ranked by their logits, and the lower number wins a tie. Every sum over a row's experts runs in rank order,
+so it does not depend on which other rows those experts served.
 """
 
 import math
@@ -39,10 +39,11 @@ def route(
     out: tuple[torch.Tensor, torch.Tensor] | None = None,
     on: Runner = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's `top` experts as int32, best first, and their shares: the softmax over those, or else over all.
+    """Each row's `top` experts as int32, best first, and their routing weights.
 
-    A row with a NaN gets experts that exist, and shares that are NaN. If `live` holds one int32, the rows from that
-    number on are padding, and are routed like the first row so that no expert is read for their sake.
+    The weights are the softmax over the chosen experts, or without `normalize` over all. A row with a NaN gets valid
+    expert numbers and NaN weights. If `live` holds one int32, the rows from that number on are padding: they are routed
+    like the first row, so that they cause no extra expert to be read.
     """
     check("logits", logits, None, None)
     rows, experts = logits.shape
@@ -110,7 +111,7 @@ def _route(
 
 @inline
 def _top_k(logits: Floats, experts: int, chosen: Ints, top: int, candidates: Floats) -> None:
-    """In `left`, an expert that can still be chosen is at least _LOWEST, whatever its logit, and others are below."""
+    """`candidates` holds the logits, with NaN and -inf raised to _LOWEST. Chosen experts and padding are -inf."""
     for i in range(0, experts, LANES):
         store(candidates + i, splat(-math.inf))
         store_masked(candidates + i, maximum(load_masked(logits + i, experts - i, 0.0), _LOWEST), experts - i)

@@ -1,7 +1,8 @@
-"""Log-probabilities and sampling, a row at a time.
+"""Log-probabilities and sampling, one row for each task.
 
-A token is drawn by a race: each runs for an exponential time divided by its weight, and the quickest wins. Its time is
-a pure function of (seed, stream, position, token), so a draw depends on no other row and on no earlier draw.
+Sampling uses the Gumbel-max trick in its exponential form: the token with the largest weight / Exp(1) noise wins. The
+noise is a hash of (seed, stream, position, token), so a sample depends on no other row and on no earlier sample. Top-k
+and top-p find their threshold by bisection, without sorting.
 """
 
 import math
@@ -33,11 +34,11 @@ from .simd.vector import (
 )
 
 _ONE_BITS = 0x3F800000
-_SUM_BLOCK = 1024  # Values are summed in FP32 over runs of this length, and the runs in FP64.
+_SUM_BLOCK = 1024  # Values are summed in FP32 within blocks of this length, and the blocks in FP64.
 
 
 def log_softmax(logits: torch.Tensor, *, out: torch.Tensor | None = None, on: Runner = None) -> torch.Tensor:
-    """Of each row. `out` may be `logits`."""
+    """The log-softmax of each row. `out` may be `logits`."""
     check("logits", logits, None, None)
     out = output(out, *logits.shape)
     submit(on, _log_softmax.launch(len(logits), logits, logits.shape[1], out))
@@ -56,7 +57,7 @@ def top_tokens(scores: torch.Tensor, count: int, *, on: Runner = None) -> torch.
 
 
 def sample(logits: torch.Tensor, samplers: Sequence[Sampler], *, on: Runner = None) -> torch.Tensor:
-    """An int32 token for each row, or -1 where the largest logit is not finite. A logit of -inf is never drawn."""
+    """An int32 token for each row, or -1 where the largest logit is not finite. A logit of -inf is never sampled."""
     check("logits", logits, len(samplers), None)
     rows, width = logits.shape
     out = torch.empty(rows, dtype=torch.int32, device="cpu")
@@ -126,7 +127,7 @@ def _sample(
             exp((load_masked(source + i, width - i, -math.inf) - max_logit) * inverse_temperature),
             width - i,
         )
-    threshold = 1  # The least weight that is kept, as the bits of an FP32 number.
+    threshold = 1  # The smallest weight that is kept, as the bits of an FP32 number.
     if 0 < top_k < width:
         threshold = _find_threshold(weights, width, threshold, top_k, True)
     if top_p < 1:
@@ -159,7 +160,7 @@ def _from_scalar_bits(bits: int) -> Vector:
 
 @inline
 def _mass(weights: Floats, count: int, threshold: int, counting: bool) -> float:
-    """The sum, or the number, of the weights at or above a floor. It never grows as the floor rises."""
+    """The sum, or the number, of the weights at or above a threshold. It never grows as the threshold rises."""
     min_weight, total = _from_scalar_bits(threshold), 0.0
     for start in range(0, count, _SUM_BLOCK):
         sums = zeros()
@@ -172,7 +173,7 @@ def _mass(weights: Floats, count: int, threshold: int, counting: bool) -> float:
 
 @inline
 def _find_threshold(weights: Floats, count: int, low: int, wanted: float, counting: bool) -> int:
-    """Bisects, which needs no sort: positive floats are ordered as their bits are."""
+    """The highest threshold whose `_mass` reaches `wanted`. Bisects on the bits, which order positive floats."""
     high = _ONE_BITS
     while low < high:
         middle = (low + high + 1) // 2
@@ -193,7 +194,7 @@ def _fmix32(x: Vector) -> Vector:
 
 @inline
 def _exponential_noise(tokens: Vector, key: int, second_key: int) -> Vector:
-    """-log(1 - u), which is finest near 0, where an unlikely token needs to be if it is to win."""
+    """Exp(1) noise, as -log(1 - u). That form is most precise near 0, where a rare token's noise must be to win."""
     bits = _fmix32(_fmix32(tokens ^ key) + second_key)
     uniform = (to_floats(bits >> 1) + 0.5) * (2.0**-31 * (1 - 2.0**-24))
     return 0.0 - log1p(0.0 - uniform)

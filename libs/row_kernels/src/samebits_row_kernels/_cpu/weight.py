@@ -1,7 +1,8 @@
-"""Weights in the layout that `linear` reads, and embeddings that are looked up in the same copy.
+"""Weights packed for `linear`, and the embedding lookup, which reads the same packed copy.
 
-Strip j of every panel lies in the j-th quarter of the memory, so a thread that walks along the panels reads four long
-streams, which is what the hardware prefetches best. A gated weight alternates strips of its two matrices.
+Strip j of every panel (see `simd.gemm`) is stored in the j-th quarter of the memory. A thread that goes through the
+panels thus reads four long streams, which suits the hardware prefetcher best. A SwiGLU weight interleaves the strips of
+its gate and up matrices.
 """
 
 import attrs
@@ -48,7 +49,7 @@ class Weight:
 
     @classmethod
     def empty(cls, outputs: int, inputs: int, dtype: torch.dtype = torch.bfloat16) -> "Weight":
-        """A matrix of zeros, for `fill` to write in pieces, so that a large one is never held twice."""
+        """A matrix of zeros for `fill` to write in pieces, so that loading never holds two copies of a large one."""
         if outputs < 1 or not 0 < inputs <= _MAX_INPUTS or inputs % LANES:
             raise ValueError(
                 f"a weight of {outputs} x {inputs} cannot be packed: "
@@ -101,7 +102,7 @@ def weight_arguments(weight: Weight) -> tuple[Argument, ...]:
 
 
 def embed(tokens: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = None, on: Runner = None) -> torch.Tensor:
-    """The weight's rows for int32 `tokens`, so that a tied head and embedding are held once."""
+    """The weight's rows for int32 `tokens`. A tied LM head and embedding can thus share one `Weight`."""
     check("tokens", tokens, None, dtype=torch.int32)
     if weight._gated:
         raise ValueError("a gated weight is no embedding")
@@ -112,7 +113,7 @@ def embed(tokens: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = No
 
 @inline
 def column_of(words: IntRows, depth: int, column: int) -> Ints:
-    """The first word of a column; the next ones follow at intervals of LANES."""
+    """The first word of one output's weights. The following words are LANES apart."""
     panel, strip = divmod(column // LANES, STRIPS)
     return row(words, strip) + panel * depth * LANES + column % LANES
 
@@ -174,7 +175,7 @@ def _embed(
     if quantized:
         for i in range(4 * depth):
             scratch[i] = float(as_bytes(packed)[i]) - ZERO_POINT
-        hadamard(scratch, scratch, 4 * depth)  # The transform is its own inverse, but for the factor in the scales.
+        hadamard(scratch, scratch, 4 * depth)  # Its own inverse, up to a factor that the scales include.
     for i in range(0, inputs, LANES):
         value = load(scratch + i) * scales[token] if quantized else load_bf16(as_bf16(packed) + i)
         store(row(out, task) + i, value)

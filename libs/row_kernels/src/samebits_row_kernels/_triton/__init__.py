@@ -1,4 +1,1 @@
-"""The kernels for NVIDIA GPUs.
-
-`language` and `checks` are shared with samebits-gdn-kernels, which pins this library's version.
-"""
+"""The Triton kernels, for NVIDIA GPUs. `language` states the rules that keep them batch-invariant."""

@@ -1,11 +1,13 @@
-"""Causal attention over pages, with one kernel and one tile for prefill and decode.
+"""Causal paged attention, with one kernel and one tile shape for prefill and decode.
 
-Keys are taken in blocks, and blocks in *spans*, both fixed by absolute position. Each span gives a *partial*: its
-largest score, the sum of its weights, and its weighted values. Partials are merged in rising order. Queries and weights
-are rounded to bfloat16, and a key that a query may not see has the weight 0 exactly.
+The KV sequence is cut into *splits* of 1,024 tokens, and those into blocks, at fixed absolute positions. Online softmax
+over a split's blocks gives a *partial* result: its maximum score, the sum of its weights, and its weighted sum of
+values. Partials are merged in ascending order. Queries and weights are rounded to bfloat16, and a masked key has
+exactly the weight 0.
 
-In a large batch a program walks all spans and merges as it goes. In a small one each span has a program, and the second
-kernel merges. Merging is the same operations on single values either way, and merging nothing changes nothing.
+In a large batch one program goes through all splits and merges as it goes. In a small one each split has its own
+program (split-KV), and `_merge_splits` merges them. Either way the merge is the same element-wise operations, and
+merging an empty partial changes nothing, so the bits are the same.
 """
 
 import math
@@ -35,7 +37,7 @@ from .language import (
 from .pages import PagedBatch, paged_arguments, token_offsets
 
 _SPLIT_TOKENS = tl.constexpr(1024)
-_BLOCK_QUERIES = tl.constexpr(64)  # Rows times the heads that share one head of keys.
+_BLOCK_QUERIES = tl.constexpr(64)  # Rows times the query heads that share one KV head.
 _MERGE_TILE = 2048
 _MAX_PARTIALS = 1 << 16
 
@@ -50,10 +52,10 @@ def attend(
     skip_first: bool = False,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Attend from q [rows, heads, size] to the tokens up to each row's own, which `store_kv` has written.
+    """Causal attention of q [rows, heads, size] over the KV cache. Call `store_kv` for these rows first.
 
-    `scale` defaults to 1 / sqrt(size). The result is multiplied by sigmoid(gate) if that is given. With
-    `skip_first`, token 0 is seen by its own row alone.
+    `scale` is the softmax scale, by default 1 / sqrt(size). The result is multiplied by sigmoid(gate) if `gate` is
+    given. With `skip_first`, token 0 is masked for every query but its own.
     """
     queries = aligned("q", q, None, None, None)
     rows, heads, size = q.shape
@@ -102,7 +104,7 @@ def _merge(first: Block, second: Block) -> tuple[Block, Block, Block]:
 
 @inline
 def _load_partial(partials: Block, index: Block, present: Block, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> Block:
-    """The empty partial where `present` is false."""
+    """(maximum, sum, accumulator), or the empty partial where `present` is false."""
     maxima, sums, accumulators = partials
     i = tl.arange(0, BLOCK)[None, :]
     values = tl.load(accumulators + index[:, None] * SIZE + i, present[:, None] & (i < SIZE), 0.0)

@@ -1,6 +1,6 @@
-"""Kernels see raw addresses, so every tensor is checked here first.
+"""Argument checks. Kernels work on raw addresses, so every tensor is checked here before a launch.
 
-The values in index tensors are not checked, since reading them would wait for the GPU.
+The values in index tensors are not checked, since reading them would synchronise with the GPU.
 """
 
 import torch
@@ -11,7 +11,10 @@ _ALIGNMENT = 16
 
 
 def check(name: str, tensor: torch.Tensor, *shape: int | None, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
-    """None stands for any size. The first of several dimensions may have any stride; the rest must be contiguous."""
+    """Raise ValueError unless the tensor has this shape and one of these dtypes. None stands for any size.
+
+    The first of several dimensions may have any stride; the rest must be contiguous.
+    """
     sizes = list(tensor.shape)
     if len(sizes) != len(shape) or any(wanted not in (None, size) for wanted, size in zip(shape, sizes, strict=True)):
         raise ValueError(f"{name} must have the shape {list(shape)}, not {sizes}".replace("None", "any"))
@@ -24,7 +27,7 @@ def check(name: str, tensor: torch.Tensor, *shape: int | None, dtypes: tuple[tor
 def aligned(
     name: str, tensor: torch.Tensor, *shape: int | None, dtypes: tuple[torch.dtype, ...] = FLOATS
 ) -> tuple[torch.Tensor, int]:
-    """Check a tensor, and give the `Pointer` and the stride that `language.row` takes."""
+    """Check a tensor whose rows must be 16-byte aligned. Returns an `AlignedPointer` and the stride for `row`."""
     check(name, tensor, *shape, dtypes=dtypes)
     units, rest = divmod(tensor.stride(0) * tensor.itemsize, _ALIGNMENT)
     if tensor.data_ptr() % _ALIGNMENT or (rest and len(tensor) > 1):
@@ -35,13 +38,13 @@ def aligned(
 def strided(
     name: str, tensor: torch.Tensor, *shape: int | None, dtypes: tuple[torch.dtype, ...] = FLOATS
 ) -> tuple[torch.Tensor, int]:
-    """Check a tensor, and give a `Table` and its stride in elements."""
+    """Check a tensor that needs no alignment. Returns an `AnyPointer` and its row stride in elements."""
     check(name, tensor, *shape, dtypes=dtypes)
     return tensor, tensor.stride(0)
 
 
 def output(out: torch.Tensor | None, like: torch.Tensor, *shape: int) -> torch.Tensor:
-    """`out`, or a new FP32 tensor whose rows are aligned."""
+    """`out`, unchecked, or if it is None a new FP32 tensor with aligned rows on the device of `like`."""
     if out is not None:
         return out
     width = torch.Size(shape[1:]).numel()

@@ -1,7 +1,7 @@
-"""Linear layers whose matrix each row chooses. A product has the bits that `linear` gives with that matrix.
+"""The grouped GEMM of a mixture of experts. Each product has the bits that `linear` gives with that expert's matrix.
 
-A *pair* is a row with one of its chosen experts. Pairs are sorted by expert on the GPU, and programs are launched for
-the most tiles that they could fill, so a CUDA graph fits any routing. An expert with no tile is never read.
+The (row, expert) pairs are sorted by expert on the GPU, and the grid covers the most tiles that they could fill, so one
+CUDA graph serves any routing. The weights of an expert that no row chose are never read.
 """
 
 import attrs
@@ -49,7 +49,7 @@ class ExpertWeights:
 
 
 def choose_tile(pairs: int, experts: int) -> Tile:
-    """Narrow tiles spread a few experts over every multiprocessor. Tall ones pay once the average expert fills them."""
+    """Narrow tiles spread a few experts over all SMs. Tall ones pay off once the average expert fills them."""
     if pairs <= _FEW_PAIRS:
         return _NARROW
     return _SQUARE if pairs >= experts * _SQUARE.rows else _MIDDLE
@@ -58,9 +58,10 @@ def choose_tile(pairs: int, experts: int) -> Tile:
 def expert_linear(
     x: torch.Tensor, weights: ExpertWeights, chosen: torch.Tensor, *, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """[rows, top, outputs] for the int32 experts `chosen` of [rows, top]. One that does not exist writes nothing.
+    """Multiply each row by its experts, the int32 `chosen` of [rows, top]. Returns [rows, top, outputs].
 
-    `x` is best bfloat16: [rows, inputs], or [rows, top, inputs] with an input for each choice.
+    `x` is [rows, inputs], or [rows, top, inputs] with a separate input for each chosen expert. It is copied to bfloat16
+    if it has another type. Nothing is written for an expert number that is out of range.
     """
     choices = strided("chosen", chosen, None, None, dtypes=INT32)
     (rows, top), (experts, outputs, parts, inputs) = chosen.shape, weights._matrices.shape
@@ -99,7 +100,7 @@ def _group_by_expert(
     TOP: tl.constexpr,
     EXPERTS: tl.constexpr,
 ) -> None:
-    """Program e lists its expert's pairs, in rising order, from order[bounds[e]] on. One more writes the last bound."""
+    """Program e lists its expert's pairs in ascending order from offsets[e] on. One more writes the last offset."""
     expert, index = tl.program_id(0), 0
     for first in range(0, pairs, _SCAN_BLOCK):
         pair = first + tl.arange(0, _SCAN_BLOCK)
@@ -117,7 +118,7 @@ def _group_by_expert(
 def _expert_of_tile(
     offsets: Block, tile: Block, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[Block, Block]:
-    """The expert that has a tile, or at least EXPERTS past the last one, and the number of the tile among its own."""
+    """A tile's expert, which is at least EXPERTS past the last tile, and its number among that expert's tiles."""
     each = tl.arange(0, BLOCK)
     pairs = tl.load(offsets + each + 1, each < EXPERTS, 0) - tl.load(offsets + each, each < EXPERTS, 0)
     tiles = (pairs + ROWS - 1) // ROWS

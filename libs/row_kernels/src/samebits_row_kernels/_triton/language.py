@@ -1,10 +1,11 @@
-"""What GPU kernels are written in.
+"""The launcher and the device functions that keep Triton kernels batch-invariant.
 
-Triton compiles a kernel anew for arguments that are 1 or a multiple of 16, and the new code may sum in another order.
-Here no run-time value selects code. A `Pointer` is always aligned, because `checks` refuses any other, and all other
-arguments are hidden from the compiler. Nor may it fuse a product with a sum: kernels say `fma` where they mean it.
+Triton specialises a kernel on arguments that are 1 or a multiple of 16, and the specialised code may sum in another
+order. Here no run-time value selects code: an `AlignedPointer` is always aligned, because `checks` refuses any other,
+and all other run-time arguments are `do_not_specialize`. FMA contraction is off too, so kernels that want a fused
+multiply-add call `tl.fma`.
 
-The interpreter truncates to bfloat16 and cannot multiply it, so those two operations have stand-ins.
+Triton's interpreter truncates when it casts to bfloat16 and cannot multiply it, so `to_bf16` and `dot` emulate both.
 """
 
 import inspect
@@ -27,7 +28,10 @@ _SEARCH_BLOCK = tl.constexpr(128)
 
 
 class Kernel:
-    """Launched as `kernel[grid](...)`."""
+    """`triton.jit` without FMA contraction, and specialised only on `tl.constexpr` and `AlignedPointer` parameters.
+
+    Launch it as `kernel[grid](...)`. An empty grid launches nothing.
+    """
 
     def __init__(self, function: Callable[..., None]) -> None:
         parameters = inspect.signature(function).parameters.values()
@@ -45,20 +49,22 @@ class Kernel:
 
 
 def inline(function: Callable[..., Any]) -> Any:
+    """`triton.jit` for device functions, with type annotations."""
     return triton.jit(function)
 
 
 def cdiv(count: int, size: int) -> int:
+    """Division, rounded up."""
     return -(-count // size)
 
 
 def block_size(size: int) -> int:
-    """The least power of two that holds `size` values and that a matrix product accepts."""
+    """The smallest power of two that holds `size` values and that `tl.dot` accepts."""
     return max(16, 1 << (size - 1).bit_length())
 
 
 def max_tiles(items: int, sequences: int, tile: int, spare: int = 1) -> int:
-    """Enough programs for `locate`, however the items are divided among the sequences."""
+    """A grid size that is enough for `locate_tile`, however the items are divided among the sequences."""
     return items // tile + spare * sequences
 
 
@@ -66,9 +72,10 @@ def max_tiles(items: int, sequences: int, tile: int, spare: int = 1) -> int:
 def locate_tile(
     starts: Block, sequences: Block, PER_ROW: tl.constexpr, TILE: tl.constexpr, SPARE: tl.constexpr = 1
 ) -> tuple[Block, Block]:
-    """This program's sequence, and the number of its tile in that sequence, which may lie past the end.
+    """This program's sequence in a packed batch, and its tile within that sequence, which may lie past the end.
 
-    A row has PER_ROW items and a tile TILE. The host need not know the lengths, so a CUDA graph fits any.
+    A row has PER_ROW items and a tile TILE; each sequence gets SPARE extra programs for partial tiles. The host need
+    not know the lengths, so one CUDA graph serves any.
     """
     program, sequence = tl.program_id(0), -1
     for first in range(0, sequences, _SEARCH_BLOCK):
@@ -80,12 +87,13 @@ def locate_tile(
 
 @inline
 def row(base: Block, stride: Block, index: Block) -> Block:
-    """A stride counts units of 16 bytes, so the compiler knows that rows are aligned. Pools outgrow 32 bits."""
+    """A pointer to a row, with a 64-bit offset. `stride` is in units of 16 bytes, which proves its alignment."""
     return base + index.to(tl.int64) * stride * (128 // base.dtype.element_ty.primitive_bitwidth)
 
 
 @inline
 def to_bf16(x: Block) -> Block:
+    """Round to the nearest bfloat16, ties to even."""
     if INTERPRETED and x.dtype != tl.bfloat16:
         bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
         x = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -94,6 +102,7 @@ def to_bf16(x: Block) -> Block:
 
 @inline
 def store(pointers: Block, values: Block, mask: Block) -> None:
+    """`tl.store`, with `to_bf16`'s rounding if the target is bfloat16."""
     if pointers.dtype.element_ty == tl.bfloat16:
         values = to_bf16(values)
     tl.store(pointers, values, mask)
@@ -101,8 +110,8 @@ def store(pointers: Block, values: Block, mask: Block) -> None:
 
 @inline
 def dot(a: Block, b: Block, accumulator: Block) -> Block:
-    """total + a @ b, for bfloat16 factors and an FP32 total."""
-    if INTERPRETED:  # In FP64, because the order of numpy's FP32 sums follows the shape of the tile.
+    """accumulator + a @ b, for bfloat16 factors and an FP32 accumulator."""
+    if INTERPRETED:  # In FP64, because numpy's order of FP32 sums depends on the shape of the tile.
         product = tl.dot(a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
         accumulator += product.to(tl.float32)
     else:

@@ -1,7 +1,7 @@
-"""Linear layers. Inputs are rounded to bfloat16, and one accumulator takes an output's products in rising order.
+"""Linear layers. Inputs are rounded to bfloat16, and one accumulator sums an output's products in ascending order.
 
-The sum is never split. Tiles follow the batch in rows and columns only, and have at least 64 rows so that all of them
-use the same tensor-core instruction.
+There is no split-K. The batch size picks only a tile's rows and columns, and every tile has at least 64 rows, so that
+all of them use the same tensor-core instruction.
 """
 
 import math
@@ -16,7 +16,7 @@ from .language import INTERPRETED, AlignedPointer, Block, Kernel, cdiv, dot, inl
 from .weight import Weight
 
 _BLOCK_K = tl.constexpr(64)
-_GROUP_M = tl.constexpr(8)  # Programs that run together take this many tiles of rows, and share weights in L2.
+_GROUP_M = tl.constexpr(8)  # Neighbouring programs cover this many row tiles, and so share weights in L2.
 _LARGE_SHARED_MEMORY = (90, 100)
 _ENOUGH_PROGRAMS = 120
 
@@ -33,7 +33,7 @@ _NARROW, _SQUARE, _WIDE = Tile(64, 32, 4, 8), Tile(128, 128, 8, 3), Tile(128, 25
 
 
 def choose_tile(rows: int, columns: int) -> Tile:
-    """The largest tile that still gives nearly every multiprocessor a program."""
+    """The largest tile that still gives nearly every SM a program."""
     large_shared_memory = INTERPRETED or triton.runtime.driver.active.get_current_target().arch in _LARGE_SHARED_MEMORY
     for tile in (_WIDE, _SQUARE) if large_shared_memory else (_SQUARE,):
         if rows > _NARROW.rows and cdiv(rows, tile.rows) * cdiv(columns, tile.columns) >= _ENOUGH_PROGRAMS:
@@ -42,14 +42,14 @@ def choose_tile(rows: int, columns: int) -> Tile:
 
 
 def linear(x: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = None, add: bool = False) -> torch.Tensor:
-    """x @ weight.T for x of [rows, inputs], which is best bfloat16. With `add`, the product is added to `out`."""
+    """x @ weight.T for x of [rows, inputs], cast to bfloat16 first. With `add`, the product is added to `out`."""
     check("x", x, None, weight.inputs)
     if add and (out is None or weight._gated):
         raise ValueError("add needs an `out` to add to, and a weight that is not gated")
     rows, columns = len(x), len(weight._matrix)
     out, tile = output(out, x, rows, weight.outputs), choose_tile(rows, columns)
     check("out", out, rows, weight.outputs)
-    unit = math.gcd(out.stride(0), 8)  # Any `out` will do: how it is aligned changes the stores and no sum.
+    unit = math.gcd(out.stride(0), 8)  # `out` may have any alignment, which affects the stores but no sum.
     _linear[cdiv(rows, tile.rows) * cdiv(columns, tile.columns)](
         *aligned("x", x.to(torch.bfloat16), rows, weight.inputs, dtypes=BF16),
         rows,
@@ -70,7 +70,7 @@ def linear(x: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = None, 
 
 @inline
 def gemm_tile(x_rows: Block, present: Block, weight_rows: Block, INPUTS: tl.constexpr, GATED: tl.constexpr) -> Block:
-    """The products of some rows of x, given as pointers of [rows, 1], with some of a weight, given as [1, columns]."""
+    """One tile of the product, from pointers to rows of x, [rows, 1], and to rows of the weight, [1, columns]."""
     k = tl.arange(0, _BLOCK_K)
     left, right = x_rows + k[None, :], weight_rows + k[:, None]
     accumulator = tl.full((x_rows.shape[0], weight_rows.shape[1]), 0, tl.float32)

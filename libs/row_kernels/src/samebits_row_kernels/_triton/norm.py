@@ -1,4 +1,4 @@
-"""RMS normalisation in FP32. The tile, and with it the order of the sum, follows the length of a run alone."""
+"""RMSNorm in FP32. The tile shape, and with it the order of the sum, depends on the normalised length alone."""
 
 import torch
 import triton.language as tl

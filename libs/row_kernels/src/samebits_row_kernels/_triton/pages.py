@@ -1,6 +1,6 @@
-"""Pages of keys and values, and the table that says where a packed batch's rows belong in them.
+"""The paged KV cache: writing to it, and the page table of a packed batch.
 
-A page holds one head's tokens one after another, which FlashInfer can read as well.
+A page holds one KV head's tokens one after another, a layout that FlashInfer can read as well.
 """
 
 import attrs
@@ -18,10 +18,10 @@ _TILE = 2048
 
 @attrs.frozen(eq=False)
 class PagedBatch:
-    """Sequences whose new rows are packed one after another, from row 0. All three tensors are int32.
+    """The page table of a packed batch of variable-length sequences. All three tensors are int32.
 
-    Sequence s owns the rows starts[s]:starts[s + 1], the first of which is at positions[s]. Its token t lies in the
-    page pages[s, t // PAGE_TOKENS]. A sequence may be empty, and rows past the last one are left alone.
+    Sequence s owns the rows starts[s]:starts[s + 1], the first of which is at positions[s]. Its token t is in the page
+    pages[s, t // PAGE_TOKENS]. starts[0] is 0, a sequence may be empty, and rows past the last one are ignored.
     """
 
     starts: torch.Tensor
@@ -47,7 +47,7 @@ def paged_arguments(cache: torch.Tensor, heads: int | None, size: int, batch: Pa
 def store_kv(k: torch.Tensor, v: torch.Tensor, cache: torch.Tensor, batch: PagedBatch) -> None:
     """Round k and v of [rows, heads, size] to bfloat16 and write them to their pages.
 
-    `cache` is bfloat16 of [2, heads, pages, PAGE_TOKENS * size]. What a page holds elsewhere may be anything, even NaN.
+    `cache` is bfloat16 of [2, heads, pages, PAGE_TOKENS * size]. It needs no initialising: even NaN does no harm.
     """
     sources = *aligned("k", k, None, None, None), *aligned("v", v, *k.shape)
     rows, heads, size = k.shape
@@ -58,7 +58,7 @@ def store_kv(k: torch.Tensor, v: torch.Tensor, cache: torch.Tensor, batch: Paged
 
 @inline
 def token_offsets(pages: Block, token: Block, present: Block, SIZE: tl.constexpr) -> Block:
-    """Where tokens of one sequence lie within a head of the cache."""
+    """The offsets of one sequence's tokens within one KV head of the cache."""
     return (tl.load(pages + token // _PAGE, present, 0).to(tl.int64) * _PAGE + token % _PAGE) * SIZE
 
 

@@ -28,7 +28,7 @@ def rotary_angles(
 
 
 def rotate(x: torch.Tensor, angles: torch.Tensor) -> None:
-    """Rotate, in place, the first 2 * pairs columns of each head of x [rows, heads, size]: i with i + pairs."""
+    """Apply RoPE in place to the first 2 * pairs columns of x [rows, heads, size], pairing i with i + pairs."""
     source = aligned("x", x, None, None, None)
     rows, heads, size = x.shape
     table, pairs = strided("angles", angles, rows, 2, None, dtypes=FP32), angles.shape[2]

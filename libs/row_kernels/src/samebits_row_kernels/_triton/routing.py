@@ -1,6 +1,6 @@
-"""Choosing a row's experts, and adding up what they give. Each program has one row.
+"""Top-k routing for a mixture of experts, and the weighted sum of the experts' outputs. A program has one row.
 
-Experts are ranked by their logits, and of equal ones the lower number comes first. Their products are added by rank.
+Experts are ranked by their logits, and the lower number wins a tie. Their outputs are added in rank order.
 """
 
 import torch
@@ -21,10 +21,11 @@ def route(
     live: torch.Tensor | None = None,
     out: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's `top` experts as int32, best first, and their shares: the softmax over those, or else over all.
+    """Each row's `top` experts as int32, best first, and their routing weights.
 
-    A row with a NaN gets experts that exist, and shares that are NaN. If `live` holds one int32, the rows from that
-    number on are padding, and are routed like the first row so that no expert is read for their sake.
+    The weights are the softmax over the chosen experts, or without `normalize` over all. A row with a NaN gets valid
+    expert numbers and NaN weights. If `live` holds one int32, the rows from that number on are padding: they are routed
+    like the first row, so that they cause no extra expert to be read.
     """
     source = strided("logits", logits, None, None)
     rows, experts = logits.shape
@@ -84,7 +85,7 @@ def _route(
     r, expert = tl.program_id(0), tl.arange(0, BLOCK)
     source = logits + tl.where(r < tl.load(live), r, 0) * logits_stride
     values = tl.load(source + expert, expert < EXPERTS, -float("inf")).to(tl.float32)
-    # An expert that can still be chosen is at least LOWEST, whatever its logit, and others are below.
+    # NaN and -inf logits are raised to LOWEST, so that they still rank above chosen experts and padding, at -inf.
     candidates = tl.where(expert < EXPERTS, tl.where(values > LOWEST, values, LOWEST), -float("inf"))
     exps, ranks = tl.exp(values - tl.max(candidates)), tl.full((BLOCK,), TOP, tl.int32)
     for rank in range(TOP):

@@ -1,6 +1,6 @@
-"""Log-probabilities and sampling. One program takes a whole row, in blocks that follow its width alone.
+"""Log-probabilities and sampling. One program takes a whole row, in blocks whose size depends on its width alone.
 
-The race that draws a token, and its noise, are those of the CPU kernels.
+Sampling is the CPU kernels' Gumbel-max trick, with the same noise.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def _blocking(width: int) -> dict[str, int]:
 
 
 def log_softmax(logits: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
-    """Of each row. `out` may be `logits`."""
+    """The log-softmax of each row. `out` may be `logits`."""
     source = strided("logits", logits, None, None, dtypes=FP32)
     out = output(out, logits, *logits.shape)
     _log_softmax[len(logits)](*source, *strided("out", out, *logits.shape, dtypes=FP32), **_blocking(logits.shape[1]))
@@ -41,7 +41,7 @@ def top_tokens(scores: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def sample(logits: torch.Tensor, samplers: Sequence[Sampler]) -> torch.Tensor:
-    """An int32 token for each row, or -1 where the largest logit is not finite. A logit of -inf is never drawn."""
+    """An int32 token for each row, or -1 where the largest logit is not finite. A logit of -inf is never sampled."""
     source = strided("logits", logits, len(samplers), None, dtypes=FP32)
     out = logits.new_empty(len(logits), dtype=torch.int32)
     if samplers:
@@ -107,7 +107,7 @@ def _top_tokens(
 
 @inline
 def _mass(weights: Block, threshold: Block, COUNTING: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Block:
-    """The sum, or the number, of the weights at or above a floor, which is given as the bits of an FP32 number."""
+    """The sum, or the number, of the weights at or above a threshold, which is given as the bits of an FP32 number."""
     sums = tl.full((BLOCK,), 0, tl.float32)
     for first in range(0, WIDTH, BLOCK):
         column = first + tl.arange(0, BLOCK)
@@ -120,7 +120,7 @@ def _mass(weights: Block, threshold: Block, COUNTING: tl.constexpr, WIDTH: tl.co
 def _find_threshold(
     weights: Block, low: Block, wanted: Block, COUNTING: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> Block:
-    """Bisects, which needs no sort: positive floats are ordered as their bits are."""
+    """The highest threshold whose `_mass` reaches `wanted`. Bisects on the bits, which order positive floats."""
     high = tl.full((), _ONE_BITS, tl.int32)
     while low < high:
         middle = (low + high + 1) // 2
@@ -141,7 +141,7 @@ def _fmix32(x: Block) -> Block:
 
 @inline
 def _exponential_noise(tokens: Block, key: Block, second_key: Block) -> Block:
-    """-log(1 - u). Near 0, where an unlikely token must be if it is to win, 1 - u would round, so a series is used."""
+    """Exp(1) noise, as -log(1 - u). Rare tokens win only with u near 0, where 1 - u rounds, so a series is used."""
     bits = _fmix32(_fmix32(tokens.to(tl.uint32) ^ key) + second_key)
     u = ((bits >> 1).to(tl.float32) + 0.5) * (2.0**-31 * (1 - 2.0**-24))
     return tl.where(u < 1 / 32, u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u / 5)))), -tl.log(1 - u))

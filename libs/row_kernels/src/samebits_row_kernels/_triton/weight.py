@@ -1,7 +1,7 @@
-"""Weights as `linear` reads them, and embeddings that are looked up in the same copy.
+"""Weights for `linear`, and the embedding lookup, which reads the same copy.
 
-A matrix lies as checkpoints store it, one output after another. A gated weight alternates the rows of its two
-matrices, which puts both factors of an output in one thread.
+A matrix is row-major [outputs, inputs], as in checkpoints. A SwiGLU weight interleaves the rows of its gate and up
+matrices, so that one thread holds both factors of an output.
 """
 
 import attrs
@@ -26,7 +26,7 @@ class Weight:
 
     @classmethod
     def empty(cls, outputs: int, inputs: int, *, device: torch.device | str = "cuda") -> "Weight":
-        """A matrix of zeros, for `fill` to write in pieces, so that a large one is never held twice."""
+        """A matrix of zeros for `fill` to write in pieces, so that loading never holds two copies of a large one."""
         if outputs < 1 or inputs < 1 or inputs % _INPUT_MULTIPLE:
             raise ValueError(
                 f"a weight of {outputs} x {inputs} needs an output, and inputs in a multiple of {_INPUT_MULTIPLE}"
@@ -57,7 +57,7 @@ class Weight:
 
 
 def embed(tokens: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = None) -> torch.Tensor:
-    """The weight's rows for int32 `tokens`. A token that has no row gives NaN."""
+    """The weight's rows for int32 `tokens`. A token that is out of range gives NaN."""
     check("tokens", tokens, None, dtypes=INT32)
     if weight._gated:
         raise ValueError("a gated weight is no embedding")

@@ -1,10 +1,13 @@
-"""Kernels see raw addresses, so every tensor is checked here first."""
+"""Argument checks. Kernels work on raw addresses, so every tensor is checked here before a launch."""
 
 import torch
 
 
 def check(name: str, tensor: torch.Tensor, *shape: int | None, dtype: torch.dtype = torch.float32) -> None:
-    """None stands for any size. The first of several dimensions may have any stride; the rest must be contiguous."""
+    """Raise ValueError unless the tensor is on the CPU and has this shape and dtype. None stands for any size.
+
+    The first of several dimensions may have any stride; the rest must be contiguous.
+    """
     sizes = tensor.shape
     if len(sizes) != len(shape) or any(wanted not in (None, size) for wanted, size in zip(shape, sizes, strict=True)):
         wanted_shape = ", ".join("any" if size is None else str(size) for size in shape)
@@ -16,6 +19,7 @@ def check(name: str, tensor: torch.Tensor, *shape: int | None, dtype: torch.dtyp
 
 
 def output(out: torch.Tensor | None, *shape: int) -> torch.Tensor:
+    """`out` once it is checked, or a new FP32 tensor if it is None."""
     if out is None:
         return torch.empty(shape, dtype=torch.float32, device="cpu")
     check("out", out, *shape)

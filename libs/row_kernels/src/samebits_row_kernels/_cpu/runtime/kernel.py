@@ -1,7 +1,6 @@
-"""Kernels: functions of a task number, compiled once for each machine and kept on disk.
+"""The JIT compiler: turns a Python function into machine code for this processor, through numba and LLVM.
 
-A kernel's first two parameters are its task and its thread's scratch memory; the annotations of the others say how
-they are passed. It returns 0, or 1 to refuse an index that is out of range. Tasks must write disjoint memory.
+The code is compiled at the kernel's first use and cached on disk. It refers to nothing in numba's runtime.
 """
 
 import functools
@@ -42,6 +41,13 @@ class Launch:
 
 
 class Kernel:
+    """A decorator that makes a CPU kernel of a function. A launch calls it once for each task, on any thread.
+
+    The function's first two parameters are the task's number and its thread's scratch memory, which holds 2**18 floats.
+    The annotations of the others say how they are passed: `int`, `float` (FP32) or a pointer type. It returns 0, or 1
+    if an index is out of range, which raises IndexError. Tasks must write disjoint memory.
+    """
+
     def __init__(self, body: Callable[..., int], name: str | None = None) -> None:
         self._body = body
         self._lock = threading.Lock()
@@ -55,6 +61,7 @@ class Kernel:
         ]
 
     def launch(self, tasks: int, *arguments: Argument) -> Launch:
+        """Bind the arguments, for `submit`. Each becomes a 64-bit word, or two for a pointer with a row stride."""
         words = []
         for kind, argument in zip(self._parameter_types, arguments, strict=True):
             if isinstance(argument, torch.Tensor):
@@ -69,7 +76,7 @@ class Kernel:
 
     @functools.cached_property
     def address(self) -> int:
-        """Of a C function (task, scratch, words) -> status."""
+        """The address of the compiled C function (task, scratch, argument words) -> status."""
         with self._lock:
             if self._code is None:
                 self._code = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
@@ -98,7 +105,7 @@ class Kernel:
         signature = types.int64(types.int64, types.CPointer(types.float32), types.CPointer(types.int64))
         compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(entry)
         module = binding.parse_assembly(compiled.inspect_llvm())
-        # Everything else is dropped: it would refer to numba's runtime, which a later start need not load.
+        # Keep only the entry point. The rest refers to numba's runtime, which a start from the cache need not load.
         for value in (*module.functions, *module.global_variables):
             if value.name == compiled.native_name:
                 value.name = self._symbol
@@ -120,6 +127,7 @@ def _machine() -> Any:
 
 
 def _unpacker(kinds: list[Any]) -> Callable[..., Any]:
+    """An instruction that turns the words of `Kernel.launch` back into a tuple of typed arguments."""
     result = types.Tuple(kinds)
     data_models = numba.core.datamodel.default_manager
 

@@ -1,7 +1,7 @@
-"""Threads that run a list of launches without returning to Python between them.
+"""The thread pool, which runs a list of kernel launches without returning to Python between them.
 
-Threads claim a launch's tasks from a shared counter and move on once all its tasks are done. No thread is waited for
-unless it holds a task, so a late or absent helper costs time and nothing else.
+Threads claim a launch's tasks from an atomic counter, and start on the next launch when all of them are done. They wait
+for tasks and never for threads, so a worker that wakes late, or not at all, only makes the run slower.
 """
 
 import ctypes
@@ -25,7 +25,8 @@ from ..simd.memory import Floats, Longs, allocate
 from ..simd.vector import I32, I64, emit_call, inline, instruction
 from .kernel import SCRATCH_FLOATS, Kernel, Launch
 
-_COUNTER_WORDS = 16  # Words of each launch: tasks claimed, and on the next cache line tasks done and tasks refused.
+# Each launch counts its claimed tasks and, on the next cache line, its finished and its failed ones.
+_COUNTER_WORDS = 16
 _DONE, _FAILED = 8, 9
 _SPINS_BEFORE_YIELDING = 2000
 _DEFAULT_MXCSR = 0x1F80
@@ -42,7 +43,7 @@ def _emit_pause(builder: Any) -> None:
 
 
 def _emit_swap_mxcsr(builder: Any, mode: Any) -> Any:
-    """Another library may have told this thread to flush subnormals, which would change results."""
+    """Set x86's floating-point mode and return the old one. Another library may have turned on flush-to-zero."""
     if not target.X86:
         return mode
     place = builder.alloca(I32)
@@ -76,7 +77,7 @@ def _spin_until(place: Longs, value: int) -> None:
 
 @Kernel
 def _work(launches: int, scratch: Floats, table: Longs, counters: Longs) -> int:
-    """Returns the number of the first launch that refused its input, counted from 1, or 0."""
+    """Run launches on this thread. Returns the number, from 1, of the first that met a bad index, or 0."""
     mode, failed = _swap_mxcsr(_DEFAULT_MXCSR), 0
     for index in range(launches):
         function, tasks, words = table[3 * index], table[3 * index + 1], table + table[3 * index + 2]
@@ -96,7 +97,7 @@ def _work(launches: int, scratch: Floats, table: Longs, counters: Longs) -> int:
 
 
 def _launch_table(launches: Sequence[Launch]) -> NDArray[np.int64]:
-    """(function, tasks, offset of the arguments) for each launch, then the arguments."""
+    """The table that `_work` reads: (function, tasks, argument offset) for each launch, then all the arguments."""
     headers: list[int] = []
     words: list[int] = []
     for launch in launches:
@@ -106,7 +107,10 @@ def _launch_table(launches: Sequence[Launch]) -> NDArray[np.int64]:
 
 
 class Team:
-    """Threads that run kernels: the caller's and `threads - 1` helpers. Their number changes no result."""
+    """A thread pool for kernels: the calling thread and `threads - 1` workers. Their number changes no result.
+
+    By default there are `available_cores()` threads.
+    """
 
     def __init__(self, threads: int | None = None) -> None:
         if threads is not None and threads < 1:
@@ -127,7 +131,7 @@ class Team:
             worker.start()
 
     def close(self) -> None:
-        """End the helpers. Later work runs on the caller's thread."""
+        """Stop the workers. Kernels that are submitted later run on the calling thread."""
         with self._lock:
             while self._workers:
                 self._queues.pop().put(None)
@@ -145,16 +149,16 @@ class Team:
             self._work(job[0], scratch.data_ptr(), job[1])
 
     def _move_workers_off_this_core(self) -> None:
-        """Linux likes to wake a thread on its waker's core, and in a virtual machine may leave it there for seconds."""
+        """Linux tends to wake a thread on its waker's core, and in a virtual machine may leave it there for seconds."""
         if self._current_core is None or (core := self._current_core()) == self._avoided_core:
             return
         self._avoided_core, allowed = core, os.sched_getaffinity(0)
         for worker in self._workers:
-            if worker.is_alive() and worker.native_id:  # A forked process has no helpers.
+            if worker.is_alive() and worker.native_id:  # A forked process has no workers.
                 os.sched_setaffinity(worker.native_id, allowed - {core} or allowed)
 
     def _reserve_workspace(self, floats: int) -> torch.Tensor:
-        """Memory in which launches that are submitted together hand values on. Its contents do not outlast them."""
+        """Memory for the intermediate results of launches that are submitted together. The next call reuses it."""
         buffer = self._workspace
         if floats > len(buffer):
             buffer = self._workspace = allocate((2 * floats,))
@@ -164,7 +168,7 @@ class Team:
         self._run(launches, _launch_table(launches))
 
     def _run(self, launches: Sequence[Launch], table: NDArray[np.int64]) -> None:
-        # The counters are fresh, so a helper that wakes after the run finds every task taken and touches no tensor.
+        # Each run has its own counters, so a worker that wakes after it finds every task taken and touches no tensor.
         counters = np.zeros(len(launches) * _COUNTER_WORDS, np.int64)
         job = len(launches), (ctypes.c_int64 * 2)(table.ctypes.data, counters.ctypes.data), table, counters
         with self._lock:
@@ -177,7 +181,7 @@ class Team:
 
 
 class Graph:
-    """Records kernel calls, to be replayed on the same tensors as one call that never takes the GIL."""
+    """Records kernel calls and replays them on the same tensors, like a CUDA graph. A replay releases the GIL."""
 
     def __init__(self, team: Team) -> None:
         self._team = team
@@ -186,7 +190,7 @@ class Graph:
         self._segments: list[Callable[[], None]] = []
 
     def call(self, function: Callable[[], None]) -> None:
-        """Have each replay return to Python here, to run `function` between two kernels."""
+        """Record a Python function, which each replay calls at this point between two kernels."""
         self._segments += functools.partial(self._team._run, self._launches, _launch_table(self._launches)), function
         self._launches, self._table = [], None
 
@@ -203,7 +207,7 @@ class Graph:
 
 
 Runner = Team | Graph | None
-"""Where a kernel runs: now on a team, later from a graph, or now on a shared team with a thread for each core."""
+"""Where a kernel runs: at once on a team, later from a graph, or with None at once on the process's default team."""
 
 
 @functools.cache
@@ -216,6 +220,7 @@ def team_of(on: Runner) -> Team:
 
 
 def submit(on: Runner, *launches: Launch) -> None:
+    """Run the launches in order on a team (None is the default team), or record them in a graph."""
     (on or _shared_team())._submit(*launches)
 
 

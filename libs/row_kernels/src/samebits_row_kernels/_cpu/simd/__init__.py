@@ -1,1 +1,1 @@
-"""The language that CPU kernels are written in: explicit 16-lane vectors, pointers, maths and the GEMM microkernel."""
+"""The language that CPU kernels are written in: 16-lane vectors, pointers, maths and the GEMM microkernel."""

@@ -1,4 +1,4 @@
-"""exp, log and what is built on them, from IEEE operations alone, so that no libm can change a bit."""
+"""exp, log and the activations, built from IEEE operations alone, so that results do not depend on libm."""
 
 import math
 
@@ -16,7 +16,7 @@ _ONE_BITS = 0x3F800000
 
 @inline
 def exp(x: Vector) -> Vector:
-    """Within 2 units in the last place. Exactly 0 below -86, and constant above 88, so never subnormal or infinite."""
+    """Accurate to 2 ulp. It is exactly 0 below -86 and constant above 88, so never subnormal or infinite."""
     x = where(x > 88.0, 88.0, x)
     rounded = fma(x, _LOG2_E, _ROUNDER)
     exponent = rounded - _ROUNDER
@@ -68,10 +68,10 @@ def absolute(x: Vector) -> Vector:
 
 @inline
 def round_to_bf16(x: Vector) -> Vector:
-    """To nearest even, and to zero below 2**-56.
+    """Round to the nearest bfloat16, ties to even, and flush values below 2**-56 to zero.
 
-    Products of such values, and so their sums, are multiples of 2**-126 and never subnormal. That is what lets
-    `vdpbf16ps`, which flushes subnormals, agree with fused multiply-adds, which keep them.
+    Products of such values, and so their sums, are multiples of 2**-126 and never subnormal. That is why `vdpbf16ps`,
+    which flushes subnormals, agrees with fused multiply-adds, which keep them.
     """
     bits = bits_of(x)
     rounded = from_bits((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000)
@@ -80,12 +80,13 @@ def round_to_bf16(x: Vector) -> Vector:
 
 @inline
 def rsqrt(x: float) -> float:
-    """Of a scalar. IEEE fixes the rounding of both the root and the division."""
+    """1 / sqrt(x) for a scalar. IEEE fixes the rounding of both the root and the division."""
     return 1.0 / math.sqrt(x)
 
 
 @inline
 def sum_of_squares(values: Floats, count: int) -> float:
+    """Summed within each lane in ascending order, and then across the lanes."""
     totals = zeros()
     for i in range(0, count, LANES):
         x = load_masked(values + i, count - i, 0.0)

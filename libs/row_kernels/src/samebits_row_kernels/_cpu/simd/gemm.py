@@ -1,13 +1,17 @@
-"""The register tiles of the matrix product, which linear layers and attention share.
+"""The GEMM microkernel: one register tile of a matrix product. Linear layers and attention share it.
 
-In bfloat16 each output is one chain of FP32 additions over its products: pair by pair in rising order, the odd element
-of a pair first, with one rounding for each. In int8 the sums are exact. Lanes and registers go across outputs, so a
-tile's shape changes no bit.
+In bfloat16 each output is a single chain of FP32 additions along K, here called the depth: pair by pair in ascending
+order, the odd element of a pair first, with one rounding for each product. In int8 the sums are exact. Lanes and
+registers hold different outputs, never parts of one sum, so the tile's shape changes no bit.
 
-The right side is made of *blocks* of [8 words of depth][16 columns], where a word is two bfloat16 or four uint8.
-A *strip* is a column of blocks, and a *panel* is four strips. The left side is an *operand* of
-[blocks][TILE_ROWS][a block's depth]. Where the processor has no dot-product instruction, an operand holds its values
-at twice the width (FP32 or int16), which saves widening them in the inner loop.
+The right-hand matrix (weights, keys or values) is packed in 32-bit words of two bfloat16 or four uint8:
+
+- a *block* is [8 words of depth][16 columns];
+- a *strip* is all the blocks of 16 columns;
+- a *panel* is four strips, the width of a tile.
+
+The left-hand matrix (activations) is packed into an *operand* of [blocks][TILE_ROWS][a block's depth]. On a processor
+with no dot-product instruction it holds FP32 or int16, which saves widening the values in the inner loop.
 """
 
 from collections.abc import Callable
@@ -46,7 +50,7 @@ _PREFETCH_BLOCKS = 6
 _BF16_ROW = DEPTH_WORDS if target.BF16_DOT else 2 * DEPTH_WORDS
 _INT8_ROW = DEPTH_WORDS if target.INT8_DOT else 2 * DEPTH_WORDS
 BF16_OPERAND_BLOCK, INT8_OPERAND_BLOCK = TILE_ROWS * _BF16_ROW, TILE_ROWS * _INT8_ROW
-"""In words."""
+"""The size of an operand's block, in 32-bit words."""
 
 
 @inline
@@ -60,13 +64,13 @@ def store_bf16_operand(operand: Floats, row: int, block: int, rounded: Vector) -
 
 @inline
 def store_int8_operand(operand: Floats, row: int, depth: int, words: Vector) -> None:
-    """Stores the 16 values from `depth` on."""
+    """Store one row's 16 quantised values from `depth` on."""
     block, half = divmod(depth // LANES, 2)
     _store_narrowed(operand + (block * INT8_OPERAND_BLOCK + row * _INT8_ROW + half * _INT8_ROW // 2), words)
 
 
 def _emit_store_narrowed(builder: Any, place: Any, words: Any) -> None:
-    if not target.INT8_DOT:  # One word meets the even bytes of a weight's word, and the next one the odd bytes.
+    if not target.INT8_DOT:  # One word multiplies the even bytes of a weight's word, and the next the odd bytes.
         words = builder.shuffle_vector(
             words, words, WORD_LANES([i + j for i in range(0, LANES, 4) for j in (0, 2, 1, 3)])
         )
@@ -89,7 +93,7 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 
 
 def _by_halves(builder: Any, name: str, *vectors: Any) -> Any:
-    """Apply a 256-bit instruction, which gives words, to 512-bit vectors."""
+    """Apply a 256-bit instruction with 32-bit results to each half of 512-bit vectors."""
     count, half = vectors[0].type.count, ir.VectorType(I32, LANES // 2)
     results = []
     for first in (0, count // 2):
@@ -129,11 +133,11 @@ def _dot_int16(builder: Any, accumulator: Any, w: Any, x: Any) -> Any:
 
 @attrs.frozen
 class _Dot:
-    """How a word of depth is added to an accumulator."""
+    """How one word of depth is multiplied and added to an accumulator on this processor."""
 
     add: Callable[..., Any]
     parts: tuple[tuple[int, int, int], ...] = ((0, 0, -1),)
-    """For each turn: which of the operand's words, and the left shift and the mask that isolate the weights' part."""
+    """For each instruction: which word of the operand, and the left shift and mask that extract its weights."""
 
 
 _BF16 = _Dot(_dot_bf16) if target.BF16_DOT else _Dot(_dot_fp32, ((1, 0, -0x10000), (0, 16, -1)))
@@ -160,7 +164,7 @@ def _accumulate(
                 emit_prefetch(builder, builder.gep(line, [I64(_PREFETCH_BLOCKS * BLOCK_BYTES // CACHE_LINE)]))
             words = builder.gep(lefts, [builder.mul(depth.index, I64(len(dot.parts)))])
             for word, shift, mask in dot.parts:
-                if len(dot.parts) > 1:  # Weights are to be loaded again: there are no registers to keep them in.
+                if len(dot.parts) > 1:  # Make LLVM reload the weights: no registers are free to hold them.
                     builder.fence("seq_cst", "singlethread")
                 move, distance = builder.shl if shift > 0 else builder.lshr, WORD_LANES(abs(shift))
                 weights = [
@@ -219,10 +223,10 @@ def _emit_tiles(builder: Any, rows: Any, *arguments: Any) -> None:
 
 
 gemm_tile = instruction(types.void, _emit_tiles)
-"""multiply(rows, out, out_stride, operand, across, along, blocks) writes [rows][PANEL] bfloat16 products.
+"""gemm_tile(rows, out, out_stride, operand, strip_addresses, block_offsets, blocks) writes [rows][PANEL] FP32 sums.
 
-Block b of strip j is at the address across[j] + along[b], so the right side may be scattered over pages.
+Block b of strip j is at strip_addresses[j] + block_offsets[b], so the right-hand matrix may be scattered over pages.
 
-With one more argument, `factors`, the sides are int8. Row r's sums then start from the integer factors[2r + 1], and
-are multiplied by factors[2r] and added to `out`.
+Both matrices are bfloat16, or int8 if there is one more argument, `factors`. Row r's sums then start from the integer
+factors[2r + 1], the zero-point correction, and are multiplied by the scale factors[2r] and added to `out`.
 """

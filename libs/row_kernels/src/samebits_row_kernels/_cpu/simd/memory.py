@@ -1,4 +1,4 @@
-"""Pointers in compiled code, and aligned tensors outside it. Nothing here checks bounds."""
+"""Pointer types, loads and stores for compiled code, and the allocator of aligned tensors. No bounds are checked."""
 
 import math
 import mmap
@@ -29,7 +29,7 @@ from .vector import (
 CACHE_LINE = 64
 _BF16_LANES = ir.VectorType(ir.IntType(16), LANES)
 
-# A kernel's parameters are annotated with these, which tells it how to receive them.
+# Annotations for a kernel's parameters. They tell `Kernel` how to pass a tensor.
 Floats: TypeAlias = Annotated[Any, types.CPointer(types.float32)]
 Bf16s: TypeAlias = Annotated[Any, types.CPointer(types.uint16)]
 """bfloat16 values, as their bits."""
@@ -42,7 +42,7 @@ IntRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.int32), ty
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """A zeroed, page-aligned CPU tensor that takes memory only where it is written, in huge pages if it can."""
+    """A zeroed, page-aligned CPU tensor. Memory is committed only where it is written, in huge pages if possible."""
     size = math.prod(shape) * dtype.itemsize
     pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if hasattr(mmap, "MADV_HUGEPAGE"):
@@ -54,7 +54,7 @@ _advance = instruction(lambda pointer, _: pointer, lambda builder, pointer, coun
 
 
 @overload(operator.add, jit_options={"forceinline": True})
-def _add(pointer, count):  # type: ignore[no-untyped-def]  # numba wants the signatures of the two to be equal
+def _add(pointer, count):  # type: ignore[no-untyped-def]  # numba requires the same signature as the lambda's
     return (lambda pointer, count: _advance(pointer, count)) if isinstance(pointer, types.CPointer) else None
 
 
@@ -68,7 +68,7 @@ address = instruction(types.int64, lambda builder, pointer: builder.ptrtoint(poi
 
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:
-    """Ask for a cache line early. Any address is allowed."""
+    """Prefetch a cache line. The address need not be valid."""
     pointer = builder.bitcast(pointer, ir.IntType(8).as_pointer())
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
@@ -77,7 +77,7 @@ prefetch = instruction(types.void, emit_prefetch)
 
 
 def wide_loader(lanes: int) -> Callable[..., Vector]:
-    """Loads vectors of FP32 that have another width, for work in which lanes never meet."""
+    """Make a `load` for FP32 vectors of `lanes` lanes, for lane-wise arithmetic with no reduction across lanes."""
     kind = ir.VectorType(ir.FloatType(), lanes).as_pointer()
     return instruction(
         VectorType(types.float32, lanes), lambda builder, pointer: builder.load(builder.bitcast(pointer, kind), align=4)
@@ -107,18 +107,20 @@ store_bf16 = instruction(types.void, _emit_store_bf16)
 
 @inline
 def row(rows: Any, index: int) -> Any:
+    """A pointer to one row of a (pointer, stride) pair such as `FloatRows`."""
     return rows[0] + index * rows[1]
 
 
 @inline
 def copy(target: Floats, source: Floats, count: int) -> None:
+    """Copy `count` floats."""
     for i in range(0, count, LANES):
         store_masked(target + i, load_masked(source + i, count - i, 0.0), count - i)
 
 
 @inline
 def load_masked(pointer: Floats, count: int, fill: float) -> Vector:
-    """Reads at most `count` values, and puts `filler` in the other lanes."""
+    """Read at most `count` values, and put `fill` in the other lanes."""
     if count >= LANES:
         return load(pointer)
     return _masked_load(pointer, first_lanes(count), splat(fill))
@@ -126,6 +128,7 @@ def load_masked(pointer: Floats, count: int, fill: float) -> Vector:
 
 @inline
 def store_masked(pointer: Floats, x: Vector, count: int) -> None:
+    """Write at most the first `count` lanes."""
     if count >= LANES:
         store(pointer, x)
     else:

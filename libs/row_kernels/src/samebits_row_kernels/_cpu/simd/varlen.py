@@ -1,4 +1,4 @@
-"""Packed batches: sequence s owns the rows starts[s]:starts[s + 1]."""
+"""Batches of variable-length sequences: sequence s owns the rows starts[s]:starts[s + 1], as with `cu_seqlens`."""
 
 from .memory import Ints
 from .vector import inline
@@ -6,7 +6,7 @@ from .vector import inline
 
 @inline
 def sequence_of(row: int, starts: Ints, sequences: int) -> int:
-    """The sequence that owns a row, or -1 if `starts` gives it none."""
+    """The sequence that owns a row, by binary search, or -1 if none does."""
     low, high = 0, sequences
     while high - low > 1:
         middle = (low + high) // 2
@@ -19,7 +19,7 @@ def sequence_of(row: int, starts: Ints, sequences: int) -> int:
 
 @inline
 def valid_starts(starts: Ints, sequences: int, rows: int) -> bool:
-    """Whether `starts` rises from 0 to `rows`."""
+    """Whether `starts` begins at 0, never decreases and ends at `rows`."""
     rising = starts[0] == 0 and starts[sequences] == rows
     for sequence in range(sequences):
         rising &= starts[sequence] <= starts[sequence + 1]

@@ -1,7 +1,7 @@
-"""Vectors as numba values, with IEEE arithmetic that is the same on every processor.
+"""SIMD vectors as numba values, with IEEE arithmetic that is the same on every processor.
 
-A vector has 16 lanes whatever the hardware's width; LLVM spreads it over narrower registers. Nothing here is
-reassociated, contracted or approximated. Scalars that meet a vector are converted to its lane type first.
+A vector has 16 lanes whatever the hardware's width; LLVM splits it over narrower registers. Nothing here is
+reassociated, contracted or approximated. A scalar operand is converted to the vector's lane type and broadcast.
 """
 
 import operator
@@ -39,16 +39,16 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 
 
 def inline(function: Function) -> Function:
-    """Compile a function into its callers."""
+    """A decorator for functions that kernels call. They are compiled into their callers."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     return cast(Function, numba.njit(forceinline=True, error_model="numpy", **options)(function))
 
 
 def instruction(result: Any, emit: Callable[..., Any], *, lanewise: bool = False) -> Callable[..., Any]:
-    """An operation given as LLVM code: `emit(builder, *values)`.
+    """Make a numba intrinsic from a function that emits LLVM IR: `emit(builder, *values)`.
 
-    `result` is a numba type, or a function of the arguments' types. With `lanewise`, scalars are spread to match the
-    first vector of numbers among the arguments (or 16 floats), and `result` is a function of that type alone.
+    `result` is a numba type, or a function of the arguments' types. With `lanewise`, scalars are broadcast to the type
+    of the first numeric vector among the arguments (or to 16 floats), and `result` is a function of that type alone.
     """
 
     def type_call(_: Any, *arguments: Any) -> Any:
@@ -95,7 +95,7 @@ def _overload_operator(
 
     operation = _lanewise(emit, lane)
 
-    def choose(a, b):  # type: ignore[no-untyped-def]  # numba wants the signatures of the two to be equal
+    def choose(a, b):  # type: ignore[no-untyped-def]  # numba requires the same signature as the lambda's
         if isinstance(a, VectorType) or isinstance(b, VectorType):
             return lambda a, b: operation(a, b)
         return None
@@ -129,7 +129,7 @@ where = _lanewise(ir.IRBuilder.select)
 bits_of = _lanewise(lambda builder, x: builder.bitcast(x, WORD_LANES), types.uint32)
 from_bits = _lanewise(lambda builder, x: builder.bitcast(x, FLOAT_LANES), types.float32)
 to_floats = _lanewise(lambda builder, x: builder.sitofp(x, FLOAT_LANES), types.float32)
-"""Words, read as signed integers."""
+"""Converts 32-bit words, read as signed integers."""
 lane_ids = instruction(WORDS, lambda _: WORD_LANES(list(range(LANES))))
 zeros = instruction(FLOATS, lambda _: FLOAT_LANES(None))
 extract_lane = instruction(lambda x, _: x.lane, ir.IRBuilder.extract_element)
@@ -143,11 +143,13 @@ def _emit_xor_shuffle(builder: Any, x: Any, distance: int) -> Any:
 
 
 def xor_shuffle(distance: int) -> Callable[..., Vector]:
-    """Exchanges each lane i with the lane i ^ distance."""
+    """Make an instruction that exchanges each lane i with lane i ^ distance."""
     return _lanewise(lambda builder, x: _emit_xor_shuffle(builder, x, distance))
 
 
 def _reduction(combine: Callable[..., Any]) -> Callable[..., Any]:
+    """A horizontal reduction by a fixed butterfly of shuffles."""
+
     def emit(builder: Any, x: Any) -> Any:
         for distance in (8, 4, 2, 1):
             x = combine(builder, x, _emit_xor_shuffle(builder, x, distance))
@@ -170,4 +172,5 @@ lane_max = _reduction(_emit_maximum)
 
 @inline
 def first_lanes(count: int) -> Vector:
+    """A mask of the first `count` lanes."""
     return to_floats(lane_ids()) < count
