@@ -60,6 +60,12 @@ def test_other_files_and_the_place_of_the_install_do_not_change_the_key(package,
     assert path_in_a_new_process() == before
 
 
+def test_a_kernel_without_a_source_file_is_refused(package, monkeypatch):
+    monkeypatch.delattr("toy.__file__")
+    with pytest.raises(ValueError, match="must be in a file, but toy has none"):
+        path_in_a_new_process()
+
+
 def test_kernels_of_one_name_in_two_modules_are_cached_apart(package):
     assert path_in_a_new_process("toy.kernel") != path_in_a_new_process("toy._cpu")
 

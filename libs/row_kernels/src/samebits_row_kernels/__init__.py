@@ -1,22 +1,54 @@
-"""Transformer kernels in which a row's bits depend on that row alone, on every CPU and at any thread count."""
+"""Batch-invariant transformer kernels: a row's bits depend on that row alone, on any CPU and at any thread count."""
+
+# ruff: noqa: F403, F405
 
 import importlib
 from typing import TYPE_CHECKING
 
-from ._cores import available_cores as available_cores
-from ._shared import PAGE_TOKENS as PAGE_TOKENS
-from ._shared import Sampler as Sampler
-from ._shared import rotary_frequencies as rotary_frequencies
+from ._cores import available_cores
+from ._shared import PAGE_TOKENS, Sampler, rotary_frequencies
 
 ARITHMETIC_VERSION = 1
 """Raised whenever the bits of any result change."""
 
+__all__ = [
+    "ARITHMETIC_VERSION",
+    "PAGE_TOKENS",
+    "ExpertWeights",
+    "Graph",
+    "PagedBatch",
+    "Sampler",
+    "Team",
+    "Weight",
+    "add_bias",
+    "add_experts",
+    "allocate",
+    "attend",
+    "available_cores",
+    "embed",
+    "expert_linear",
+    "linear",
+    "log_softmax",
+    "rms_norm",
+    "rotary_angles",
+    "rotary_frequencies",
+    "rotate",
+    "route",
+    "sample",
+    "store_kv",
+    "top_tokens",
+]
+
 if TYPE_CHECKING:
-    from ._cpu import *  # noqa: F403
+    from ._cpu import *
 else:
 
     def __getattr__(name: str) -> object:
-        """The `triton` and `reference` modules work without numba."""
-        if name.startswith("_") or name in ("reference", "triton"):
+        """Import the CPU kernels at their first use, so that the `triton` and `reference` modules need no numba."""
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module("._cpu", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -2,7 +2,7 @@
 
 import torch
 
-from ._shared import Activation, check_activation, check_shared_expert
+from . import _shared
 
 
 def linear(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
@@ -33,15 +33,19 @@ def mix_experts(
     products: torch.Tensor, shares: torch.Tensor, shared: torch.Tensor | None = None, gate: torch.Tensor | None = None
 ) -> torch.Tensor:
     """What `add_experts` adds."""
-    check_shared_expert(shared, gate)
+    _shared.check_shared_expert(shared, gate)
     routed = (products.double() * shares[..., None]).sum(1)
     return routed if shared is None or gate is None else routed + gate.double().sigmoid() * shared
 
 
 def rms_norm(
-    x: torch.Tensor, scale: torch.Tensor, eps: float, gate: torch.Tensor | None = None, activation: Activation = "silu"
+    x: torch.Tensor,
+    scale: torch.Tensor,
+    eps: float,
+    gate: torch.Tensor | None = None,
+    activation: _shared.Activation = "silu",
 ) -> torch.Tensor:
-    check_activation(activation)
+    _shared.check_activation(activation)
     runs = x.double().reshape(len(x), -1, len(scale))
     normed = (runs * (runs.square().mean(-1, keepdim=True) + eps).rsqrt() * scale).flatten(1)
     function = torch.nn.functional.silu if activation == "silu" else torch.sigmoid

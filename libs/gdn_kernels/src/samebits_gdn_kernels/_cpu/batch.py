@@ -3,11 +3,7 @@
 import attrs
 import torch
 
-from samebits_row_kernels._cpu.runtime.checks import check
-from samebits_row_kernels._cpu.runtime.kernel import Argument
-from samebits_row_kernels._cpu.simd.memory import Ints
-from samebits_row_kernels._cpu.simd.varlen import valid_starts
-from samebits_row_kernels._cpu.simd.vector import inline
+from samebits_row_kernels.cpu_primitives import Ints, check, inline, valid_starts
 
 
 @attrs.frozen(eq=False)
@@ -28,7 +24,7 @@ class StateBatch:
         check("snapshots", self.snapshots, None, dtype=torch.int32)
 
 
-def batch_arguments(batch: StateBatch, rows: int, states: torch.Tensor) -> tuple[Argument, ...]:
+def batch_arguments(batch: StateBatch, rows: int, states: torch.Tensor) -> tuple[torch.Tensor | int, ...]:
     check("snapshots", batch.snapshots, rows, dtype=torch.int32)
     if rows and not len(batch.slots):
         raise ValueError(f"the batch has no sequence for its {rows} rows")

@@ -3,22 +3,25 @@
 import torch
 
 from samebits_row_kernels import Graph, Team
-from samebits_row_kernels._cpu.runtime.checks import check, output
-from samebits_row_kernels._cpu.runtime.kernel import Kernel
-from samebits_row_kernels._cpu.runtime.thread_pool import submit
-from samebits_row_kernels._cpu.simd.elementary import silu
-from samebits_row_kernels._cpu.simd.memory import (
+from samebits_row_kernels.cpu_primitives import (
+    LANES,
     FloatRows,
     Floats,
     Ints,
+    Kernel,
+    check,
     copy,
+    fma,
+    inline,
     load_masked,
+    output,
     prefetch,
     row,
+    sequence_of,
+    silu,
     store_masked,
+    submit,
 )
-from samebits_row_kernels._cpu.simd.varlen import sequence_of
-from samebits_row_kernels._cpu.simd.vector import LANES, fma, inline
 
 from .batch import StateBatch, batch_arguments, indices_in_range
 

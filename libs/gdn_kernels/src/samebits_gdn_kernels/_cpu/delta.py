@@ -13,17 +13,34 @@ import math
 import torch
 
 from samebits_row_kernels import Graph, Team
-from samebits_row_kernels._cpu.runtime.checks import check, output
-from samebits_row_kernels._cpu.runtime.kernel import Kernel
-from samebits_row_kernels._cpu.runtime.thread_pool import submit
-from samebits_row_kernels._cpu.simd import target
-from samebits_row_kernels._cpu.simd.elementary import exp, rsqrt, sum_of_squares
-from samebits_row_kernels._cpu.simd.memory import FloatRows, Floats, Ints, copy, prefetch, row, store, wide_loader
-from samebits_row_kernels._cpu.simd.vector import LANES, Vector, extract_lane, fma, inline, splat
+from samebits_row_kernels.cpu_primitives import (
+    AVX512,
+    LANES,
+    FloatRows,
+    Floats,
+    Ints,
+    Kernel,
+    Vector,
+    check,
+    copy,
+    exp,
+    extract_lane,
+    fma,
+    inline,
+    output,
+    prefetch,
+    row,
+    rsqrt,
+    splat,
+    store,
+    submit,
+    sum_of_squares,
+    wide_loader,
+)
 
 from .batch import StateBatch, batch_arguments, indices_in_range
 
-_TILE_COLUMNS = 64 if target.AVX512 else 32
+_TILE_COLUMNS = 64 if AVX512 else 32
 _MAX_KEY_SIZE = 1024
 _EPS = 1e-6
 _PREFETCH_ROWS = 3

@@ -3,12 +3,21 @@
 import torch
 
 from samebits_row_kernels import Graph, Team
-from samebits_row_kernels._cpu.runtime.checks import check, output
-from samebits_row_kernels._cpu.runtime.kernel import Kernel
-from samebits_row_kernels._cpu.runtime.thread_pool import submit
-from samebits_row_kernels._cpu.simd.elementary import exp, sigmoid, softplus
-from samebits_row_kernels._cpu.simd.memory import FloatRows, Floats, load_masked, row, store_masked
-from samebits_row_kernels._cpu.simd.vector import LANES
+from samebits_row_kernels.cpu_primitives import (
+    LANES,
+    FloatRows,
+    Floats,
+    Kernel,
+    check,
+    exp,
+    load_masked,
+    output,
+    row,
+    sigmoid,
+    softplus,
+    store_masked,
+    submit,
+)
 
 _ROWS_PER_TASK = 64
 

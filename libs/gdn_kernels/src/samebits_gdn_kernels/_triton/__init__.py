@@ -1,1 +1,1 @@
-"""The kernels for NVIDIA GPUs, written in `samebits_row_kernels._triton.language` and under its rules."""
+"""The Triton kernels, for NVIDIA GPUs. They follow the rules of `samebits_row_kernels.triton_primitives`."""

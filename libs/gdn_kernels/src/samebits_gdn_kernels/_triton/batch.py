@@ -3,7 +3,7 @@
 import attrs
 import torch
 
-from samebits_row_kernels._triton.checks import FP32, INT32, aligned, check
+from samebits_row_kernels.triton_primitives import aligned, check
 
 
 @attrs.frozen(eq=False)
@@ -21,12 +21,12 @@ class StateBatch:
 
     def __attrs_post_init__(self) -> None:
         for name, length in (("slots", None), ("starts", len(self) + 1), ("snapshots", None)):
-            check(name, getattr(self, name), length, dtypes=INT32)
+            check(name, getattr(self, name), length, dtypes=(torch.int32,))
 
     def __len__(self) -> int:
         return len(self.slots)
 
 
 def state_arguments(batch: StateBatch, rows: int, states: torch.Tensor, *shape: int) -> tuple[object, ...]:
-    check("snapshots", batch.snapshots, rows, dtypes=INT32)
-    return *aligned("states", states, None, *shape, dtypes=FP32), batch.starts, batch.slots, batch.snapshots
+    check("snapshots", batch.snapshots, rows, dtypes=(torch.int32,))
+    return *aligned("states", states, None, *shape, dtypes=(torch.float32,)), batch.starts, batch.slots, batch.snapshots

@@ -18,7 +18,7 @@ keys and values as bfloat16, so new rows are rounded likewise, and a chunk's bit
 
 import triton.language as tl
 
-from samebits_row_kernels._triton.language import (
+from samebits_row_kernels.triton_primitives import (
     AlignedPointer,
     AnyPointer,
     Block,

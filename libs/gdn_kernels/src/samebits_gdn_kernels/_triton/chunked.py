@@ -9,15 +9,16 @@ import attrs
 import torch
 import triton.language as tl
 
-from samebits_row_kernels._triton.checks import INT32, check, output
-from samebits_row_kernels._triton.language import (
+from samebits_row_kernels.triton_primitives import (
     AlignedPointer,
     AnyPointer,
     Kernel,
     block_size,
     cdiv,
+    check,
     locate_tile,
     max_tiles,
+    output,
     row,
 )
 
@@ -91,8 +92,8 @@ def chunked_delta_rule(
     out = output(out, v, *v.shape)
     inputs = check_inputs(q, k, v, g, beta, states, batch, out, scale)
     heads, key_size, value_size = inputs.heads, inputs.key_size, inputs.value_size
-    check("places", places, len(batch), dtypes=INT32)
-    check("positions", positions, len(batch), dtypes=INT32)
+    check("places", places, len(batch), dtypes=(torch.int32,))
+    check("positions", positions, len(batch), dtypes=(torch.int32,))
     check("the keys of chunks", chunks._keys, None, RING.value, *k.shape[1:])
     check("the values of chunks", chunks._values, None, RING.value, *v.shape[1:])
 

@@ -7,16 +7,17 @@ rows have read them.
 import torch
 import triton.language as tl
 
-from samebits_row_kernels._triton.checks import aligned, output
-from samebits_row_kernels._triton.language import (
+from samebits_row_kernels.triton_primitives import (
     AlignedPointer,
     AnyPointer,
     Block,
     Kernel,
+    aligned,
     cdiv,
     inline,
     locate_tile,
     max_tiles,
+    output,
     row,
     sigmoid,
     store,

@@ -8,17 +8,19 @@ import attrs
 import torch
 import triton.language as tl
 
-from samebits_row_kernels._triton.checks import aligned, output, strided
-from samebits_row_kernels._triton.language import (
+from samebits_row_kernels.triton_primitives import (
     AlignedPointer,
     AnyPointer,
     Block,
     Kernel,
+    aligned,
     block_size,
     cdiv,
     inline,
+    output,
     row,
     store,
+    strided,
 )
 
 from .batch import StateBatch, state_arguments

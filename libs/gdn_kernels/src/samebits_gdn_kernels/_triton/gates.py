@@ -3,8 +3,17 @@
 import torch
 import triton.language as tl
 
-from samebits_row_kernels._triton.checks import FP32, check, output, strided
-from samebits_row_kernels._triton.language import AnyPointer, Block, Kernel, cdiv, inline, sigmoid
+from samebits_row_kernels.triton_primitives import (
+    AnyPointer,
+    Block,
+    Kernel,
+    cdiv,
+    check,
+    inline,
+    output,
+    sigmoid,
+    strided,
+)
 
 _TILE = 512
 
@@ -23,7 +32,10 @@ def gates(
     check("a_log", a_log, heads)
     check("dt_bias", dt_bias, heads)
     g, beta = (output(given, a, rows, heads) for given in out or (None, None))
-    targets = *strided("g", g, rows, heads, dtypes=FP32), *strided("beta", beta, rows, heads, dtypes=FP32)
+    targets = (
+        *strided("g", g, rows, heads, dtypes=(torch.float32,)),
+        *strided("beta", beta, rows, heads, dtypes=(torch.float32,)),
+    )
     _gates[cdiv(rows * heads, _TILE)](*sources, a_log, dt_bias, *targets, rows, heads, _TILE)
     return g, beta
 

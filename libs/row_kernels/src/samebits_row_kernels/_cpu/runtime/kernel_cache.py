@@ -6,7 +6,6 @@ and is renamed into place, so processes can share the cache and a damaged file i
 
 import functools
 import hashlib
-import inspect
 import logging
 import os
 import sys
@@ -52,9 +51,11 @@ def write_cached(path: Path, code: bytes) -> None:
 def _source_digest(name: str) -> str:
     """Covers the name and contents of every Python file of a package, at any depth, or the one file of a module."""
     module = sys.modules[name]
-    home = Path(inspect.getfile(module))
+    if (file := getattr(module, "__file__", None)) is None:
+        raise ValueError(f"a kernel's source must be in a file, but {name} has none")
+    home = Path(file)
     folders = os.walk(home.parent, followlinks=True) if hasattr(module, "__path__") else ()
-    sources = {home, *(Path(folder, file) for folder, _, files in folders for file in files if file.endswith(".py"))}
+    sources = {home, *(Path(folder, each) for folder, _, files in folders for each in files if each.endswith(".py"))}
     digest = hashlib.sha256()
     for source in sorted(filter(Path.is_file, sources)):  # An editor's lock file may be a dangling link.
         digest.update(bytes(source.relative_to(home.parent)) + b"\0" + hashlib.sha256(source.read_bytes()).digest())

@@ -74,6 +74,7 @@ def emit_prefetch(builder: Any, pointer: Any) -> None:
 
 
 prefetch = instruction(types.void, emit_prefetch)
+"""prefetch(pointer), for any address."""
 
 
 def wide_loader(lanes: int) -> Callable[..., Vector]:
@@ -100,6 +101,7 @@ def _emit_load_bf16(builder: Any, pointer: Any) -> Any:
 
 load = wide_loader(LANES)
 store = instruction(types.void, _emit_store)
+"""store(pointer, x) writes all the lanes of a vector of any width."""
 load_bf16 = instruction(FLOATS, _emit_load_bf16)
 store_bf16 = instruction(types.void, _emit_store_bf16)
 """Stores values that are already rounded to bfloat16."""

@@ -125,6 +125,7 @@ _overload_comparison(operator.eq, "==")
 fma = _lanewise(emit_fma)
 """a * b + c, rounded once."""
 splat = _lanewise(lambda _, x: x)
+"""A scalar, broadcast to every lane."""
 where = _lanewise(ir.IRBuilder.select)
 bits_of = _lanewise(lambda builder, x: builder.bitcast(x, WORD_LANES), types.uint32)
 from_bits = _lanewise(lambda builder, x: builder.bitcast(x, FLOAT_LANES), types.float32)
@@ -133,6 +134,7 @@ to_floats = _lanewise(lambda builder, x: builder.sitofp(x, FLOAT_LANES), types.f
 lane_ids = instruction(WORDS, lambda _: WORD_LANES(list(range(LANES))))
 zeros = instruction(FLOATS, lambda _: FLOAT_LANES(None))
 extract_lane = instruction(lambda x, _: x.lane, ir.IRBuilder.extract_element)
+"""extract_lane(x, index) is one lane, as a scalar."""
 any_lane = instruction(
     types.boolean, lambda builder, x: emit_call(builder, "llvm.vector.reduce.or.v16i1", x.type.element, x)
 )
