@@ -171,18 +171,15 @@ def scan_chunks(
     state = tl.load(row(states, states_stride, slot) + offsets, inside, 0.0)
     tl.store(segment_states + offsets, state, inside)
     if position % CHUNK != 0:
-        state = tl.load(
-            chunk_start_state(chunk_starts, tl.load(places + sequence), position, STATE) + offsets, inside, 0.0
-        )
+        chunk_start = chunk_start_state(chunk_starts, tl.load(places + sequence), position, STATE)
+        state = tl.load(chunk_start + offsets, inside, 0.0)
 
     i, column = tl.arange(0, KEY_BLOCK)[None, :], tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     for chunk in range(completed):
         chunk_head = (first + chunk) * HEADS + tl.program_id(2)
         line = (chunk_head * CHUNK + tl.arange(0, CHUNK))[:, None]
-        w_tile, k_tile = (
-            tl.load(w + line * KEY + i, i < KEY, 0.0),
-            tl.load(decayed_k + line * KEY + i, i < KEY, 0.0),
-        )
+        w_tile = tl.load(w + line * KEY + i, i < KEY, 0.0)
+        k_tile = tl.load(decayed_k + line * KEY + i, i < KEY, 0.0)
         v_new = dot(w_tile, to_bf16(-state), tl.load(u + line * VALUE + column, column < VALUE, 0.0))
         state = dot(tl.trans(k_tile), to_bf16(v_new), state * tl.load(decays + chunk_head))
         segment_states += STATE
@@ -223,11 +220,8 @@ def save_rows(
         tl.store(ring_gates + 2 * ring_row, tl.load(g + r * g_stride + head, r < end).to(tl.float32), r < end)
         tl.store(ring_gates + 2 * ring_row + 1, tl.load(beta + r * beta_stride + head, r < end).to(tl.float32), r < end)
         inside = (r < end) & (column < VALUE)
-        store(
-            ring_values + ring_row * VALUE + column,
-            tl.load(row(v, v_stride, r) + head * VALUE + column, inside),
-            inside,
-        )
+        values = tl.load(row(v, v_stride, r) + head * VALUE + column, inside)
+        store(ring_values + ring_row * VALUE + column, values, inside)
         if head % GROUP == 0:
             present = (r < end) & (i < KEY)
             keys = tl.load(row(k, k_stride, r) + head // GROUP * KEY + i, present)

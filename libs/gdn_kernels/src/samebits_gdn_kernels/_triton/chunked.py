@@ -114,16 +114,8 @@ def chunked_delta_rule(
     )
     save_rows[len(batch), heads](*inputs.state_inputs, *ring, *tables, *inputs.sizes, value_block)
     _recurrent_in_chunks[segments, cdiv(value_size, inputs.block_v), heads](
-        *(
-            *inputs.query,
-            *inputs.state_inputs,
-            *inputs.out,
-            *inputs.state_args,
-            positions,
-            places,
-            len(batch),
-            *boundaries,
-        ),
+        *(*inputs.query, *inputs.state_inputs, *inputs.out, *inputs.state_args),
+        *(positions, places, len(batch), *boundaries),
         *(*inputs.sizes, inputs.block_v, normalize),
         num_warps=1,
     )

@@ -163,9 +163,8 @@ def _attend(
         start = split * _SPLIT_TOKENS
         if mode != _MERGE_PASS:
             table = row(pages, sequence) + split * _SPLIT_PAGES
-            if not _resolve_pages(
-                scratch, table, min(_SPLIT_TOKENS, end - start), row(keys, head), row(values, head), num_pages, size
-            ):
+            tokens = min(_SPLIT_TOKENS, end - start)
+            if not _resolve_pages(scratch, table, tokens, row(keys, head), row(values, head), num_pages, size):
                 return 1
         for tile in range(0, queries, TILE_ROWS):
             tile_rows, seen = min(TILE_ROWS, queries - tile), position + 1 - start
@@ -174,19 +173,13 @@ def _attend(
             for r in range(tile_rows):
                 if seen + (tile + r) // group <= 0:
                     continue
-                partial, stored = (
-                    scratch + _PARTIALS + r * _PARTIAL,
-                    own_partials + (split * queries + tile + r) * partial_size,
-                )
+                partial = scratch + _PARTIALS + r * _PARTIAL
+                stored = own_partials + (split * queries + tile + r) * partial_size
                 if mode == _SPLIT_PASS:
                     copy(stored, partial, partial_size)
                 else:
-                    _merge(
-                        scratch + _MERGED + (tile + r) * partial_size,
-                        stored if mode == _MERGE_PASS else partial,
-                        size,
-                        split == 0,
-                    )
+                    merged = scratch + _MERGED + (tile + r) * partial_size
+                    _merge(merged, stored if mode == _MERGE_PASS else partial, size, split == 0)
     if mode != _SPLIT_PASS:
         for query in range(queries):
             r, place = first + query // group, column + query % group * size
@@ -260,9 +253,8 @@ def _tile_partials(
     queries = _query_tile(scratch, tile, size)
     for page in range(0, used, STRIPS):
         scores = scratch + _SCORES + page * PAGE_TOKENS
-        gemm_tile(
-            tile_rows, scores, _SPLIT_TOKENS, queries, tables + _KEY_PAGES + page, tables + _BLOCKS, size // LANES
-        )
+        key_pages = tables + _KEY_PAGES + page
+        gemm_tile(tile_rows, scores, _SPLIT_TOKENS, queries, key_pages, tables + _BLOCKS, size // LANES)
     for r in range(tile_rows):
         partial, visible = scratch + _PARTIALS + r * _PARTIAL, seen + (tile + r) // group
         if skip_first and visible > 1:
@@ -302,10 +294,8 @@ def _merge(merged: Floats, partial: Floats, size: int, first: bool) -> None:
         return
     running_max = maximum(splat(partial[0]), merged[0])
     rescale, partial_rescale = exp(merged[0] - running_max), exp(partial[0] - running_max)
-    merged[0], merged[1] = (
-        extract_lane(running_max, 0),
-        extract_lane(fma(partial_rescale, partial[1], rescale * merged[1]), 0),
-    )
+    merged[0] = extract_lane(running_max, 0)
+    merged[1] = extract_lane(fma(partial_rescale, partial[1], rescale * merged[1]), 0)
     for i in range(_VALUES, _VALUES + size, LANES):
         store(merged + i, fma(partial_rescale, load(partial + i), rescale * load(merged + i)))
 

@@ -65,22 +65,11 @@ def linear(
     operand, row_blocks = workspace(on, tiles * tile_words), -(-tiles // _ROW_BLOCK_TILES)
     schedule = guided_schedule(row_blocks * panels, team_of(on).threads)
     epilogue = SWIGLU if weight._gated else ADD if add else STORE
-    arguments = (
-        schedule,
-        panels,
-        row_blocks,
-        operand,
-        tile_words,
-        rows,
-        out,
-        weight.outputs,
-        epilogue,
-        *weight_arguments(weight),
-    )
+    work = schedule, panels, row_blocks, operand, tile_words, rows
     submit(
         on,
         prepare.launch(tiles, x, rows, weight.inputs, operand, tile_words),
-        _linear.launch(len(schedule) - 1, *arguments),
+        _linear.launch(len(schedule) - 1, *work, out, weight.outputs, epilogue, *weight_arguments(weight)),
     )
     return out
 

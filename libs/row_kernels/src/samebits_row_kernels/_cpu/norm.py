@@ -65,16 +65,13 @@ def _norm_kernel(name: str, activation: Callable[[Vector], Vector]) -> Kernel:
                 source, target = row(x, r) + first, row(out, r) + first
                 inverse_rms = rsqrt(sum_of_squares(source, group_size) / group_size + eps)
                 for i in range(0, group_size, LANES):
-                    value = (
-                        load_masked(source + i, group_size - i, 0.0)
-                        * inverse_rms
-                        * load_masked(scale + i, group_size - i, 0.0)
-                    )
+                    count = group_size - i
+                    value = load_masked(source + i, count, 0.0) * inverse_rms * load_masked(scale + i, count, 0.0)
                     prefetch(row(x, r + 1) + first + i)
                     if gated:
                         prefetch(row(gate, r + 1) + first + i)
-                        value *= activation(load_masked(row(gate, r) + first + i, group_size - i, 0.0))
-                    store_masked(target + i, value, group_size - i)
+                        value *= activation(load_masked(row(gate, r) + first + i, count, 0.0))
+                    store_masked(target + i, value, count)
         return 0
 
     return Kernel(body, name)

@@ -88,10 +88,8 @@ def _rotate(
     for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
         for i in range(0, pairs, LANES):
             count = pairs - i
-            cosine, sine = (
-                load_masked(row(angles, r) + i, count, 0.0),
-                load_masked(row(angles, r) + pairs + i, count, 0.0),
-            )
+            cosine = load_masked(row(angles, r) + i, count, 0.0)
+            sine = load_masked(row(angles, r) + pairs + i, count, 0.0)
             for head in range(heads):
                 place = row(x, r) + head * size + i
                 low, high = load_masked(place, count, 0.0), load_masked(place + pairs, count, 0.0)

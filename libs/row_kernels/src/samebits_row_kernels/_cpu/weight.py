@@ -57,10 +57,8 @@ class Weight:
             )
         if dtype not in (torch.bfloat16, torch.int8):
             raise ValueError(f"a weight is held as torch.bfloat16 or torch.int8, not {dtype}")
-        panels, depth = (
-            -(-outputs // PANEL),
-            -(-inputs // HADAMARD_SIZE) * HADAMARD_SIZE // 4 if dtype == torch.int8 else inputs // 2,
-        )
+        panels = -(-outputs // PANEL)
+        depth = -(-inputs // HADAMARD_SIZE) * HADAMARD_SIZE // 4 if dtype == torch.int8 else inputs // 2
         scales = torch.zeros(panels * PANEL if dtype == torch.int8 else 0, dtype=torch.float32, device="cpu")
         return cls(outputs, inputs, dtype, False, allocate((STRIPS, panels, depth, LANES), torch.int32), scales)
 

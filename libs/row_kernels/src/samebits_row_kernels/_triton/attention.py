@@ -61,7 +61,7 @@ def attend(
     rows, heads, size = q.shape
     paged, kv_heads = paged_arguments(cache, None, size, batch), cache.shape[1]
     if not kv_heads or heads % kv_heads:
-        raise ValueError(f"{heads} query heads do not form equal groups on {kv_heads} heads of keys")
+        raise ValueError(f"{heads} query heads do not form equal groups on {kv_heads} KV heads")
     out = output(out, q, rows, heads, size)
     gate_and_out = *(queries if gate is None else aligned("gate", gate, *q.shape)), *aligned("out", out, *q.shape)
 
@@ -76,17 +76,9 @@ def attend(
     _attend[max_tiles(rows * group, len(batch), _BLOCK_QUERIES.value), kv_heads, parts](
         *queries, *paged, *partials, softmax_scale, heads, group, size, block, block_keys, skip_first, num_stages=2
     )
+    sequences = batch.starts, batch.positions, len(batch)
     _merge_splits[max_tiles(rows * heads, len(batch), merge_queries)](
-        *gate_and_out,
-        batch.starts,
-        batch.positions,
-        len(batch),
-        *partials,
-        heads,
-        size,
-        block,
-        gate is not None,
-        merge_queries,
+        *gate_and_out, *sequences, *partials, heads, size, block, gate is not None, merge_queries
     )
     return out
 
@@ -151,10 +143,8 @@ def _attend(
     index = (r.to(tl.int64) * HEADS + head) * parts + part
 
     for split_start in range(part * _SPLIT_TOKENS, end, parts * _SPLIT_TOKENS):
-        running_max, running_sum = (
-            tl.full((_BLOCK_QUERIES,), LOWEST, tl.float32),
-            tl.full((_BLOCK_QUERIES,), 0, tl.float32),
-        )
+        running_max = tl.full((_BLOCK_QUERIES,), LOWEST, tl.float32)
+        running_sum = tl.full((_BLOCK_QUERIES,), 0, tl.float32)
         accumulator = tl.full((_BLOCK_QUERIES, BLOCK), 0, tl.float32)
         for first in range(split_start, tl.minimum(split_start + _SPLIT_TOKENS, end), BLOCK_KEYS):
             token = first + tl.arange(0, BLOCK_KEYS)

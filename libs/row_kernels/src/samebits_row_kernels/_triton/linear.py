@@ -115,10 +115,8 @@ def _linear(
     accumulator = gemm_tile(row(x, x_stride, r), r < rows, matrix + weight_row[None, :] * INPUTS, INPUTS, GATED)
 
     column = panel * accumulator.shape[1] + tl.arange(0, accumulator.shape[1])[None, :]
-    pointers, inside = (
-        out + r.to(tl.int64) * out_stride * OUT_UNIT + column,
-        (r < rows) & (column < WEIGHT_ROWS // (2 if GATED else 1)),
-    )
+    pointers = out + r.to(tl.int64) * out_stride * OUT_UNIT + column
+    inside = (r < rows) & (column < WEIGHT_ROWS // (2 if GATED else 1))
     if ADD:
         accumulator += tl.load(pointers, inside, 0.0).to(tl.float32)
     store(pointers, accumulator, inside)

@@ -160,15 +160,11 @@ def _sample(
 ) -> None:
     r = tl.program_id(0).to(tl.int64)
     logits, settings, weights = logits + r * logits_stride, settings + r * SETTINGS, work + r * WIDTH
-    inverse_temperature, top_p = (
-        tl.load(settings).to(tl.float32, bitcast=True),
-        tl.load(settings + 1).to(tl.float32, bitcast=True),
-    )
+    inverse_temperature = tl.load(settings).to(tl.float32, bitcast=True)
+    top_p = tl.load(settings + 1).to(tl.float32, bitcast=True)
     min_p_bits, top_k = tl.load(settings + 2), tl.load(settings + 3)
-    key, second_key = (
-        tl.load(settings + 4).to(tl.uint32, bitcast=True),
-        tl.load(settings + 5).to(tl.uint32, bitcast=True),
-    )
+    key = tl.load(settings + 4).to(tl.uint32, bitcast=True)
+    second_key = tl.load(settings + 5).to(tl.uint32, bitcast=True)
     max_logit, token = _next_largest(logits, float("inf"), -1, WIDTH, BLOCK)
     if tl.abs(max_logit) == float("inf"):
         token = -1
