@@ -25,9 +25,9 @@ import httpx
 import limits
 import psutil
 
-from samebits_server._bench import WORKLOADS, measure
-from samebits_server._bench.workloads import decode, prefill
-from samebits_server._remote import RefusedError, Remote
+from samebits_server._client.api_client import RefusedError, Remote
+from samebits_server._client.bench import WORKLOADS, measure
+from samebits_server._client.bench.workloads import decode, prefill
 
 
 class Server(contextlib.ExitStack):

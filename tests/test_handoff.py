@@ -118,7 +118,7 @@ def test_every_order_is_checked_again(start, cold, caplog, monkeypatch):
     """As if the prefill server had been replaced since the decode server connected."""
     prefill = start()
     identity = prefill.http.get("/handoff").json()["identity"]
-    monkeypatch.setattr("samebits_server._loading.identity_of", lambda service: identity)
+    monkeypatch.setattr("samebits_server._serve.loading.identity_of", lambda service: identity)
     decode = start(prefill.url)
     assert prefill.http.post("/handoff", json={"identity": identity, "token_ids": "abc"}).status_code == 400
     identity["weights"] = "older"

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from samebits_engine import CheckpointUnavailableError
-from samebits_server import _loading
+from samebits_server._serve import loading
 from samebits_server.cli import main
 from servers import SERVE, serve, serve_in_process
 
@@ -119,9 +119,9 @@ def test_only_the_default_model_falls_back(hybrid, monkeypatch, caplog):
             raise CheckpointUnavailableError(f"the hub will not give {name}")
         return hybrid
 
-    monkeypatch.setattr(_loading, "fetch_checkpoint", hub_without_qwen)
-    assert _loading._fetch(None) == (SMOL, hybrid)
+    monkeypatch.setattr(loading, "fetch_checkpoint", hub_without_qwen)
+    assert loading._fetch(None) == (SMOL, hybrid)
     assert "will not give Qwen/Qwen3.5-0.8B" in caplog.text
     assert f"Serving {SMOL} instead" in caplog.text
     with pytest.raises(CheckpointUnavailableError):
-        _loading._fetch("Qwen/Qwen3.5-0.8B")
+        loading._fetch("Qwen/Qwen3.5-0.8B")

@@ -15,9 +15,9 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from samebits_server import _serve
-from samebits_server._app import create_app
-from samebits_server._http import HttpServer
-from samebits_server._loading import load_service
+from samebits_server._apis.app import create_app
+from samebits_server._http.server import HttpServer
+from samebits_server._serve.loading import load_service
 from waiting import wait_until
 
 SERVE = [sys.executable, "-m", "samebits_server", "serve"]

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from damage import damaged
 from samebits_engine import CacheReport, Finished, FinishReason, Generated, Started, Token
-from samebits_server._body import Fields
-from samebits_server._chat_completions import ChatReply
-from samebits_server._messages import MessageReply
-from samebits_server._responses import ResponsesReply
+from samebits_server._apis.anthropic_messages import MessageReply
+from samebits_server._apis.openai_chat import ChatReply
+from samebits_server._apis.openai_responses import ResponsesReply
+from samebits_server._http.body import Fields
 from scripted import ANTHROPIC_TOOLS, CHAT_TOOLS, RESPONSES_TOOLS, SCHEMAS, call
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)

@@ -6,8 +6,8 @@ import pytest
 
 from checkpoints import IM_END, MARKUP_TOKENS, VOCABULARY, write_tokenizer
 from samebits_chat_templates import ChatTemplate, from_openai_chat
-from samebits_server._constraints import Constraints
-from samebits_server._grammar import reply_grammar
+from samebits_server._generation.grammar import reply_grammar
+from samebits_server._generation.structured_output import Constraints
 from scripted import CHAT_TOOLS, call
 
 THOUGHT = "Is a < b?\n</think>\n\n"

@@ -53,7 +53,7 @@ def test_a_request_that_ends_badly_leaves_the_queue(random_model):
 
 
 def test_a_client_that_stops_reading_frees_its_slots(server, monkeypatch, caplog):
-    monkeypatch.setattr("samebits_server._http.STALL_SECONDS", 0.1)
+    monkeypatch.setattr("samebits_server._http.server.STALL_SECONDS", 0.1)
     cancelled = server.metric("finished_choices_total", reason="cancelled")
     with send_raw(server, COMPLETIONS, ENDLESS | {"stream": True, "n": 4, "logprobs": 20}):
         wait_until(lambda: server.metric("finished_choices_total", reason="cancelled") == cancelled + 4)
@@ -62,7 +62,7 @@ def test_a_client_that_stops_reading_frees_its_slots(server, monkeypatch, caplog
 
 
 def test_a_client_that_reads_slowly_gets_its_whole_reply(server, monkeypatch):
-    monkeypatch.setattr("samebits_server._http.STALL_SECONDS", 0.5)
+    monkeypatch.setattr("samebits_server._http.server.STALL_SECONDS", 0.5)
     with send_raw(server, "/tokenize", {"prompt": "a" * 400_000}) as connection, reply_on(connection) as response:
         began, body = time.monotonic(), b""
         while piece := response.read(2**14):
@@ -73,14 +73,14 @@ def test_a_client_that_reads_slowly_gets_its_whole_reply(server, monkeypatch):
 
 
 def test_a_body_that_stops_coming_is_given_up(server, monkeypatch):
-    monkeypatch.setattr("samebits_server._body.STALL_SECONDS", 0.05)
+    monkeypatch.setattr("samebits_server._http.body.STALL_SECONDS", 0.05)
     with send_raw(server, CHAT, SHORT, withheld=10) as connection, reply_on(connection) as response:
         assert response.status == 408
         assert json.load(response)["error"]["message"] == "no more of the request body has come for 0.05 s"
 
 
 def test_large_texts_are_tokenised_in_turn_and_hold_no_small_one_up(server, monkeypatch):
-    monkeypatch.setattr("samebits_server._service._LARGE_TEXT_CHARACTERS", 100)
+    monkeypatch.setattr("samebits_server._generation.service._LARGE_TEXT_CHARACTERS", 100)
     with ThreadPoolExecutor(1) as client:
         with server.service._room_for(["a" * 101]):
             large = client.submit(server.post, "/tokenize", prompt="a" * 101)

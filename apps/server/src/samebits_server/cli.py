@@ -8,7 +8,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import _bench, _serve, _verify
+from . import _serve
+from ._client import bench, verify
 from ._errors import CommandError
 
 
@@ -16,8 +17,8 @@ def _parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog="samebits", description="Serve language models, with the same bits every time.")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _serve.add_command(commands)
-    _verify.add_command(commands)
-    _bench.add_command(commands)
+    verify.add_command(commands)
+    bench.add_command(commands)
     return root
 
 

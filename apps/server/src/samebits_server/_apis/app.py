@@ -1,0 +1,138 @@
+"""The routes. Whatever parses, renders or waits for the engine runs in a worker thread."""
+
+import time
+from collections.abc import Callable
+
+import attrs
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from samebits_chat_templates import from_anthropic, from_request
+
+from .. import _disaggregation
+from .._generation.service import Service
+from .._http.auth import RequireKey
+from .._http.body import Fields, parse_body, read_body
+from .._http.queue_limit import Queue, RequirePlace
+from .._http.responses import Json, json_response
+from .._limits import QUEUE
+from .._observability.dashboard import page_routes
+from .._observability.monitor import Monitor
+from .anthropic_messages import MessageReply
+from .endpoint import GeneratingRoute
+from .error_responses import REFUSALS, as_api_error, error_response
+from .handler import Reply
+from .openai_chat import ChatReply
+from .openai_completions import CompletionReply
+from .openai_responses import ResponsesReply
+
+_FORMATS: dict[str, type[Reply]] = {
+    "/v1/completions": CompletionReply,
+    "/v1/chat/completions": ChatReply,
+    "/v1/messages": MessageReply,
+    "/v1/responses": ResponsesReply,
+}
+
+
+def create_app(
+    service: Service, *, api_key: str | None = None, max_queued: int = QUEUE, ping_seconds: float = 10.0
+) -> Starlette:
+    monitor = Monitor(service.engine)
+    handlers = _Handlers(service, monitor, loaded_at=int(time.time()))
+    routes = [
+        Route(path, GeneratingRoute(format, service, monitor, ping_seconds), methods=["POST"])
+        for path, format in _FORMATS.items()
+    ]
+    routes += [
+        Route("/v1/messages/count_tokens", handlers.count_tokens, methods=["POST"]),
+        Route("/v1/models", handlers.models),
+        Route("/v1/models/{name:path}", handlers.model),
+        Route("/tokenize", handlers.tokenize, methods=["POST"]),
+        Route("/flush_cache", handlers.flush_cache, methods=["POST"]),
+        Route("/health", handlers.health),
+        Route("/metrics", handlers.metrics),
+        *page_routes(service, monitor),
+    ]
+    guards = [Middleware(RequireKey, api_key, handlers.refuse)] if api_key else []
+    if service.role == "prefill":
+        prefill = _disaggregation.PrefillRoute(service, monitor)
+        routes.append(Route(_disaggregation.PATH, prefill.handle, methods=["GET", "POST"]))
+    return Starlette(
+        routes=routes,
+        middleware=[*guards, Middleware(RequirePlace, Queue(max_queued), handlers.refuse)],
+        exception_handlers=dict.fromkeys((*REFUSALS, Exception), handlers.refuse),
+    )
+
+
+@attrs.frozen
+class _Handlers:
+    """Starlette runs the handlers that are not coroutines in its worker threads."""
+
+    service: Service
+    monitor: Monitor
+    loaded_at: int
+
+    async def count_tokens(self, request: Request) -> Response:
+        return await _answer(request, self._count_tokens)
+
+    async def tokenize(self, request: Request) -> Response:
+        return await _answer(request, self._tokenize)
+
+    async def models(self, request: Request) -> Response:
+        return json_response({"object": "list", "data": [self._model()]})
+
+    async def model(self, request: Request) -> Response:
+        return json_response(self._model())
+
+    def flush_cache(self, request: Request) -> Response:
+        if (outcome := self.service.engine.flush_cache()) != "stored":
+            return json_response({"status": "flushed", "writes_lost": outcome})
+        return json_response({"status": "flushed"})
+
+    async def health(self, request: Request) -> Response:
+        healthy = self.service.engine.healthy
+        return json_response({"status": "ok" if healthy else "unhealthy"}, 200 if healthy else 503)
+
+    def metrics(self, request: Request) -> Response:
+        return Response(self.monitor.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+    async def refuse(self, request: Request, cause: Exception) -> Response:
+        path, error = request.scope["path"], as_api_error(cause)
+        self.monitor.refused(path, error)
+        response = error_response(path, error)
+        if isinstance(cause, HTTPException):
+            response.headers.update(cause.headers or {})
+        return response
+
+    def _count_tokens(self, body: Fields) -> Json:
+        return {"input_tokens": len(self.service.render(from_anthropic(body.values)).token_ids)}
+
+    def _tokenize(self, body: Fields) -> Json:
+        found: Json
+        if (text := body.text("prompt")) is not None:
+            found = {"tokens": self.service.encode([text], body)[0]}
+        else:
+            prompt = self.service.render(from_request(body.values, body.values.get("api")))
+            found = {"tokens": prompt.token_ids, "fork": prompt.fork, "anchors": prompt.anchors}
+        return found | {"count": len(found["tokens"]), "fingerprint": self.service.template_fingerprint}
+
+    def _model(self) -> Json:
+        return {
+            "id": self.service.name,
+            "object": "model",
+            "created": self.loaded_at,
+            "owned_by": "samebits",
+            "max_model_len": self.service.engine.context_limit,
+            "system_fingerprint": self.service.engine.fingerprint,
+        }
+
+
+async def _answer(request: Request, compute: Callable[[Fields], Json]) -> Response:
+    body = await read_body(request)
+    return await run_in_threadpool(lambda: json_response(compute(parse_body(body))))

@@ -1,0 +1,105 @@
+"""What OpenAI's completions and chat completions share: the envelope, the chunk stream, usage and errors.
+
+The last event before `[DONE]` always has the usage. Unless `include_usage` was asked for, that is the last
+choice's final chunk, because such clients read `choices[0]` of every chunk.
+"""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+from samebits_engine import Token
+
+from .._errors import ApiError
+from .._generation.generation import Update
+from .._generation.output_processor import Choice, Ending
+from .._generation.service import Service
+from .._http.body import Fields
+from .._http.responses import Json, to_json
+from .handler import Reply
+
+_FINISH_REASONS = {
+    None: None,
+    Ending.TURN: "stop",
+    Ending.STOP_STRING: "stop",
+    Ending.CALLS: "tool_calls",
+    Ending.LENGTH: "length",
+}
+
+
+def error_body(error: ApiError) -> Json:
+    refusal = "rate_limit_error" if error.status == 429 else "invalid_request_error"
+    kind = "server_error" if error.status >= 500 else refusal
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+class ChoicesReply(Reply):
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, service: Service, body: Fields) -> None:
+        self._usage_apart = body.nested("stream_options").flag("include_usage")
+        self._last_choices: list[Json] = []
+        super().__init__(service, body)
+        self._chunk = self._envelope(self.chunk_object)
+
+    @abc.abstractmethod
+    def whole_choices(self) -> list[Json]: ...
+
+    @abc.abstractmethod
+    def chunk_choice(self, update: Update) -> Json | None:
+        """None if the update has nothing to tell."""
+
+    def choice_fields(self, choice: Choice, tokens: Sequence[Token]) -> Json:
+        fields: Json = {"index": choice.index, "finish_reason": _FINISH_REASONS[choice.ending]}
+        if choice.ending is Ending.STOP_STRING:
+            fields["stop_reason"] = choice.stop_string
+        if self.wants_token_ids:
+            fields["token_ids"] = [token.id for token in tokens]
+        return fields
+
+    def whole(self) -> Json:
+        return self._envelope(self.whole_object) | {"choices": self.whole_choices()} | self._summary()
+
+    def progress(self, update: Update) -> Iterator[str]:
+        choice = self.chunk_choice(update)
+        if choice is None:
+            return
+        if self.generation.finished and not self._usage_apart:
+            self._last_choices = [choice]
+        else:
+            yield _event(self._chunk | {"choices": [choice]})
+
+    def ping(self) -> Iterator[str]:
+        yield ": ping\n\n"
+
+    def closing(self) -> Iterator[str]:
+        yield _event(self._chunk | {"choices": self._last_choices} | self._summary())
+        yield "data: [DONE]\n\n"
+
+    def failure(self, error: ApiError) -> Iterator[str]:
+        yield _event(error_body(error))
+
+    def _envelope(self, kind: str) -> Json:
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": self.created,
+            "model": self.service.name,
+            "system_fingerprint": self.service.engine.fingerprint,
+        }
+
+    def _summary(self) -> Json:
+        prompt, output = self.order.prompt_tokens, self.generation.output_tokens
+        usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": output,
+            "total_tokens": prompt + output,
+            "prompt_tokens_details": {"cached_tokens": self.generation.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self.generation.reasoning_tokens},
+        }
+        return {"usage": usage} | self.provenance()
+
+
+def _event(data: Json) -> str:
+    return f"data: {to_json(data)}\n\n"

@@ -1,0 +1,132 @@
+"""POST /v1/completions: raw prompts, as text or token ids, and their scoring.
+
+A stream has one chunk for each token, even for one that brings no text.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from samebits_engine import Token
+
+from .._generation.generation import Update
+from .._generation.output_processor import Choice, Grew, Kind
+from .._generation.request import Order
+from .._generation.sampling_params import read_count, read_sampling, read_top_logprobs
+from .._http.body import Fields
+from .._http.responses import Json
+from .._limits import CHOICES, check_limit
+from .openai_common import ChoicesReply
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def read(self, body: Fields) -> Order:
+        if body.text("suffix"):
+            body.refuse("suffix", "is not supported; write the model's own fill-in-the-middle tokens in the prompt")
+        self.wants_logprobs = body.integer("logprobs") is not None
+        self._echo = body.flag("echo")
+        self._offsets = Counter[int]()
+        self._kept, sampled = _read_choice_counts(body, self.streamed)
+        max_tokens = read_count(body, "max_tokens")
+        sampling = read_sampling(
+            body,
+            max_tokens=_DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens,
+            n=sampled,
+            top_logprobs=read_top_logprobs(body, "logprobs"),
+        )
+        self._prompts = _read_prompts(body)
+        token_ids = self.service.encode(self._prompts, body) if isinstance(self._prompts[0], str) else self._prompts
+        return self.service.order_prompts(token_ids, sampling, body, score=self._echo and self.wants_logprobs)
+
+    def whole_choices(self) -> list[Json]:
+        return [
+            self._choice(choice, choice.text(Kind.TEXT), choice.tokens, echo=self._echo) | {"index": index}
+            for index, choice in enumerate(self._best_choices())
+        ]
+
+    def chunk_choice(self, update: Update) -> Json | None:
+        if update.first and not self._echo:
+            return None
+        text = "".join(change.text for change in update.changes if isinstance(change, Grew))
+        return self._choice(update.choice, text, [update.token] if update.token else [], echo=update.first)
+
+    def _best_choices(self) -> list[Choice]:
+        choices, sampled = self.generation.choices, self.order.sampling.n
+        if sampled == self._kept:
+            return choices
+        groups = (choices[start : start + sampled] for start in range(0, len(choices), sampled))
+        return [choice for group in groups for choice in sorted(group, key=_surprise)[: self._kept]]
+
+    def _choice(self, choice: Choice, text: str, tokens: Sequence[Token], *, echo: bool) -> Json:
+        if echo:
+            prompt = self._prompts[choice.index // self.order.sampling.n]
+            text = (prompt if isinstance(prompt, str) else self.service.tokenizer.decode(prompt)) + text
+        logprobs = self._logprobs(choice, tokens, echo=echo) if self.wants_logprobs else None
+        return {"text": text, "logprobs": logprobs} | self.choice_fields(choice, tokens)
+
+    def _logprobs(self, choice: Choice, tokens: Sequence[Token], *, echo: bool) -> Json:
+        ids, unscored = [token.id for token in tokens], []
+        if echo and choice.started:
+            ids, unscored = [*choice.request.prompt, *ids], [None]  # Nothing predicts a prompt's first token.
+            tokens = [*choice.started.prompt_scores, *tokens]
+        return {
+            "tokens": [self._token_name(token) for token in ids],
+            "text_offset": [self._advance(choice, token) for token in ids],
+            "token_logprobs": [*unscored, *(token.logprob for token in tokens)],
+            "top_logprobs": [*unscored, *map(self._alternatives, tokens)],
+        }
+
+    def _alternatives(self, token: Token) -> dict[str, float]:
+        return {self._token_name(other): logprob for other, logprob in (*token.top, (token.id, token.logprob))}
+
+    def _token_name(self, token: int) -> str:
+        """Names are keys of `top_logprobs`, so tokens that are not text must still differ."""
+        spelling = self.service.tokenizer.token_bytes(token)
+        try:
+            return spelling.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+    def _advance(self, choice: Choice, token: int) -> int:
+        """Return how many characters began before this token, and count those that begin in it."""
+        offset = self._offsets[choice.index]
+        self._offsets[choice.index] += sum(byte & 0xC0 != 0x80 for byte in self.service.tokenizer.token_bytes(token))
+        return offset
+
+
+def _read_prompts(body: Fields) -> list[Any]:
+    """All strings, or all lists of token ids."""
+    prompt = body.values.get("prompt")
+    if isinstance(prompt, str) or _is_token_ids(prompt):
+        return [prompt]
+    if not isinstance(prompt, list) or not (all(isinstance(p, str) for p in prompt) or all(map(_is_token_ids, prompt))):
+        body.refuse("prompt", "must be a string, a list of token ids, or a list of either")
+    check_limit("the number of prompts", len(prompt), CHOICES, param="prompt")
+    return prompt
+
+
+def _is_token_ids(value: object) -> bool:
+    return isinstance(value, list) and set(map(type, value)) <= {int}
+
+
+def _read_choice_counts(body: Fields, streamed: bool) -> tuple[int, int]:
+    """How many choices are returned for each prompt, and how many are sampled."""
+    n, best_of = body.integer("n"), body.integer("best_of")
+    kept = 1 if n is None else n
+    if best_of is None or best_of == kept:
+        return kept, kept
+    if not 0 < kept < best_of:
+        body.refuse("best_of", "must be at least n, and n at least 1")
+    if streamed:
+        body.refuse("best_of", "cannot be streamed when it is more than n")
+    return kept, best_of
+
+
+def _surprise(choice: Choice) -> float:
+    return -math.fsum(token.logprob for token in choice.tokens) / max(len(choice.tokens), 1)

@@ -1,0 +1,182 @@
+"""POST /v1/responses: OpenAI's Responses API, without its stored state.
+
+Two things are as Codex needs them. Its idle timer ignores comments, so a ping is a `response.in_progress` event.
+It recognises a prompt that is too long only in a `response.failed` event, so a stream reports it that way.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from samebits_chat_templates import from_openai_responses, seal_reasoning
+
+from .._errors import ApiError
+from .._generation.generation import Update
+from .._generation.output_processor import Block, Closed, Ending, Grew, Kind, Opened
+from .._generation.request import Order
+from .._generation.sampling_params import read_count, read_sampling, read_top_logprobs
+from .._http.body import Fields
+from .._http.responses import Json
+from .handler import Reply, named_event, parse_arguments
+
+_ECHOED_FIELDS: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": None,
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+}
+_ITEM_PREFIXES = {Kind.REASONING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
+_TEXT_TYPES = {Kind.REASONING: "reasoning_text", Kind.TEXT: "output_text"}
+
+
+class ResponsesReply(Reply):
+    id_prefix = "resp_"
+    streams_too_long = True
+
+    def read(self, body: Fields) -> Order:
+        if body.flag("background"):
+            body.refuse("background", "is not supported, since no response is stored")
+        chat = from_openai_responses(body.values)
+        top_logprobs = read_top_logprobs(body, "top_logprobs")
+        sampling = read_sampling(body, max_tokens=read_count(body, "max_output_tokens"), top_logprobs=top_logprobs)
+        self.wants_logprobs = "message.output_text.logprobs" in body.texts("include") or top_logprobs > 0
+        self._echoed = _ECHOED_FIELDS | {k: v for k, v in body.values.items() if k in _ECHOED_FIELDS and v is not None}
+        self._tools = {tool.name: tool for tool in chat.callable_tools}
+        self._sequence = itertools.count()
+        return self.service.order_chat(chat, sampling, body)
+
+    def whole(self) -> Json:
+        [choice] = self.generation.choices
+        response = self._response("completed") | self.provenance() | self.token_details(choice)
+        if choice.ending is Ending.LENGTH:
+            response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return response | {"output": [self._finished_item(block) for block in choice.blocks], "usage": self._usage()}
+
+    def opening(self) -> Iterator[str]:
+        yield self._event("response.created", response=self._response("in_progress"))
+        yield from self.ping()
+
+    def progress(self, update: Update) -> Iterator[str]:
+        for change in update.changes:
+            match change:
+                case Grew():
+                    yield from self._grew(change.block, change.text)
+                case Opened():
+                    yield from self._opened(change.block)
+                case Closed():
+                    yield from self._closed(change.block)
+
+    def ping(self) -> Iterator[str]:
+        yield self._event("response.in_progress", response=self._response("in_progress"))
+
+    def closing(self) -> Iterator[str]:
+        response = self.whole()
+        yield self._event(f"response.{response['status']}", response=response)
+
+    def failure(self, error: ApiError) -> Iterator[str]:
+        """A client would send a request again if it took the request's own fault for the server's."""
+        code = error.code or ("server_error" if error.status >= 500 else "invalid_prompt")
+        cause = {"code": code, "message": str(error)}
+        yield self._event("response.failed", response=self._response("failed") | {"error": cause})
+
+    def _response(self, status: str) -> Json:
+        return self._echoed | {
+            "id": self.id,
+            "object": "response",
+            "created_at": self.created,
+            "model": self.service.name,
+            "status": status,
+            "store": False,
+            "temperature": self.order.sampling.temperature,
+            "top_p": self.order.sampling.top_p,
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+        }
+
+    def _usage(self) -> Json:
+        prompt, output = self.order.prompt_tokens, self.generation.output_tokens
+        return {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": self.generation.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": output,
+            "output_tokens_details": {"reasoning_tokens": self.generation.reasoning_tokens},
+            "total_tokens": prompt + output,
+        }
+
+    # Items
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ITEM_PREFIXES[block.kind]}_{self.id.removeprefix(self.id_prefix)}_{block.index}"
+
+    def _is_freeform(self, block: Block) -> bool:
+        return block.name in self._tools and self._tools[block.name].freeform
+
+    def _empty_item(self, block: Block) -> Json:
+        item: Json = {"id": self._item_id(block), "status": "in_progress"}
+        if block.kind is Kind.REASONING:
+            return item | {"type": "reasoning", "summary": [], "content": []}
+        if block.kind is Kind.TEXT:
+            return item | {"type": "message", "role": "assistant", "content": []}
+        item |= {"call_id": f"call_{block.call_id}", "name": block.name}
+        if (tool := self._tools.get(block.name)) and tool.namespace:
+            item |= {"name": tool.local_name, "namespace": tool.namespace}
+        if self._is_freeform(block):
+            return item | {"type": "custom_tool_call", "input": ""}
+        return item | {"type": "function_call", "arguments": ""}
+
+    def _finished_item(self, block: Block) -> Json:
+        [choice] = self.generation.choices
+        stopped_in_call = choice.ending is Ending.STOP_STRING and block.kind is Kind.CALL
+        cut_short = (choice.ending is Ending.LENGTH or stopped_in_call) and block is choice.blocks[-1]
+        item = self._empty_item(block) | {"status": "incomplete" if cut_short else "completed"}
+        if block.kind is Kind.REASONING:
+            return item | {"content": [_part(block, block.text)], "encrypted_content": seal_reasoning(block.text)}
+        if block.kind is Kind.TEXT:
+            tokens = choice.tokens[block.start : block.end] if self.wants_logprobs else []
+            return item | {"content": [_part(block, block.text) | {"logprobs": self.logprob_entries(tokens)}]}
+        if self._is_freeform(block):
+            return item | {"input": parse_arguments(block.text).get("input", "")}
+        return item | {"arguments": block.text}
+
+    # Events
+
+    def _opened(self, block: Block) -> Iterator[str]:
+        yield self._event("response.output_item.added", output_index=block.index, item=self._empty_item(block))
+        if block.kind is not Kind.CALL:
+            yield self._item_event("content_part.added", block, content_index=0, part=_part(block, ""))
+
+    def _grew(self, block: Block, text: str) -> Iterator[str]:
+        if block.kind is not Kind.CALL:
+            yield self._item_event(f"{_TEXT_TYPES[block.kind]}.delta", block, content_index=0, delta=text, logprobs=[])
+        elif not self._is_freeform(block):
+            yield self._item_event("function_call_arguments.delta", block, delta=text)
+
+    def _closed(self, block: Block) -> Iterator[str]:
+        item = self._finished_item(block)
+        if block.kind is not Kind.CALL:
+            [part] = item["content"]
+            done = {"text": part["text"], "logprobs": part.get("logprobs", [])}
+            yield self._item_event(f"{part['type']}.done", block, content_index=0, **done)
+            yield self._item_event("content_part.done", block, content_index=0, part=part)
+        elif self._is_freeform(block):
+            yield self._item_event("custom_tool_call_input.delta", block, delta=item["input"])
+            yield self._item_event("custom_tool_call_input.done", block, input=item["input"])
+        else:
+            yield self._item_event("function_call_arguments.done", block, name=item["name"], arguments=block.text)
+        yield self._event("response.output_item.done", output_index=block.index, item=item)
+
+    def _item_event(self, name: str, block: Block, /, **fields: object) -> str:
+        return self._event(f"response.{name}", item_id=self._item_id(block), output_index=block.index, **fields)
+
+    def _event(self, name: str, /, **fields: object) -> str:
+        return named_event(name, sequence_number=next(self._sequence), **fields)
+
+
+def _part(block: Block, text: str) -> Json:
+    part = {"type": _TEXT_TYPES[block.kind], "text": text}
+    return {**part, "annotations": [], "logprobs": []} if block.kind is Kind.TEXT else part

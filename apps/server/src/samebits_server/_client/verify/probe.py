@@ -1,0 +1,125 @@
+"""The audit's requests, and the dialects in which servers answer them.
+
+There is no standard way to ask for a cold run, so a request carries two: a new `cache_salt`, and llama.cpp's
+`cache_prompt`. Whether it was cold is then read from the reply, never assumed.
+"""
+
+import random
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from ..api_client import Remote
+from .findings import NotObservedError, Token
+
+Json = dict[str, Any]
+
+OUTPUT_TOKENS = 32
+_IDS = range(40, 90)  # Printable characters in most vocabularies, and never a control token.
+_WORDS = "the a river stone light house went found over under small old and then where every morning road hill green"
+
+
+@attrs.define
+class Cache:
+    """Requests that may reuse each other's work. The first of them is to run cold."""
+
+    _salt: str = attrs.field(factory=lambda: uuid.uuid4().hex)
+    _used: bool = False
+
+    def next_fields(self) -> Json:
+        fields = {"cache_salt": self._salt, "cache_prompt": self._used}
+        self._used = True
+        return fields
+
+
+@attrs.frozen
+class Run:
+    tokens: Sequence[Token]
+    arrivals: Sequence[float]
+    """Of each token, at the client."""
+    ids: Sequence[int] | None
+    cached: int | None
+    """These two are None unless the server has told them."""
+
+    @property
+    def halfway(self) -> float:
+        return self.arrivals[len(self.arrivals) // 2]
+
+
+@attrs.frozen
+class Usage:
+    prompt_tokens: int
+    cached: int
+
+
+@attrs.frozen
+class Probe:
+    server: Remote
+    draws: random.Random
+
+    def prompt(self, tokens: int) -> list[int]:
+        return self.draws.choices(_IDS, k=tokens)
+
+    def message(self, role: str, words: int) -> Json:
+        return {"role": role, "content": " ".join(self.draws.choices(_WORDS.split(), k=words))}
+
+    def complete(
+        self,
+        prompt: Sequence[int],
+        cache: Cache | None = None,
+        go_on: Callable[[], bool] = lambda: True,
+        **settings: object,
+    ) -> Run:
+        """Greedy and cold, unless told otherwise. `go_on` is asked after each token whether to stay on the line."""
+        body: Json = {"max_tokens": OUTPUT_TOKENS, "temperature": 0, "logprobs": 1, "ignore_eos": True}
+        body |= {"return_token_ids": True} | (cache or Cache()).next_fields() | settings
+        tokens: list[Token] = []
+        arrivals: list[float] = []
+        ids: list[int] = []
+        cached, generated = None, None
+        for arrival, event in self.server.stream("/v1/completions", prompt=prompt, **body):
+            if usage := event.get("usage"):
+                cached, generated = _cached(event), usage.get("completion_tokens")
+            for choice in event.get("choices") or ():
+                tokens += _tokens(choice)
+                ids += _ids(choice)
+            arrivals += [arrival] * (len(tokens) - len(arrivals))
+            if tokens and not go_on():
+                break
+        if not tokens:
+            raise NotObservedError("the server streams no log-probabilities")
+        return Run(tokens, arrivals, ids if len(ids) == (generated or len(tokens)) else None, cached)
+
+    def chat(self, messages: Sequence[Json], cache: Cache) -> Usage:
+        settings = {"max_tokens": 8, "temperature": 0} | cache.next_fields()
+        reply = self.server.post("/v1/chat/completions", messages=messages, **settings)
+        match reply, _cached(reply):
+            case {"usage": {"prompt_tokens": int(prompt_tokens)}}, int(cached):
+                return Usage(prompt_tokens, cached)
+        raise NotObservedError("the server does not report cached tokens")
+
+
+def _cached(reply: Json) -> int | None:
+    match reply:
+        case {"usage": {"prompt_tokens_details": {"cached_tokens": int(cached)}}}:
+            return cached
+    return None
+
+
+def _tokens(choice: Json) -> Iterator[Token]:
+    match choice.get("logprobs"):
+        case {"tokens": list(texts), "token_logprobs": list(logprobs)}:
+            yield from map(Token, texts, logprobs)
+        case {"content": list(entries)}:  # llama.cpp gives completions the shape of chat completions.
+            yield from (Token(entry.get("token"), entry.get("logprob")) for entry in entries)
+
+
+def _ids(choice: Json) -> list[int]:
+    match choice:
+        case {"token_ids": list(ids)}:
+            return ids
+        case {"logprobs": {"content": list(entries)}}:
+            return [entry["id"] for entry in entries if "id" in entry]
+    return []

@@ -1,0 +1,139 @@
+"""The decode server's side. It has a thread and an event loop of its own, so the engine's thread only posts to it.
+
+A prompt goes to the prefill server with the fewest tokens outstanding. If that one cannot be reached or has other
+fingerprints, the next is tried; once one has begun, its failure leaves the work to the decode server.
+"""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Self
+
+import attrs
+import httpx
+
+from samebits_engine import Handoff, HandoffError, Published, Request
+
+from .._errors import CommandError
+from .._flag_types import server_url
+from .protocol import MISMATCH_STATUS, PATH, mismatch, read_answer, write_order
+
+_log = logging.getLogger("samebits")
+
+_REST_SECONDS = 10.0
+"""A server that has timed out is left alone for this long, so that not every prompt waits for it."""
+
+
+@attrs.define
+class _Peer:
+    url: httpx.URL
+    outstanding: int = 0
+    resting_until: float = 0.0
+
+    def __str__(self) -> str:
+        return str(self.url.copy_with(userinfo=b""))
+
+
+class _NotBegunError(HandoffError):
+    """Another server may be tried."""
+
+
+class PrefillClient:
+    def __init__(self, urls: Sequence[str], api_key: str | None, timeout: float) -> None:
+        self._peers = [_Peer(server_url(url, "--prefill-url", PATH)) for url in urls]
+        self._identity: Mapping[str, str] = {}
+        # No connection is kept, since a restarted server would fail the first prompt on each old one.
+        self._http = httpx.AsyncClient(
+            headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else None,
+            timeout=timeout,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,
+        )
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="samebits-handoff", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def connect(self, identity: Mapping[str, str]) -> None:
+        """Raises `CommandError` for a server that answers and does not fit. One that is not up yet is warned of."""
+        self._identity = identity
+        for peer in self._peers:
+            asyncio.run_coroutine_threadsafe(self._greet(peer), self._loop).result()
+
+    def __call__(self, request: Request) -> Future[Published]:
+        return asyncio.run_coroutine_threadsafe(self._prefill(request), self._loop)
+
+    async def _close(self) -> None:
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._http.aclose()
+        await self._loop.shutdown_asyncgens()
+
+    async def _greet(self, peer: _Peer) -> None:
+        try:
+            response = await self._http.get(peer.url)
+        except httpx.HTTPError as error:
+            _log.warning("%s cannot be reached, so prompts are computed here until it can: %r", peer, error)
+            return
+        match response.status_code, _json(response):
+            case 200, {"identity": dict(theirs)}:
+                if difference := mismatch(self._identity, theirs):
+                    raise CommandError(f"{peer} cannot prefill for this server: {difference}")
+                _log.info("%s has the same fingerprints, and prefills for this server", peer)
+            case 401, _:
+                raise CommandError(f"{peer} refuses this server's API key; give both the same --api-key")
+            case status, _ if status >= 500:
+                _log.warning("%s answers %d, so prompts are computed here until it is ready", peer, status)
+            case _:
+                raise CommandError(f"{peer} is not a prefill server; start it with --role prefill")
+
+    async def _prefill(self, request: Request) -> Published:
+        failure = HandoffError(Handoff.TIMEOUT, "every prefill server has timed out within the last seconds")
+        for peer in sorted(self._peers, key=lambda peer: peer.outstanding):
+            if time.monotonic() < peer.resting_until:
+                continue
+            peer.outstanding += len(request.prompt)
+            try:
+                return await self._ask(peer, request)
+            except HandoffError as error:
+                failure = HandoffError(error.outcome, f"{peer}: {error}")
+                if not isinstance(error, _NotBegunError):
+                    break
+            finally:
+                peer.outstanding -= len(request.prompt)
+        raise failure
+
+    async def _ask(self, peer: _Peer, request: Request) -> Published:
+        try:
+            response = await self._http.post(peer.url, json=write_order(request, self._identity))
+        except httpx.TimeoutException as error:
+            peer.resting_until = time.monotonic() + _REST_SECONDS
+            kind = _NotBegunError if isinstance(error, httpx.ConnectTimeout) else HandoffError
+            raise kind(Handoff.TIMEOUT, f"it was silent for {self._http.timeout.read} s") from None
+        except httpx.HTTPError as error:
+            kind = _NotBegunError if isinstance(error, httpx.ConnectError) else HandoffError
+            raise kind(Handoff.PREFILL_FAILED, repr(error)) from None
+        if not response.is_success:
+            outcome = Handoff.MISMATCH if response.status_code == MISMATCH_STATUS else Handoff.PREFILL_FAILED
+            raise _NotBegunError(outcome, f"it answered {response.status_code}: {response.text[:1000]!r}")
+        return read_answer(_json(response))
+
+
+def _json(response: httpx.Response) -> object:
+    try:
+        return response.json()
+    except ValueError:
+        return None

@@ -1,0 +1,85 @@
+"""What a decode server and a prefill server say to each other.
+
+`GET` gives a server's identity. `POST` takes an identity and a prompt, and is refused with 409 unless the identities
+are equal, since either side may have been restarted with another model. The answer is a line feed every so often,
+which tells a long prefill from a frozen server, and then one JSON object.
+"""
+
+from collections.abc import Mapping
+
+from samebits_engine import Finished, Handoff, HandoffError, Published, Request, Sampling
+
+from .._generation.service import Service
+from .._http.body import Fields
+from .._http.responses import Json
+
+PATH = "/handoff"
+MISMATCH_STATUS = 409
+HEARTBEAT_SECONDS = 0.5
+
+_VERSION = "1"
+_SHOWN_CHARACTERS = 32
+
+
+def identity_of(service: Service) -> dict[str, str]:
+    """The named parts of both fingerprints."""
+    rendering = service.template_fingerprint
+    return {
+        "handoff protocol": _VERSION,
+        **service.engine.numerics,
+        "--speculate mtp": "on" if service.engine.options.speculate == "mtp" else "off",  # It adds to the stored state.
+        "tokenizer": rendering["tokenizer"],
+        "template": rendering["template"],
+        "render options": rendering["options"],
+    }
+
+
+def mismatch(decode: Mapping[str, object], prefill: Mapping[str, object]) -> str | None:
+    differences = [
+        f"{name} (decode {_shown(decode.get(name))}, prefill {_shown(prefill.get(name))})"
+        for name in {**decode, **prefill}
+        if decode.get(name) != prefill.get(name)
+    ]
+    return f"the decode and prefill servers differ in {', '.join(differences)}" if differences else None
+
+
+def _shown(value: object) -> str:
+    return str(value)[:_SHOWN_CHARACTERS]
+
+
+def write_order(request: Request, identity: Mapping[str, str]) -> Json:
+    return {
+        "identity": identity,
+        "token_ids": request.prompt,
+        "fork": request.fork,
+        "anchors": request.anchors,
+        "cache_salt": request.cache_salt,
+    }
+
+
+def read_order(body: Fields) -> Request:
+    return Request(
+        body.integers("token_ids"),
+        Sampling(max_tokens=0),
+        fork=body.integer("fork"),
+        anchors=body.integers("anchors"),
+        cache_salt=body.text("cache_salt") or "",
+        publish=True,
+    )
+
+
+def write_answer(finished: Finished) -> Json:
+    if finished.published is None:
+        return {"outcome": Handoff.PREFILL_FAILED, "message": finished.error}
+    if finished.error is not None:
+        return {"outcome": Handoff.NOT_STORED, "message": finished.error}
+    return {"outcome": Handoff.COMPLETE, "position": finished.published.position, "digest": finished.published.digest}
+
+
+def read_answer(answer: object) -> Published:
+    match answer:
+        case {"outcome": Handoff.COMPLETE, "position": int(position), "digest": str(digest)}:
+            return Published(position, digest)
+        case {"outcome": Handoff.NOT_STORED | Handoff.PREFILL_FAILED as outcome, "message": message}:
+            raise HandoffError(Handoff(outcome), str(message))
+    raise HandoffError(Handoff.PREFILL_FAILED, "its answer is not that of a prefill server")

@@ -1,0 +1,149 @@
+"""The one path from an order to its choices, under every wire format.
+
+The engine's thread only hands events over; all else happens on the event loop. The queue between the two
+has no bound, so a slow reader never holds the engine up.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from samebits_engine import CacheReport, Event, Finished, FinishReason, Generated, Job, Started, Token
+
+from .._errors import DEAD_END, ApiError
+from .output_processor import Change, Choice, Ending
+from .request import Order
+from .service import Service
+
+# Each waking of the event loop takes a core from the kernels, and costs far more than the work that it does.
+_WATCHED_PACE_SECONDS = 0.03
+_UNWATCHED_PACE_SECONDS = 0.25
+
+
+@attrs.define
+class Update:
+    """What one event did to a choice. It describes the choice only until the next update is drawn."""
+
+    choice: Choice
+    token: Token | None = None
+    changes: Sequence[Change] = ()
+    first: bool = False
+    """The prompt has just been read."""
+
+
+@attrs.define
+class _Courier:
+    """The engine's listener. Tokens that come faster than `pace` travel together; a start or an end never waits."""
+
+    loop: asyncio.AbstractEventLoop
+    queue: asyncio.Queue[Sequence[Event]]
+    pace: float
+    _held: list[Event] = attrs.field(factory=list)
+    _due: float = 0.0
+
+    def __call__(self, events: Sequence[Event]) -> None:
+        self._held += events
+        now = time.monotonic()
+        if now < self._due and all(isinstance(event, Generated) for event in events):
+            return
+        # Every courier keeps to the same beat, so that one waking of the loop serves them all.
+        held, self._held, self._due = self._held, [], now - now % self.pace + self.pace
+        if not self.loop.is_closed():
+            self.loop.call_soon_threadsafe(self.queue.put_nowait, held)
+
+
+class Generation:
+    def __init__(self, order: Order, service: Service) -> None:
+        count = len(order.requests) * order.sampling.n
+        self.order = order
+        self.choices = [Choice(index, order, service.template) for index in range(count)]
+        self.first_output_at: float | None = None
+        self._engine = service.engine
+        self._unfinished = count
+        self._reports: dict[int, CacheReport] = {}
+        self._steps: asyncio.Queue[Sequence[Event]] = asyncio.Queue()
+        self._job: Job | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self._unfinished == 0
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self.choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for choice in self.choices)
+
+    @property
+    def cache_report(self) -> CacheReport | None:
+        """The sum over the prompts read so far. Each counts once, by the first of its choices to start."""
+        if not self._reports:
+            return None
+        reused, recomputed = Counter[str](), Counter[str]()
+        for report in self._reports.values():
+            reused.update(report.reused)
+            recomputed.update(report.recomputed)
+        return attrs.evolve(self._reports[min(self._reports)], reused=dict(reused), recomputed=dict(recomputed))
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(report.cached_tokens for report in self._reports.values())
+
+    def start(self, loop: asyncio.AbstractEventLoop, *, streamed: bool) -> None:
+        """Submit the order. This may be called from any thread."""
+        pace = _WATCHED_PACE_SECONDS if streamed or self.order.stop else _UNWATCHED_PACE_SECONDS
+        try:
+            self._job = self._engine.submit(self.order.requests, _Courier(loop, self._steps, pace))
+        except RuntimeError as error:
+            raise self._failure(str(error)) from None
+
+    def cancel(self) -> None:
+        if self._job is not None and not self.finished:
+            self._job.cancel()
+
+    async def step(self) -> Iterator[Update]:
+        """Wait for the engine. Nothing is lost if the wait is cancelled, but the updates must all be drawn."""
+        return self._updates(await self._steps.get())
+
+    def _updates(self, events: Sequence[Event]) -> Iterator[Update]:
+        for event in events:
+            choice = self.choices[event.request * self.order.sampling.n + event.choice]
+            if choice.ending is not None:
+                continue
+            update = self._update(choice, event)
+            if choice.ending is not None:
+                self._release(event)
+            yield update
+
+    def _update(self, choice: Choice, event: Event) -> Update:
+        match event:
+            case Generated():
+                return Update(choice, event.token, choice.take(event.token))
+            case Started():
+                choice.started = event
+                self._reports.setdefault(event.request, event.cache_report)
+                self.first_output_at = self.first_output_at or time.monotonic()
+                return Update(choice, first=True)
+            case Finished(reason=FinishReason.LENGTH):
+                return Update(choice, changes=choice.end(Ending.LENGTH))
+            case Finished(reason=FinishReason.STOP):
+                return Update(choice, changes=choice.end(Ending.TURN))
+            case Finished():
+                raise self._failure(event.error or "the engine stopped")
+
+    def _failure(self, cause: str) -> ApiError:
+        """A schema's dead end is the request's fault, and a client that took it for the server's would try again."""
+        if DEAD_END in cause:
+            return ApiError(cause[cause.index(DEAD_END) :])
+        return ApiError(f"generation failed: {cause}", status=500 if self._engine.healthy else 503)
+
+    def _release(self, last: Event) -> None:
+        """The engine knows no text, so it has to be told of an ending that was found in the text."""
+        self._unfinished -= 1
+        if self._job is not None and isinstance(last, Generated):
+            self._job.cancel(last.request, last.choice)

@@ -1,0 +1,100 @@
+"""One loaded model, and how prompts and chats become orders for it.
+
+Everything here may take long, so it is called from worker threads and never on the event loop.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+
+import attrs
+
+from samebits_chat_templates import Chat, ChatTemplate, Prompt
+from samebits_engine import Engine, Request, Sampling
+
+from .._errors import TOO_LONG, ApiError
+from .._heap import release_freed_memory
+from .._http.body import Fields
+from .._limits import CHOICES, MESSAGES, TEXT_CHARACTERS, TOOLS, check_limit
+from .grammar import reply_grammar
+from .request import Order
+from .sampling_params import read_stop_strings
+from .structured_output import Constraints
+
+_LARGE_TEXT_CHARACTERS = 1_000_000
+
+
+class Service:
+    def __init__(self, name: str, engine: Engine, template: ChatTemplate, role: str | None = None) -> None:
+        self.name = name
+        self.role = role
+        self.engine = engine
+        self.template = template
+        self.tokenizer = template.tokenizer
+        # Hashing a large vocabulary holds the GIL, so it is done before any stream can be kept waiting.
+        self.template_fingerprint = template.fingerprint.as_json()
+        self._end_tokens = engine.end_tokens | template.stop_ids
+        self._constraints = Constraints(template.tokenizer, engine.vocabulary, self._end_tokens)
+        self._large_text = threading.Lock()
+
+    def encode(self, texts: Sequence[str], body: Fields) -> list[list[int]]:
+        add_special_tokens = body.flag("add_special_tokens", default=True)
+        with self._room_for(texts):
+            return [self.tokenizer.encode(text, add_special_tokens=add_special_tokens) for text in texts]
+
+    def render(self, chat: Chat) -> Prompt:
+        check_limit("the number of messages", len(chat.messages), MESSAGES)
+        check_limit("the number of tools", len(chat.tools) + sum(len(m.added_tools) for m in chat.messages), TOOLS)
+        with self._room_for(_texts(chat)):
+            return self.template.render(chat)
+
+    def order_prompts(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, body: Fields, *, score: bool
+    ) -> Order:
+        requests = [Request(tuple(prompt), score_prompt=score) for prompt in prompts]
+        return self._order(requests, sampling, body, "stop")
+
+    def order_chat(self, chat: Chat, sampling: Sampling, body: Fields, *, stop_field: str = "stop") -> Order:
+        prompt = self.render(chat)
+        grammar = reply_grammar(chat, prompt, self.template)
+        if grammar is not None and sampling.ignore_eos:
+            body.refuse("ignore_eos", "cannot be combined with an output schema or a forced tool choice")
+        constraint = None if grammar is None else self._constraints.compile(grammar)
+        request = Request(tuple(prompt.token_ids), fork=prompt.fork, anchors=prompt.anchors, constraint=constraint)
+        return attrs.evolve(self._order([request], sampling, body, stop_field), conversation=(chat, prompt))
+
+    @contextlib.contextmanager
+    def _room_for(self, texts: Iterable[str]) -> Iterator[None]:
+        """Tokenising takes a second and some 150 MB for each megabyte of text, so large ones take turns."""
+        characters = sum(map(len, texts))
+        if characters > TEXT_CHARACTERS:
+            raise ApiError(f"prompt is too long: {characters} characters > {TEXT_CHARACTERS} maximum", code=TOO_LONG)
+        if characters <= _LARGE_TEXT_CHARACTERS:
+            yield
+            return
+        with self._large_text:
+            yield
+            release_freed_memory()
+
+    def _order(self, requests: Sequence[Request], sampling: Sampling, body: Fields, stop_field: str) -> Order:
+        check_limit("the number of choices (prompts times n)", len(requests) * sampling.n, CHOICES, param="n")
+        if not sampling.ignore_eos:
+            sampling = attrs.evolve(sampling, stop_token_ids=self._end_tokens.union(sampling.stop_token_ids))
+        salt = body.text("cache_salt") or ""
+        return Order(
+            requests=tuple(attrs.evolve(request, sampling=sampling, cache_salt=salt) for request in requests),
+            stop=read_stop_strings(body, stop_field),
+            include_stop=body.flag("include_stop_str_in_output"),
+            skip_special=body.flag("skip_special_tokens", default=True),
+        )
+
+
+def _texts(chat: Chat) -> Iterator[str]:
+    """All that a template may print. What is not a string is about as long in Python's spelling as in JSON."""
+    tools = [*chat.tools, *(tool for message in chat.messages for tool in message.added_tools)]
+    yield from (str(tool.definition) for tool in tools)
+    yield from map(str, chat.template_kwargs.values())
+    for message in chat.messages:
+        yield from filter(None, (message.content, message.reasoning, message.name, message.call_id))
+        yield from message.removed_tools
+        yield from (f"{call.id}{call.name}{call.arguments}" for call in message.calls)

@@ -1,0 +1,72 @@
+"""The bound on the work that a server has accepted.
+
+Every POST takes a place before its body is read, so a refusal costs nothing, and keeps it until its reply has ended.
+A request with several choices takes a place for each. It is refused only if the others have filled the queue, so no
+request is too large ever to be served.
+"""
+
+import threading
+from collections.abc import Awaitable, Callable
+
+import attrs
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from .._errors import ApiError
+
+_PLACES = "samebits.places"
+
+
+@attrs.define
+class Queue:
+    limit: int
+    held: int = 0
+    lock: threading.Lock = attrs.field(factory=threading.Lock)
+
+
+@attrs.define
+class Places:
+    """Those of one request. Safe from any thread."""
+
+    _queue: Queue
+    _count: int = 0
+
+    @staticmethod
+    def of(scope: Scope) -> "Places":
+        places: Places = scope[_PLACES]
+        return places
+
+    def take(self, count: int) -> None:
+        """Hold `count` places in all."""
+        queue = self._queue
+        with queue.lock:
+            others = queue.held - self._count
+            if others >= queue.limit:
+                message = f"the queue is full: it holds {others} choices, and the limit is {queue.limit}"
+                raise ApiError(message, status=429, code="rate_limit_exceeded")
+            queue.held, self._count = others + count, count
+
+    def leave(self) -> None:
+        with self._queue.lock:
+            self._queue.held -= self._count
+            self._count = 0
+
+
+@attrs.frozen
+class RequirePlace:
+    app: ASGIApp
+    queue: Queue
+    refuse: Callable[[Request, Exception], Awaitable[Response]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app, places = self.app, Places(self.queue)
+        if scope.get("method") == "POST":
+            try:
+                places.take(1)
+            except ApiError as error:
+                app = await self.refuse(Request(scope), error)
+        try:
+            await app({**scope, _PLACES: places}, receive, send)
+        finally:
+            places.leave()

@@ -1,0 +1,87 @@
+"""The HTTP server under the routes: how it treats a client that has stopped reading, and how it stops.
+
+A connection on which nothing could be written for `STALL_SECONDS` is dropped, which the routes see as a hang-up.
+"""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from .._limits import STALL_SECONDS
+
+_log = logging.getLogger("samebits")
+
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle connection, so that they never write to a closed one.
+_FAREWELL_SECONDS = 5  # For the errors of the requests that a drain has cut short to reach their clients.
+# Left to itself, the system would take megabytes, a whole long reply, before a writer noticed that nobody reads.
+_SEND_BUFFER_BYTES = 2**16
+
+
+class HttpServer(uvicorn.Server):
+    """When told to stop, it refuses connections and lets requests finish. After `drain_seconds` it calls `give_up`."""
+
+    def __init__(self, app: ASGIApp, drain_seconds: int, give_up: Callable[[], None]) -> None:
+        config = uvicorn.Config(
+            app,
+            http=_Connection,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=drain_seconds + _FAREWELL_SECONDS,
+        )
+        super().__init__(config)
+        self._drain_seconds = drain_seconds
+        self._give_up = give_up
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = asyncio.create_task(self._end_the_drain())
+        await super().shutdown(sockets)
+        deadline.cancel()
+
+    async def _end_the_drain(self) -> None:
+        await asyncio.sleep(self._drain_seconds)
+        if unfinished := len(self.server_state.tasks):
+            _log.warning("Ending the requests that have not finished in %d s: %d", self._drain_seconds, unfinished)
+        await asyncio.to_thread(self._give_up)
+
+
+class _Connection(H11Protocol):
+    _watch: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        transport.set_write_buffer_limits(high=0)  # So that any byte that is left unsent starts the watch.
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_watching()
+        super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._start_watching()
+
+    def resume_writing(self) -> None:
+        self._stop_watching()
+        super().resume_writing()
+
+    def _start_watching(self) -> None:
+        self._watch = self.loop.call_later(STALL_SECONDS, self._check, self.transport.get_write_buffer_size())
+
+    def _stop_watching(self) -> None:
+        if self._watch is not None:
+            self._watch.cancel()
+
+    def _check(self, unsent_before: int) -> None:
+        if self.transport.get_write_buffer_size() < unsent_before:
+            self._start_watching()
+        else:
+            _log.warning("A client has read nothing for %g s, so its connection is dropped", STALL_SECONDS)
+            self.transport.abort()

@@ -1,0 +1,1 @@
+"""The request log, Prometheus metrics and the dashboard."""

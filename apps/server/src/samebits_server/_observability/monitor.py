@@ -1,0 +1,113 @@
+"""What the operator sees: a log line, a record and metrics for each request.
+
+A request's line holds none of its text, and no label's value is chosen by a client.
+"""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping
+
+import attrs
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+
+from samebits_engine import CacheReport, Engine, Finished
+
+from .._errors import ApiError
+from .._generation.generation import Generation
+from .engine_metrics import EngineCollector
+
+_log = logging.getLogger("samebits.requests")
+
+_RECENT_REQUESTS = 100
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
+
+
+@attrs.frozen
+class Record:
+    """A request that has ended, as the page shows it. Its line in the log has the same numbers."""
+
+    route: str
+    outcome: str
+    cache_report: CacheReport | None
+    seconds: float
+    id: str | None = None
+    output_tokens: int = 0
+    first_token_seconds: float | None = None
+    ended_at: float = attrs.field(factory=time.time)
+
+
+class Monitor:
+    def __init__(self, engine: Engine) -> None:
+        self.recent: deque[Record] = deque(maxlen=_RECENT_REQUESTS)
+        """Used on the event loop alone."""
+        self._registry = registry = CollectorRegistry()
+        registry.register(EngineCollector(engine))
+        self._requests = Counter("samebits_requests", "Generating requests", ["route", "outcome"], registry=registry)
+        self._refusals = Counter("samebits_refusals", "Requests refused at once", ["status"], registry=registry)
+        self._first_token = Histogram(
+            "samebits_time_to_first_token_seconds",
+            "From arrival to the first token",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._duration = Histogram(
+            "samebits_request_seconds", "From arrival to the end of the reply", buckets=_SECONDS, registry=registry
+        )
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def refused(self, path: str, error: ApiError) -> None:
+        self._refusals.labels(error.status).inc()
+        _log.warning("%s refused with %d: %s", _one_line(path), error.status, _one_line(str(error)))
+
+    def ended(self, route: str, reply_id: str, generation: Generation, arrived: float, error: ApiError | None) -> None:
+        seconds = time.monotonic() - arrived
+        if error is not None:
+            outcome, ending = "failed", f"failed: {_one_line(str(error))}"
+        elif not generation.finished:
+            outcome, ending = "cancelled", "cancelled by the client"
+        else:
+            outcome, ending = "completed", ", ".join(sorted({str(choice.ending) for choice in generation.choices}))
+        timing = f"{seconds:.2f} s"
+        first_token = None if generation.first_output_at is None else generation.first_output_at - arrived
+        if first_token is not None:
+            self._first_token.observe(first_token)
+            timing += f", first token at {first_token:.2f} s"
+        self._requests.labels(route, outcome).inc()
+        self._duration.observe(seconds)
+        report = generation.cache_report
+        self.recent.append(Record(route, outcome, report, seconds, reply_id, generation.output_tokens, first_token))
+        prompt = f"prompt {generation.order.prompt_tokens} {_account(report)}"
+        _log.info("%s %s: %s; output %d, %s; %s", route, reply_id, prompt, generation.output_tokens, ending, timing)
+
+    def prefilled(self, route: str, report: CacheReport | None, finished: Finished | None, arrived: float) -> None:
+        """A prefill for a decode server has ended; with no `finished`, because that server hung up."""
+        if finished is None:
+            outcome, ending = "cancelled", "cancelled by the decode server"
+        elif finished.error is not None or finished.published is None:
+            outcome, ending = "failed", f"failed: {_one_line(str(finished.error))}"
+        else:
+            outcome, ending = "completed", f"stored up to {finished.published.position}"
+        self._requests.labels(route, outcome).inc()
+        seconds = time.monotonic() - arrived
+        self.recent.append(Record(route, outcome, report, seconds))
+        _log.info("%s: prompt %s; %s; %.2f s", route, _account(report), ending, seconds)
+
+
+def _account(report: CacheReport | None) -> str:
+    if report is None:
+        return "not read"
+    gates = f"prefetch {report.prefetch}" + (f", handoff {report.handoff}" if report.handoff else "")
+    return f"= reused {_terms(report.reused)} + computed {_terms(report.recomputed)}, {gates}"
+
+
+def _terms(counts: Mapping[str, int]) -> str:
+    terms = ", ".join(f"{name} {count}" for name, count in counts.items() if count)
+    return f"{sum(counts.values())} ({terms})" if terms else "0"
+
+
+def _one_line(text: str) -> str:
+    """A path or a field's name is a client's text: it must not forge a line or steer a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text[:300])

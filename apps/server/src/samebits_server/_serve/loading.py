@@ -1,0 +1,84 @@
+"""From the flags of `samebits serve` to a loaded model. What a user can mend becomes a `CommandError`."""
+
+import argparse
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from samebits_chat_templates import ChatTemplate, LoadError, RenderOptions
+from samebits_engine import (
+    CheckpointError,
+    CheckpointUnavailableError,
+    Engine,
+    EngineOptions,
+    RankError,
+    SelfTestError,
+    TierOptions,
+    fetch_checkpoint,
+    follow_leader,
+)
+
+from .._disaggregation import PrefillClient, identity_of
+from .._errors import CommandError
+from .._generation.service import Service
+from .flags import DEFAULT_MODEL, FALLBACK_MODEL
+
+_log = logging.getLogger("samebits")
+
+
+@contextlib.contextmanager
+def load_service(arguments: argparse.Namespace) -> Iterator[Service]:
+    with contextlib.ExitStack() as stack:
+        try:
+            service = _load(arguments, stack)
+        except (CheckpointError, LoadError, RankError, SelfTestError, ValueError) as error:
+            raise CommandError(str(error)) from None
+        yield service
+
+
+def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> Service:
+    tiers = TierOptions(**_given(arguments, TierOptions))
+    options = EngineOptions(tiers=tiers, **_given(arguments, EngineOptions))
+    prefiller = None
+    if arguments.prefill_url:
+        prefiller = PrefillClient(arguments.prefill_url, arguments.api_key, arguments.prefill_timeout)
+        stack.enter_context(prefiller)  # Before the engine, so that it is closed after it.
+    name, folder = _fetch(arguments.model)
+    _log.info("Loading %s", name)
+    render_options = RenderOptions(**_given(arguments, RenderOptions))
+    template = ChatTemplate.load(folder, template=arguments.template, options=render_options)
+    service = Service(name, stack.enter_context(Engine(folder, options)), template, role=arguments.role)
+    if prefiller is not None:
+        service.engine.use_prefiller(prefiller, arguments.prefill_threshold)
+        prefiller.connect(identity_of(service))
+    return service
+
+
+def follow_service(arguments: argparse.Namespace) -> None:
+    try:
+        follow_leader(_fetch(arguments.model)[1])
+    except (CheckpointError, RankError, ValueError) as error:
+        raise CommandError(str(error)) from None
+
+
+def _fetch(model: str | None) -> tuple[str, Path]:
+    if model is not None:
+        return model, fetch_checkpoint(model)
+    try:
+        return DEFAULT_MODEL, fetch_checkpoint(DEFAULT_MODEL)
+    except CheckpointUnavailableError as error:
+        _log.warning("The default model is not available: %s", error)
+        _log.warning(
+            "Serving %s instead, a small model that is not a hybrid. Name another with --model.", FALLBACK_MODEL
+        )
+        return FALLBACK_MODEL, fetch_checkpoint(FALLBACK_MODEL)
+
+
+def _given(arguments: argparse.Namespace, options: type[attrs.AttrsInstance]) -> dict[str, Any]:
+    """The flags that were given, of those that are named after a field of `options`."""
+    fields = attrs.fields_dict(options)
+    return {name: value for name, value in vars(arguments).items() if name in fields and value is not None}
