@@ -25,7 +25,7 @@ import httpx
 import limits
 import psutil
 
-from samebits_server._client.api_client import RefusedError, Remote
+from samebits_server._client.api_client import ApiClient, RefusedError
 from samebits_server._client.bench import WORKLOADS, measure
 from samebits_server._client.bench.workloads import decode, prefill
 
@@ -38,7 +38,7 @@ class Server(contextlib.ExitStack):
         scratch = self.enter_context(tempfile.TemporaryDirectory())
         self.name, self.url, self.log = name, f"http://127.0.0.1:{port}", Path(scratch) / "log"
         self.command = command.format(port=port, scratch=Path(scratch) / "data")
-        self.remote, self.starts = self.enter_context(Remote(self.url)), []
+        self.remote, self.starts = self.enter_context(ApiClient(self.url)), []
 
     def start(self):
         began = time.perf_counter()

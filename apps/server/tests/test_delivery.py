@@ -56,7 +56,9 @@ class BrokenConstraint:
 
 @pytest.mark.parametrize("route", ROUTES[1:])
 def test_a_generation_that_fails_says_so_and_the_server_goes_on(server, route, monkeypatch):
-    monkeypatch.setattr("samebits_server._generation.structured_output._Matching", lambda matcher: BrokenConstraint())
+    monkeypatch.setattr(
+        "samebits_server._generation.structured_output._GrammarMatcher", lambda matcher: BrokenConstraint()
+    )
     tools = (
         [{"type": "function", "function": {"name": "f"}, "name": "f"}]
         if route != "/v1/messages"

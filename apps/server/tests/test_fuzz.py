@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from damage import damaged
 from samebits_engine import CacheReport, Finished, FinishReason, Generated, Started, Token
-from samebits_server._apis.anthropic_messages import MessageReply
-from samebits_server._apis.openai_chat import ChatReply
-from samebits_server._apis.openai_responses import ResponsesReply
+from samebits_server._apis.anthropic_messages import MessagesHandler
+from samebits_server._apis.openai_chat import ChatCompletionsHandler
+from samebits_server._apis.openai_responses import ResponsesHandler
 from samebits_server._http.body import Fields
 from scripted import ANTHROPIC_TOOLS, CHAT_TOOLS, RESPONSES_TOOLS, SCHEMAS, call
 
@@ -132,9 +132,9 @@ def from_response(reply):
 @pytest.mark.parametrize(
     ("wire_format", "tools", "from_stream", "from_whole"),
     [
-        (ChatReply, CHAT_TOOLS, from_chat_chunks, from_chat_reply),
-        (MessageReply, ANTHROPIC_TOOLS, from_message_events, from_message),
-        (ResponsesReply, RESPONSES_TOOLS, from_response_events, from_response),
+        (ChatCompletionsHandler, CHAT_TOOLS, from_chat_chunks, from_chat_reply),
+        (MessagesHandler, ANTHROPIC_TOOLS, from_message_events, from_message),
+        (ResponsesHandler, RESPONSES_TOOLS, from_response_events, from_response),
     ],
     ids=["chat", "messages", "responses"],
 )
@@ -156,8 +156,8 @@ def test_any_output_streams_as_it_reads_whole(
         *(Generated(0, 0, Token(token, -1.0)) for token in tokens),
         Finished(0, 0, reason, None),
     ]
-    stream = "".join(reply.opening())
+    stream = "".join(reply.stream_start())
     for update in reply.generation._updates(events):
-        stream += "".join(reply.progress(update))
-    stream += "".join(reply.closing())
-    assert from_stream(parsed(stream)) == from_whole(reply.whole())
+        stream += "".join(reply.stream_update(update))
+    stream += "".join(reply.stream_end())
+    assert from_stream(parsed(stream)) == from_whole(reply.full_response())

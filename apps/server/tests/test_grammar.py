@@ -7,7 +7,7 @@ import pytest
 from checkpoints import IM_END, MARKUP_TOKENS, VOCABULARY, write_tokenizer
 from samebits_chat_templates import ChatTemplate, from_openai_chat
 from samebits_server._generation.grammar import reply_grammar
-from samebits_server._generation.structured_output import Constraints
+from samebits_server._generation.structured_output import GrammarCompiler
 from scripted import CHAT_TOOLS, call
 
 THOUGHT = "Is a < b?\n</think>\n\n"
@@ -33,7 +33,7 @@ def forced_call(template, **fields):
     body = {"messages": [{"role": "user", "content": "Go."}], "tools": CHAT_TOOLS, "tool_choice": "required"}
     chat = from_openai_chat(body | fields)
     grammar = reply_grammar(chat, template.render(chat), template)
-    return Constraints(template.tokenizer, VOCABULARY, {IM_END}).compile(grammar)()
+    return GrammarCompiler(template.tokenizer, VOCABULARY, {IM_END}).compile(grammar)()
 
 
 def can_write(constraint, tokens):

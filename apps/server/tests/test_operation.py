@@ -82,7 +82,7 @@ def test_a_body_that_stops_coming_is_given_up(server, monkeypatch):
 def test_large_texts_are_tokenised_in_turn_and_hold_no_small_one_up(server, monkeypatch):
     monkeypatch.setattr("samebits_server._generation.service._LARGE_TEXT_CHARACTERS", 100)
     with ThreadPoolExecutor(1) as client:
-        with server.service._room_for(["a" * 101]):
+        with server.service._limit_tokenizing(["a" * 101]):
             large = client.submit(server.post, "/tokenize", prompt="a" * 101)
             assert server.post("/tokenize", prompt="a" * 100)["count"] == 100
             assert not wait([large], timeout=0.2).done

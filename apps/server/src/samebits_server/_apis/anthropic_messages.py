@@ -9,26 +9,26 @@ from collections.abc import Iterator
 from samebits_chat_templates import from_anthropic, seal_reasoning
 
 from .._errors import ApiError
-from .._generation.generation import Update
-from .._generation.output_processor import Block, Change, Closed, Ending, Grew, Kind, Opened
-from .._generation.request import Order
+from .._generation.generation import ChoiceUpdate
+from .._generation.output_processor import Block, BlockDelta, BlockEvent, BlockKind, BlockStart, BlockStop, StopReason
+from .._generation.request import GenerationRequest
 from .._generation.sampling_params import read_count, read_sampling, read_top_logprobs
 from .._http.body import Fields
 from .._http.responses import Json
-from .handler import Reply, named_event, parse_arguments
+from .handler import ApiHandler, named_event, parse_arguments
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
 _STOP_REASONS = {
     None: None,
-    Ending.TURN: "end_turn",
-    Ending.CALLS: "tool_use",
-    Ending.STOP_STRING: "stop_sequence",
-    Ending.LENGTH: "max_tokens",
+    StopReason.END_TURN: "end_turn",
+    StopReason.TOOL_CALLS: "tool_use",
+    StopReason.STOP_STRING: "stop_sequence",
+    StopReason.LENGTH: "max_tokens",
 }
 _DELTAS = {
-    Kind.REASONING: ("thinking_delta", "thinking"),
-    Kind.TEXT: ("text_delta", "text"),
-    Kind.CALL: ("input_json_delta", "partial_json"),
+    BlockKind.REASONING: ("thinking_delta", "thinking"),
+    BlockKind.TEXT: ("text_delta", "text"),
+    BlockKind.TOOL_CALL: ("input_json_delta", "partial_json"),
 }
 
 
@@ -37,42 +37,42 @@ def error_body(error: ApiError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
 
-class MessageReply(Reply):
+class MessagesHandler(ApiHandler):
     id_prefix = "msg_"
 
-    def read(self, body: Fields) -> Order:
+    def parse_request(self, body: Fields) -> GenerationRequest:
         chat = from_anthropic(body.values)
         top_logprobs = read_top_logprobs(body, "top_logprobs")
         sampling = read_sampling(body, max_tokens=read_count(body, "max_tokens"), top_logprobs=top_logprobs)
         self.wants_logprobs = body.flag("logprobs") or top_logprobs > 0
-        self._announced = False
-        return self.service.order_chat(chat, sampling, body, stop_field="stop_sequences")
+        self._start_sent = False
+        return self.service.prepare_chat(chat, sampling, body, stop_field="stop_sequences")
 
-    def whole(self) -> Json:
+    def full_response(self) -> Json:
         [choice] = self.generation.choices
         content = [_content_block(block, block.text) for block in choice.blocks]
-        return self._message(content) | self.provenance() | self.token_details(choice)
+        return self._message(content) | self.extension_fields() | self.token_details(choice)
 
-    def progress(self, update: Update) -> Iterator[str]:
-        yield from self._announce()
-        for change in update.changes:
-            yield from _block_events(change)
+    def stream_update(self, update: ChoiceUpdate) -> Iterator[str]:
+        yield from self._message_start()
+        for event in update.block_events:
+            yield from _block_events(event)
 
-    def ping(self) -> Iterator[str]:
-        yield from self._announce()
+    def stream_ping(self) -> Iterator[str]:
+        yield from self._message_start()
         yield named_event("ping")
 
-    def closing(self) -> Iterator[str]:
-        details = self.provenance() | self.token_details(self.generation.choices[0])
+    def stream_end(self) -> Iterator[str]:
+        details = self.extension_fields() | self.token_details(self.generation.choices[0])
         yield named_event("message_delta", delta=self._stop(), usage=self._usage(), **details)
         yield named_event("message_stop")
 
-    def failure(self, error: ApiError) -> Iterator[str]:
+    def stream_error(self, error: ApiError) -> Iterator[str]:
         yield named_event("error", **error_body(error))
 
-    def _announce(self) -> Iterator[str]:
-        if not self._announced:
-            self._announced = True
+    def _message_start(self) -> Iterator[str]:
+        if not self._start_sent:
+            self._start_sent = True
             yield named_event("message_start", message=self._message([]))
 
     def _message(self, content: list[Json]) -> Json:
@@ -81,8 +81,8 @@ class MessageReply(Reply):
 
     def _stop(self) -> Json:
         [choice] = self.generation.choices
-        reason = _STOP_REASONS[choice.ending]
-        if choice.ending is Ending.LENGTH and len(choice.tokens) != self.order.sampling.max_tokens:
+        reason = _STOP_REASONS[choice.stop_reason]
+        if choice.stop_reason is StopReason.LENGTH and len(choice.tokens) != self.request.sampling.max_tokens:
             reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": choice.stop_string}
 
@@ -90,7 +90,7 @@ class MessageReply(Reply):
         """The three input counts add up to the prompt. Caching costs nothing extra, so none counts as created."""
         cached = self.generation.cached_tokens
         return {
-            "input_tokens": self.order.prompt_tokens - cached,
+            "input_tokens": self.request.prompt_tokens - cached,
             "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": self.generation.output_tokens,
@@ -99,25 +99,25 @@ class MessageReply(Reply):
 
 def _content_block(block: Block, text: str) -> Json:
     match block.kind:
-        case Kind.REASONING:
+        case BlockKind.REASONING:
             return {"type": "thinking", "thinking": text, "signature": text and seal_reasoning(text)}
-        case Kind.TEXT:
+        case BlockKind.TEXT:
             return {"type": "text", "text": text}
-        case Kind.CALL:
+        case BlockKind.TOOL_CALL:
             arguments = parse_arguments(text)
             return {"type": "tool_use", "id": f"toolu_{block.call_id}", "name": block.name, "input": arguments}
 
 
-def _block_events(change: Change) -> Iterator[str]:
-    block = change.block
-    match change:
-        case Grew():
+def _block_events(event: BlockEvent) -> Iterator[str]:
+    block = event.block
+    match event:
+        case BlockDelta():
             kind, field = _DELTAS[block.kind]
-            yield named_event("content_block_delta", index=block.index, delta={"type": kind, field: change.text})
-        case Opened():
+            yield named_event("content_block_delta", index=block.index, delta={"type": kind, field: event.text})
+        case BlockStart():
             yield named_event("content_block_start", index=block.index, content_block=_content_block(block, ""))
-        case Closed():
-            if block.kind is Kind.REASONING:
+        case BlockStop():
+            if block.kind is BlockKind.REASONING:
                 signature = {"type": "signature_delta", "signature": seal_reasoning(block.text)}
                 yield named_event("content_block_delta", index=block.index, delta=signature)
             yield named_event("content_block_stop", index=block.index)

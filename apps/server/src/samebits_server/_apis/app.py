@@ -7,75 +7,75 @@ import attrs
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from samebits_chat_templates import from_anthropic, from_request
 
 from .. import _disaggregation
-from .._generation.service import Service
-from .._http.auth import RequireKey
+from .._generation.service import ModelService
+from .._http.auth import AuthenticationMiddleware
 from .._http.body import Fields, parse_body, read_body
-from .._http.queue_limit import Queue, RequirePlace
+from .._http.queue_limit import QueueLimitMiddleware, RequestQueue
 from .._http.responses import Json, json_response
 from .._limits import QUEUE
-from .._observability.dashboard import page_routes
-from .._observability.monitor import Monitor
-from .anthropic_messages import MessageReply
-from .endpoint import GeneratingRoute
-from .error_responses import REFUSALS, as_api_error, error_response
-from .handler import Reply
-from .openai_chat import ChatReply
-from .openai_completions import CompletionReply
-from .openai_responses import ResponsesReply
+from .._observability.dashboard import dashboard_routes
+from .._observability.monitor import RequestMonitor
+from .anthropic_messages import MessagesHandler
+from .endpoint import GenerationEndpoint
+from .error_responses import CLIENT_ERRORS, as_api_error, error_response
+from .handler import ApiHandler
+from .openai_chat import ChatCompletionsHandler
+from .openai_completions import CompletionsHandler
+from .openai_responses import ResponsesHandler
 
-_FORMATS: dict[str, type[Reply]] = {
-    "/v1/completions": CompletionReply,
-    "/v1/chat/completions": ChatReply,
-    "/v1/messages": MessageReply,
-    "/v1/responses": ResponsesReply,
+_HANDLERS: dict[str, type[ApiHandler]] = {
+    "/v1/completions": CompletionsHandler,
+    "/v1/chat/completions": ChatCompletionsHandler,
+    "/v1/messages": MessagesHandler,
+    "/v1/responses": ResponsesHandler,
 }
 
 
 def create_app(
-    service: Service, *, api_key: str | None = None, max_queued: int = QUEUE, ping_seconds: float = 10.0
+    service: ModelService, *, api_key: str | None = None, max_queued: int = QUEUE, ping_seconds: float = 10.0
 ) -> Starlette:
-    monitor = Monitor(service.engine)
-    handlers = _Handlers(service, monitor, loaded_at=int(time.time()))
+    monitor = RequestMonitor(service.engine)
+    endpoints = _Endpoints(service, monitor, loaded_at=int(time.time()))
     routes = [
-        Route(path, GeneratingRoute(format, service, monitor, ping_seconds), methods=["POST"])
-        for path, format in _FORMATS.items()
+        Route(path, GenerationEndpoint(handler_type, service, monitor, ping_seconds), methods=["POST"])
+        for path, handler_type in _HANDLERS.items()
     ]
     routes += [
-        Route("/v1/messages/count_tokens", handlers.count_tokens, methods=["POST"]),
-        Route("/v1/models", handlers.models),
-        Route("/v1/models/{name:path}", handlers.model),
-        Route("/tokenize", handlers.tokenize, methods=["POST"]),
-        Route("/flush_cache", handlers.flush_cache, methods=["POST"]),
-        Route("/health", handlers.health),
-        Route("/metrics", handlers.metrics),
-        *page_routes(service, monitor),
+        Route("/v1/messages/count_tokens", endpoints.count_tokens, methods=["POST"]),
+        Route("/v1/models", endpoints.models),
+        Route("/v1/models/{name:path}", endpoints.model),
+        Route("/tokenize", endpoints.tokenize, methods=["POST"]),
+        Route("/flush_cache", endpoints.flush_cache, methods=["POST"]),
+        Route("/health", endpoints.health),
+        Route("/metrics", endpoints.metrics),
+        *dashboard_routes(service, monitor),
     ]
-    guards = [Middleware(RequireKey, api_key, handlers.refuse)] if api_key else []
+    authentication = [Middleware(AuthenticationMiddleware, api_key, endpoints.refuse)] if api_key else []
     if service.role == "prefill":
         prefill = _disaggregation.PrefillRoute(service, monitor)
         routes.append(Route(_disaggregation.PATH, prefill.handle, methods=["GET", "POST"]))
     return Starlette(
         routes=routes,
-        middleware=[*guards, Middleware(RequirePlace, Queue(max_queued), handlers.refuse)],
-        exception_handlers=dict.fromkeys((*REFUSALS, Exception), handlers.refuse),
+        middleware=[*authentication, Middleware(QueueLimitMiddleware, RequestQueue(max_queued), endpoints.refuse)],
+        exception_handlers=dict.fromkeys((*CLIENT_ERRORS, Exception), endpoints.refuse),
     )
 
 
 @attrs.frozen
-class _Handlers:
+class _Endpoints:
     """Starlette runs the handlers that are not coroutines in its worker threads."""
 
-    service: Service
-    monitor: Monitor
+    service: ModelService
+    monitor: RequestMonitor
     loaded_at: int
 
     async def count_tokens(self, request: Request) -> Response:

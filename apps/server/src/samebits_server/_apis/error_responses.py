@@ -1,7 +1,7 @@
 """From an exception to an HTTP response, in the error shape of the API that was called."""
 
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from samebits_chat_templates import ChatError
@@ -11,7 +11,7 @@ from .._errors import TOO_LONG, ApiError
 from .._http.responses import json_response
 from . import anthropic_messages, openai_common
 
-REFUSALS = (ApiError, ChatError, RequestError, HTTPException, ClientDisconnect)
+CLIENT_ERRORS = (ApiError, ChatError, RequestError, HTTPException, ClientDisconnect)
 
 _RETRY_SECONDS = 5
 

@@ -16,10 +16,10 @@ import attrs
 from samebits_engine import Token
 
 from .._errors import ApiError
-from .._generation.generation import Generation, Update
+from .._generation.generation import ChoiceUpdate, Generation
 from .._generation.output_processor import Choice
-from .._generation.request import Order
-from .._generation.service import Service
+from .._generation.request import GenerationRequest
+from .._generation.service import ModelService
 from .._http.body import Fields
 from .._http.responses import Json, to_json
 
@@ -37,53 +37,53 @@ def parse_arguments(text: str) -> Json:
     return arguments
 
 
-class Reply(abc.ABC):
+class ApiHandler(abc.ABC):
     id_prefix: ClassVar[str]
-    streams_too_long: ClassVar[bool] = False
+    streams_context_overflow: ClassVar[bool] = False
     """Whether a stream tells of a prompt that is too long in an event, and not by its HTTP status."""
 
-    def __init__(self, service: Service, body: Fields) -> None:
+    def __init__(self, service: ModelService, body: Fields) -> None:
         self.service = service
         self.id = self.id_prefix + uuid.uuid4().hex
         self.created = int(time.time())
         self.streamed = body.flag("stream")
         self.wants_token_ids = body.flag("return_token_ids")
         self.wants_logprobs = False
-        self.order = self.read(body)
-        self.generation = Generation(self.order, service)
+        self.request = self.parse_request(body)
+        self.generation = Generation(self.request, service)
 
     @abc.abstractmethod
-    def read(self, body: Fields) -> Order:
+    def parse_request(self, body: Fields) -> GenerationRequest:
         """Turn the request into an order, and remember how it wants to be answered."""
 
     @abc.abstractmethod
-    def whole(self) -> Json:
+    def full_response(self) -> Json:
         """The reply of a finished generation that was not streamed."""
 
-    def opening(self) -> Iterator[str]:
+    def stream_start(self) -> Iterator[str]:
         """The events that are sent before the engine has said anything."""
         return iter(())
 
     @abc.abstractmethod
-    def progress(self, update: Update) -> Iterator[str]: ...
+    def stream_update(self, update: ChoiceUpdate) -> Iterator[str]: ...
 
     @abc.abstractmethod
-    def ping(self) -> Iterator[str]:
+    def stream_ping(self) -> Iterator[str]:
         """Something that this API's clients take for a sign of life."""
 
     @abc.abstractmethod
-    def closing(self) -> Iterator[str]: ...
+    def stream_end(self) -> Iterator[str]: ...
 
     @abc.abstractmethod
-    def failure(self, error: ApiError) -> Iterator[str]:
+    def stream_error(self, error: ApiError) -> Iterator[str]:
         """The end of a stream that cannot go on."""
 
-    def provenance(self) -> Json:
+    def extension_fields(self) -> Json:
         """What every finished reply adds to its API: how to repeat it, and where its prompt came from."""
         report = self.generation.cache_report
         return {
             "system_fingerprint": self.service.engine.fingerprint,
-            "seed": self.order.sampling.seed,
+            "seed": self.request.sampling.seed,
             "cache_report": report and attrs.asdict(report, filter=lambda _, value: value is not None),
         }
 

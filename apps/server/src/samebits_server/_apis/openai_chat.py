@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from samebits_chat_templates import from_openai_chat
 from samebits_engine import Token
 
-from .._generation.generation import Update
-from .._generation.output_processor import Block, Choice, Grew, Kind, Opened
-from .._generation.request import Order
+from .._generation.generation import ChoiceUpdate
+from .._generation.output_processor import Block, BlockDelta, BlockKind, BlockStart, Choice
+from .._generation.request import GenerationRequest
 from .._generation.sampling_params import read_count, read_sampling, read_top_logprobs
 from .._http.body import Fields
 from .._http.responses import Json
-from .openai_common import ChoicesReply
+from .openai_common import OpenAIHandler
 
 
-class ChatReply(ChoicesReply):
+class ChatCompletionsHandler(OpenAIHandler):
     id_prefix = "chatcmpl-"
-    whole_object = "chat.completion"
+    response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def read(self, body: Fields) -> Order:
+    def parse_request(self, body: Fields) -> GenerationRequest:
         if body.values.get("functions"):
             body.refuse("functions", "is not supported; use tools")
         if "audio" in body.texts("modalities"):
@@ -33,16 +33,16 @@ class ChatReply(ChoicesReply):
             top_logprobs=read_top_logprobs(body, "top_logprobs"),
         )
         self.wants_logprobs = body.flag("logprobs") or sampling.top_logprobs > 0
-        return self.service.order_chat(chat, sampling, body)
+        return self.service.prepare_chat(chat, sampling, body)
 
-    def whole_choices(self) -> list[Json]:
+    def response_choices(self) -> list[Json]:
         return [
             {"message": _message(choice)} | self._fields(choice, choice.tokens) for choice in self.generation.choices
         ]
 
-    def chunk_choice(self, update: Update) -> Json | None:
+    def chunk_choice(self, update: ChoiceUpdate) -> Json | None:
         delta = {"role": "assistant", "content": ""} if update.first else _delta(update)
-        if not (delta or update.choice.ending or self.wants_logprobs or self.wants_token_ids):
+        if not (delta or update.choice.stop_reason or self.wants_logprobs or self.wants_token_ids):
             return None
         return {"delta": delta} | self._fields(update.choice, [update.token] if update.token else [])
 
@@ -52,8 +52,8 @@ class ChatReply(ChoicesReply):
 
 
 def _message(choice: Choice) -> Json:
-    message: Json = {"role": "assistant", "content": choice.text(Kind.TEXT), "refusal": None}
-    if reasoning := choice.text(Kind.REASONING):
+    message: Json = {"role": "assistant", "content": choice.text(BlockKind.TEXT), "refusal": None}
+    if reasoning := choice.text(BlockKind.REASONING):
         message["reasoning_content"] = reasoning
     if choice.calls:
         message["content"] = message["content"] or None
@@ -61,19 +61,19 @@ def _message(choice: Choice) -> Json:
     return message
 
 
-def _delta(update: Update) -> Json:
+def _delta(update: ChoiceUpdate) -> Json:
     delta: Json = {}
     calls: dict[int, Json] = {}
-    for change in update.changes:
-        block = change.block
-        match change:
-            case Opened() if block.kind is Kind.CALL:
+    for event in update.block_events:
+        block = event.block
+        match event:
+            case BlockStart() if block.kind is BlockKind.TOOL_CALL:
                 calls[block.index] = _call(block, "")
-            case Grew() if block.kind is Kind.CALL:
-                calls.setdefault(block.index, {"function": {"arguments": ""}})["function"]["arguments"] += change.text
-            case Grew():
-                field = "content" if block.kind is Kind.TEXT else "reasoning_content"
-                delta[field] = delta.get(field, "") + change.text
+            case BlockDelta() if block.kind is BlockKind.TOOL_CALL:
+                calls.setdefault(block.index, {"function": {"arguments": ""}})["function"]["arguments"] += event.text
+            case BlockDelta():
+                field = "content" if block.kind is BlockKind.TEXT else "reasoning_content"
+                delta[field] = delta.get(field, "") + event.text
     if calls:
         numbered = enumerate(update.choice.calls)
         delta["tool_calls"] = [{"index": index} | calls[call.index] for index, call in numbered if call.index in calls]

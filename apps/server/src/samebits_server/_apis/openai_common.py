@@ -11,19 +11,19 @@ from typing import ClassVar
 from samebits_engine import Token
 
 from .._errors import ApiError
-from .._generation.generation import Update
-from .._generation.output_processor import Choice, Ending
-from .._generation.service import Service
+from .._generation.generation import ChoiceUpdate
+from .._generation.output_processor import Choice, StopReason
+from .._generation.service import ModelService
 from .._http.body import Fields
 from .._http.responses import Json, to_json
-from .handler import Reply
+from .handler import ApiHandler
 
 _FINISH_REASONS = {
     None: None,
-    Ending.TURN: "stop",
-    Ending.STOP_STRING: "stop",
-    Ending.CALLS: "tool_calls",
-    Ending.LENGTH: "length",
+    StopReason.END_TURN: "stop",
+    StopReason.STOP_STRING: "stop",
+    StopReason.TOOL_CALLS: "tool_calls",
+    StopReason.LENGTH: "length",
 }
 
 
@@ -33,51 +33,51 @@ def error_body(error: ApiError) -> Json:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-class ChoicesReply(Reply):
-    whole_object: ClassVar[str]
+class OpenAIHandler(ApiHandler):
+    response_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, service: Service, body: Fields) -> None:
-        self._usage_apart = body.nested("stream_options").flag("include_usage")
+    def __init__(self, service: ModelService, body: Fields) -> None:
+        self._include_usage = body.nested("stream_options").flag("include_usage")
         self._last_choices: list[Json] = []
         super().__init__(service, body)
         self._chunk = self._envelope(self.chunk_object)
 
     @abc.abstractmethod
-    def whole_choices(self) -> list[Json]: ...
+    def response_choices(self) -> list[Json]: ...
 
     @abc.abstractmethod
-    def chunk_choice(self, update: Update) -> Json | None:
+    def chunk_choice(self, update: ChoiceUpdate) -> Json | None:
         """None if the update has nothing to tell."""
 
     def choice_fields(self, choice: Choice, tokens: Sequence[Token]) -> Json:
-        fields: Json = {"index": choice.index, "finish_reason": _FINISH_REASONS[choice.ending]}
-        if choice.ending is Ending.STOP_STRING:
+        fields: Json = {"index": choice.index, "finish_reason": _FINISH_REASONS[choice.stop_reason]}
+        if choice.stop_reason is StopReason.STOP_STRING:
             fields["stop_reason"] = choice.stop_string
         if self.wants_token_ids:
             fields["token_ids"] = [token.id for token in tokens]
         return fields
 
-    def whole(self) -> Json:
-        return self._envelope(self.whole_object) | {"choices": self.whole_choices()} | self._summary()
+    def full_response(self) -> Json:
+        return self._envelope(self.response_object) | {"choices": self.response_choices()} | self._summary()
 
-    def progress(self, update: Update) -> Iterator[str]:
+    def stream_update(self, update: ChoiceUpdate) -> Iterator[str]:
         choice = self.chunk_choice(update)
         if choice is None:
             return
-        if self.generation.finished and not self._usage_apart:
+        if self.generation.finished and not self._include_usage:
             self._last_choices = [choice]
         else:
             yield _event(self._chunk | {"choices": [choice]})
 
-    def ping(self) -> Iterator[str]:
+    def stream_ping(self) -> Iterator[str]:
         yield ": ping\n\n"
 
-    def closing(self) -> Iterator[str]:
+    def stream_end(self) -> Iterator[str]:
         yield _event(self._chunk | {"choices": self._last_choices} | self._summary())
         yield "data: [DONE]\n\n"
 
-    def failure(self, error: ApiError) -> Iterator[str]:
+    def stream_error(self, error: ApiError) -> Iterator[str]:
         yield _event(error_body(error))
 
     def _envelope(self, kind: str) -> Json:
@@ -90,7 +90,7 @@ class ChoicesReply(Reply):
         }
 
     def _summary(self) -> Json:
-        prompt, output = self.order.prompt_tokens, self.generation.output_tokens
+        prompt, output = self.request.prompt_tokens, self.generation.output_tokens
         usage = {
             "prompt_tokens": prompt,
             "completion_tokens": output,
@@ -98,7 +98,7 @@ class ChoicesReply(Reply):
             "prompt_tokens_details": {"cached_tokens": self.generation.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": self.generation.reasoning_tokens},
         }
-        return {"usage": usage} | self.provenance()
+        return {"usage": usage} | self.extension_fields()
 
 
 def _event(data: Json) -> str:

@@ -10,23 +10,23 @@ from typing import Any
 
 from samebits_engine import Token
 
-from .._generation.generation import Update
-from .._generation.output_processor import Choice, Grew, Kind
-from .._generation.request import Order
+from .._generation.generation import ChoiceUpdate
+from .._generation.output_processor import BlockDelta, BlockKind, Choice
+from .._generation.request import GenerationRequest
 from .._generation.sampling_params import read_count, read_sampling, read_top_logprobs
 from .._http.body import Fields
 from .._http.responses import Json
 from .._limits import CHOICES, check_limit
-from .openai_common import ChoicesReply
+from .openai_common import OpenAIHandler
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-class CompletionReply(ChoicesReply):
+class CompletionsHandler(OpenAIHandler):
     id_prefix = "cmpl-"
-    whole_object = chunk_object = "text_completion"
+    response_object = chunk_object = "text_completion"
 
-    def read(self, body: Fields) -> Order:
+    def parse_request(self, body: Fields) -> GenerationRequest:
         if body.text("suffix"):
             body.refuse("suffix", "is not supported; write the model's own fill-in-the-middle tokens in the prompt")
         self.wants_logprobs = body.integer("logprobs") is not None
@@ -42,30 +42,30 @@ class CompletionReply(ChoicesReply):
         )
         self._prompts = _read_prompts(body)
         token_ids = self.service.encode(self._prompts, body) if isinstance(self._prompts[0], str) else self._prompts
-        return self.service.order_prompts(token_ids, sampling, body, score=self._echo and self.wants_logprobs)
+        return self.service.prepare_prompts(token_ids, sampling, body, score=self._echo and self.wants_logprobs)
 
-    def whole_choices(self) -> list[Json]:
+    def response_choices(self) -> list[Json]:
         return [
-            self._choice(choice, choice.text(Kind.TEXT), choice.tokens, echo=self._echo) | {"index": index}
+            self._choice(choice, choice.text(BlockKind.TEXT), choice.tokens, echo=self._echo) | {"index": index}
             for index, choice in enumerate(self._best_choices())
         ]
 
-    def chunk_choice(self, update: Update) -> Json | None:
+    def chunk_choice(self, update: ChoiceUpdate) -> Json | None:
         if update.first and not self._echo:
             return None
-        text = "".join(change.text for change in update.changes if isinstance(change, Grew))
+        text = "".join(event.text for event in update.block_events if isinstance(event, BlockDelta))
         return self._choice(update.choice, text, [update.token] if update.token else [], echo=update.first)
 
     def _best_choices(self) -> list[Choice]:
-        choices, sampled = self.generation.choices, self.order.sampling.n
+        choices, sampled = self.generation.choices, self.request.sampling.n
         if sampled == self._kept:
             return choices
         groups = (choices[start : start + sampled] for start in range(0, len(choices), sampled))
-        return [choice for group in groups for choice in sorted(group, key=_surprise)[: self._kept]]
+        return [choice for group in groups for choice in sorted(group, key=_mean_negative_logprob)[: self._kept]]
 
     def _choice(self, choice: Choice, text: str, tokens: Sequence[Token], *, echo: bool) -> Json:
         if echo:
-            prompt = self._prompts[choice.index // self.order.sampling.n]
+            prompt = self._prompts[choice.index // self.request.sampling.n]
             text = (prompt if isinstance(prompt, str) else self.service.tokenizer.decode(prompt)) + text
         logprobs = self._logprobs(choice, tokens, echo=echo) if self.wants_logprobs else None
         return {"text": text, "logprobs": logprobs} | self.choice_fields(choice, tokens)
@@ -73,7 +73,7 @@ class CompletionReply(ChoicesReply):
     def _logprobs(self, choice: Choice, tokens: Sequence[Token], *, echo: bool) -> Json:
         ids, unscored = [token.id for token in tokens], []
         if echo and choice.started:
-            ids, unscored = [*choice.request.prompt, *ids], [None]  # Nothing predicts a prompt's first token.
+            ids, unscored = [*choice.engine_request.prompt, *ids], [None]  # Nothing predicts a prompt's first token.
             tokens = [*choice.started.prompt_scores, *tokens]
         return {
             "tokens": [self._token_name(token) for token in ids],
@@ -128,5 +128,5 @@ def _read_choice_counts(body: Fields, streamed: bool) -> tuple[int, int]:
     return kept, best_of
 
 
-def _surprise(choice: Choice) -> float:
+def _mean_negative_logprob(choice: Choice) -> float:
     return -math.fsum(token.logprob for token in choice.tokens) / max(len(choice.tokens), 1)

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from samebits_chat_templates import from_openai_responses, seal_reasoning
 
 from .._errors import ApiError
-from .._generation.generation import Update
-from .._generation.output_processor import Block, Closed, Ending, Grew, Kind, Opened
-from .._generation.request import Order
+from .._generation.generation import ChoiceUpdate
+from .._generation.output_processor import Block, BlockDelta, BlockKind, BlockStart, BlockStop, StopReason
+from .._generation.request import GenerationRequest
 from .._generation.sampling_params import read_count, read_sampling, read_top_logprobs
 from .._http.body import Fields
 from .._http.responses import Json
-from .handler import Reply, named_event, parse_arguments
+from .handler import ApiHandler, named_event, parse_arguments
 
 _ECHOED_FIELDS: Json = {
     "instructions": None,
@@ -28,15 +28,15 @@ _ECHOED_FIELDS: Json = {
     "tool_choice": "auto",
     "tools": [],
 }
-_ITEM_PREFIXES = {Kind.REASONING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
-_TEXT_TYPES = {Kind.REASONING: "reasoning_text", Kind.TEXT: "output_text"}
+_ITEM_PREFIXES = {BlockKind.REASONING: "rs", BlockKind.TEXT: "msg", BlockKind.TOOL_CALL: "fc"}
+_TEXT_TYPES = {BlockKind.REASONING: "reasoning_text", BlockKind.TEXT: "output_text"}
 
 
-class ResponsesReply(Reply):
+class ResponsesHandler(ApiHandler):
     id_prefix = "resp_"
-    streams_too_long = True
+    streams_context_overflow = True
 
-    def read(self, body: Fields) -> Order:
+    def parse_request(self, body: Fields) -> GenerationRequest:
         if body.flag("background"):
             body.refuse("background", "is not supported, since no response is stored")
         chat = from_openai_responses(body.values)
@@ -46,37 +46,37 @@ class ResponsesReply(Reply):
         self._echoed = _ECHOED_FIELDS | {k: v for k, v in body.values.items() if k in _ECHOED_FIELDS and v is not None}
         self._tools = {tool.name: tool for tool in chat.callable_tools}
         self._sequence = itertools.count()
-        return self.service.order_chat(chat, sampling, body)
+        return self.service.prepare_chat(chat, sampling, body)
 
-    def whole(self) -> Json:
+    def full_response(self) -> Json:
         [choice] = self.generation.choices
-        response = self._response("completed") | self.provenance() | self.token_details(choice)
-        if choice.ending is Ending.LENGTH:
+        response = self._response("completed") | self.extension_fields() | self.token_details(choice)
+        if choice.stop_reason is StopReason.LENGTH:
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return response | {"output": [self._finished_item(block) for block in choice.blocks], "usage": self._usage()}
 
-    def opening(self) -> Iterator[str]:
+    def stream_start(self) -> Iterator[str]:
         yield self._event("response.created", response=self._response("in_progress"))
-        yield from self.ping()
+        yield from self.stream_ping()
 
-    def progress(self, update: Update) -> Iterator[str]:
-        for change in update.changes:
-            match change:
-                case Grew():
-                    yield from self._grew(change.block, change.text)
-                case Opened():
-                    yield from self._opened(change.block)
-                case Closed():
-                    yield from self._closed(change.block)
+    def stream_update(self, update: ChoiceUpdate) -> Iterator[str]:
+        for event in update.block_events:
+            match event:
+                case BlockDelta():
+                    yield from self._delta_events(event.block, event.text)
+                case BlockStart():
+                    yield from self._start_events(event.block)
+                case BlockStop():
+                    yield from self._stop_events(event.block)
 
-    def ping(self) -> Iterator[str]:
+    def stream_ping(self) -> Iterator[str]:
         yield self._event("response.in_progress", response=self._response("in_progress"))
 
-    def closing(self) -> Iterator[str]:
-        response = self.whole()
+    def stream_end(self) -> Iterator[str]:
+        response = self.full_response()
         yield self._event(f"response.{response['status']}", response=response)
 
-    def failure(self, error: ApiError) -> Iterator[str]:
+    def stream_error(self, error: ApiError) -> Iterator[str]:
         """A client would send a request again if it took the request's own fault for the server's."""
         code = error.code or ("server_error" if error.status >= 500 else "invalid_prompt")
         cause = {"code": code, "message": str(error)}
@@ -90,8 +90,8 @@ class ResponsesReply(Reply):
             "model": self.service.name,
             "status": status,
             "store": False,
-            "temperature": self.order.sampling.temperature,
-            "top_p": self.order.sampling.top_p,
+            "temperature": self.request.sampling.temperature,
+            "top_p": self.request.sampling.top_p,
             "error": None,
             "incomplete_details": None,
             "output": [],
@@ -99,7 +99,7 @@ class ResponsesReply(Reply):
         }
 
     def _usage(self) -> Json:
-        prompt, output = self.order.prompt_tokens, self.generation.output_tokens
+        prompt, output = self.request.prompt_tokens, self.generation.output_tokens
         return {
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": self.generation.cached_tokens, "cache_write_tokens": 0},
@@ -118,9 +118,9 @@ class ResponsesReply(Reply):
 
     def _empty_item(self, block: Block) -> Json:
         item: Json = {"id": self._item_id(block), "status": "in_progress"}
-        if block.kind is Kind.REASONING:
+        if block.kind is BlockKind.REASONING:
             return item | {"type": "reasoning", "summary": [], "content": []}
-        if block.kind is Kind.TEXT:
+        if block.kind is BlockKind.TEXT:
             return item | {"type": "message", "role": "assistant", "content": []}
         item |= {"call_id": f"call_{block.call_id}", "name": block.name}
         if (tool := self._tools.get(block.name)) and tool.namespace:
@@ -131,12 +131,12 @@ class ResponsesReply(Reply):
 
     def _finished_item(self, block: Block) -> Json:
         [choice] = self.generation.choices
-        stopped_in_call = choice.ending is Ending.STOP_STRING and block.kind is Kind.CALL
-        cut_short = (choice.ending is Ending.LENGTH or stopped_in_call) and block is choice.blocks[-1]
+        stopped_in_call = choice.stop_reason is StopReason.STOP_STRING and block.kind is BlockKind.TOOL_CALL
+        cut_short = (choice.stop_reason is StopReason.LENGTH or stopped_in_call) and block is choice.blocks[-1]
         item = self._empty_item(block) | {"status": "incomplete" if cut_short else "completed"}
-        if block.kind is Kind.REASONING:
+        if block.kind is BlockKind.REASONING:
             return item | {"content": [_part(block, block.text)], "encrypted_content": seal_reasoning(block.text)}
-        if block.kind is Kind.TEXT:
+        if block.kind is BlockKind.TEXT:
             tokens = choice.tokens[block.start : block.end] if self.wants_logprobs else []
             return item | {"content": [_part(block, block.text) | {"logprobs": self.logprob_entries(tokens)}]}
         if self._is_freeform(block):
@@ -145,20 +145,20 @@ class ResponsesReply(Reply):
 
     # Events
 
-    def _opened(self, block: Block) -> Iterator[str]:
+    def _start_events(self, block: Block) -> Iterator[str]:
         yield self._event("response.output_item.added", output_index=block.index, item=self._empty_item(block))
-        if block.kind is not Kind.CALL:
+        if block.kind is not BlockKind.TOOL_CALL:
             yield self._item_event("content_part.added", block, content_index=0, part=_part(block, ""))
 
-    def _grew(self, block: Block, text: str) -> Iterator[str]:
-        if block.kind is not Kind.CALL:
+    def _delta_events(self, block: Block, text: str) -> Iterator[str]:
+        if block.kind is not BlockKind.TOOL_CALL:
             yield self._item_event(f"{_TEXT_TYPES[block.kind]}.delta", block, content_index=0, delta=text, logprobs=[])
         elif not self._is_freeform(block):
             yield self._item_event("function_call_arguments.delta", block, delta=text)
 
-    def _closed(self, block: Block) -> Iterator[str]:
+    def _stop_events(self, block: Block) -> Iterator[str]:
         item = self._finished_item(block)
-        if block.kind is not Kind.CALL:
+        if block.kind is not BlockKind.TOOL_CALL:
             [part] = item["content"]
             done = {"text": part["text"], "logprobs": part.get("logprobs", [])}
             yield self._item_event(f"{part['type']}.done", block, content_index=0, **done)
@@ -179,4 +179,4 @@ class ResponsesReply(Reply):
 
 def _part(block: Block, text: str) -> Json:
     part = {"type": _TEXT_TYPES[block.kind], "text": text}
-    return {**part, "annotations": [], "logprobs": []} if block.kind is Kind.TEXT else part
+    return {**part, "annotations": [], "logprobs": []} if block.kind is BlockKind.TEXT else part

@@ -12,10 +12,10 @@ import httpx
 from .._errors import CommandError
 from .._flag_types import server_url
 
-_PATIENCE = httpx.Timeout(3600, connect=10)
+_TIMEOUT = httpx.Timeout(3600, connect=10)
 
 
-def add_remote_flags(parser: argparse.ArgumentParser) -> None:
+def add_client_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="the server, such as http://127.0.0.1:8000")
     parser.add_argument("--model", help="the model's name (default: the first that the server lists)")
     parser.add_argument(
@@ -28,7 +28,7 @@ class RefusedError(CommandError):
     """The server answered, but with an error."""
 
 
-class Remote:
+class ApiClient:
     """Safe to share between threads. Every failure is a `CommandError` that names the route and the cause."""
 
     def __init__(self, url: str, model: str | None = None, api_key: str | None = None) -> None:
@@ -36,7 +36,7 @@ class Remote:
         self._client = httpx.Client(
             base_url=server_url(url, "the server's address"),
             headers={b"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {},
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
         self._model = model

@@ -19,11 +19,11 @@ from samebits_engine import Handoff, HandoffError, Published, Request
 
 from .._errors import CommandError
 from .._flag_types import server_url
-from .protocol import MISMATCH_STATUS, PATH, mismatch, read_answer, write_order
+from .protocol import MISMATCH_STATUS, PATH, mismatch, read_response, write_request
 
 _log = logging.getLogger("samebits")
 
-_REST_SECONDS = 10.0
+_BACKOFF_SECONDS = 10.0
 """A server that has timed out is left alone for this long, so that not every prompt waits for it."""
 
 
@@ -31,13 +31,13 @@ _REST_SECONDS = 10.0
 class _Peer:
     url: httpx.URL
     outstanding: int = 0
-    resting_until: float = 0.0
+    retry_at: float = 0.0
 
     def __str__(self) -> str:
         return str(self.url.copy_with(userinfo=b""))
 
 
-class _NotBegunError(HandoffError):
+class _NotStartedError(HandoffError):
     """Another server may be tried."""
 
 
@@ -69,7 +69,7 @@ class PrefillClient:
         """Raises `CommandError` for a server that answers and does not fit. One that is not up yet is warned of."""
         self._identity = identity
         for peer in self._peers:
-            asyncio.run_coroutine_threadsafe(self._greet(peer), self._loop).result()
+            asyncio.run_coroutine_threadsafe(self._handshake(peer), self._loop).result()
 
     def __call__(self, request: Request) -> Future[Published]:
         return asyncio.run_coroutine_threadsafe(self._prefill(request), self._loop)
@@ -82,7 +82,7 @@ class PrefillClient:
         await self._http.aclose()
         await self._loop.shutdown_asyncgens()
 
-    async def _greet(self, peer: _Peer) -> None:
+    async def _handshake(self, peer: _Peer) -> None:
         try:
             response = await self._http.get(peer.url)
         except httpx.HTTPError as error:
@@ -103,14 +103,14 @@ class PrefillClient:
     async def _prefill(self, request: Request) -> Published:
         failure = HandoffError(Handoff.TIMEOUT, "every prefill server has timed out within the last seconds")
         for peer in sorted(self._peers, key=lambda peer: peer.outstanding):
-            if time.monotonic() < peer.resting_until:
+            if time.monotonic() < peer.retry_at:
                 continue
             peer.outstanding += len(request.prompt)
             try:
                 return await self._ask(peer, request)
             except HandoffError as error:
                 failure = HandoffError(error.outcome, f"{peer}: {error}")
-                if not isinstance(error, _NotBegunError):
+                if not isinstance(error, _NotStartedError):
                     break
             finally:
                 peer.outstanding -= len(request.prompt)
@@ -118,18 +118,18 @@ class PrefillClient:
 
     async def _ask(self, peer: _Peer, request: Request) -> Published:
         try:
-            response = await self._http.post(peer.url, json=write_order(request, self._identity))
+            response = await self._http.post(peer.url, json=write_request(request, self._identity))
         except httpx.TimeoutException as error:
-            peer.resting_until = time.monotonic() + _REST_SECONDS
-            kind = _NotBegunError if isinstance(error, httpx.ConnectTimeout) else HandoffError
+            peer.retry_at = time.monotonic() + _BACKOFF_SECONDS
+            kind = _NotStartedError if isinstance(error, httpx.ConnectTimeout) else HandoffError
             raise kind(Handoff.TIMEOUT, f"it was silent for {self._http.timeout.read} s") from None
         except httpx.HTTPError as error:
-            kind = _NotBegunError if isinstance(error, httpx.ConnectError) else HandoffError
+            kind = _NotStartedError if isinstance(error, httpx.ConnectError) else HandoffError
             raise kind(Handoff.PREFILL_FAILED, repr(error)) from None
         if not response.is_success:
             outcome = Handoff.MISMATCH if response.status_code == MISMATCH_STATUS else Handoff.PREFILL_FAILED
-            raise _NotBegunError(outcome, f"it answered {response.status_code}: {response.text[:1000]!r}")
-        return read_answer(_json(response))
+            raise _NotStartedError(outcome, f"it answered {response.status_code}: {response.text[:1000]!r}")
+        return read_response(_json(response))
 
 
 def _json(response: httpx.Response) -> object:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from samebits_engine import Finished, Handoff, HandoffError, Published, Request, Sampling
 
-from .._generation.service import Service
+from .._generation.service import ModelService
 from .._http.body import Fields
 from .._http.responses import Json
 
@@ -21,7 +21,7 @@ _VERSION = "1"
 _SHOWN_CHARACTERS = 32
 
 
-def identity_of(service: Service) -> dict[str, str]:
+def identity_of(service: ModelService) -> dict[str, str]:
     """The named parts of both fingerprints."""
     rendering = service.template_fingerprint
     return {
@@ -47,7 +47,7 @@ def _shown(value: object) -> str:
     return str(value)[:_SHOWN_CHARACTERS]
 
 
-def write_order(request: Request, identity: Mapping[str, str]) -> Json:
+def write_request(request: Request, identity: Mapping[str, str]) -> Json:
     return {
         "identity": identity,
         "token_ids": request.prompt,
@@ -57,7 +57,7 @@ def write_order(request: Request, identity: Mapping[str, str]) -> Json:
     }
 
 
-def read_order(body: Fields) -> Request:
+def read_request(body: Fields) -> Request:
     return Request(
         body.integers("token_ids"),
         Sampling(max_tokens=0),
@@ -68,7 +68,7 @@ def read_order(body: Fields) -> Request:
     )
 
 
-def write_answer(finished: Finished) -> Json:
+def write_response(finished: Finished) -> Json:
     if finished.published is None:
         return {"outcome": Handoff.PREFILL_FAILED, "message": finished.error}
     if finished.error is not None:
@@ -76,7 +76,7 @@ def write_answer(finished: Finished) -> Json:
     return {"outcome": Handoff.COMPLETE, "position": finished.published.position, "digest": finished.published.digest}
 
 
-def read_answer(answer: object) -> Published:
+def read_response(answer: object) -> Published:
     match answer:
         case {"outcome": Handoff.COMPLETE, "position": int(position), "digest": str(digest)}:
             return Published(position, digest)

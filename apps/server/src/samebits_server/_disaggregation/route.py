@@ -11,15 +11,15 @@ from starlette.responses import Response, StreamingResponse
 from samebits_engine import CacheReport, Event, Finished, Job, Started
 
 from .._errors import ApiError
-from .._generation.service import Service
+from .._generation.service import ModelService
 from .._http.body import parse_body, read_body
 from .._http.responses import json_response, to_json
-from .._observability.monitor import Monitor
-from .protocol import HEARTBEAT_SECONDS, MISMATCH_STATUS, PATH, identity_of, mismatch, read_order, write_answer
+from .._observability.monitor import RequestMonitor
+from .protocol import HEARTBEAT_SECONDS, MISMATCH_STATUS, PATH, identity_of, mismatch, read_request, write_response
 
 
 class PrefillRoute:
-    def __init__(self, service: Service, monitor: Monitor) -> None:
+    def __init__(self, service: ModelService, monitor: RequestMonitor) -> None:
         self._engine = service.engine
         self._identity = identity_of(service)
         self._monitor = monitor
@@ -40,7 +40,7 @@ class PrefillRoute:
             if difference := mismatch(body.nested("identity").values, self._identity):
                 raise ApiError(difference, status=MISMATCH_STATUS)
             try:
-                return self._engine.submit([read_order(body)], hand_over)
+                return self._engine.submit([read_request(body)], hand_over)
             except RuntimeError as error:
                 raise ApiError(str(error), status=503) from None
 
@@ -61,7 +61,7 @@ class PrefillRoute:
                     report = event.cache_report
                 elif isinstance(event, Finished):
                     finished = event
-            yield to_json(write_answer(finished))
+            yield to_json(write_response(finished))
         finally:
             job.cancel()
             self._monitor.prefilled(PATH, report, finished, arrived)

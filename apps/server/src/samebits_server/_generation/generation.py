@@ -1,4 +1,4 @@
-"""The one path from an order to its choices, under every wire format.
+"""The one path from a request to its choices, under every wire format.
 
 The engine's thread only hands events over; all else happens on the event loop. The queue between the two
 has no bound, so a slow reader never holds the engine up.
@@ -14,33 +14,33 @@ import attrs
 from samebits_engine import CacheReport, Event, Finished, FinishReason, Generated, Job, Started, Token
 
 from .._errors import DEAD_END, ApiError
-from .output_processor import Change, Choice, Ending
-from .request import Order
-from .service import Service
+from .output_processor import BlockEvent, Choice, StopReason
+from .request import GenerationRequest
+from .service import ModelService
 
 # Each waking of the event loop takes a core from the kernels, and costs far more than the work that it does.
-_WATCHED_PACE_SECONDS = 0.03
-_UNWATCHED_PACE_SECONDS = 0.25
+_STREAMING_INTERVAL_SECONDS = 0.03
+_NON_STREAMING_INTERVAL_SECONDS = 0.25
 
 
 @attrs.define
-class Update:
+class ChoiceUpdate:
     """What one event did to a choice. It describes the choice only until the next update is drawn."""
 
     choice: Choice
     token: Token | None = None
-    changes: Sequence[Change] = ()
+    block_events: Sequence[BlockEvent] = ()
     first: bool = False
     """The prompt has just been read."""
 
 
 @attrs.define
-class _Courier:
-    """The engine's listener. Tokens that come faster than `pace` travel together; a start or an end never waits."""
+class _EventBatcher:
+    """The engine's listener. Tokens that come faster than `interval` travel together; a start or an end never waits."""
 
     loop: asyncio.AbstractEventLoop
     queue: asyncio.Queue[Sequence[Event]]
-    pace: float
+    interval: float
     _held: list[Event] = attrs.field(factory=list)
     _due: float = 0.0
 
@@ -50,16 +50,16 @@ class _Courier:
         if now < self._due and all(isinstance(event, Generated) for event in events):
             return
         # Every courier keeps to the same beat, so that one waking of the loop serves them all.
-        held, self._held, self._due = self._held, [], now - now % self.pace + self.pace
+        held, self._held, self._due = self._held, [], now - now % self.interval + self.interval
         if not self.loop.is_closed():
             self.loop.call_soon_threadsafe(self.queue.put_nowait, held)
 
 
 class Generation:
-    def __init__(self, order: Order, service: Service) -> None:
-        count = len(order.requests) * order.sampling.n
-        self.order = order
-        self.choices = [Choice(index, order, service.template) for index in range(count)]
+    def __init__(self, request: GenerationRequest, service: ModelService) -> None:
+        count = len(request.engine_requests) * request.sampling.n
+        self.request = request
+        self.choices = [Choice(index, request, service.template) for index in range(count)]
         self.first_output_at: float | None = None
         self._engine = service.engine
         self._unfinished = count
@@ -95,10 +95,10 @@ class Generation:
         return sum(report.cached_tokens for report in self._reports.values())
 
     def start(self, loop: asyncio.AbstractEventLoop, *, streamed: bool) -> None:
-        """Submit the order. This may be called from any thread."""
-        pace = _WATCHED_PACE_SECONDS if streamed or self.order.stop else _UNWATCHED_PACE_SECONDS
+        """Submit the request. This may be called from any thread."""
+        interval = _STREAMING_INTERVAL_SECONDS if streamed or self.request.stop else _NON_STREAMING_INTERVAL_SECONDS
         try:
-            self._job = self._engine.submit(self.order.requests, _Courier(loop, self._steps, pace))
+            self._job = self._engine.submit(self.request.engine_requests, _EventBatcher(loop, self._steps, interval))
         except RuntimeError as error:
             raise self._failure(str(error)) from None
 
@@ -106,33 +106,33 @@ class Generation:
         if self._job is not None and not self.finished:
             self._job.cancel()
 
-    async def step(self) -> Iterator[Update]:
+    async def step(self) -> Iterator[ChoiceUpdate]:
         """Wait for the engine. Nothing is lost if the wait is cancelled, but the updates must all be drawn."""
         return self._updates(await self._steps.get())
 
-    def _updates(self, events: Sequence[Event]) -> Iterator[Update]:
+    def _updates(self, events: Sequence[Event]) -> Iterator[ChoiceUpdate]:
         for event in events:
-            choice = self.choices[event.request * self.order.sampling.n + event.choice]
-            if choice.ending is not None:
+            choice = self.choices[event.request * self.request.sampling.n + event.choice]
+            if choice.stop_reason is not None:
                 continue
             update = self._update(choice, event)
-            if choice.ending is not None:
+            if choice.stop_reason is not None:
                 self._release(event)
             yield update
 
-    def _update(self, choice: Choice, event: Event) -> Update:
+    def _update(self, choice: Choice, event: Event) -> ChoiceUpdate:
         match event:
             case Generated():
-                return Update(choice, event.token, choice.take(event.token))
+                return ChoiceUpdate(choice, event.token, choice.add_token(event.token))
             case Started():
                 choice.started = event
                 self._reports.setdefault(event.request, event.cache_report)
                 self.first_output_at = self.first_output_at or time.monotonic()
-                return Update(choice, first=True)
+                return ChoiceUpdate(choice, first=True)
             case Finished(reason=FinishReason.LENGTH):
-                return Update(choice, changes=choice.end(Ending.LENGTH))
+                return ChoiceUpdate(choice, block_events=choice.finish(StopReason.LENGTH))
             case Finished(reason=FinishReason.STOP):
-                return Update(choice, changes=choice.end(Ending.TURN))
+                return ChoiceUpdate(choice, block_events=choice.finish(StopReason.END_TURN))
             case Finished():
                 raise self._failure(event.error or "the engine stopped")
 

@@ -22,18 +22,18 @@ from samebits_chat_templates import (
 )
 from samebits_engine import Started, Token
 
-from .request import Order
+from .request import GenerationRequest
 
 
-class Kind(enum.Enum):
+class BlockKind(enum.Enum):
     REASONING = enum.auto()
     TEXT = enum.auto()
-    CALL = enum.auto()
+    TOOL_CALL = enum.auto()
 
 
-class Ending(enum.StrEnum):
-    TURN = "end of turn"
-    CALLS = "tool calls"
+class StopReason(enum.StrEnum):
+    END_TURN = "end of turn"
+    TOOL_CALLS = "tool calls"
     STOP_STRING = "stop string"
     LENGTH = "length"
 
@@ -43,7 +43,7 @@ class Block:
     """A run of output of one kind. The text of a call is its arguments, as JSON."""
 
     index: int
-    kind: Kind
+    kind: BlockKind
     start: int
     end: int
     """With `start`, the slice of the choice's tokens that brought the block."""
@@ -57,38 +57,38 @@ class Block:
 
 
 @attrs.frozen
-class Opened:
+class BlockStart:
     block: Block
 
 
 @attrs.frozen
-class Grew:
+class BlockDelta:
     block: Block
     text: str
 
 
 @attrs.frozen
-class Closed:
+class BlockStop:
     block: Block
 
 
-Change = Opened | Grew | Closed
+BlockEvent = BlockStart | BlockDelta | BlockStop
 
 
 class Choice:
-    def __init__(self, index: int, order: Order, template: ChatTemplate) -> None:
+    def __init__(self, index: int, request: GenerationRequest, template: ChatTemplate) -> None:
         self.index = index
-        self.request = order.requests[index // order.sampling.n]
+        self.engine_request = request.engine_requests[index // request.sampling.n]
         self.started: Started | None = None
         self.tokens: list[Token] = []
         self.blocks: list[Block] = []
         self.calls: list[Block] = []
-        self.ending: Ending | None = None
+        self.stop_reason: StopReason | None = None
         self._detokenizer = Detokenizer(
-            template.tokenizer, order.stop, skip_special=order.skip_special, include_stop=order.include_stop
+            template.tokenizer, request.stop, skip_special=request.skip_special, include_stop=request.include_stop
         )
-        self._parser = template.parser(*order.conversation) if order.conversation else None
-        self._one_call = order.conversation is not None and not order.conversation[0].parallel_calls
+        self._parser = template.parser(*request.conversation) if request.conversation else None
+        self._one_call = request.conversation is not None and not request.conversation[0].parallel_calls
 
     @property
     def stop_string(self) -> str | None:
@@ -96,73 +96,75 @@ class Choice:
 
     @property
     def reasoning_tokens(self) -> int:
-        return sum(block.end - block.start for block in self.blocks if block.kind is Kind.REASONING)
+        return sum(block.end - block.start for block in self.blocks if block.kind is BlockKind.REASONING)
 
-    def text(self, kind: Kind) -> str:
+    def text(self, kind: BlockKind) -> str:
         return "".join(block.text for block in self.blocks if block.kind is kind)
 
-    def take(self, token: Token) -> list[Change]:
+    def add_token(self, token: Token) -> list[BlockEvent]:
         self.tokens.append(token)
-        if token.id in self.request.sampling.stop_token_ids:
-            return self.end(Ending.TURN)
-        changes = self._apply(self._parse(self._detokenizer.push(token.id)))
-        if self.ending is None and self.stop_string is not None:
-            changes += self.end(Ending.STOP_STRING)
-        return changes
+        if token.id in self.engine_request.sampling.stop_token_ids:
+            return self.finish(StopReason.END_TURN)
+        events = self._apply(self._parse(self._detokenizer.push(token.id)))
+        if self.stop_reason is None and self.stop_string is not None:
+            events += self.finish(StopReason.STOP_STRING)
+        return events
 
-    def end(self, ending: Ending) -> list[Change]:
+    def finish(self, reason: StopReason) -> list[BlockEvent]:
         deltas = self._parse(self._detokenizer.finish())
         if self.stop_string is not None:
-            ending = Ending.STOP_STRING
+            reason = StopReason.STOP_STRING
         if self._parser is not None:
             # The parser would close a call that was cut short, and a client would then run half a command.
-            deltas += [d for d in self._parser.finish() if ending is Ending.TURN or not isinstance(d, CallArguments)]
-        changes = self._apply(deltas)
-        return changes if self.ending else changes + self._conclude(ending)
+            deltas += [
+                d for d in self._parser.finish() if reason is StopReason.END_TURN or not isinstance(d, CallArguments)
+            ]
+        events = self._apply(deltas)
+        return events if self.stop_reason else events + self._set_stop_reason(reason)
 
     def _parse(self, text: str) -> list[Delta]:
         if not text:
             return []
         return self._parser.push(text) if self._parser else [TextDelta(text)]
 
-    def _apply(self, deltas: Iterable[Delta]) -> list[Change]:
-        changes: list[Change] = []
+    def _apply(self, deltas: Iterable[Delta]) -> list[BlockEvent]:
+        events: list[BlockEvent] = []
         for delta in deltas:
             match delta:
                 case TextDelta():
-                    changes += self._extend(Kind.TEXT, delta.text)
+                    events += self._extend(BlockKind.TEXT, delta.text)
                 case ReasoningDelta():
-                    changes += self._extend(Kind.REASONING, delta.text)
+                    events += self._extend(BlockKind.REASONING, delta.text)
                 case CallArguments():
-                    changes += self._extend(Kind.CALL, delta.text)
+                    events += self._extend(BlockKind.TOOL_CALL, delta.text)
                 case CallStart() if self.calls and self._one_call:
-                    return changes + self._conclude(Ending.TURN)
+                    return events + self._set_stop_reason(StopReason.END_TURN)
                 case CallStart():
-                    changes += self._open(Kind.CALL, name=delta.name, call_id=self._call_id())
+                    events += self._open(BlockKind.TOOL_CALL, name=delta.name, call_id=self._call_id())
                     self.calls.append(self.blocks[-1])
-        return changes
+        return events
 
-    def _extend(self, kind: Kind, text: str) -> list[Change]:
-        changes = [] if self.blocks and self.blocks[-1].kind is kind else self._open(kind)
+    def _extend(self, kind: BlockKind, text: str) -> list[BlockEvent]:
+        events = [] if self.blocks and self.blocks[-1].kind is kind else self._open(kind)
         block = self.blocks[-1]
         block.parts.append(text)
         block.end = len(self.tokens)
-        return [*changes, Grew(block, text)]
+        return [*events, BlockDelta(block, text)]
 
-    def _open(self, kind: Kind, *, name: str = "", call_id: str = "") -> list[Change]:
-        changes = self._close()
+    def _open(self, kind: BlockKind, *, name: str = "", call_id: str = "") -> list[BlockEvent]:
+        events = self._close()
         start = self.blocks[-1].end if self.blocks else 0
         self.blocks.append(Block(len(self.blocks), kind, start, len(self.tokens), name, call_id))
-        return [*changes, Opened(self.blocks[-1])]
+        return [*events, BlockStart(self.blocks[-1])]
 
-    def _close(self) -> list[Change]:
-        return [Closed(self.blocks[-1])] if self.blocks else []
+    def _close(self) -> list[BlockEvent]:
+        return [BlockStop(self.blocks[-1])] if self.blocks else []
 
-    def _conclude(self, ending: Ending) -> list[Change]:
-        self.ending = Ending.CALLS if ending is Ending.TURN and self.calls else ending
+    def _set_stop_reason(self, reason: StopReason) -> list[BlockEvent]:
+        self.stop_reason = StopReason.TOOL_CALLS if reason is StopReason.END_TURN and self.calls else reason
         return self._close()
 
     def _call_id(self) -> str:
         """Some templates print the id, so a random one would change the next turn's tokens, and so its answer."""
-        history = array("q", [len(self.calls), *self.request.prompt, *(token.id for token in self.tokens)])
+        history = array("q", [len(self.calls), *self.engine_request.prompt, *(token.id for token in self.tokens)])
         return hashlib.sha256(history).hexdigest()[:24]

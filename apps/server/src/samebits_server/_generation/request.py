@@ -7,8 +7,8 @@ from samebits_engine import Request, Sampling
 
 
 @attrs.frozen(kw_only=True)
-class Order:
-    requests: tuple[Request, ...]
+class GenerationRequest:
+    engine_requests: tuple[Request, ...]
     """One for each prompt. They share their sampling."""
     stop: tuple[str, ...] = ()
     include_stop: bool = False
@@ -18,8 +18,8 @@ class Order:
 
     @property
     def sampling(self) -> Sampling:
-        return self.requests[0].sampling
+        return self.engine_requests[0].sampling
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(request.prompt) for request in self.requests)
+        return sum(len(request.prompt) for request in self.engine_requests)

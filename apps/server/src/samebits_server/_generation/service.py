@@ -17,14 +17,14 @@ from .._heap import release_freed_memory
 from .._http.body import Fields
 from .._limits import CHOICES, MESSAGES, TEXT_CHARACTERS, TOOLS, check_limit
 from .grammar import reply_grammar
-from .request import Order
+from .request import GenerationRequest
 from .sampling_params import read_stop_strings
-from .structured_output import Constraints
+from .structured_output import GrammarCompiler
 
 _LARGE_TEXT_CHARACTERS = 1_000_000
 
 
-class Service:
+class ModelService:
     def __init__(self, name: str, engine: Engine, template: ChatTemplate, role: str | None = None) -> None:
         self.name = name
         self.role = role
@@ -34,37 +34,39 @@ class Service:
         # Hashing a large vocabulary holds the GIL, so it is done before any stream can be kept waiting.
         self.template_fingerprint = template.fingerprint.as_json()
         self._end_tokens = engine.end_tokens | template.stop_ids
-        self._constraints = Constraints(template.tokenizer, engine.vocabulary, self._end_tokens)
+        self._grammar_compiler = GrammarCompiler(template.tokenizer, engine.vocabulary, self._end_tokens)
         self._large_text = threading.Lock()
 
     def encode(self, texts: Sequence[str], body: Fields) -> list[list[int]]:
         add_special_tokens = body.flag("add_special_tokens", default=True)
-        with self._room_for(texts):
+        with self._limit_tokenizing(texts):
             return [self.tokenizer.encode(text, add_special_tokens=add_special_tokens) for text in texts]
 
     def render(self, chat: Chat) -> Prompt:
         check_limit("the number of messages", len(chat.messages), MESSAGES)
         check_limit("the number of tools", len(chat.tools) + sum(len(m.added_tools) for m in chat.messages), TOOLS)
-        with self._room_for(_texts(chat)):
+        with self._limit_tokenizing(_texts(chat)):
             return self.template.render(chat)
 
-    def order_prompts(
+    def prepare_prompts(
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, body: Fields, *, score: bool
-    ) -> Order:
+    ) -> GenerationRequest:
         requests = [Request(tuple(prompt), score_prompt=score) for prompt in prompts]
-        return self._order(requests, sampling, body, "stop")
+        return self._prepare(requests, sampling, body, "stop")
 
-    def order_chat(self, chat: Chat, sampling: Sampling, body: Fields, *, stop_field: str = "stop") -> Order:
+    def prepare_chat(
+        self, chat: Chat, sampling: Sampling, body: Fields, *, stop_field: str = "stop"
+    ) -> GenerationRequest:
         prompt = self.render(chat)
         grammar = reply_grammar(chat, prompt, self.template)
         if grammar is not None and sampling.ignore_eos:
             body.refuse("ignore_eos", "cannot be combined with an output schema or a forced tool choice")
-        constraint = None if grammar is None else self._constraints.compile(grammar)
+        constraint = None if grammar is None else self._grammar_compiler.compile(grammar)
         request = Request(tuple(prompt.token_ids), fork=prompt.fork, anchors=prompt.anchors, constraint=constraint)
-        return attrs.evolve(self._order([request], sampling, body, stop_field), conversation=(chat, prompt))
+        return attrs.evolve(self._prepare([request], sampling, body, stop_field), conversation=(chat, prompt))
 
     @contextlib.contextmanager
-    def _room_for(self, texts: Iterable[str]) -> Iterator[None]:
+    def _limit_tokenizing(self, texts: Iterable[str]) -> Iterator[None]:
         """Tokenising takes a second and some 150 MB for each megabyte of text, so large ones take turns."""
         characters = sum(map(len, texts))
         if characters > TEXT_CHARACTERS:
@@ -76,13 +78,15 @@ class Service:
             yield
             release_freed_memory()
 
-    def _order(self, requests: Sequence[Request], sampling: Sampling, body: Fields, stop_field: str) -> Order:
+    def _prepare(
+        self, requests: Sequence[Request], sampling: Sampling, body: Fields, stop_field: str
+    ) -> GenerationRequest:
         check_limit("the number of choices (prompts times n)", len(requests) * sampling.n, CHOICES, param="n")
         if not sampling.ignore_eos:
             sampling = attrs.evolve(sampling, stop_token_ids=self._end_tokens.union(sampling.stop_token_ids))
         salt = body.text("cache_salt") or ""
-        return Order(
-            requests=tuple(attrs.evolve(request, sampling=sampling, cache_salt=salt) for request in requests),
+        return GenerationRequest(
+            engine_requests=tuple(attrs.evolve(request, sampling=sampling, cache_salt=salt) for request in requests),
             stop=read_stop_strings(body, stop_field),
             include_stop=body.flag("include_stop_str_in_output"),
             skip_special=body.flag("skip_special_tokens", default=True),

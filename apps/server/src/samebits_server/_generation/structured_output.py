@@ -18,7 +18,7 @@ from .._heap import release_freed_memory
 _INSIDE_A_STRING = r'[^"\\\x00-\x1F\x7F]+'
 
 
-class Constraints:
+class GrammarCompiler:
     """Compiles grammars for one vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Set[int]) -> None:
@@ -35,20 +35,22 @@ class Constraints:
         matcher = llguidance.LLMatcher(self._token_index(), grammar, log_level=0, limits=limits)
         if matcher.is_error():
             raise ApiError(f"the schema cannot be enforced: {_cause(matcher)}")
-        return lambda: _Matching(matcher.deep_copy())
+        return lambda: _GrammarMatcher(matcher.deep_copy())
 
     def _token_index(self) -> llguidance.LLTokenizer:
         """Built on first use: for a large vocabulary it takes a second, and most servers never need it."""
         with self._lock:
             if self._index is None:
-                spellings = llguidance.TokenizerWrapper(_Spellings(self._tokenizer, self._vocabulary, self._end_tokens))
+                spellings = llguidance.TokenizerWrapper(
+                    _TokenizerAdapter(self._tokenizer, self._vocabulary, self._end_tokens)
+                )
                 self._index = llguidance.LLTokenizer(spellings, eos_token=self._end_tokens, slices=[_INSIDE_A_STRING])
                 del spellings
                 release_freed_memory()
             return self._index
 
 
-class _Spellings:
+class _TokenizerAdapter:
     """A vocabulary as llguidance reads it. Given `tokenizer.json` instead, it would build a second tokenizer."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Sequence[int]) -> None:
@@ -67,7 +69,7 @@ class _Spellings:
         return tokens if is_plain else [self._byte_tokens[byte] for byte in text]
 
 
-class _Matching:
+class _GrammarMatcher:
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self._matcher = matcher
 

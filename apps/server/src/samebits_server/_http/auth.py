@@ -14,7 +14,7 @@ _OPEN = ("/health", "/")
 
 
 @attrs.frozen
-class RequireKey:
+class AuthenticationMiddleware:
     app: ASGIApp
     key: str = attrs.field(repr=False)
     refuse: Callable[[Request, Exception], Awaitable[Response]]

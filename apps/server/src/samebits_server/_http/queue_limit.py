@@ -15,29 +15,29 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .._errors import ApiError
 
-_PLACES = "samebits.places"
+_RESERVATION = "samebits.reservation"
 
 
 @attrs.define
-class Queue:
+class RequestQueue:
     limit: int
     held: int = 0
     lock: threading.Lock = attrs.field(factory=threading.Lock)
 
 
 @attrs.define
-class Places:
+class Reservation:
     """Those of one request. Safe from any thread."""
 
-    _queue: Queue
+    _queue: RequestQueue
     _count: int = 0
 
     @staticmethod
-    def of(scope: Scope) -> "Places":
-        places: Places = scope[_PLACES]
-        return places
+    def of(scope: Scope) -> "Reservation":
+        reservation: Reservation = scope[_RESERVATION]
+        return reservation
 
-    def take(self, count: int) -> None:
+    def resize(self, count: int) -> None:
         """Hold `count` places in all."""
         queue = self._queue
         with queue.lock:
@@ -47,26 +47,26 @@ class Places:
                 raise ApiError(message, status=429, code="rate_limit_exceeded")
             queue.held, self._count = others + count, count
 
-    def leave(self) -> None:
+    def release(self) -> None:
         with self._queue.lock:
             self._queue.held -= self._count
             self._count = 0
 
 
 @attrs.frozen
-class RequirePlace:
+class QueueLimitMiddleware:
     app: ASGIApp
-    queue: Queue
+    queue: RequestQueue
     refuse: Callable[[Request, Exception], Awaitable[Response]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app, places = self.app, Places(self.queue)
+        app, reservation = self.app, Reservation(self.queue)
         if scope.get("method") == "POST":
             try:
-                places.take(1)
+                reservation.resize(1)
             except ApiError as error:
                 app = await self.refuse(Request(scope), error)
         try:
-            await app({**scope, _PLACES: places}, receive, send)
+            await app({**scope, _RESERVATION: reservation}, receive, send)
         finally:
-            places.leave()
+            reservation.release()

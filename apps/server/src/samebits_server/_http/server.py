@@ -17,15 +17,15 @@ from .._limits import STALL_SECONDS
 _log = logging.getLogger("samebits")
 
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle connection, so that they never write to a closed one.
-_FAREWELL_SECONDS = 5  # For the errors of the requests that a drain has cut short to reach their clients.
+_ERROR_FLUSH_SECONDS = 5  # For the errors of the requests that a drain has cut short to reach their clients.
 # Left to itself, the system would take megabytes, a whole long reply, before a writer noticed that nobody reads.
 _SEND_BUFFER_BYTES = 2**16
 
 
 class HttpServer(uvicorn.Server):
-    """When told to stop, it refuses connections and lets requests finish. After `drain_seconds` it calls `give_up`."""
+    """On shutdown it refuses connections, waits `drain_seconds` for open requests, then calls `abort_requests`."""
 
-    def __init__(self, app: ASGIApp, drain_seconds: int, give_up: Callable[[], None]) -> None:
+    def __init__(self, app: ASGIApp, drain_seconds: int, abort_requests: Callable[[], None]) -> None:
         config = uvicorn.Config(
             app,
             http=_Connection,
@@ -34,22 +34,22 @@ class HttpServer(uvicorn.Server):
             lifespan="off",
             ws="none",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=drain_seconds + _FAREWELL_SECONDS,
+            timeout_graceful_shutdown=drain_seconds + _ERROR_FLUSH_SECONDS,
         )
         super().__init__(config)
         self._drain_seconds = drain_seconds
-        self._give_up = give_up
+        self._abort_requests = abort_requests
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        deadline = asyncio.create_task(self._end_the_drain())
+        deadline = asyncio.create_task(self._abort_after_timeout())
         await super().shutdown(sockets)
         deadline.cancel()
 
-    async def _end_the_drain(self) -> None:
+    async def _abort_after_timeout(self) -> None:
         await asyncio.sleep(self._drain_seconds)
         if unfinished := len(self.server_state.tasks):
             _log.warning("Ending the requests that have not finished in %d s: %d", self._drain_seconds, unfinished)
-        await asyncio.to_thread(self._give_up)
+        await asyncio.to_thread(self._abort_requests)
 
 
 class _Connection(H11Protocol):

@@ -13,14 +13,14 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from .._generation.service import Service
+from .._generation.service import ModelService
 from .._http.responses import Json, json_response
-from .monitor import Monitor, Record
+from .monitor import RequestMonitor, RequestRecord
 
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 
 
-def page_routes(service: Service, monitor: Monitor) -> list[Route]:
+def dashboard_routes(service: ModelService, monitor: RequestMonitor) -> list[Route]:
     html = files(__package__).joinpath("dashboard.html").read_bytes()
 
     async def page(request: Request) -> Response:
@@ -34,7 +34,7 @@ def page_routes(service: Service, monitor: Monitor) -> list[Route]:
     return [Route("/", page), Route("/activity", activity)]
 
 
-def _describe(service: Service, recent: Sequence[Record]) -> Json:
+def _describe(service: ModelService, recent: Sequence[RequestRecord]) -> Json:
     """Nothing in it was written by a client or by the model."""
     stats = service.engine.stats()
     tiers = stats.tiers

@@ -24,7 +24,7 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 
 
 
 @attrs.frozen
-class Record:
+class RequestRecord:
     """A request that has ended, as the page shows it. Its line in the log has the same numbers."""
 
     route: str
@@ -37,9 +37,9 @@ class Record:
     ended_at: float = attrs.field(factory=time.time)
 
 
-class Monitor:
+class RequestMonitor:
     def __init__(self, engine: Engine) -> None:
-        self.recent: deque[Record] = deque(maxlen=_RECENT_REQUESTS)
+        self.recent: deque[RequestRecord] = deque(maxlen=_RECENT_REQUESTS)
         """Used on the event loop alone."""
         self._registry = registry = CollectorRegistry()
         registry.register(EngineCollector(engine))
@@ -69,7 +69,7 @@ class Monitor:
         elif not generation.finished:
             outcome, ending = "cancelled", "cancelled by the client"
         else:
-            outcome, ending = "completed", ", ".join(sorted({str(choice.ending) for choice in generation.choices}))
+            outcome, ending = "completed", ", ".join(sorted({str(choice.stop_reason) for choice in generation.choices}))
         timing = f"{seconds:.2f} s"
         first_token = None if generation.first_output_at is None else generation.first_output_at - arrived
         if first_token is not None:
@@ -78,8 +78,10 @@ class Monitor:
         self._requests.labels(route, outcome).inc()
         self._duration.observe(seconds)
         report = generation.cache_report
-        self.recent.append(Record(route, outcome, report, seconds, reply_id, generation.output_tokens, first_token))
-        prompt = f"prompt {generation.order.prompt_tokens} {_account(report)}"
+        self.recent.append(
+            RequestRecord(route, outcome, report, seconds, reply_id, generation.output_tokens, first_token)
+        )
+        prompt = f"prompt {generation.request.prompt_tokens} {_cache_summary(report)}"
         _log.info("%s %s: %s; output %d, %s; %s", route, reply_id, prompt, generation.output_tokens, ending, timing)
 
     def prefilled(self, route: str, report: CacheReport | None, finished: Finished | None, arrived: float) -> None:
@@ -92,11 +94,11 @@ class Monitor:
             outcome, ending = "completed", f"stored up to {finished.published.position}"
         self._requests.labels(route, outcome).inc()
         seconds = time.monotonic() - arrived
-        self.recent.append(Record(route, outcome, report, seconds))
-        _log.info("%s: prompt %s; %s; %.2f s", route, _account(report), ending, seconds)
+        self.recent.append(RequestRecord(route, outcome, report, seconds))
+        _log.info("%s: prompt %s; %s; %.2f s", route, _cache_summary(report), ending, seconds)
 
 
-def _account(report: CacheReport | None) -> str:
+def _cache_summary(report: CacheReport | None) -> str:
     if report is None:
         return "not read"
     gates = f"prefetch {report.prefetch}" + (f", handoff {report.handoff}" if report.handoff else "")

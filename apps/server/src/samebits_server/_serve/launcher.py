@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("samebits")
 
-_TALKERS = ("samebits", "uvicorn")  # These log from INFO, and all others from WARNING.
+_VERBOSE_LOGGERS = ("samebits", "uvicorn")  # These log from INFO, and all others from WARNING.
 _OPEN_FILES = 65_536
 # While a long chat is rendered, the engine's thread waits this long for the GIL each time it returns from a kernel.
 _SWITCH_INTERVAL_SECONDS = 0.0001
@@ -102,7 +102,7 @@ def _allow_many_connections() -> None:
 
 def _configure_logging() -> None:
     handler = logging.StreamHandler()
-    handler.addFilter(lambda record: record.levelno >= logging.WARNING or record.name.startswith(_TALKERS))
+    handler.addFilter(lambda record: record.levelno >= logging.WARNING or record.name.startswith(_VERBOSE_LOGGERS))
     logging.basicConfig(
         level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T", handlers=[handler]
     )

@@ -24,14 +24,14 @@ from samebits_engine import (
 
 from .._disaggregation import PrefillClient, identity_of
 from .._errors import CommandError
-from .._generation.service import Service
+from .._generation.service import ModelService
 from .flags import DEFAULT_MODEL, FALLBACK_MODEL
 
 _log = logging.getLogger("samebits")
 
 
 @contextlib.contextmanager
-def load_service(arguments: argparse.Namespace) -> Iterator[Service]:
+def load_service(arguments: argparse.Namespace) -> Iterator[ModelService]:
     with contextlib.ExitStack() as stack:
         try:
             service = _load(arguments, stack)
@@ -40,7 +40,7 @@ def load_service(arguments: argparse.Namespace) -> Iterator[Service]:
         yield service
 
 
-def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> Service:
+def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> ModelService:
     tiers = TierOptions(**_given(arguments, TierOptions))
     options = EngineOptions(tiers=tiers, **_given(arguments, EngineOptions))
     prefiller = None
@@ -51,7 +51,7 @@ def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> Service
     _log.info("Loading %s", name)
     render_options = RenderOptions(**_given(arguments, RenderOptions))
     template = ChatTemplate.load(folder, template=arguments.template, options=render_options)
-    service = Service(name, stack.enter_context(Engine(folder, options)), template, role=arguments.role)
+    service = ModelService(name, stack.enter_context(Engine(folder, options)), template, role=arguments.role)
     if prefiller is not None:
         service.engine.use_prefiller(prefiller, arguments.prefill_threshold)
         prefiller.connect(identity_of(service))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from ..._errors import CommandError
 from ..._flag_types import count
-from ..api_client import RefusedError, Remote, add_remote_flags
+from ..api_client import ApiClient, RefusedError, add_client_flags
 from .replay import replay
 from .workloads import Figures, decode, long_context, pace, prefill
 
@@ -23,7 +23,7 @@ _RESTART_SECONDS = 600
 def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("bench", help="measure the speed of any OpenAI-compatible server")
     parser.set_defaults(run=_run)
-    add_remote_flags(parser)
+    add_client_flags(parser)
     flag = parser.add_argument
     flag("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="the workloads to run (default: all)")
     flag("--repeats", type=count, default=3, metavar="N", help="report the median of N runs (default: %(default)s)")
@@ -37,7 +37,7 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     flag("--restart", metavar="COMMAND", help="a shell command that restarts the server, run in mid-replay")
 
 
-def _restart(command: str, server: Remote) -> None:
+def _restart(command: str, server: ApiClient) -> None:
     if status := subprocess.run(command, shell=True, stdout=sys.stderr, check=False).returncode:
         raise CommandError(f"the restart command ended with status {status}")
     deadline = time.monotonic() + _RESTART_SECONDS
@@ -53,7 +53,7 @@ def _restart(command: str, server: Remote) -> None:
 
 
 def measure(
-    workload: str, server: Remote, restart: Callable[[], None] | None, long_tokens: int = _LONG_TOKENS
+    workload: str, server: ApiClient, restart: Callable[[], None] | None, long_tokens: int = _LONG_TOKENS
 ) -> Figures:
     match workload:
         case "prefill":
@@ -71,7 +71,7 @@ def measure(
 def _run(arguments: argparse.Namespace) -> int:
     figures: Figures = {}
     refusals: dict[str, str] = {}
-    with Remote(arguments.url, arguments.model, arguments.api_key) as server:
+    with ApiClient(arguments.url, arguments.model, arguments.api_key) as server:
         restart = functools.partial(_restart, arguments.restart, server) if arguments.restart else None
         prefill(server, 64)  # A server's first request may pay for lazy set-up.
         try:

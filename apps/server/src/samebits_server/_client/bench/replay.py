@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..api_client import RefusedError, Remote
+from ..api_client import ApiClient, RefusedError
 from .workloads import Figures
 
 Message = dict[str, Any]
@@ -47,7 +47,7 @@ def _additions(words: random.Random, turn: int) -> list[Message]:
     ]
 
 
-def replay(server: Remote, restart: Callable[[], None] | None) -> Figures:
+def replay(server: ApiClient, restart: Callable[[], None] | None) -> Figures:
     words = random.Random()
     system = {"role": "system", "content": _prose(words, _SYSTEM_WORDS)}
     tools = [_tool(words, name) for name in _TOOLS]

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 
-from ..api_client import RefusedError, Remote
+from ..api_client import ApiClient, RefusedError
 
 Figures = dict[str, float]
 """By a label that ends with the unit."""
@@ -35,7 +35,9 @@ class _Timing:
         return (len(inside) - 1) * self.tokens / len(self.arrivals) / (inside[-1] - inside[0])
 
 
-def _generate(server: Remote, prompt_tokens: int, tokens: int, go_on: Callable[[], bool] = lambda: True) -> _Timing:
+def _generate(
+    server: ApiClient, prompt_tokens: int, tokens: int, keep_reading: Callable[[], bool] = lambda: True
+) -> _Timing:
     prompt, sent, arrivals, generated = random.choices(_IDS, k=prompt_tokens), time.perf_counter(), [], tokens
     for arrival, event in server.stream(
         "/v1/completions", prompt=prompt, max_tokens=tokens, temperature=0, ignore_eos=True
@@ -44,7 +46,7 @@ def _generate(server: Remote, prompt_tokens: int, tokens: int, go_on: Callable[[
         # Some servers close with an event of its own, which holds no token.
         if any(choice.get("text") or not choice.get("finish_reason") for choice in event.get("choices") or ()):
             arrivals.append(arrival)
-        if not go_on():
+        if not keep_reading():
             break
     if generated != tokens:
         raise RefusedError(f"the server gave {generated} tokens instead of {tokens}: is ignore_eos unsupported?")
@@ -55,11 +57,11 @@ def _prefill_figure(timing: _Timing, tokens: int) -> Figures:
     return {f"Prefill of {tokens:,} tokens (tokens/s)": tokens / (timing.arrivals[0] - timing.sent)}
 
 
-def prefill(server: Remote, tokens: int) -> Figures:
+def prefill(server: ApiClient, tokens: int) -> Figures:
     return _prefill_figure(_generate(server, tokens, 1), tokens)
 
 
-def decode(server: Remote, streams: int) -> Figures:
+def decode(server: ApiClient, streams: int) -> Figures:
     """Counts only the time during which every stream is decoding."""
     with ThreadPoolExecutor(streams) as pool:
         timings = list(pool.map(lambda _: _generate(server, _SHORT_PROMPT, _DECODED), range(streams)))
@@ -68,24 +70,24 @@ def decode(server: Remote, streams: int) -> Figures:
     return {f"{label} (tokens/s)": sum(timing.rate_between(start, end) for timing in timings)}
 
 
-def long_context(server: Remote, tokens: int) -> Figures:
+def long_context(server: ApiClient, tokens: int) -> Figures:
     timing = _generate(server, tokens, _DECODED)
     return _prefill_figure(timing, tokens) | {
         f"Decode at {tokens:,} tokens (tokens/s)": timing.rate_between(0, math.inf)
     }
 
 
-def pace(server: Remote) -> Figures:
+def pace(server: ApiClient) -> Figures:
     """The gaps between tokens of running streams while a long prompt is read."""
     running, done = [threading.Event() for _ in range(_PACED_STREAMS)], threading.Event()
 
     def stream(started: threading.Event) -> _Timing:
-        def go_on() -> bool:
+        def keep_reading() -> bool:
             started.set()
             return not done.is_set()
 
         try:
-            return _generate(server, _SHORT_PROMPT, _PACED_PROMPT, go_on)
+            return _generate(server, _SHORT_PROMPT, _PACED_PROMPT, keep_reading)
         finally:
             started.set()
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import attrs
 
 from ..._errors import CommandError
-from ..api_client import RefusedError, Remote, add_remote_flags
+from ..api_client import ApiClient, RefusedError, add_client_flags
 from . import bits, reuse
 from .findings import Finding, NotObservedError, Verdict
 from .probe import Probe
@@ -36,7 +36,7 @@ CHECKS: dict[str, tuple[str, Callable[[Probe], Finding]]] = {
 def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("verify", help="audit any OpenAI-compatible server for determinism and reuse")
     parser.set_defaults(run=_run)
-    add_remote_flags(parser)
+    add_client_flags(parser)
     flag = parser.add_argument
     flag("--only", nargs="+", choices=CHECKS, default=CHECKS, metavar="CHECK", help="of %(choices)s (default: all)")
     flag("--seed", type=int, metavar="N", help="send the prompts of an earlier audit (default: new ones)")
@@ -46,7 +46,7 @@ def _run(arguments: argparse.Namespace) -> int:
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     names = [name for name in CHECKS if name in arguments.only]
     findings: dict[str, Finding] = {}
-    with Remote(arguments.url, arguments.model, arguments.api_key) as server:
+    with ApiClient(arguments.url, arguments.model, arguments.api_key) as server:
         model = server.model
         try:
             for number, name in enumerate(names, 1):

@@ -12,15 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 import attrs
 
 from .findings import Finding, NotObservedError, compare
-from .probe import Cache, Probe, Run
+from .probe import CacheScope, Probe, Run
 
 # The lengths are no multiples of any likely block, and the longest of each kind passes a common chunk size.
 _PROMPT = 77
-_CROWD = (5, 19, 37, 61, 83, 131, 173, 277)
-_NEWCOMERS = (601, 23)
+_CONCURRENT_PROMPTS = (5, 19, 37, 61, 83, 131, 173, 277)
+_LATE_PROMPTS = (601, 23)
 _CACHED_PROMPT, _EXTENSION = 601, 45
 _LONG_OUTPUT = 150
-_RESIDENT_OUTPUT = 1024
+_RUNNING_OUTPUT = 1024
 
 
 def repeat(probe: Probe) -> Finding:
@@ -35,25 +35,25 @@ def seeded(probe: Probe) -> Finding:
 
 
 def concurrent(probe: Probe) -> Finding:
-    prompts = [probe.prompt(length) for length in _CROWD]
+    prompts = [probe.prompt(length) for length in _CONCURRENT_PROMPTS]
     with ThreadPoolExecutor(len(prompts)) as pool:
         together = list(pool.map(probe.complete, prompts))
     overlapped = any(itertools.starmap(_overlap, itertools.combinations(together, 2)))
-    doubt = None if overlapped else "no two requests were seen to run at once"
-    return _compare([probe.complete(prompt) for prompt in prompts], together, doubt)
+    unmet = None if overlapped else "no two requests were seen to run at once"
+    return _compare([probe.complete(prompt) for prompt in prompts], together, unmet)
 
 
 def arrivals(probe: Probe) -> Finding:
     """A resident request decodes for as long as it takes a long and a short newcomer to come and go."""
-    prompt, newcomers = probe.prompt(_PROMPT), [probe.prompt(length) for length in _NEWCOMERS]
+    prompt, newcomers = probe.prompt(_PROMPT), [probe.prompt(length) for length in _LATE_PROMPTS]
     decoding, done = threading.Event(), threading.Event()
 
-    def go_on() -> bool:
+    def keep_reading() -> bool:
         decoding.set()
         return not done.is_set()
 
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(probe.complete, prompt, go_on=go_on, max_tokens=_RESIDENT_OUTPUT)
+        running = pool.submit(probe.complete, prompt, keep_reading=keep_reading, max_tokens=_RUNNING_OUTPUT)
         running.add_done_callback(lambda _: decoding.set())
         try:
             decoding.wait()
@@ -68,19 +68,19 @@ def arrivals(probe: Probe) -> Finding:
 
 def warm_prompt(probe: Probe) -> Finding:
     """A prompt is sent again, and then with more after it."""
-    prompt, cache = probe.prompt(_CACHED_PROMPT), Cache()
+    prompt, cache = probe.prompt(_CACHED_PROMPT), CacheScope()
     longer = prompt + probe.prompt(_EXTENSION)
     first, *warm = (probe.complete(tokens, cache) for tokens in (prompt, prompt, longer))
     cold = [first, probe.complete(longer)]
-    return _compare(cold, warm, _cache_doubt(cold, warm, beyond=0))
+    return _compare(cold, warm, _unmet_cache_precondition(cold, warm, beyond=0))
 
 
 def warm_output(probe: Probe) -> Finding:
     """A prompt is continued with its own output, so that state from decoding stands in for state from a prefill."""
-    prompt, cache = probe.prompt(_PROMPT), Cache()
+    prompt, cache = probe.prompt(_PROMPT), CacheScope()
     longer = [*prompt, *_ids(probe.complete(prompt, cache, max_tokens=_LONG_OUTPUT)), *probe.prompt(_EXTENSION)]
     warm, cold = [probe.complete(longer, cache)], [probe.complete(longer)]
-    return _compare(cold, warm, _cache_doubt(cold, warm, beyond=len(prompt)))
+    return _compare(cold, warm, _unmet_cache_precondition(cold, warm, beyond=len(prompt)))
 
 
 def scored(probe: Probe) -> Finding:
@@ -95,8 +95,8 @@ def scored(probe: Probe) -> Finding:
     return compare([generated.tokens], [tokens], None)
 
 
-def _compare(references: Sequence[Run], observed: Sequence[Run], doubt: str | None) -> Finding:
-    return compare([run.tokens for run in references], [run.tokens for run in observed], doubt)
+def _compare(references: Sequence[Run], observed: Sequence[Run], unmet: str | None) -> Finding:
+    return compare([run.tokens for run in references], [run.tokens for run in observed], unmet)
 
 
 def _overlap(one: Run, other: Run) -> bool:
@@ -110,7 +110,7 @@ def _ids(run: Run) -> Sequence[int]:
     return run.ids
 
 
-def _cache_doubt(cold: Sequence[Run], warm: Sequence[Run], *, beyond: int) -> str | None:
+def _unmet_cache_precondition(cold: Sequence[Run], warm: Sequence[Run], *, beyond: int) -> str | None:
     if any(run.cached is None for run in (*cold, *warm)):
         return "the server does not report cached tokens"
     hits = [(reference, run) for reference, run in zip(cold, warm, strict=True) if (run.cached or 0) > beyond]

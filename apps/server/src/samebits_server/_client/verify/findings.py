@@ -61,16 +61,16 @@ class Finding:
     reuse: Reuse | None = None
 
 
-def compare(references: Sequence[Sequence[Token]], observed: Sequence[Sequence[Token]], doubt: str | None) -> Finding:
-    """`doubt` names the precondition that did not hold, if there is one."""
+def compare(references: Sequence[Sequence[Token]], observed: Sequence[Sequence[Token]], unmet: str | None) -> Finding:
+    """`unmet` names the precondition that did not hold, if there is one."""
     pairs = list(zip(references, observed, strict=True))
     found = (_first_difference(request, *pair) for request, pair in enumerate(pairs))
     if differences := sorted(filter(None, found), key=lambda difference: difference.position):
-        reworded = sum(_spelling(reference) != _spelling(other) for reference, other in pairs)
-        detail = f"{len(differences)} of {len(pairs)} replies differ, {reworded} of them in their tokens"
+        other_tokens = sum(_texts(reference) != _texts(other) for reference, other in pairs)
+        detail = f"{len(differences)} of {len(pairs)} replies differ, {other_tokens} of them in their tokens"
         return Finding(Verdict.FAILED, detail, differences)
-    if doubt is not None:
-        return Finding(Verdict.NOT_OBSERVED, doubt)
+    if unmet is not None:
+        return Finding(Verdict.NOT_OBSERVED, unmet)
     return Finding(Verdict.PASSED, f"{sum(map(len, observed))} tokens and their log-probabilities are equal")
 
 
@@ -81,5 +81,5 @@ def _first_difference(request: int, reference: Sequence[Token], observed: Sequen
     return None
 
 
-def _spelling(tokens: Sequence[Token]) -> list[str]:
+def _texts(tokens: Sequence[Token]) -> list[str]:
     return [token.text for token in tokens]

@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from ..api_client import Remote
+from ..api_client import ApiClient
 from .findings import NotObservedError, Token
 
 Json = dict[str, Any]
@@ -22,7 +22,7 @@ _WORDS = "the a river stone light house went found over under small old and then
 
 
 @attrs.define
-class Cache:
+class CacheScope:
     """Requests that may reuse each other's work. The first of them is to run cold."""
 
     _salt: str = attrs.field(factory=lambda: uuid.uuid4().hex)
@@ -56,25 +56,25 @@ class Usage:
 
 @attrs.frozen
 class Probe:
-    server: Remote
-    draws: random.Random
+    server: ApiClient
+    rng: random.Random
 
     def prompt(self, tokens: int) -> list[int]:
-        return self.draws.choices(_IDS, k=tokens)
+        return self.rng.choices(_IDS, k=tokens)
 
     def message(self, role: str, words: int) -> Json:
-        return {"role": role, "content": " ".join(self.draws.choices(_WORDS.split(), k=words))}
+        return {"role": role, "content": " ".join(self.rng.choices(_WORDS.split(), k=words))}
 
     def complete(
         self,
         prompt: Sequence[int],
-        cache: Cache | None = None,
-        go_on: Callable[[], bool] = lambda: True,
+        cache: CacheScope | None = None,
+        keep_reading: Callable[[], bool] = lambda: True,
         **settings: object,
     ) -> Run:
-        """Greedy and cold, unless told otherwise. `go_on` is asked after each token whether to stay on the line."""
+        """Greedy and uncached by default. It disconnects once `keep_reading`, called after each token, is false."""
         body: Json = {"max_tokens": OUTPUT_TOKENS, "temperature": 0, "logprobs": 1, "ignore_eos": True}
-        body |= {"return_token_ids": True} | (cache or Cache()).next_fields() | settings
+        body |= {"return_token_ids": True} | (cache or CacheScope()).next_fields() | settings
         tokens: list[Token] = []
         arrivals: list[float] = []
         ids: list[int] = []
@@ -86,13 +86,13 @@ class Probe:
                 tokens += _tokens(choice)
                 ids += _ids(choice)
             arrivals += [arrival] * (len(tokens) - len(arrivals))
-            if tokens and not go_on():
+            if tokens and not keep_reading():
                 break
         if not tokens:
             raise NotObservedError("the server streams no log-probabilities")
         return Run(tokens, arrivals, ids if len(ids) == (generated or len(tokens)) else None, cached)
 
-    def chat(self, messages: Sequence[Json], cache: Cache) -> Usage:
+    def chat(self, messages: Sequence[Json], cache: CacheScope) -> Usage:
         settings = {"max_tokens": 8, "temperature": 0} | cache.next_fields()
         reply = self.server.post("/v1/chat/completions", messages=messages, **settings)
         match reply, _cached(reply):

@@ -7,7 +7,7 @@ request's prompt is expected back. The counts are the server's own.
 from collections.abc import Sequence
 
 from .findings import Finding, NotObservedError, Reuse, Verdict
-from .probe import Cache, Json, Probe, Usage
+from .probe import CacheScope, Json, Probe, Usage
 
 _ALLOWANCE = 128
 """Tokens that may be computed again: the generation prompt, and the rest of a block."""
@@ -16,19 +16,19 @@ _SYSTEM_WORDS, _TASK_WORDS, _NOTE_WORDS, _REMARK_WORDS = 250, 450, 100, 8
 
 class _Chat:
     def __init__(self, probe: Probe) -> None:
-        self._probe, self._cache = probe, Cache()
+        self._probe, self._cache = probe, CacheScope()
         opening = [probe.message("system", _SYSTEM_WORDS), probe.message("user", _TASK_WORDS)]
         self.first = probe.chat(opening, self._cache)
         if self.first.cached > _ALLOWANCE:
             raise NotObservedError("the history was cached before the check began")
         self._history = [*opening, probe.message("assistant", _REMARK_WORDS)]
 
-    def go_on(self, messages: Sequence[Json]) -> Usage:
+    def send(self, messages: Sequence[Json]) -> Usage:
         return self._probe.chat([*self._history, *messages], self._cache)
 
     def judge(self, messages: Sequence[Json], usage: Usage) -> Finding:
         # Asked only afterwards, because a repeat may itself leave the snapshot that was missing.
-        if not usage.cached and not self.go_on(messages).cached:
+        if not usage.cached and not self.send(messages).cached:
             raise NotObservedError("nothing was reused, even for a repeat")
         again = max(self.first.prompt_tokens - usage.cached, 0)
         reuse = Reuse(usage.prompt_tokens, usage.prompt_tokens - usage.cached, again)
@@ -38,19 +38,19 @@ class _Chat:
 
 def next_turn(probe: Probe) -> Finding:
     chat, turn = _Chat(probe), [probe.message("user", _NOTE_WORDS)]
-    return chat.judge(turn, chat.go_on(turn))
+    return chat.judge(turn, chat.send(turn))
 
 
 def sibling(probe: Probe) -> Finding:
     """The chat has moved on by the time that another message is tried in place of its last."""
     chat, other = _Chat(probe), [probe.message("user", _NOTE_WORDS)]
-    chat.go_on([probe.message("user", _TASK_WORDS)])
-    return chat.judge(other, chat.go_on(other))
+    chat.send([probe.message("user", _TASK_WORDS)])
+    return chat.judge(other, chat.send(other))
 
 
 def inline_system(probe: Probe) -> Finding:
     chat, turn = _Chat(probe), [probe.message("system", _NOTE_WORDS), probe.message("user", _REMARK_WORDS)]
-    usage = chat.go_on(turn)
+    usage = chat.send(turn)
     if usage.prompt_tokens - chat.first.prompt_tokens < _NOTE_WORDS:
         raise NotObservedError("the system message was left out of the prompt")
     return chat.judge(turn, usage)
