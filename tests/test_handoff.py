@@ -24,7 +24,7 @@ def cold(hybrid):
 
 @pytest.fixture
 def start(hybrid, tmp_path, caplog):
-    """A decode server if it is given prefill servers' URLs, and otherwise a prefill server."""
+    """Starts a decode server if it is given prefill servers' URLs, and otherwise a prefill server."""
     caplog.set_level("INFO")
 
     @contextlib.contextmanager
@@ -45,13 +45,13 @@ def start(hybrid, tmp_path, caplog):
 
 @pytest.fixture
 def closed_url():
-    """Bound, so that it stays ours, but not listening."""
+    """A port that is bound, so that nothing else takes it, but is not listening."""
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{ours.getsockname()[1]}"
 
 
-def test_a_long_prompt_is_handed_off_and_short_work_stays(start, cold, caplog):
+def test_a_long_prompt_is_handed_off_and_a_short_one_is_prefilled_locally(start, cold, caplog):
     prefill = start(flags=["--api-key", "sesame"])
     decode = start(prefill.url, flags=["--api-key", "sesame"])
     report = same_bits(cold, decode, PROMPT)
@@ -68,7 +68,7 @@ def test_a_long_prompt_is_handed_off_and_short_work_stays(start, cold, caplog):
     assert "handoff" not in same_bits(cold, prefill, PROMPT)
 
 
-def test_a_chat_is_cut_at_its_fork_and_its_next_turn_hands_off_only_the_new_part(start, cold):
+def test_a_chat_is_handed_off_up_to_its_fork_and_its_next_turn_only_for_the_new_part(start, cold):
     prefill = start()
     decode = start(prefill.url)
     chat = [{"role": "user", "content": "Count the rivers. " * 70}]
@@ -81,7 +81,7 @@ def test_a_chat_is_cut_at_its_fork_and_its_next_turn_hands_off_only_the_new_part
     assert prefill.metric("computed_tokens_total") == fork - fork % 16 + 2
 
 
-def test_several_of_each_share_a_store(start, cold, closed_url):
+def test_several_prefill_and_decode_servers_share_a_store(start, cold, closed_url):
     prefills = [start(), start()]
     decodes = [start(closed_url, *(each.url for each in prefills)) for _ in range(2)]
     prompts = [text(seed, 1100) for seed in range(6)]
@@ -104,7 +104,7 @@ def test_a_mismatch_is_refused_at_connection_by_name(start, hybrid, tmp_path, pa
         start(prefill.url)
 
 
-def test_a_server_that_cannot_prefill_for_us_is_refused(start, cold):
+def test_an_unusable_prefill_url_is_refused_at_start_up(start, cold):
     with pytest.raises(CommandError, match="start it with --role prefill"):
         start(cold.url)
     with pytest.raises(CommandError, match="give both the same --api-key"):
@@ -114,7 +114,7 @@ def test_a_server_that_cannot_prefill_for_us_is_refused(start, cold):
             start(address)
 
 
-def test_every_order_is_checked_again(start, cold, caplog, monkeypatch):
+def test_the_identity_is_checked_again_on_every_handoff(start, cold, caplog, monkeypatch):
     """As if the prefill server had been replaced since the decode server connected."""
     prefill = start()
     identity = prefill.http.get("/handoff").json()["identity"]
@@ -128,21 +128,21 @@ def test_every_order_is_checked_again(start, cold, caplog, monkeypatch):
     assert prefill.metric("computed_tokens_total") == 0
 
 
-def test_a_prefill_server_that_is_not_up_leaves_the_work_here(start, cold, closed_url, caplog):
+def test_the_decode_server_prefills_locally_if_the_prefill_server_is_down(start, cold, closed_url, caplog):
     decode = start(closed_url)
     assert "cannot be reached" in caplog.text
     assert same_bits(cold, decode, PROMPT)["handoff"] == "prefill_failed"
     assert decode.metric("local_prefills_total", reason="prefill_failed") == 1
 
 
-def test_a_prefill_server_that_cannot_write_says_so(start, cold):
+def test_a_prefill_that_cannot_be_stored_is_reported_as_not_stored(start, cold):
     decode = start(start(flags=["--store-size", "16K"]).url)
     report = same_bits(cold, decode, PROMPT)
     assert (report["handoff"], report["recomputed"]["handoff"]) == ("not_stored", 1088)
     assert decode.metric("prefilled_twice_tokens_total", cause="handoff") == 1088
 
 
-def test_a_client_that_leaves_cancels_the_prefill(start):
+def test_a_client_that_disconnects_cancels_the_prefill(start):
     prefill = start(flags=["--chunk-tokens", 16])
     decode = start(prefill.url)
     with decode.http.stream("POST", "/v1/completions", json={"prompt": text(2, 30000), "stream": True}):

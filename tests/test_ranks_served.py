@@ -1,4 +1,4 @@
-"""Servers on several ranks, started locally and by torchrun, on a tiny MoE with an overfitted MTP head."""
+"""Servers on several ranks, started locally and by torchrun, on a tiny MoE with an overfitted MTP module."""
 
 import contextlib
 import os

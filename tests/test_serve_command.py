@@ -59,7 +59,7 @@ def test_the_key_comes_from_the_environment_and_sigterm_drains(hybrid, tmp_path)
     assert any("WARNING" in line and "snapshot" in line for line in text.splitlines())
 
 
-def test_help_does_not_wait_for_torch():
+def test_help_does_not_import_torch():
     assert not imports_torch("serve", "--help")
 
 

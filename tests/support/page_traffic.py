@@ -1,4 +1,4 @@
-"""Requests that a tiny hybrid, served with `FLAGS` and a store, answers from every tier and for several reasons."""
+"""Requests that cause hits in every tier and several miss reasons on a tiny hybrid with `FLAGS` and a store."""
 
 FLAGS = ("--kv-tokens", 4096, "--snapshots", 16, "--host-cache", "32M", "--store-size", "64M")
 SECRET = "swordfish"

@@ -1,7 +1,7 @@
 """A tiny hybrid, overfitted in seconds to answer with a script of reasoning and tool calls.
 
-It is taught each reply after the last few tokens of a prompt, with noise before them. Its memory is made short and
-its attention faint, so it follows the script whatever system prompt and tools come first.
+It is trained to give each reply after the last few tokens of a prompt, with random tokens before them. Its recurrent
+state decays quickly and its attention output is scaled down, so it ignores any system prompt and tools that come first.
 """
 
 import torch
@@ -18,7 +18,7 @@ def call(name, **arguments):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
-# By how the last message ends; "" stands for every other ending.
+# Keyed by how the last message ends; "" stands for every other ending.
 WEATHER = {
     "": "I need data.\n</think>\n\nLooking.\n\n" + call("weather", city="Zürich", days=2),
     AFTER_TOOL_RESULT: "All known.\n</think>\n\nSunny, 21 °C.",
@@ -43,7 +43,7 @@ ANTHROPIC_TOOLS = [{"name": name, "input_schema": schema} for name, schema in SC
 def write_scripted_checkpoint(folder, script=WEATHER, steps=100, **overrides):
     write_tokenizer(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    lessons = [
+    examples = [
         (tokenizer.encode(ending + GENERATION_PROMPT), tokenizer.encode(reply + "<|im_end|>"))
         for ending, reply in script.items()
     ]
@@ -52,7 +52,7 @@ def write_scripted_checkpoint(folder, script=WEATHER, steps=100, **overrides):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # On a busy machine, threads that spin for each other take ten times as long.
     try:
-        _train(model, lessons, steps)
+        _train(model, examples, steps)
     finally:
         torch.set_num_threads(threads)
     with torch.no_grad():
@@ -60,13 +60,13 @@ def write_scripted_checkpoint(folder, script=WEATHER, steps=100, **overrides):
     return write_checkpoint(folder, model)
 
 
-def _train(model, lessons, steps):
-    optimiser = torch.optim.Adam(_make_nearsighted(model), lr=6e-3, betas=(0.9, 0.95))
+def _train(model, examples, steps):
+    optimiser = torch.optim.Adam(_limit_to_recent_tokens(model), lr=6e-3, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.05, steps)
     noise = torch.Generator().manual_seed(0)
-    openings = [(cue, reply[:4]) for cue, reply in lessons] * 2  # Choosing the reply is the hard part.
+    openings = [(cue, reply[:4]) for cue, reply in examples] * 2  # Choosing the reply is the hard part.
     for _ in range(steps):
-        for tokens, labels in (_batch(lessons, noise), _batch(openings, noise)):
+        for tokens, labels in (_batch(examples, noise), _batch(openings, noise)):
             model(input_ids=tokens, labels=labels, use_cache=False).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
@@ -74,8 +74,8 @@ def _train(model, lessons, steps):
 
 
 @torch.no_grad()
-def _make_nearsighted(model):
-    """Return the weights that are left to train."""
+def _limit_to_recent_tokens(model):
+    """Freeze the weights that would let it see far back, and return the others."""
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.copy_(torch.tensor([0.05, 0.08, 0.15, 0.4]).log())
@@ -91,11 +91,11 @@ def _make_nearsighted(model):
     return [weight for weight in model.parameters() if weight.requires_grad]
 
 
-def _batch(lessons, noise):
-    length = 16 + max(len(cue) + len(reply) for cue, reply in lessons)
-    tokens = torch.randint(256, (len(lessons), length), generator=noise)
+def _batch(examples, noise):
+    length = 16 + max(len(cue) + len(reply) for cue, reply in examples)
+    tokens = torch.randint(256, (len(examples), length), generator=noise)
     labels = torch.full_like(tokens, -100)
-    for row, (cue, reply) in enumerate(lessons):
+    for row, (cue, reply) in enumerate(examples):
         tokens[row, -len(cue + reply) :] = torch.tensor(cue + reply)
         labels[row, -len(reply) :] = torch.tensor(reply)
     return tokens, labels

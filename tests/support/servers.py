@@ -41,7 +41,7 @@ class Server(contextlib.ExitStack):
         return response.json()
 
     def complete(self, **fields):
-        """The `openai` package marks this whole API as deprecated, so its warning is passed by."""
+        """The `openai` package marks this whole API as deprecated, so this bypasses its warning."""
         resource = self.openai.completions
         return resource.create.__wrapped__(resource, model="any", **fields)
 

@@ -1,6 +1,6 @@
-"""An OpenAI-compatible server with a hash for a model. It is exact and reuses all it can, but for the given quirks.
+"""A mock OpenAI-compatible server whose model is a hash. It is deterministic and caches all it can, but for `quirks`.
 
-A fault in the arithmetic moves the log-probability of one token, the fourth, by one bit.
+A quirk that simulates a numerical fault changes the log-probability of the fourth token by one bit.
 """
 
 import contextlib
@@ -126,7 +126,7 @@ class _Handler(BaseHTTPRequestHandler):
                     self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
             finally:
                 toy.running.remove(self)
-            # The turn is kept until the client has read everything.
+            # The lock is held until the client has read everything.
             self.connection.shutdown(socket.SHUT_WR)
             self.rfile.read()
 
@@ -145,7 +145,7 @@ class _Server(ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def toy_server(*quirks, pace=0.0):
-    """`pace` is the seconds that a token takes."""
+    """`pace` is the time per token, in seconds."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.toy = toy = Toy(set(quirks), pace)
         toy.url = f"http://127.0.0.1:{server.server_port}"

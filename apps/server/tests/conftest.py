@@ -19,13 +19,13 @@ def server(random_model):
 
 @pytest.fixture(scope="session")
 def agent(tmp_path_factory):
-    """It follows `scripted.WEATHER`."""
+    """A model that answers with the script `scripted.WEATHER`."""
     with serve(write_scripted_checkpoint(tmp_path_factory.mktemp("scripted"))) as running:
         yield running
 
 
 @pytest.fixture(scope="session")
-def cramped(random_model):
+def small_context(random_model):
     """A context of 256 tokens."""
     with serve(random_model, "--kv-tokens", 256) as running:
         yield running

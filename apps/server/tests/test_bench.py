@@ -37,7 +37,7 @@ def test_prefill_and_decode_are_measured_on_uncached_prompts(server, bench):
     assert server.metric("reused_tokens_total") == before[1]
 
 
-def test_the_pace_of_streams_is_measured_beside_a_prefill(server, bench):
+def test_inter_token_latency_is_measured_during_a_prefill(server, bench):
     status, result = bench(server.url, "--only", "pace")
     assert status == 0
     assert list(result["figures"]) == [
@@ -73,7 +73,7 @@ def test_a_refused_workload_is_named_and_the_others_are_kept(server, capfd):
         ("replay", "no usage", "reports no usage"),
     ],
 )
-def test_no_figure_is_made_up(bench, workload, quirk, cause):
+def test_a_workload_that_cannot_be_measured_reports_no_figure(bench, workload, quirk, cause):
     with toy_server(quirk) as toy:
         status, result = bench(toy.url, "--only", workload)
     assert (status, result["figures"]) == (1, {})
@@ -109,7 +109,7 @@ def test_a_bad_address_is_an_error_that_names_its_cause(command, capfd):
             assert cause in capfd.readouterr().err
 
 
-def test_the_key_is_sent_as_the_server_reads_it(random_model, capfd, monkeypatch):
+def test_a_non_ascii_api_key_is_sent_in_the_encoding_that_the_server_reads(random_model, capfd, monkeypatch):
     with serve(random_model, "--api-key", "sésame") as server:
         flags = ["bench", server.url, "--only", "prefill", "--repeats", "1"]
         assert main([*flags, "--api-key", "wrong"]) == 1

@@ -64,7 +64,7 @@ def test_call_ids_repeat_with_the_request_and_differ_within_a_chat(agent):
 
 @both_ways
 @pytest.mark.parametrize(("fields", "reason"), [({"max_completion_tokens": 68}, "length"), ({"stop": "ich"}, "stop")])
-def test_a_call_that_is_cut_short_is_not_made_to_look_whole(agent, streamed, fields, reason):
+def test_the_json_of_a_truncated_tool_call_is_not_completed(agent, streamed, fields, reason):
     [choice] = ask(agent, QUESTION, streamed, **fields).choices
     assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == (reason, '{"city": "Zür')
 

@@ -21,9 +21,9 @@ def test_a_completion_ends_with_the_turn_and_leaves_the_end_token_out_of_its_tex
     assert reply.system_fingerprint == agent.service.engine.fingerprint
 
 
-def test_max_tokens_is_16_by_default_and_is_clamped_to_the_context(cramped):
-    assert cramped.post(ROUTE, **NOISE)["usage"]["completion_tokens"] == 16
-    reply = cramped.post(ROUTE, **NOISE, max_tokens=128_000)
+def test_max_tokens_is_16_by_default_and_is_clamped_to_the_context(small_context):
+    assert small_context.post(ROUTE, **NOISE)["usage"]["completion_tokens"] == 16
+    reply = small_context.post(ROUTE, **NOISE, max_tokens=128_000)
     assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (256, "length")
 
 
@@ -82,7 +82,7 @@ def test_best_of_keeps_the_likeliest_choices(server):
     assert [(c["index"], c["token_ids"]) for c in kept] == [(0, sampled[0]["token_ids"]), (1, sampled[1]["token_ids"])]
 
 
-def test_a_drawn_seed_is_returned_and_repeats_the_reply(server):
+def test_a_random_seed_is_returned_and_reproduces_the_reply(server):
     first, second = (server.post(ROUTE, **NOISE | {"seed": None}) for _ in range(2))
     assert first["choices"] != second["choices"]
     assert server.post(ROUTE, **NOISE | {"seed": first["seed"]})["choices"] == first["choices"]
@@ -125,7 +125,7 @@ def test_echo_with_no_output_scores_the_prompt(server):
     assert [value is None for value in choice.logprobs.token_logprobs] == [True, False, False, False]
 
 
-def test_a_stream_adds_up_to_the_whole_reply(server):
+def test_stream_chunks_add_up_to_the_non_streamed_reply(server):
     fields = NOISE | {"prompt": ["one", "two"], "n": 2, "echo": True, "logprobs": 2}
     pieces = [chunk["choices"][0] for chunk in server.events(ROUTE, **fields)]
     for choice in server.post(ROUTE, **fields)["choices"]:
@@ -145,7 +145,7 @@ def test_the_last_event_alone_has_the_usage_and_the_cache_report(server, include
     assert set(last["cache_report"]) >= {"reused", "recomputed", "prefetch"}
 
 
-def test_salts_and_flushes_keep_requests_apart(server):
+def test_another_cache_salt_or_a_flush_prevents_a_cache_hit(server):
     def cached(**fields):
         return server.post(ROUTE, prompt="s" * 100, max_tokens=1, **fields)["usage"]["prompt_tokens_details"][
             "cached_tokens"

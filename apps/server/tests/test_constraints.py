@@ -1,4 +1,4 @@
-"""Random weights know no JSON, so whatever is well formed here was made so by the grammar."""
+"""Structured output. Random weights cannot write JSON, so any well-formed output here is due to the grammar."""
 
 import json
 
@@ -87,7 +87,7 @@ def test_a_forced_call_may_have_free_text(agent):
     assert [json.loads(call["function"]["arguments"]) for call in calls] == [{"zone": "CET"}, {"zone": "UTC+9"}]
 
 
-def test_the_other_apis_constrain_too(server):
+def test_messages_and_responses_support_structured_output(server):
     output_config = {"format": {"type": "json_schema", "schema": SCHEMA}}
     message = server.post("/v1/messages", messages=QUESTION, output_config=output_config, **BRIEF)
     assert_conforms(json.loads(message["content"][-1]["text"]))

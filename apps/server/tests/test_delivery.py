@@ -14,7 +14,7 @@ SHORT = ENDLESS | {"max_tokens": 4, "max_output_tokens": 4}
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("route", ROUTES)
-def test_a_client_that_hangs_up_cancels_its_request(server, route, stream):
+def test_a_client_that_disconnects_cancels_its_request(server, route, stream):
     wait_until(lambda: server.metric("running") == 0)
     cancelled = server.metric("finished_choices_total", reason="cancelled")
     counted = server.metric("requests_total", route=route, outcome="cancelled")
@@ -55,7 +55,7 @@ class BrokenConstraint:
 
 
 @pytest.mark.parametrize("route", ROUTES[1:])
-def test_a_generation_that_fails_says_so_and_the_server_goes_on(server, route, monkeypatch):
+def test_a_failed_generation_returns_500_and_the_server_stays_healthy(server, route, monkeypatch):
     monkeypatch.setattr(
         "samebits_server._generation.structured_output._GrammarMatcher", lambda matcher: BrokenConstraint()
     )
@@ -73,7 +73,7 @@ def test_a_generation_that_fails_says_so_and_the_server_goes_on(server, route, m
     assert server.http.post(route, json=SHORT).status_code == server.http.get("/health").status_code == 200
 
 
-def test_each_request_logs_one_line_with_its_account_and_none_of_its_text(server, caplog):
+def test_each_request_logs_one_line_with_its_cache_report_and_none_of_its_text(server, caplog):
     caplog.set_level(logging.INFO, "samebits.requests")
     for _ in range(2):
         reply = server.post(ROUTES[0], **SHORT | {"prompt": "secret " * 10})
@@ -96,7 +96,7 @@ def test_metrics_agree_with_the_replies(random_model):
         assert server.metric("requests_total", outcome="completed") == 3
 
 
-def test_the_model_is_listed_with_its_context(cramped, random_model):
-    [model] = cramped.openai.models.list()
+def test_the_model_is_listed_with_its_context(small_context, random_model):
+    [model] = small_context.openai.models.list()
     assert (model.id, model.max_model_len) == (str(random_model), 256)
-    assert cramped.openai.models.retrieve("any").id == model.id
+    assert small_context.openai.models.retrieve("any").id == model.id

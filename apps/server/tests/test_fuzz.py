@@ -1,4 +1,4 @@
-"""Seeded fuzzing of the wire formats: any request is served or refused, and any output streams as it reads whole."""
+"""Seeded fuzzing of the APIs: any request gets 200 or 400, and any output is the same streamed and not streamed."""
 
 import json
 
@@ -130,7 +130,7 @@ def from_response(reply):
 
 
 @pytest.mark.parametrize(
-    ("wire_format", "tools", "from_stream", "from_whole"),
+    ("handler_type", "tools", "from_stream", "from_full_response"),
     [
         (ChatCompletionsHandler, CHAT_TOOLS, from_chat_chunks, from_chat_reply),
         (MessagesHandler, ANTHROPIC_TOOLS, from_message_events, from_message),
@@ -144,11 +144,11 @@ def from_response(reply):
     reason=st.sampled_from([FinishReason.STOP, FinishReason.LENGTH]),
     parallel=st.booleans(),
 )
-def test_any_output_streams_as_it_reads_whole(
-    server, wire_format, tools, from_stream, from_whole, pieces, reason, parallel
+def test_any_output_is_the_same_streamed_and_not_streamed(
+    server, handler_type, tools, from_stream, from_full_response, pieces, reason, parallel
 ):
     body = {"messages": HELLO, "input": HELLO, "tools": tools, "parallel_tool_calls": parallel, "stream": True}
-    reply = wire_format(server.service, Fields(body | {"stop": "STOP", "stop_sequences": ["STOP"]}))
+    reply = handler_type(server.service, Fields(body | {"stop": "STOP", "stop_sequences": ["STOP"]}))
     encode = server.service.tokenizer.encode
     tokens = [token for piece in pieces for token in (encode(piece) if isinstance(piece, str) else [piece])]
     events = [
@@ -160,4 +160,4 @@ def test_any_output_streams_as_it_reads_whole(
     for update in reply.generation._updates(events):
         stream += "".join(reply.stream_update(update))
     stream += "".join(reply.stream_end())
-    assert from_stream(parsed(stream)) == from_whole(reply.full_response())
+    assert from_stream(parsed(stream)) == from_full_response(reply.full_response())

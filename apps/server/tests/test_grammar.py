@@ -1,4 +1,4 @@
-"""Grammars as masks, with no model: which replies can be written, and which cannot."""
+"""The token masks of grammars, with no model: which replies they allow, and which they forbid."""
 
 import json
 
@@ -59,16 +59,16 @@ def can_write(constraint, tokens):
         (THOUGHT + call("clock", zone="CET") + " Done.", False),
     ],
 )
-def test_what_a_forced_call_may_be(template, reply, allowed):
+def test_the_grammar_of_a_forced_call_allows_only_valid_calls(template, reply, allowed):
     assert can_write(forced_call(template), [*template.tokenizer.encode(reply), IM_END]) == allowed
 
 
-def test_a_marker_that_is_spelled_out_cannot_open_a_way_to_free_text(template):
+def test_a_think_marker_in_ordinary_tokens_cannot_escape_the_grammar(template):
     spelled = [token for letter in "Hm</think>Free" for token in template.tokenizer.encode(letter)]
     assert not can_write(forced_call(template), spelled)
 
 
-def test_one_call_is_all_when_parallel_calls_are_off(template):
+def test_only_one_call_is_allowed_when_parallel_calls_are_off(template):
     constraint = forced_call(template, parallel_tool_calls=False)
     assert can_write(constraint, template.tokenizer.encode(THOUGHT + call("clock", zone="CET")))
     assert not can_write(constraint, template.tokenizer.encode("\n"))

@@ -74,15 +74,15 @@ def test_stop_reasons(agent, streamed):
     assert (cut.stop_reason, cut.content[-1].name, cut.content[-1].input) == ("max_tokens", "weather", {})
 
 
-def test_a_reply_that_fills_the_context_says_so(cramped):
-    reply = cramped.post(ROUTE, messages=QUESTION, max_tokens=32_000, ignore_eos=True)
+def test_a_reply_that_fills_the_context_has_its_own_stop_reason(small_context):
+    reply = small_context.post(ROUTE, messages=QUESTION, max_tokens=32_000, ignore_eos=True)
     assert reply["stop_reason"] == "model_context_window_exceeded"
 
 
 @both_ways
-def test_a_prompt_that_is_too_long_gets_the_error_from_which_clients_compact(cramped, streamed):
+def test_a_prompt_that_is_too_long_gets_the_error_that_makes_clients_compact(small_context, streamed):
     with pytest.raises(anthropic.BadRequestError) as caught:
-        ask(cramped, [{"role": "user", "content": "x" * 300}], streamed, tools=[])
+        ask(small_context, [{"role": "user", "content": "x" * 300}], streamed, tools=[])
     assert caught.value.body["error"]["type"] == "invalid_request_error"
     assert re.match(r"prompt is too long: 321 tokens > 255 maximum", caught.value.body["error"]["message"])
 

@@ -24,7 +24,7 @@ def reply_on(connection):
     return response
 
 
-def test_a_full_queue_refuses_in_each_apis_shape_until_there_is_room(random_model):
+def test_a_full_queue_returns_429_in_each_apis_format_until_there_is_room(random_model):
     with serve(random_model, "--max-queued", 3, "--max-running", 1) as server:
         assert len(server.post(COMPLETIONS, **SHORT, n=5)["choices"]) == 5
         with send_raw(server, COMPLETIONS, ENDLESS | {"n": 3}):
@@ -43,7 +43,7 @@ def test_a_full_queue_refuses_in_each_apis_shape_until_there_is_room(random_mode
         wait_until(lambda: server.http.post(CHAT, json=SHORT).status_code == 200)
 
 
-def test_a_request_that_ends_badly_leaves_the_queue(random_model):
+def test_a_refused_or_abandoned_request_frees_its_place_in_the_queue(random_model):
     with serve(random_model, "--max-queued", 1) as server:
         for bad in ({"top_p": "high"}, {"prompt": [300]}):
             assert server.http.post(COMPLETIONS, json=SHORT | bad).status_code == 400
@@ -72,14 +72,14 @@ def test_a_client_that_reads_slowly_gets_its_whole_reply(server, monkeypatch):
     assert json.loads(body)["count"] == 400_000
 
 
-def test_a_body_that_stops_coming_is_given_up(server, monkeypatch):
+def test_a_stalled_request_body_times_out_with_408(server, monkeypatch):
     monkeypatch.setattr("samebits_server._http.body.STALL_SECONDS", 0.05)
     with send_raw(server, CHAT, SHORT, withheld=10) as connection, reply_on(connection) as response:
         assert response.status == 408
         assert json.load(response)["error"]["message"] == "no more of the request body has come for 0.05 s"
 
 
-def test_large_texts_are_tokenised_in_turn_and_hold_no_small_one_up(server, monkeypatch):
+def test_large_texts_are_tokenized_one_at_a_time_without_blocking_small_ones(server, monkeypatch):
     monkeypatch.setattr("samebits_server._generation.service._LARGE_TEXT_CHARACTERS", 100)
     with ThreadPoolExecutor(1) as client:
         with server.service._limit_tokenizing(["a" * 101]):

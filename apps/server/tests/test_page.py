@@ -45,7 +45,7 @@ def terms(text):
     return {name: int(count.replace(",", "")) for name, count in re.findall(r"(\w+) (\d[\d,]*\d|\d)", text)}
 
 
-def test_the_replies_the_log_and_the_page_give_one_account(tiered, page, caplog):
+def test_the_replies_the_log_and_the_dashboard_show_the_same_cache_report(tiered, page, caplog):
     caplog.set_level(logging.INFO, "samebits.requests")
     reports, urls = send_traffic(tiered), []
     page.on("request", lambda request: urls.append(request.url))
@@ -87,7 +87,7 @@ def test_the_colours_follow_the_system(server, page, scheme, light_text):
     assert (text - paper if light_text else paper - text) > 180
 
 
-def test_the_page_asks_for_the_key_follows_traffic_and_notices_the_end(random_model, page):
+def test_the_dashboard_asks_for_the_key_follows_traffic_and_notices_a_shutdown(random_model, page):
     with serve(random_model, "--api-key", "sésame") as server:
         server.service.name = "<img src=x>"
         assert server.http.get("/activity").status_code == 401

@@ -79,7 +79,7 @@ def test_a_bad_field_is_named(server, route, fields, cause):
     assert cause in refusal(server.http.post(route, json=VALID | fields))
 
 
-def test_a_responses_stream_blames_a_dead_end_on_the_request(server):
+def test_a_responses_stream_reports_an_unsatisfiable_schema_as_a_client_error(server):
     fields = {"reasoning": {"effort": "none"}, "text": ENDLESS["output_config"], "max_output_tokens": 9}
     error = server.events(RESPONSES, input="Hello", **fields)[-1]["response"]["error"]
     assert "schema could not be followed" in error["message"]
@@ -133,9 +133,9 @@ def test_unknown_routes_and_methods_get_json(server):
     assert (refusal(response, 405), response.headers["allow"]) == ("Method Not Allowed", "POST")
 
 
-def test_a_chat_that_is_too_long_gets_the_error_from_which_clients_compact(cramped):
+def test_a_chat_that_is_too_long_gets_the_error_that_makes_clients_compact(small_context):
     with pytest.raises(openai.BadRequestError, match="maximum context length is 256 tokens") as caught:
-        cramped.openai.chat.completions.create(
+        small_context.openai.chat.completions.create(
             model="any", messages=[{"role": "user", "content": "x" * 300}], stream=True
         )
     assert caught.value.code == "context_length_exceeded"

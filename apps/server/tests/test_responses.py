@@ -95,9 +95,9 @@ def test_a_custom_tool_gets_its_input_as_plain_text(agent):
     assert [event["delta"] for event in events if event["type"].endswith("call_input.delta")] == ['+ "x"']
 
 
-def test_a_prompt_that_is_too_long_fails_a_stream_as_codex_expects(cramped):
-    last = cramped.events(ROUTE, input="x" * 300)[-1]
+def test_a_prompt_that_is_too_long_fails_a_stream_as_codex_expects(small_context):
+    last = small_context.events(ROUTE, input="x" * 300)[-1]
     assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
     with pytest.raises(openai.BadRequestError) as caught:
-        cramped.openai.responses.create(model="any", input="x" * 300)
+        small_context.openai.responses.create(model="any", input="x" * 300)
     assert caught.value.code == "context_length_exceeded"

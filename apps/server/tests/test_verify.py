@@ -45,14 +45,14 @@ def test_this_server_passes_every_check(server, audit):
     assert checks["concurrent"]["detail"] == "256 tokens and their log-probabilities are equal"
 
 
-def test_without_a_cache_what_needs_a_hit_is_not_observed(random_model, audit):
+def test_without_a_cache_the_checks_that_need_a_hit_are_not_observed(random_model, audit):
     with serve(random_model, "--no-prefix-cache", "--api-key", "sesame") as server:
         status, checks = audit(server.url, "--api-key", "sesame", "--only", *UNTIMED)
     assert (status, with_verdict("not observed", checks)) == (0, NEED_A_HIT)
     assert with_verdict("passed", checks) == ["repeat", "seed", "scored"]
 
 
-def test_hoisting_on_this_server_is_found(random_model, audit):
+def test_hoisted_system_messages_fail_the_inline_system_check(random_model, audit):
     with serve(random_model, "--inline-system", "hoist") as server:
         status, checks = audit(server.url, "--only", "next-turn", "inline-system")
     assert (status, with_verdict("failed", checks)) == (1, ["inline-system"])
@@ -77,7 +77,7 @@ def test_a_faultless_toy_passes(audit_toy, check):
         ("scored", ["bad scores"], 0),
     ],
 )
-def test_one_wrong_bit_is_found_and_placed(audit_toy, check, quirks, position):
+def test_one_wrong_bit_is_reported_with_its_position(audit_toy, check, quirks, position):
     status, finding = audit_toy(check, *quirks)
     assert (status, finding["verdict"]) == (1, "failed")
     assert finding["detail"].endswith("0 of them in their tokens")
@@ -131,7 +131,7 @@ def test_a_check_whose_precondition_fails_is_not_observed(audit_toy, check, quir
     assert status == 1, "an audit that observed nothing must not succeed"
 
 
-def test_a_seed_repeats_the_prompts_and_what_they_left_in_a_cache_passes_nothing(audit):
+def test_a_seed_repeats_the_prompts_and_hits_left_by_an_earlier_audit_do_not_pass(audit):
     with toy_server("always warm") as toy:
         first, second = (audit(toy.url, "--only", "next-turn", "--seed", "7")[1]["next-turn"] for _ in range(2))
     assert toy.bodies[0]["messages"] == toy.bodies[2]["messages"]
@@ -154,7 +154,7 @@ def test_the_table_shows_the_first_difference_and_progress_goes_to_stderr(capsys
     assert printed.err.splitlines()[1] == "[2/3] Cold against a cached prompt"
 
 
-def test_findings_outlive_a_server_that_goes_away(capsys):
+def test_findings_are_printed_even_if_the_server_dies(capsys):
     with toy_server("dies in a chat") as toy:
         assert main(["verify", toy.url, "--only", "repeat", "sibling"]) == 1
     printed = capsys.readouterr()

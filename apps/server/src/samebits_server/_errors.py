@@ -1,15 +1,15 @@
-"""Failures that a user can mend. Each message names its cause, and none is shown with a traceback."""
+"""Errors that are shown to the user. Each message names its cause, and none comes with a traceback."""
 
 TOO_LONG = "context_length_exceeded"
 DEAD_END = "the schema could not be followed:"
 
 
 class CommandError(Exception):
-    """A command cannot go on."""
+    """Ends a command with a one-line message and exit status 1."""
 
 
 class ApiError(Exception):
-    """A request is refused, or has failed. Each API words it in its own shape."""
+    """A request was refused or has failed. Each API renders it in its own error format."""
 
     def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)

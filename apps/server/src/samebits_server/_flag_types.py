@@ -1,4 +1,4 @@
-"""Numbers and addresses as flags spell them."""
+"""Parsers for flag values: counts, sizes and URLs."""
 
 import argparse
 import contextlib
@@ -35,7 +35,7 @@ def positive(text: str) -> float:
 
 
 def server_url(text: str, name: str, route: str = "") -> httpx.URL:
-    """A route of the server at `text`. The error shows `name` instead of the text, which may hold a password."""
+    """The URL of `route` on the server at `text`. Errors show `name`, because `text` may hold a password."""
     with contextlib.suppress(httpx.InvalidURL):
         url = httpx.URL(text.rstrip("/").removesuffix("/v1") + route)
         if url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 2**16:

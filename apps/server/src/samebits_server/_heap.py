@@ -1,4 +1,4 @@
-"""Giving freed memory back. glibc keeps it: about 200 MB after it has parsed a large tokenizer."""
+"""Returns freed memory to the system. glibc otherwise keeps it: about 200 MB after a large tokenizer is parsed."""
 
 import ctypes
 import platform

@@ -1,4 +1,4 @@
-"""The stated limits of a request. Each is well above what agents send; docs/api.md lists them."""
+"""The limits on a request. Each is well above what agents send; docs/api.md lists them."""
 
 from ._errors import ApiError
 

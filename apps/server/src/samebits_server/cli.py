@@ -1,7 +1,7 @@
 """The `samebits` command.
 
-A subcommand is a module with `add_command`, which declares its flags and sets `run`. Such a module imports what
-is slow to load only inside `run`, so that `--help` and a mistyped flag answer at once.
+A subcommand is a package with `add_command`, which declares its flags and sets `run`. Slow imports such as torch
+happen only inside `run`, so that `--help` and a mistyped flag answer at once.
 """
 
 import argparse

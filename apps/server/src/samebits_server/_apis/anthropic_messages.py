@@ -1,6 +1,6 @@
 """POST /v1/messages: Anthropic's Messages API.
 
-`message_start` waits for the prompt to be read, so that its usage is right, unless a ping is due first.
+`message_start` is sent after the prefill, so that its usage is right, unless a ping is due first.
 The usage in `message_delta` is always right.
 """
 

@@ -1,4 +1,4 @@
-"""The routes. Whatever parses, renders or waits for the engine runs in a worker thread."""
+"""The routes and their middleware. Whatever parses, renders or blocks on the engine runs in a worker thread."""
 
 import time
 from collections.abc import Callable
@@ -72,7 +72,7 @@ def create_app(
 
 @attrs.frozen
 class _Endpoints:
-    """Starlette runs the handlers that are not coroutines in its worker threads."""
+    """The routes that do not generate. Starlette runs those that are not coroutines in its worker threads."""
 
     service: ModelService
     monitor: RequestMonitor

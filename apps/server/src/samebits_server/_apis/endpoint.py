@@ -1,7 +1,7 @@
-"""One generating request, from its body to the last byte of its reply, whole or as server-sent events.
+"""Serves one generating request: reads its body, and sends the reply as JSON or as server-sent events.
 
-However a request ends, its generation is cancelled and accounted for exactly once. A client that hangs up ends
-it at once, streamed or not.
+However a request ends, its generation is cancelled and recorded exactly once. A client that disconnects ends it at
+once, streamed or not.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ _STREAM_HEADERS = (
 
 @attrs.frozen
 class GenerationEndpoint:
-    """An ASGI application that answers in one wire format."""
+    """The ASGI application of one API's route."""
 
     handler_type: type[ApiHandler]
     service: ModelService
@@ -103,7 +103,7 @@ class _Responder:
         await send({"type": "http.response.body", "more_body": False})
 
     async def _relay(self, send: Send) -> None:
-        """Tokens that a parser holds back are silence too, so pings are timed from the last write."""
+        """Pings are timed from the last write, not the last token, because the output parser may hold tokens back."""
         handler, clock = self.handler, asyncio.get_running_loop().time
         written_at = clock()
         while not handler.generation.finished:

@@ -1,4 +1,4 @@
-"""From an exception to an HTTP response, in the error shape of the API that was called."""
+"""Maps an exception, by its type, to an HTTP response in the error format of the API that was called."""
 
 from starlette.requests import ClientDisconnect
 from starlette.exceptions import HTTPException
@@ -29,7 +29,7 @@ def as_api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case PromptTooLongError():
-            # Clients decide to compact by this code and by these two phrases, so neither may be reworded.
+            # Agents compact their history when they see this code or these two phrases, so keep the wording.
             return ApiError(
                 f"prompt is too long: {error.tokens} tokens > {error.limit - 1} maximum. "
                 f"This model's maximum context length is {error.limit} tokens, the output included.",

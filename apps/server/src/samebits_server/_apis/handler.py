@@ -1,7 +1,7 @@
-"""What a wire format has to supply, and the parts that all of them share.
+"""The interface that each API implements, and the parts that all of them share.
 
-A format only words things. It is made, and `whole` is called, in a worker thread; the stream's methods run on the
-event loop, once for each token, and have to be quick.
+A handler serves one request, and only parses it and formats the reply. Its constructor and `full_response` run in a
+worker thread. The `stream_` methods run on the event loop, `stream_update` once for each token, and must be fast.
 """
 
 import abc
@@ -29,7 +29,7 @@ def named_event(name: str, /, **fields: object) -> str:
 
 
 def parse_arguments(text: str) -> Json:
-    """A call that was cut short has none: a part of them could do what the whole would not."""
+    """A truncated tool call gets no arguments, because running it with only some of them could do harm."""
     try:
         arguments: Json = json.loads(text)
     except ValueError:
@@ -40,7 +40,7 @@ def parse_arguments(text: str) -> Json:
 class ApiHandler(abc.ABC):
     id_prefix: ClassVar[str]
     streams_context_overflow: ClassVar[bool] = False
-    """Whether a stream tells of a prompt that is too long in an event, and not by its HTTP status."""
+    """Whether a stream reports a prompt that is too long as an event instead of an HTTP status."""
 
     def __init__(self, service: ModelService, body: Fields) -> None:
         self.service = service
@@ -54,14 +54,14 @@ class ApiHandler(abc.ABC):
 
     @abc.abstractmethod
     def parse_request(self, body: Fields) -> GenerationRequest:
-        """Turn the request into an order, and remember how it wants to be answered."""
+        """Build the generation request, and keep the options that shape the reply."""
 
     @abc.abstractmethod
     def full_response(self) -> Json:
         """The reply of a finished generation that was not streamed."""
 
     def stream_start(self) -> Iterator[str]:
-        """The events that are sent before the engine has said anything."""
+        """The events that are sent before the engine's first output."""
         return iter(())
 
     @abc.abstractmethod
@@ -69,17 +69,17 @@ class ApiHandler(abc.ABC):
 
     @abc.abstractmethod
     def stream_ping(self) -> Iterator[str]:
-        """Something that this API's clients take for a sign of life."""
+        """A keep-alive that this API's clients recognise."""
 
     @abc.abstractmethod
     def stream_end(self) -> Iterator[str]: ...
 
     @abc.abstractmethod
     def stream_error(self, error: ApiError) -> Iterator[str]:
-        """The end of a stream that cannot go on."""
+        """The last events of a stream that has failed."""
 
     def extension_fields(self) -> Json:
-        """What every finished reply adds to its API: how to repeat it, and where its prompt came from."""
+        """Added to every API's reply: the fingerprint and seed that reproduce it, and its cache report."""
         report = self.generation.cache_report
         return {
             "system_fingerprint": self.service.engine.fingerprint,
@@ -88,7 +88,7 @@ class ApiHandler(abc.ABC):
         }
 
     def token_details(self, choice: Choice) -> Json:
-        """For the APIs that have no place of their own for them."""
+        """Token ids and log-probabilities, for the APIs that have no standard field for them."""
         details: Json = {}
         if self.wants_token_ids:
             details["token_ids"] = [token.id for token in choice.tokens]

@@ -48,7 +48,7 @@ class OpenAIHandler(ApiHandler):
 
     @abc.abstractmethod
     def chunk_choice(self, update: ChoiceUpdate) -> Json | None:
-        """None if the update has nothing to tell."""
+        """None if the update needs no chunk."""
 
     def choice_fields(self, choice: Choice, tokens: Sequence[Token]) -> Json:
         fields: Json = {"index": choice.index, "finish_reason": _FINISH_REASONS[choice.stop_reason]}

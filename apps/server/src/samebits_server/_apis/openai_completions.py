@@ -1,6 +1,6 @@
 """POST /v1/completions: raw prompts, as text or token ids, and their scoring.
 
-A stream has one chunk for each token, even for one that brings no text.
+A stream has one chunk for each token, even for one that adds no text.
 """
 
 import math
@@ -86,7 +86,7 @@ class CompletionsHandler(OpenAIHandler):
         return {self._token_name(other): logprob for other, logprob in (*token.top, (token.id, token.logprob))}
 
     def _token_name(self, token: int) -> str:
-        """Names are keys of `top_logprobs`, so tokens that are not text must still differ."""
+        """Names are keys of `top_logprobs`, so tokens that are not valid UTF-8 need distinct names too."""
         spelling = self.service.tokenizer.token_bytes(token)
         try:
             return spelling.decode() or f"token_id:{token}"
@@ -94,7 +94,7 @@ class CompletionsHandler(OpenAIHandler):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
     def _advance(self, choice: Choice, token: int) -> int:
-        """Return how many characters began before this token, and count those that begin in it."""
+        """Return the token's character offset in the text, and move the offset past the characters that begin in it."""
         offset = self._offsets[choice.index]
         self._offsets[choice.index] += sum(byte & 0xC0 != 0x80 for byte in self.service.tokenizer.token_bytes(token))
         return offset

@@ -1,6 +1,6 @@
 """POST /v1/responses: OpenAI's Responses API, without its stored state.
 
-Two things are as Codex needs them. Its idle timer ignores comments, so a ping is a `response.in_progress` event.
+Two details are there for Codex. Its idle timer ignores comments, so a ping is a `response.in_progress` event.
 It recognises a prompt that is too long only in a `response.failed` event, so a stream reports it that way.
 """
 
@@ -77,7 +77,7 @@ class ResponsesHandler(ApiHandler):
         yield self._event(f"response.{response['status']}", response=response)
 
     def stream_error(self, error: ApiError) -> Iterator[str]:
-        """A client would send a request again if it took the request's own fault for the server's."""
+        """A bad request must not get `server_error`, or the client would retry it."""
         code = error.code or ("server_error" if error.status >= 500 else "invalid_prompt")
         cause = {"code": code, "message": str(error)}
         yield self._event("response.failed", response=self._response("failed") | {"error": cause})

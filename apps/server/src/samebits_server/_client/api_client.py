@@ -62,7 +62,7 @@ class ApiClient:
         return self._parse(path, "".join(self._lines("POST", path, {"model": self.model} | body)))
 
     def stream(self, path: str, **body: Any) -> Iterator[tuple[float, dict[str, Any]]]:
-        """Each event with the time of its arrival. Closing the iterator hangs up."""
+        """Yields each event with its arrival time. Closing the iterator disconnects."""
         body = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}} | body
         for line in self._lines("POST", path, body):
             if line.startswith("data:") and (data := line.removeprefix("data:").strip()) != "[DONE]":

@@ -1,4 +1,4 @@
-"""Prefill and decode on separate servers. Only token ids and names go over HTTP; the state goes through the store."""
+"""Prefill/decode disaggregation. Token ids and fingerprints go over HTTP; KV and state go through the store."""
 
 from .client import PrefillClient
 from .protocol import PATH, identity_of

@@ -1,7 +1,7 @@
-"""The decode server's side. It has a thread and an event loop of its own, so the engine's thread only posts to it.
+"""The decode server's side of a handoff. It has its own thread and event loop, so the engine's thread never waits.
 
 A prompt goes to the prefill server with the fewest tokens outstanding. If that one cannot be reached or has other
-fingerprints, the next is tried; once one has begun, its failure leaves the work to the decode server.
+fingerprints, the next is tried. If one fails after it has started, the decode server does the prefill itself.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from .protocol import MISMATCH_STATUS, PATH, mismatch, read_response, write_requ
 _log = logging.getLogger("samebits")
 
 _BACKOFF_SECONDS = 10.0
-"""A server that has timed out is left alone for this long, so that not every prompt waits for it."""
+"""A server that has timed out is skipped for this long, so that not every prompt waits for it."""
 
 
 @attrs.define
@@ -38,7 +38,7 @@ class _Peer:
 
 
 class _NotStartedError(HandoffError):
-    """Another server may be tried."""
+    """The prefill has not started, so another server may be tried."""
 
 
 class PrefillClient:
@@ -66,7 +66,7 @@ class PrefillClient:
         self._loop.close()
 
     def connect(self, identity: Mapping[str, str]) -> None:
-        """Raises `CommandError` for a server that answers and does not fit. One that is not up yet is warned of."""
+        """Raises `CommandError` for an incompatible server. One that is not up yet only causes a warning."""
         self._identity = identity
         for peer in self._peers:
             asyncio.run_coroutine_threadsafe(self._handshake(peer), self._loop).result()

@@ -1,8 +1,8 @@
-"""What a decode server and a prefill server say to each other.
+"""The handoff protocol between a decode server and a prefill server.
 
-`GET` gives a server's identity. `POST` takes an identity and a prompt, and is refused with 409 unless the identities
-are equal, since either side may have been restarted with another model. The answer is a line feed every so often,
-which tells a long prefill from a frozen server, and then one JSON object.
+`GET` returns a server's identity. `POST` takes an identity and a prompt, and is refused with 409 unless the identities
+are equal, since either side may have been restarted with another model. The response is a series of line feeds, as a
+heartbeat that distinguishes a long prefill from a frozen server, and then one JSON object.
 """
 
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ _SHOWN_CHARACTERS = 32
 
 
 def identity_of(service: ModelService) -> dict[str, str]:
-    """The named parts of both fingerprints."""
+    """What both servers must agree on: the named parts of the engine's and the template's fingerprints."""
     rendering = service.template_fingerprint
     return {
         "handoff protocol": _VERSION,

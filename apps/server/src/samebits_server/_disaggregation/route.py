@@ -1,4 +1,4 @@
-"""The prefill server's side. A decode server that hangs up cancels its prefill, of which the part done is kept."""
+"""The prefill server's side of a handoff. A disconnect cancels the prefill; the part already computed is kept."""
 
 import asyncio
 import time

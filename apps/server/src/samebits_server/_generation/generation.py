@@ -1,7 +1,7 @@
-"""The one path from a request to its choices, under every wire format.
+"""Runs a generation request on the engine, and feeds the engine's events to its choices. Every API uses this.
 
-The engine's thread only hands events over; all else happens on the event loop. The queue between the two
-has no bound, so a slow reader never holds the engine up.
+The engine's thread only enqueues events; everything else happens on the event loop. The queue between the two is
+unbounded, so a slow client never blocks the engine.
 """
 
 import asyncio
@@ -18,25 +18,26 @@ from .output_processor import BlockEvent, Choice, StopReason
 from .request import GenerationRequest
 from .service import ModelService
 
-# Each waking of the event loop takes a core from the kernels, and costs far more than the work that it does.
+# Each wake-up of the event loop takes a core from the kernels, which costs far more than handling its tokens.
+# So tokens are delivered in batches: often if they are streamed or checked for stop strings, and otherwise rarely.
 _STREAMING_INTERVAL_SECONDS = 0.03
 _NON_STREAMING_INTERVAL_SECONDS = 0.25
 
 
 @attrs.define
 class ChoiceUpdate:
-    """What one event did to a choice. It describes the choice only until the next update is drawn."""
+    """What one engine event did to a choice. `choice` is mutable, so use this before taking the next update."""
 
     choice: Choice
     token: Token | None = None
     block_events: Sequence[BlockEvent] = ()
     first: bool = False
-    """The prompt has just been read."""
+    """The prefill has just finished."""
 
 
 @attrs.define
 class _EventBatcher:
-    """The engine's listener. Tokens that come faster than `interval` travel together; a start or an end never waits."""
+    """The engine's listener. It batches tokens for `interval` seconds, but passes on a start or a finish at once."""
 
     loop: asyncio.AbstractEventLoop
     queue: asyncio.Queue[Sequence[Event]]
@@ -49,7 +50,7 @@ class _EventBatcher:
         now = time.monotonic()
         if now < self._due and all(isinstance(event, Generated) for event in events):
             return
-        # Every courier keeps to the same beat, so that one waking of the loop serves them all.
+        # Deadlines are multiples of the interval, so that one wake-up of the loop serves all requests.
         held, self._held, self._due = self._held, [], now - now % self.interval + self.interval
         if not self.loop.is_closed():
             self.loop.call_soon_threadsafe(self.queue.put_nowait, held)
@@ -81,7 +82,7 @@ class Generation:
 
     @property
     def cache_report(self) -> CacheReport | None:
-        """The sum over the prompts read so far. Each counts once, by the first of its choices to start."""
+        """The sum over the prompts prefilled so far. Each counts once, with the report of its first choice to start."""
         if not self._reports:
             return None
         reused, recomputed = Counter[str](), Counter[str]()
@@ -107,7 +108,7 @@ class Generation:
             self._job.cancel()
 
     async def step(self) -> Iterator[ChoiceUpdate]:
-        """Wait for the engine. Nothing is lost if the wait is cancelled, but the updates must all be drawn."""
+        """Wait for the engine. Cancelling the wait loses nothing, but the returned iterator must be exhausted."""
         return self._updates(await self._steps.get())
 
     def _updates(self, events: Sequence[Event]) -> Iterator[ChoiceUpdate]:
@@ -143,7 +144,7 @@ class Generation:
         return ApiError(f"generation failed: {cause}", status=500 if self._engine.healthy else 503)
 
     def _release(self, last: Event) -> None:
-        """The engine knows no text, so it has to be told of an ending that was found in the text."""
+        """The engine sees only token ids, so a choice that ended on its text, as at a stop string, is cancelled."""
         self._unfinished -= 1
         if self._job is not None and isinstance(last, Generated):
             self._job.cancel(last.request, last.choice)

@@ -1,7 +1,7 @@
-"""The grammar of a reply that must be JSON or a tool call, in llguidance's dialect of Lark.
+"""Builds the grammar for structured output or a forced tool call, in llguidance's dialect of Lark.
 
-Reasoning may come first. The rest is spaced as templates render it, so that the next turn repeats the same tokens.
-A client's text enters a grammar only as JSON, which Lark reads as one literal.
+Reasoning may come first. The rest uses the whitespace that templates render, so that the next turn's prompt repeats
+the same tokens. A client's text enters a grammar only JSON-encoded, which Lark reads as one literal.
 """
 
 import json
@@ -20,7 +20,7 @@ _REFERENCE_DEPTH = 8
 
 
 def reply_grammar(chat: Chat, prompt: Prompt, template: ChatTemplate) -> str | None:
-    """None for a reply that is free."""
+    """None if the reply is unconstrained."""
     forced = chat.tool_choice == "required"
     if not forced and chat.output_schema is None:
         return None
@@ -61,7 +61,8 @@ class _Grammar:
         opening, closing = self._syntax.reasoning_open, self._syntax.reasoning_close
         if opening is None or closing is None or prompt.text.rstrip().endswith(closing):
             return ""
-        # The parser reads text, so a marker that was spelled out would end the reasoning for it but not for us.
+        # The output parser works on text, so a marker written in ordinary tokens would end the reasoning for the
+        # parser but not for the grammar. The reasoning therefore may not contain one.
         markers = f"({_literal(closing)} | {_literal(self._syntax.call_open)})"
         if closing in self._added_tokens:
             self._rules.append(f"THOUGHT: /(?s:.+)/ & ~({_ANY_TEXT} {markers} {_ANY_TEXT})")
@@ -81,9 +82,9 @@ class _Grammar:
         return f"<[{self._added_tokens[text]}]>" if text in self._added_tokens else _literal(text)
 
     def _json_call(self, tool: Tool) -> str:
-        head = f'\n{{"name": {_literal(tool.name)}, "arguments": '
+        prefix = f'\n{{"name": {_literal(tool.name)}, "arguments": '
         arguments = self.rule(_json({"type": "object", **(tool.parameters or {"additionalProperties": False})}))
-        return rf'{_literal(head)} {arguments} "}}\n"'
+        return rf'{_literal(prefix)} {arguments} "}}\n"'
 
     def _xml_call(self, tool: Tool) -> str:
         """Parameters come in the order of the schema."""
@@ -122,7 +123,7 @@ def _options(schema: object, root: Mapping[str, Any]) -> list[Mapping[str, Any]]
 
 
 def _resolved(schema: object, root: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Follow references within the root, bare or wrapped in `allOf`. What is not a schema allows anything."""
+    """Follow references within the root, bare or wrapped in `allOf`. An invalid schema allows anything."""
     for _ in range(_REFERENCE_DEPTH):
         if not isinstance(schema, Mapping):
             break
@@ -143,10 +144,10 @@ def _member(schema: Mapping[str, Any], keyword: str, kind: type) -> Any:
 
 
 def _json(schema: Mapping[str, Any], *, lenient: bool = True) -> str:
-    """Tools' schemas are often others' work, so keywords that llguidance lacks are skipped there, not refused."""
+    """`lenient` skips keywords that llguidance lacks. It is for tools, whose schemas often come from third parties."""
     return "%json " + _literal({**schema, "x-guidance": _SPACING | {"lenient": lenient}})
 
 
 def _literal(value: object) -> str:
-    """JSON lets DEL stand in a string, and Lark does not."""
+    """JSON allows a raw DEL character in a string, and Lark does not."""
     return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")

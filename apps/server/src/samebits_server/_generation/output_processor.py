@@ -1,7 +1,7 @@
-"""One choice of a reply: token events in, blocks of reasoning, text and calls out. There is no I/O here.
+"""Turns the tokens of one choice into blocks of reasoning, text and tool calls. There is no I/O here.
 
-Tokens are taken one at a time, so a choice depends on its tokens alone and never on how they were batched.
-Once it has ended, it takes nothing more: what the engine made before it heard of a stop string is dropped.
+Tokens are processed one at a time, so the result depends only on the tokens and never on how they were batched.
+A finished choice takes no more: tokens that the engine generated after a stop string are dropped.
 """
 
 import enum
@@ -40,13 +40,13 @@ class StopReason(enum.StrEnum):
 
 @attrs.define
 class Block:
-    """A run of output of one kind. The text of a call is its arguments, as JSON."""
+    """Consecutive output of one kind. The text of a tool call is its arguments, as JSON."""
 
     index: int
     kind: BlockKind
     start: int
     end: int
-    """With `start`, the slice of the choice's tokens that brought the block."""
+    """`tokens[start:end]` of the choice produced the block."""
     name: str = ""
     call_id: str = ""
     parts: list[str] = attrs.field(factory=list)
@@ -115,7 +115,7 @@ class Choice:
         if self.stop_string is not None:
             reason = StopReason.STOP_STRING
         if self._parser is not None:
-            # The parser would close a call that was cut short, and a client would then run half a command.
+            # The parser would complete the JSON of a truncated call, and a client would run half a command.
             deltas += [
                 d for d in self._parser.finish() if reason is StopReason.END_TURN or not isinstance(d, CallArguments)
             ]
@@ -165,6 +165,6 @@ class Choice:
         return self._close()
 
     def _call_id(self) -> str:
-        """Some templates print the id, so a random one would change the next turn's tokens, and so its answer."""
+        """Deterministic, because some templates print the id: a random one would change the next turn's prompt."""
         history = array("q", [len(self.calls), *self.engine_request.prompt, *(token.id for token in self.tokens)])
         return hashlib.sha256(history).hexdigest()[:24]

@@ -1,4 +1,4 @@
-"""What a request asks for, in terms that no wire format owns."""
+"""A generation request, in terms that all APIs share."""
 
 import attrs
 
@@ -9,12 +9,12 @@ from samebits_engine import Request, Sampling
 @attrs.frozen(kw_only=True)
 class GenerationRequest:
     engine_requests: tuple[Request, ...]
-    """One for each prompt. They share their sampling."""
+    """One for each prompt. They share their sampling parameters."""
     stop: tuple[str, ...] = ()
     include_stop: bool = False
     skip_special: bool = True
     conversation: tuple[Chat, Prompt] | None = None
-    """A chat and its rendering. With one, the output is parsed into reasoning, text and calls."""
+    """A chat and its rendered prompt. If given, the output is parsed into reasoning, text and tool calls."""
 
     @property
     def sampling(self) -> Sampling:

@@ -1,4 +1,4 @@
-"""The fields that steer sampling. Every API takes the same ones; the engine checks their ranges."""
+"""Reads the sampling parameters of a request. Every API takes the same ones; the engine checks their ranges."""
 
 import secrets
 from typing import Any
@@ -9,11 +9,11 @@ from .._http.body import Fields
 from .._limits import STOP_CHARACTERS, STOP_STRINGS, TOP_LOGPROBS, check_limit
 
 _NUMBERS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
-_SEEDS = 2**53  # A drawn seed has to survive a client that reads every number as a double.
+_SEEDS = 2**53  # A random seed has to survive a client that reads every number as a double.
 
 
 def read_sampling(body: Fields, *, max_tokens: int | None, n: int | None = None, top_logprobs: int = 0) -> Sampling:
-    """The arguments are those that the APIs spell differently."""
+    """The keyword arguments are the parameters whose names differ between the APIs."""
     top_k, seed = body.integer("top_k"), body.integer("seed")
     given: dict[str, Any] = {name: body.number(name) for name in _NUMBERS}
     given |= {"n": n, "top_k": 0 if top_k == -1 else top_k}  # vLLM's clients write -1 for "every token".
@@ -29,7 +29,7 @@ def read_sampling(body: Fields, *, max_tokens: int | None, n: int | None = None,
 
 
 def read_count(body: Fields, name: str) -> int | None:
-    """Checked here, so that the message has the name that this API gives the field."""
+    """The range is checked here, so that the error names the field as this API does."""
     count = body.integer(name)
     if count is not None and count < 0:
         body.refuse(name, "must be 0 or more")

@@ -1,6 +1,6 @@
-"""One loaded model, and how prompts and chats become orders for it.
+"""One loaded model, and the preparation of prompts and chats for it: rendering, tokenizing and compiling grammars.
 
-Everything here may take long, so it is called from worker threads and never on the event loop.
+All of this can be slow, so it runs in worker threads and never on the event loop.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ class ModelService:
         self.engine = engine
         self.template = template
         self.tokenizer = template.tokenizer
-        # Hashing a large vocabulary holds the GIL, so it is done before any stream can be kept waiting.
+        # Hashing a large vocabulary holds the GIL, so it is done at start-up, where it cannot stall a stream.
         self.template_fingerprint = template.fingerprint.as_json()
         self._end_tokens = engine.end_tokens | template.stop_ids
         self._grammar_compiler = GrammarCompiler(template.tokenizer, engine.vocabulary, self._end_tokens)
@@ -67,7 +67,7 @@ class ModelService:
 
     @contextlib.contextmanager
     def _limit_tokenizing(self, texts: Iterable[str]) -> Iterator[None]:
-        """Tokenising takes a second and some 150 MB for each megabyte of text, so large ones take turns."""
+        """Tokenizing takes a second and about 150 MB per megabyte of text, so large texts go one at a time."""
         characters = sum(map(len, texts))
         if characters > TEXT_CHARACTERS:
             raise ApiError(f"prompt is too long: {characters} characters > {TEXT_CHARACTERS} maximum", code=TOO_LONG)
@@ -94,7 +94,7 @@ class ModelService:
 
 
 def _texts(chat: Chat) -> Iterator[str]:
-    """All that a template may print. What is not a string is about as long in Python's spelling as in JSON."""
+    """Everything that a template may print, to estimate its length. `str(value)` is about as long as its JSON."""
     tools = [*chat.tools, *(tool for message in chat.messages for tool in message.added_tools)]
     yield from (str(tool.definition) for tool in tools)
     yield from map(str, chat.template_kwargs.values())

@@ -1,4 +1,4 @@
-"""Grammars as the engine's token masks, through llguidance."""
+"""Structured output: llguidance compiles a grammar into the token masks that the engine samples under."""
 
 import re
 import threading
@@ -14,7 +14,7 @@ from samebits_engine import Constraint
 from .._errors import DEAD_END, ApiError
 from .._heap import release_freed_memory
 
-# llguidance allows all the tokens that match this at once, without looking at each.
+# An optimisation: llguidance allows all tokens that match this slice at once, without testing each.
 _INSIDE_A_STRING = r'[^"\\\x00-\x1F\x7F]+'
 
 
@@ -63,7 +63,7 @@ class _TokenizerAdapter:
         self._byte_tokens = {spelling[0]: token for token, spelling in enumerate(self.tokens) if len(spelling) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
-        """The tokens for text that a grammar forces. Text that the tokenizer would alter goes byte by byte."""
+        """The tokens for text that a grammar forces. Text that does not round-trip is encoded byte by byte."""
         tokens = self._tokenizer.encode(text.decode(), add_special_tokens=False)
         is_plain = self._added.isdisjoint(tokens) and b"".join(map(self._tokenizer.token_bytes, tokens)) == text
         return tokens if is_plain else [self._byte_tokens[byte] for byte in text]
@@ -75,7 +75,7 @@ class _GrammarMatcher:
 
     def allowed(self) -> NDArray[np.int32]:
         mask = self._matcher.compute_bitmask()
-        # A matcher in error allows only the end of the turn, which would pass a broken answer off as a whole one.
+        # A failed matcher allows only the end token, which would make a broken answer look complete.
         if self._matcher.is_error():
             raise RuntimeError(f"{DEAD_END} {_cause(self._matcher)}")
         return np.frombuffer(bytearray(mask), np.int32)
@@ -89,5 +89,5 @@ class _GrammarMatcher:
 
 
 def _cause(matcher: llguidance.LLMatcher) -> str:
-    """Without the position in the grammar and the lines that quote it, since the client has never seen it."""
+    """The matcher's error without its position in the grammar or quotes from it, which the client has never seen."""
     return re.sub(r"^at \S+: ", "", matcher.get_error().partition("\n")[0])

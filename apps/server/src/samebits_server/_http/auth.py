@@ -1,4 +1,4 @@
-"""The API key. It guards all but /health and the page, which holds no data, so a new route is guarded at once."""
+"""Checks the API key on every route, new ones included, except /health and the dashboard's static page."""
 
 import secrets
 from collections.abc import Awaitable, Callable

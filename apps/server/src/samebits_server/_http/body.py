@@ -91,7 +91,7 @@ async def read_body(request: Request) -> bytearray:
 
 
 def parse_body(body: bytearray) -> Fields:
-    """Building and walking millions of objects would hold every stream up for seconds, so they are counted first."""
+    """Brackets are counted before parsing, because building millions of objects would stall streams for seconds."""
     check_limit("the number of opening brackets in the body", body.count(b"{") + body.count(b"["), JSON_BRACKETS)
     try:
         value = json.loads(body, parse_constant=_refuse_constant)
@@ -108,7 +108,7 @@ def parse_body(body: bytearray) -> Fields:
 
 
 def _well_formed(value: Any, depth: int) -> Any:
-    """Bound the depth, and replace the half of a surrogate pair that a JavaScript client leaves where it cuts text."""
+    """Limit the nesting depth, and replace lone surrogates, which JavaScript clients leave when they cut text."""
     if isinstance(value, str):
         return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if not isinstance(value, dict | list):

@@ -1,8 +1,8 @@
-"""The bound on the work that a server has accepted.
+"""Backpressure: the limit on accepted work, above which requests get 429.
 
-Every POST takes a place before its body is read, so a refusal costs nothing, and keeps it until its reply has ended.
-A request with several choices takes a place for each. It is refused only if the others have filled the queue, so no
-request is too large ever to be served.
+Every POST reserves one place in the queue before its body is read, so a refusal is cheap, and holds it until its reply
+has ended. A request with several choices then reserves a place for each. It is refused only if other requests have
+filled the queue, so no request is too large ever to be served.
 """
 
 import threading
@@ -27,7 +27,7 @@ class RequestQueue:
 
 @attrs.define
 class Reservation:
-    """Those of one request. Safe from any thread."""
+    """The places that one request holds in the queue. Thread-safe."""
 
     _queue: RequestQueue
     _count: int = 0

@@ -1,6 +1,6 @@
-"""The HTTP server under the routes: how it treats a client that has stopped reading, and how it stops.
+"""The uvicorn server, with graceful shutdown and a timeout for clients that stop reading.
 
-A connection on which nothing could be written for `STALL_SECONDS` is dropped, which the routes see as a hang-up.
+A connection on which nothing could be written for `STALL_SECONDS` is dropped, which the routes see as a disconnect.
 """
 
 import asyncio
@@ -17,8 +17,8 @@ from .._limits import STALL_SECONDS
 _log = logging.getLogger("samebits")
 
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle connection, so that they never write to a closed one.
-_ERROR_FLUSH_SECONDS = 5  # For the errors of the requests that a drain has cut short to reach their clients.
-# Left to itself, the system would take megabytes, a whole long reply, before a writer noticed that nobody reads.
+_ERROR_FLUSH_SECONDS = 5  # Time for aborted requests to send their errors to their clients.
+# The default send buffer holds megabytes, a whole long reply, which would hide a client that has stopped reading.
 _SEND_BUFFER_BYTES = 2**16
 
 
@@ -53,35 +53,35 @@ class HttpServer(uvicorn.Server):
 
 
 class _Connection(H11Protocol):
-    _watch: asyncio.TimerHandle | None = None
+    _stall_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-        transport.set_write_buffer_limits(high=0)  # So that any byte that is left unsent starts the watch.
+        transport.set_write_buffer_limits(high=0)  # Any unsent byte then starts the stall timer.
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_watching()
+        self._cancel_stall_timer()
         super().connection_lost(exc)
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._start_watching()
+        self._start_stall_timer()
 
     def resume_writing(self) -> None:
-        self._stop_watching()
+        self._cancel_stall_timer()
         super().resume_writing()
 
-    def _start_watching(self) -> None:
-        self._watch = self.loop.call_later(STALL_SECONDS, self._check, self.transport.get_write_buffer_size())
+    def _start_stall_timer(self) -> None:
+        self._stall_timer = self.loop.call_later(STALL_SECONDS, self._check, self.transport.get_write_buffer_size())
 
-    def _stop_watching(self) -> None:
-        if self._watch is not None:
-            self._watch.cancel()
+    def _cancel_stall_timer(self) -> None:
+        if self._stall_timer is not None:
+            self._stall_timer.cancel()
 
     def _check(self, unsent_before: int) -> None:
         if self.transport.get_write_buffer_size() < unsent_before:
-            self._start_watching()
+            self._start_stall_timer()
         else:
             _log.warning("A client has read nothing for %g s, so its connection is dropped", STALL_SECONDS)
             self.transport.abort()

@@ -1,7 +1,7 @@
-"""The page at `/`, and the JSON that it polls.
+"""The dashboard at `/`, and the JSON at `/activity` that it polls.
 
 The page is one static file that holds no data, so it is served without the API key and asks for the key itself.
-Its policy lets it load nothing, and connect to this server alone.
+Its content security policy lets it load nothing, and connect only to this server.
 """
 
 import time
@@ -35,7 +35,7 @@ def dashboard_routes(service: ModelService, monitor: RequestMonitor) -> list[Rou
 
 
 def _describe(service: ModelService, recent: Sequence[RequestRecord]) -> Json:
-    """Nothing in it was written by a client or by the model."""
+    """It holds no text from a client or from the model."""
     stats = service.engine.stats()
     tiers = stats.tiers
     return {
@@ -53,7 +53,7 @@ def _describe(service: ModelService, recent: Sequence[RequestRecord]) -> Json:
             "pages": {"used": stats.pages_used, "capacity": stats.pages_total},
             "snapshots": {"used": stats.snapshots_used, "capacity": stats.snapshots_total},
             "host": {"used": tiers.host_used, "capacity": tiers.host_capacity},
-            # Only a store has a staging area. Its figures are None until it has told them.
+            # Only a store has a staging area. Its sizes are None until it has reported them.
             "storage": {"used": tiers.store_used, "capacity": tiers.store_capacity if tiers.staging_capacity else 0},
         },
         "requests": [attrs.asdict(record) for record in reversed(recent)],

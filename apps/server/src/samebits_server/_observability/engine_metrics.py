@@ -9,8 +9,8 @@ from prometheus_client.registry import Collector
 from samebits_engine import Engine, Handoff, Stats
 
 _GAUGES = {
-    "running": "Choices that are being computed",
-    "waiting": "Choices that wait for room",
+    "running": "Sequences in the running batch",
+    "waiting": "Sequences waiting to be scheduled",
     "pages_total": "The size of the KV pool, in pages",
     "pages_used": "KV pages held by running requests or by the cache",
     "pages_evictable": "KV pages that only the cache holds",
@@ -22,13 +22,13 @@ _COUNTERS = {
     "failed_steps": "Steps that raised an error",
     "prompt_tokens": "Tokens of prompts, reused or not",
     "generated_tokens": "Tokens generated",
-    "computed_tokens": "Rows run through the model",
+    "computed_tokens": "Tokens run through the model, in prefill or decode",
     "draft_tokens": "Draft tokens that were verified",
-    "draft_tokens_accepted": "Draft tokens that were the token sampled in their place",
-    "preemptions": "Choices that gave up their room and were queued again",
+    "draft_tokens_accepted": "Draft tokens that were accepted",
+    "preemptions": "Sequences that were preempted and queued again",
     "preempted_tokens": "Tokens computed again after a preemption",
     "prefill_cuts": "Times that a prefill was cut and continued in a later step",
-    "shared_heads": "Times that a request waited for another to compute their common head",
+    "shared_heads": "Times that a request waited for another to compute their shared prefix",
     "pages_evicted": "KV pages evicted from the cache",
     "snapshots_evicted": "Snapshots evicted from the cache",
     "snapshots_attempted": "Snapshots that were wanted",
@@ -43,7 +43,7 @@ _LABELLED_COUNTERS = {
 _TIER_GAUGES = {
     "host_used": ("host_cache_used_bytes", "KV and snapshots in the host tier"),
     "host_capacity": ("host_cache_capacity_bytes", "The budget of the host tier"),
-    "staging_used": ("staging_used_bytes", "Blocks on their way to or from the store"),
+    "staging_used": ("staging_used_bytes", "Buffers of blocks being read from or written to the store"),
     "staging_capacity": ("staging_capacity_bytes", "The size of the staging area"),
     "store_used": ("store_used_bytes", "What the store held at this server's latest write"),
     "store_capacity": ("store_capacity_bytes", "The size of the store"),
@@ -72,12 +72,12 @@ class EngineCollector(Collector):
 
 
 def _tier_metrics(stats: Stats) -> Iterator[Metric]:
-    """A size that was never observed is left out."""
+    """A size that is not known yet is left out."""
     for family, table in ((GaugeMetricFamily, _TIER_GAUGES), (CounterMetricFamily, _TIER_COUNTERS)):
         for field, (name, meaning) in table.items():
             if (value := getattr(stats.tiers, field)) is not None:
                 yield family(f"samebits_{name}", meaning, value)
-    yield _labelled("prefetches", "outcome", "Searches of the tiers below the device", stats.tiers.prefetches)
+    yield _labelled("prefetches", "outcome", "Lookups in the host and storage tiers", stats.tiers.prefetches)
     yield _labelled("store_writes", "outcome", "Blocks that were to be written to the store", stats.tiers.writes)
     local = dict(stats.handoffs)
     yield CounterMetricFamily("samebits_handoffs", "Prompts prefilled elsewhere", local.pop(Handoff.COMPLETE))

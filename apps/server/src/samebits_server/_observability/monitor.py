@@ -1,6 +1,6 @@
-"""What the operator sees: a log line, a record and metrics for each request.
+"""A log line, a dashboard record and Prometheus metrics for each request.
 
-A request's line holds none of its text, and no label's value is chosen by a client.
+A request's log line holds none of its text, and a client cannot choose the value of any metric's label.
 """
 
 import logging
@@ -25,7 +25,7 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 
 
 @attrs.frozen
 class RequestRecord:
-    """A request that has ended, as the page shows it. Its line in the log has the same numbers."""
+    """A finished request, as the dashboard shows it. Its log line has the same numbers."""
 
     route: str
     outcome: str
@@ -40,7 +40,7 @@ class RequestRecord:
 class RequestMonitor:
     def __init__(self, engine: Engine) -> None:
         self.recent: deque[RequestRecord] = deque(maxlen=_RECENT_REQUESTS)
-        """Used on the event loop alone."""
+        """Only used on the event loop."""
         self._registry = registry = CollectorRegistry()
         registry.register(EngineCollector(engine))
         self._requests = Counter("samebits_requests", "Generating requests", ["route", "outcome"], registry=registry)
@@ -85,7 +85,7 @@ class RequestMonitor:
         _log.info("%s %s: %s; output %d, %s; %s", route, reply_id, prompt, generation.output_tokens, ending, timing)
 
     def prefilled(self, route: str, report: CacheReport | None, finished: Finished | None, arrived: float) -> None:
-        """A prefill for a decode server has ended; with no `finished`, because that server hung up."""
+        """Record a prefill for a decode server. `finished` is None if that server disconnected."""
         if finished is None:
             outcome, ending = "cancelled", "cancelled by the decode server"
         elif finished.error is not None or finished.published is None:
@@ -101,8 +101,8 @@ class RequestMonitor:
 def _cache_summary(report: CacheReport | None) -> str:
     if report is None:
         return "not read"
-    gates = f"prefetch {report.prefetch}" + (f", handoff {report.handoff}" if report.handoff else "")
-    return f"= reused {_terms(report.reused)} + computed {_terms(report.recomputed)}, {gates}"
+    outcomes = f"prefetch {report.prefetch}" + (f", handoff {report.handoff}" if report.handoff else "")
+    return f"= reused {_terms(report.reused)} + computed {_terms(report.recomputed)}, {outcomes}"
 
 
 def _terms(counts: Mapping[str, int]) -> str:
@@ -111,5 +111,5 @@ def _terms(counts: Mapping[str, int]) -> str:
 
 
 def _one_line(text: str) -> str:
-    """A path or a field's name is a client's text: it must not forge a line or steer a terminal."""
+    """Paths and field names come from clients, so escape what could forge a log line or control a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text[:300])

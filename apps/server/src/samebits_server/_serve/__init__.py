@@ -17,7 +17,7 @@ def _run(arguments: argparse.Namespace) -> int:
     from .launcher import follow, serve
 
     check_role(arguments)
-    # A server on one rank may have been started by a trainer, and so have inherited torchrun's variables.
+    # A single-rank server that a trainer has started may have inherited torchrun's environment variables.
     several = max(arguments.pipeline_parallel or 1, arguments.tensor_parallel or 1) > 1
     arguments.torchrun = several and "TORCHELASTIC_RUN_ID" in os.environ
     (follow if arguments.torchrun and os.environ.get("RANK") != "0" else serve)(arguments)

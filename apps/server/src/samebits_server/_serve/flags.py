@@ -1,4 +1,4 @@
-"""The flags of `samebits serve`. Their ranges are checked by the engine, whose options they are."""
+"""The flags of `samebits serve`. The engine checks the ranges of its own options."""
 
 import argparse
 import datetime
@@ -26,60 +26,93 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("SAMEBITS_API_KEY") or None,
         help="require this key on every route but /health and / (default: $SAMEBITS_API_KEY)",
     )
-    flag("--max-queued", type=count, default=QUEUE, metavar="N", help="choices before a 429 (default: %(default)s)")
-    flag("--drain-timeout", type=count, default=30, metavar="S", help="time to finish after SIGTERM (default: 30)")
+    flag(
+        "--max-queued",
+        type=count,
+        default=QUEUE,
+        metavar="N",
+        help="answer 429 once this many choices are waiting or running (default: %(default)s)",
+    )
+    flag(
+        "--drain-timeout",
+        type=count,
+        default=30,
+        metavar="S",
+        help="how long open requests may run after SIGTERM (default: 30)",
+    )
 
     # Each of these is stored under the name of its field in EngineOptions.
-    flag = parser.add_argument_group(
-        "engine", "Defaults follow the machine: its cores and its free memory."
-    ).add_argument
+    flag = parser.add_argument_group("engine", "Defaults depend on the machine's cores and free memory.").add_argument
     flag("--device", choices=["cpu", "cuda"], help="where the model runs (default: a GPU, if there is one)")
-    flag("--attention", choices=["triton", "flashinfer"], help="on a GPU; with flashinfer, bits depend on the batch")
-    flag("--gdn", choices=["recurrent", "chunked"], help="on a GPU, the form of the delta rule (default: recurrent)")
-    flag("--enforce-eager", dest="cuda_graphs", action="store_false", help="on a GPU, capture no CUDA graphs")
-    flag("--quantize", choices=["int8"], help="quantise the weights as they load; this has its own fingerprint")
-    flag("--threads", type=int, metavar="N", help="threads for the kernels")
-    flag("--chunk-tokens", type=int, metavar="N", help="the token budget of one step")
-    flag("--paced-tokens", type=int, metavar="N", help="the most prompt tokens in a step that also decodes")
-    flag("--max-running", type=int, metavar="N", help="how many choices are computed at once")
     flag(
-        "--kv-tokens", type=int, metavar="N", help="the KV pool; one below the model's context lowers the context limit"
+        "--attention",
+        choices=["triton", "flashinfer"],
+        help="the GPU attention back end; flashinfer is not batch-invariant",
     )
-    flag("--snapshots", type=int, metavar="N", help="cached recurrent states, beside those of running requests")
-    flag("--no-prefix-cache", dest="prefix_cache", action="store_false", help="reuse nothing")
     flag(
-        "--fork-token", type=int, metavar="ID", help="snapshot token-id prompts before this token, among their last 16"
+        "--gdn", choices=["recurrent", "chunked"], help="the GPU kernel for Gated DeltaNet layers (default: recurrent)"
+    )
+    flag("--enforce-eager", dest="cuda_graphs", action="store_false", help="on a GPU, capture no CUDA graphs")
+    flag("--quantize", choices=["int8"], help="quantise the weights as they load; this changes the fingerprint")
+    flag("--threads", type=int, metavar="N", help="threads for the CPU kernels")
+    flag("--chunk-tokens", type=int, metavar="N", help="the token budget of one step of chunked prefill")
+    flag("--paced-tokens", type=int, metavar="N", help="the most prompt tokens in a step that also decodes")
+    flag("--max-running", type=int, metavar="N", help="the most sequences in a batch")
+    flag("--kv-tokens", type=int, metavar="N", help="the size of the KV cache, which also caps the context length")
+    flag(
+        "--snapshots",
+        type=int,
+        metavar="N",
+        help="recurrent states that the prefix cache holds, beyond those of running requests",
+    )
+    flag("--no-prefix-cache", dest="prefix_cache", action="store_false", help="turn the prefix cache off")
+    flag(
+        "--fork-token",
+        type=int,
+        metavar="ID",
+        help="in /v1/completions, snapshot a prompt before this token's last occurrence among its final 16",
     )
 
-    flag = parser.add_argument_group("speculation", "None of these changes an answer.").add_argument
-    flag("--speculate", choices=["mtp", "ngram"], help="draft with the model's MTP head, or by lookup in the text")
+    flag = parser.add_argument_group("speculative decoding", "None of these changes an output.").add_argument
+    flag("--speculate", choices=["mtp", "ngram"], help="draft with the model's MTP module, or by n-gram lookup")
     flag("--draft-tokens", type=int, metavar="N", help="the longest draft (default: 3 for mtp, 11 for ngram)")
     flag(
-        "--fixed-drafts", dest="adaptive_drafts", action="store_false", help="keep that length even if it does not pay"
+        "--fixed-drafts",
+        dest="adaptive_drafts",
+        action="store_false",
+        help="do not shorten drafts that are mostly rejected",
     )
 
-    flag = parser.add_argument_group("ranks", "They are started here, unless torchrun has started them.").add_argument
-    flag("--pipeline-parallel", type=int, metavar="N", help="stages that each hold some of the layers")
-    flag("--tensor-parallel", type=int, metavar="N", help="ranks in a stage, which each hold a strip of its layers")
-    flag("--rank-timeout", type=float, metavar="S", help="a rank that is silent this long is dead (default: 60)")
+    flag = parser.add_argument_group(
+        "parallelism", "The server starts its ranks, unless it runs under torchrun."
+    ).add_argument
+    flag("--pipeline-parallel", type=int, metavar="N", help="pipeline stages, which each hold some of the layers")
+    flag("--tensor-parallel", type=int, metavar="N", help="ranks in a stage, which each hold a shard of its layers")
+    flag("--rank-timeout", type=float, metavar="S", help="a rank that is silent this long counts as dead (default: 60)")
 
     add_tier_flags(parser)
 
-    flag = parser.add_argument_group("chats").add_argument
+    flag = parser.add_argument_group("chat templates").add_argument
     flag(
         "--template", "--chat-template", type=Path, metavar="FILE", help="a chat template to use instead of the model's"
     )
     flag(
         "--inline-system",
         choices=["in-place", "hoist"],
-        help="where a system message in mid-chat goes; hoist breaks the prefix (default: in-place)",
+        help="where a system message in mid-chat goes; hoist moves it to the start, which misses the prefix cache "
+        "(default: in-place)",
     )
-    flag("--date", type=_date, metavar="YYYY-MM-DD", help="today, for templates that print it (default: a fixed day)")
+    flag(
+        "--date",
+        type=_date,
+        metavar="YYYY-MM-DD",
+        help="today's date, for templates that print it (default: a fixed day)",
+    )
 
 
 def _key(text: str) -> str:
     if not text.strip():
-        raise argparse.ArgumentTypeError("the key is empty, which would guard nothing")
+        raise argparse.ArgumentTypeError("the key is empty, which would protect nothing")
     return text.strip()
 
 

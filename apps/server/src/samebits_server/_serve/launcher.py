@@ -1,8 +1,8 @@
-"""The life of a server: claim the port, load the model, serve, drain.
+"""The server process: bind the port, load the model, serve, and drain on shutdown.
 
-The port comes first, before torch is even imported, so that the commonest mistake costs no wait. It is bound but
-refuses connections until the model is ready. Until then SIGINT and SIGTERM end the process at once; from then on
-they end it by way of the engine's `close`.
+The port is bound before torch is even imported, so that a port in use is reported at once. It refuses connections
+until the model is ready. Until then SIGINT and SIGTERM end the process immediately; afterwards they shut it down
+gracefully, through the engine's `close`.
 """
 
 import argparse
@@ -36,7 +36,7 @@ def serve(arguments: argparse.Namespace) -> None:
     began = time.monotonic()
     _configure_logging()
     _allow_many_connections()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # torch would report a KeyboardInterrupt as a fault of the model.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # torch would report a KeyboardInterrupt as a broken model.
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as resources:
         listener = resources.enter_context(_bind(arguments.host, arguments.port))
         with _long_lived_objects():
@@ -56,7 +56,7 @@ def serve(arguments: argparse.Namespace) -> None:
 
 
 def follow(arguments: argparse.Namespace) -> None:
-    """Under torchrun, rank 0 serves and every other rank does this."""
+    """Run a rank other than 0 under torchrun. It opens no port, and takes its work from rank 0."""
     _configure_logging()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     from .loading import follow_service
@@ -65,7 +65,7 @@ def follow(arguments: argparse.Namespace) -> None:
 
 
 def _run(server: HttpServer, listener: socket.socket, engine: "Engine") -> None:
-    """An engine that has stopped cannot be mended, so the process ends, and whatever watches it can start another."""
+    """A failed engine cannot recover, so the process exits and lets its supervisor restart it."""
     causes = []
 
     def stop(cause: str) -> None:
@@ -80,7 +80,7 @@ def _run(server: HttpServer, listener: socket.socket, engine: "Engine") -> None:
 
 @contextlib.contextmanager
 def _long_lived_objects() -> Iterator[None]:
-    """Keep the garbage collector from walking all of torch and numba: often at first, and later under every stream."""
+    """Keep the garbage collector from scanning torch's and numba's objects, which would slow loading and streams."""
     gc.disable()
     try:
         yield

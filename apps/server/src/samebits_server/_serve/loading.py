@@ -1,4 +1,4 @@
-"""From the flags of `samebits serve` to a loaded model. What a user can mend becomes a `CommandError`."""
+"""Loads the model that the flags of `samebits serve` describe. Errors that a user can fix become `CommandError`."""
 
 import argparse
 import contextlib
@@ -79,6 +79,6 @@ def _fetch(model: str | None) -> tuple[str, Path]:
 
 
 def _given(arguments: argparse.Namespace, options: type[attrs.AttrsInstance]) -> dict[str, Any]:
-    """The flags that were given, of those that are named after a field of `options`."""
+    """The flags that were given and are named after a field of `options`."""
     fields = attrs.fields_dict(options)
     return {name: value for name, value in vars(arguments).items() if name in fields and value is not None}

@@ -32,7 +32,7 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
         type=count,
         default=_LONG_TOKENS,
         metavar="N",
-        help="the long prompt (default: %(default)s)",
+        help="the prompt length of the long workload (default: %(default)s)",
     )
     flag("--restart", metavar="COMMAND", help="a shell command that restarts the server, run in mid-replay")
 
@@ -83,7 +83,7 @@ def _run(arguments: argparse.Namespace) -> int:
                     refusals[name] = str(error)
                 else:
                     figures |= {label: statistics.median(run[label] for run in runs) for label in runs[0]}
-        finally:  # A server that dies in one workload does not cost the figures of those before.
+        finally:  # If the server dies, the figures of earlier workloads are still printed.
             _show(figures, refusals, as_json=arguments.json)
     return 1 if refusals else 0
 

@@ -35,7 +35,7 @@ def _tool(words: random.Random, name: str) -> dict[str, Any]:
 
 
 def _additions(words: random.Random, turn: int) -> list[Message]:
-    """What a conversation's history gains before this turn's request."""
+    """The messages that are appended to a conversation before this turn's request."""
     if turn in _NEW_TASKS:
         answer = [{"role": "assistant", "content": _prose(words, _REPLY_TOKENS)}] if turn else []
         return [*answer, {"role": "user", "content": _prose(words, _TASK_WORDS)}]
@@ -55,7 +55,7 @@ def replay(server: ApiClient, restart: Callable[[], None] | None) -> Figures:
     prompt_tokens: list[int] = []
 
     def ask(messages: list[Message]) -> None:
-        settings = {"max_tokens": _REPLY_TOKENS, "temperature": 0}  # llama.cpp refuses ignore_eos beside tools.
+        settings = {"max_tokens": _REPLY_TOKENS, "temperature": 0}  # llama.cpp refuses ignore_eos with tools.
         match server.post("/v1/chat/completions", messages=messages, tools=tools, **settings):
             case {"usage": {"prompt_tokens": int(count)}}:
                 prompt_tokens.append(count)

@@ -13,7 +13,7 @@ import attrs
 from ..api_client import ApiClient, RefusedError
 
 Figures = dict[str, float]
-"""By a label that ends with the unit."""
+"""Keyed by a label that ends with the unit."""
 
 _IDS = range(40, 250)  # In every vocabulary, and never a control token.
 _SHORT_PROMPT = 100
@@ -25,7 +25,7 @@ _PACED_STREAMS, _PACED_PROMPT = 4, 4096
 class _Timing:
     sent: float
     arrivals: list[float]
-    """Of the events that carry output. A server may put several tokens in one."""
+    """The arrival times of the events that carry output. A server may put several tokens in one."""
     tokens: int
 
     def rate_between(self, start: float, end: float) -> float:
@@ -78,7 +78,7 @@ def long_context(server: ApiClient, tokens: int) -> Figures:
 
 
 def pace(server: ApiClient) -> Figures:
-    """The gaps between tokens of running streams while a long prompt is read."""
+    """The inter-token latency of running streams during the prefill of a long prompt."""
     running, done = [threading.Event() for _ in range(_PACED_STREAMS)], threading.Event()
 
     def stream(started: threading.Event) -> _Timing:

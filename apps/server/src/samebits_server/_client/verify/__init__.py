@@ -1,7 +1,7 @@
-"""`samebits verify`: whether any OpenAI-compatible server repeats its bits and reuses its work.
+"""`samebits verify`: audits any OpenAI-compatible server for determinism and prefix reuse.
 
-The audit sends only ordinary generating requests, and never flushes a cache. A request that is refused costs its own
-check, as not observed. A server that cannot be reached ends the audit, and what was found until then is still printed.
+The audit sends only ordinary generating requests, and never flushes a cache. If a request is refused, its check is
+reported as not observed. If the server cannot be reached, the audit ends and prints the findings so far.
 """
 
 import argparse
@@ -38,7 +38,7 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     parser.set_defaults(run=_run)
     add_client_flags(parser)
     flag = parser.add_argument
-    flag("--only", nargs="+", choices=CHECKS, default=CHECKS, metavar="CHECK", help="of %(choices)s (default: all)")
+    flag("--only", nargs="+", choices=CHECKS, default=CHECKS, metavar="CHECK", help="any of %(choices)s (default: all)")
     flag("--seed", type=int, metavar="N", help="send the prompts of an earlier audit (default: new ones)")
 
 

@@ -1,7 +1,7 @@
-"""Checks that one request gives the same tokens and log-probabilities under different circumstances.
+"""Determinism checks: one request must give the same tokens and log-probabilities under different conditions.
 
-Values are compared with ==. Where a check has the choice, the disturbed run comes before its reference: then it is
-computed in full even by a server that cannot be asked for a cold run.
+Values are compared with ==. Where possible, the run under test comes before its reference run, so that it is computed
+in full even on a server whose prefix cache cannot be bypassed.
 """
 
 import itertools
@@ -14,7 +14,7 @@ import attrs
 from .findings import Finding, NotObservedError, compare
 from .probe import CacheScope, Probe, Run
 
-# The lengths are no multiples of any likely block, and the longest of each kind passes a common chunk size.
+# No length is a multiple of a likely block size, and the longest of each kind exceeds a common prefill chunk size.
 _PROMPT = 77
 _CONCURRENT_PROMPTS = (5, 19, 37, 61, 83, 131, 173, 277)
 _LATE_PROMPTS = (601, 23)
@@ -44,7 +44,7 @@ def concurrent(probe: Probe) -> Finding:
 
 
 def arrivals(probe: Probe) -> Finding:
-    """A resident request decodes for as long as it takes a long and a short newcomer to come and go."""
+    """One request keeps decoding while a long and then a short request arrive and finish."""
     prompt, newcomers = probe.prompt(_PROMPT), [probe.prompt(length) for length in _LATE_PROMPTS]
     decoding, done = threading.Event(), threading.Event()
 
@@ -67,7 +67,7 @@ def arrivals(probe: Probe) -> Finding:
 
 
 def warm_prompt(probe: Probe) -> Finding:
-    """A prompt is sent again, and then with more after it."""
+    """A prompt is repeated, and then sent with a suffix."""
     prompt, cache = probe.prompt(_CACHED_PROMPT), CacheScope()
     longer = prompt + probe.prompt(_EXTENSION)
     first, *warm = (probe.complete(tokens, cache) for tokens in (prompt, prompt, longer))
@@ -76,7 +76,7 @@ def warm_prompt(probe: Probe) -> Finding:
 
 
 def warm_output(probe: Probe) -> Finding:
-    """A prompt is continued with its own output, so that state from decoding stands in for state from a prefill."""
+    """A prompt is continued with its own output, so that state cached by decoding replaces a prefill."""
     prompt, cache = probe.prompt(_PROMPT), CacheScope()
     longer = [*prompt, *_ids(probe.complete(prompt, cache, max_tokens=_LONG_OUTPUT)), *probe.prompt(_EXTENSION)]
     warm, cold = [probe.complete(longer, cache)], [probe.complete(longer)]
@@ -90,7 +90,7 @@ def scored(probe: Probe) -> Finding:
     scores = probe.complete(whole, echo=True, max_tokens=1).tokens[len(prompt) : len(whole)]
     if len(scores) != len(generated.tokens):
         raise NotObservedError("the server does not score a prompt that it echoes")
-    # The tokens are the same by construction, however the server spells them in a prompt.
+    # The tokens are the same by construction, however the server prints them in an echoed prompt.
     tokens = [attrs.evolve(token, logprob=score.logprob) for token, score in zip(generated.tokens, scores, strict=True)]
     return compare([generated.tokens], [tokens], None)
 
@@ -100,7 +100,7 @@ def _compare(references: Sequence[Run], observed: Sequence[Run], unmet: str | No
 
 
 def _overlap(one: Run, other: Run) -> bool:
-    """By half a reply at least, since the client's own threads can reorder one reply's end and the next's start."""
+    """Requires an overlap of half a reply, since the client's threads can reorder one's end and the next's start."""
     return one.arrivals[0] < other.halfway and other.arrivals[0] < one.halfway
 
 

@@ -1,7 +1,7 @@
-"""What a check concludes.
+"""The result of a check.
 
-A difference is a failure whatever else went wrong. A pass needs more than the absence of one: the situation that the
-check is about must be seen to have happened.
+Any difference is a failure, whatever else went wrong. A pass also needs evidence that the condition under test, such
+as a cache hit, really occurred.
 """
 
 import enum
@@ -18,7 +18,7 @@ class Verdict(enum.StrEnum):
 
 
 class NotObservedError(Exception):
-    """A check cannot go on, for want of something that a server need not offer."""
+    """A check cannot run, because the server lacks an optional feature."""
 
 
 @attrs.frozen
@@ -32,7 +32,7 @@ class Token:
 
 @attrs.frozen
 class Difference:
-    """The first place at which two runs of one request part. A run that had ended there has None."""
+    """The first position at which two runs of one request differ. A run that had already ended has None."""
 
     request: int
     position: int
@@ -49,7 +49,7 @@ class Reuse:
     prompt_tokens: int
     computed: int
     computed_again: int
-    """Those of the computed tokens that an earlier prompt had held too."""
+    """Computed tokens that were also in an earlier prompt."""
 
 
 @attrs.frozen

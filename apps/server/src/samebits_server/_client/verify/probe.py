@@ -1,7 +1,7 @@
-"""The audit's requests, and the dialects in which servers answer them.
+"""Sends the audit's requests, and reads the reply formats of different servers.
 
-There is no standard way to ask for a cold run, so a request carries two: a new `cache_salt`, and llama.cpp's
-`cache_prompt`. Whether it was cold is then read from the reply, never assumed.
+There is no standard way to bypass a prefix cache, so a cold request uses two: a new `cache_salt`, and llama.cpp's
+`cache_prompt`. Whether it really was cold is read from the reply, never assumed.
 """
 
 import random
@@ -23,7 +23,7 @@ _WORDS = "the a river stone light house went found over under small old and then
 
 @attrs.define
 class CacheScope:
-    """Requests that may reuse each other's work. The first of them is to run cold."""
+    """A group of requests that may hit each other's cache entries. The first of them runs cold."""
 
     _salt: str = attrs.field(factory=lambda: uuid.uuid4().hex)
     _used: bool = False
@@ -38,10 +38,10 @@ class CacheScope:
 class Run:
     tokens: Sequence[Token]
     arrivals: Sequence[float]
-    """Of each token, at the client."""
+    """When each token reached the client."""
     ids: Sequence[int] | None
     cached: int | None
-    """These two are None unless the server has told them."""
+    """`ids` and `cached` are None unless the server reports them."""
 
     @property
     def halfway(self) -> float:

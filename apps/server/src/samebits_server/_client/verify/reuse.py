@@ -1,7 +1,7 @@
-"""Checks that a chat which goes on does not have its history computed again.
+"""Prefix cache checks: the next turn of a chat must not recompute its history.
 
-Each begins with a history that the server has never seen. The replies in it are scripted, so only the first
-request's prompt is expected back. The counts are the server's own.
+Each check begins with a history that the server has never seen. The replies in it are scripted, so only the first
+request's prompt is expected to be cached. The token counts are those that the server reports.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class _Chat:
         return self._probe.chat([*self._history, *messages], self._cache)
 
     def judge(self, messages: Sequence[Json], usage: Usage) -> Finding:
-        # Asked only afterwards, because a repeat may itself leave the snapshot that was missing.
+        # The repeat comes only afterwards, because it may itself create the snapshot that was missing.
         if not usage.cached and not self.send(messages).cached:
             raise NotObservedError("nothing was reused, even for a repeat")
         again = max(self.first.prompt_tokens - usage.cached, 0)
@@ -42,7 +42,7 @@ def next_turn(probe: Probe) -> Finding:
 
 
 def sibling(probe: Probe) -> Finding:
-    """The chat has moved on by the time that another message is tried in place of its last."""
+    """After a second turn, a different message is sent in place of that turn."""
     chat, other = _Chat(probe), [probe.message("user", _NOTE_WORDS)]
     chat.send([probe.message("user", _TASK_WORDS)])
     return chat.judge(other, chat.send(other))
