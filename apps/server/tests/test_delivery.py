@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from samebits_engine import RequestError
 from servers import send_raw, serve
 from waiting import wait_until
 
@@ -49,16 +50,28 @@ def test_a_stream_that_waits_is_pinged_and_then_served(random_model, route, ping
     assert heard.count("event: message_start") == (heard[0] == "event: message_start") == (route == "/v1/messages")
 
 
-class BrokenConstraint:
-    def allowed(self):
-        raise RuntimeError("the mask broke")
+def break_constraints(monkeypatch, error):
+    class BrokenConstraint:
+        def allowed(self):
+            raise error
+
+    monkeypatch.setattr("samebits_server._generation.structured_output._GrammarMatcher", lambda _: BrokenConstraint())
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [(RequestError("any words"), 400), (RuntimeError("the schema could not be followed: by a bug"), 500)],
+)
+def test_the_status_of_a_failure_depends_on_its_type_and_not_on_its_message(server, monkeypatch, error, status):
+    break_constraints(monkeypatch, error)
+    response = server.http.post(ROUTES[1], json=HELLO | {"response_format": {"type": "json_object"}})
+    assert response.status_code == status
+    assert str(error) in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("route", ROUTES[1:])
 def test_a_failed_generation_returns_500_and_the_server_stays_healthy(server, route, monkeypatch):
-    monkeypatch.setattr(
-        "samebits_server._generation.structured_output._GrammarMatcher", lambda matcher: BrokenConstraint()
-    )
+    break_constraints(monkeypatch, RuntimeError("the mask broke"))
     tools = (
         [{"type": "function", "function": {"name": "f"}, "name": "f"}]
         if route != "/v1/messages"

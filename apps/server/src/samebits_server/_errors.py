@@ -1,7 +1,6 @@
 """Errors that are shown to the user. Each message names its cause, and none comes with a traceback."""
 
 TOO_LONG = "context_length_exceeded"
-DEAD_END = "the schema could not be followed:"
 
 
 class CommandError(Exception):

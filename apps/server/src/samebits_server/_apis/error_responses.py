@@ -1,7 +1,7 @@
 """Maps an exception, by its type, to an HTTP response in the error format of the API that was called."""
 
-from starlette.requests import ClientDisconnect
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from samebits_chat_templates import ChatError

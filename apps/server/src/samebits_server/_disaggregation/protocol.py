@@ -7,7 +7,7 @@ heartbeat that distinguishes a long prefill from a frozen server, and then one J
 
 from collections.abc import Mapping
 
-from samebits_engine import Finished, Handoff, HandoffError, Published, Request, Sampling
+from samebits_engine import ErrorKind, Finished, Handoff, HandoffError, Published, Request, Sampling
 
 from .._generation.service import ModelService
 from .._http.body import Fields
@@ -69,10 +69,10 @@ def read_request(body: Fields) -> Request:
 
 
 def write_response(finished: Finished) -> Json:
-    if finished.published is None:
-        return {"outcome": Handoff.PREFILL_FAILED, "message": finished.error}
-    if finished.error is not None:
+    if finished.error_kind is ErrorKind.NOT_STORED:
         return {"outcome": Handoff.NOT_STORED, "message": finished.error}
+    if finished.error_kind is not None or finished.published is None:
+        return {"outcome": Handoff.PREFILL_FAILED, "message": finished.error}
     return {"outcome": Handoff.COMPLETE, "position": finished.published.position, "digest": finished.published.digest}
 
 

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from samebits_engine import CacheReport, Event, Finished, FinishReason, Generated, Job, Started, Token
+from samebits_engine import CacheReport, ErrorKind, Event, Finished, FinishReason, Generated, Job, Started, Token
 
-from .._errors import DEAD_END, ApiError
+from .._errors import ApiError
 from .output_processor import BlockEvent, Choice, StopReason
 from .request import GenerationRequest
 from .service import ModelService
@@ -101,7 +101,7 @@ class Generation:
         try:
             self._job = self._engine.submit(self.request.engine_requests, _EventBatcher(loop, self._steps, interval))
         except RuntimeError as error:
-            raise self._failure(str(error)) from None
+            raise self._server_error(str(error)) from None
 
     def cancel(self) -> None:
         if self._job is not None and not self.finished:
@@ -134,13 +134,12 @@ class Generation:
                 return ChoiceUpdate(choice, block_events=choice.finish(StopReason.LENGTH))
             case Finished(reason=FinishReason.STOP):
                 return ChoiceUpdate(choice, block_events=choice.finish(StopReason.END_TURN))
+            case Finished(error_kind=ErrorKind.BAD_REQUEST):
+                raise ApiError(str(event.error))  # Such as a schema that no output fits. Clients would retry a 500.
             case Finished():
-                raise self._failure(event.error or "the engine stopped")
+                raise self._server_error(event.error or "the engine stopped")
 
-    def _failure(self, cause: str) -> ApiError:
-        """A schema's dead end is the request's fault, and a client that took it for the server's would try again."""
-        if DEAD_END in cause:
-            return ApiError(cause[cause.index(DEAD_END) :])
+    def _server_error(self, cause: str) -> ApiError:
         return ApiError(f"generation failed: {cause}", status=500 if self._engine.healthy else 503)
 
     def _release(self, last: Event) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samebits_chat_templates import Tokenizer
-from samebits_engine import Constraint
+from samebits_engine import Constraint, RequestError
 
-from .._errors import DEAD_END, ApiError
+from .._errors import ApiError
 from .._heap import release_freed_memory
 
 # An optimisation: llguidance allows all tokens that match this slice at once, without testing each.
@@ -77,7 +77,7 @@ class _GrammarMatcher:
         mask = self._matcher.compute_bitmask()
         # A failed matcher allows only the end token, which would make a broken answer look complete.
         if self._matcher.is_error():
-            raise RuntimeError(f"{DEAD_END} {_cause(self._matcher)}")
+            raise RequestError(f"the schema could not be followed: {_cause(self._matcher)}")
         return np.frombuffer(bytearray(mask), np.int32)
 
     def accept(self, token: int) -> None:
