@@ -104,6 +104,12 @@ def test_a_mismatch_is_refused_at_connection_by_name(start, hybrid, tmp_path, pa
         start(prefill.url)
 
 
+def test_a_mismatch_late_in_a_value_is_shown(start):
+    prefill = start(flags=["--date", "2030-01-01"])
+    with pytest.raises(CommandError, match=r"render options \(decode .*date=2030-01-02, prefill .*date=2030-01-01\)"):
+        start(prefill.url, flags=["--date", "2030-01-02"])
+
+
 def test_an_unusable_prefill_url_is_refused_at_start_up(start, cold):
     with pytest.raises(CommandError, match="start it with --role prefill"):
         start(cold.url)
@@ -126,6 +132,10 @@ def test_the_identity_is_checked_again_on_every_handoff(start, cold, caplog, mon
     assert "A handoff ended with mismatch" in caplog.text
     assert "differ in weights (decode older" in caplog.text
     assert prefill.metric("computed_tokens_total") == 0
+
+    identity |= {f"part {number}": "x" * 80 for number in range(12)} | {"last part": "newer"}
+    assert same_bits(cold, decode, text(2, 1100))["handoff"] == "mismatch"
+    assert "last part (decode newer, prefill None)" in caplog.text
 
 
 def test_the_decode_server_prefills_locally_if_the_prefill_server_is_down(start, cold, closed_url, caplog):

@@ -128,8 +128,16 @@ class PrefillClient:
             raise kind(Handoff.PREFILL_FAILED, repr(error)) from None
         if not response.is_success:
             outcome = Handoff.MISMATCH if response.status_code == MISMATCH_STATUS else Handoff.PREFILL_FAILED
-            raise _NotStartedError(outcome, f"it answered {response.status_code}: {response.text[:1000]!r}")
+            raise _NotStartedError(outcome, f"it answered {response.status_code}: {_error_message(response)!r}")
         return read_response(_json(response))
+
+
+def _error_message(response: httpx.Response) -> str:
+    """A prefill server's own message is kept whole, since it lists every difference. A proxy's error page is cut."""
+    match _json(response):
+        case {"error": {"message": str(message)}}:
+            return message
+    return response.text[:1000]
 
 
 def _json(response: httpx.Response) -> object:

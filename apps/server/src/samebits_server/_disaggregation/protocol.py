@@ -5,6 +5,7 @@ are equal, since either side may have been restarted with another model. The res
 heartbeat that distinguishes a long prefill from a frozen server, and then one JSON object.
 """
 
+import os.path
 from collections.abc import Mapping
 
 from samebits_engine import ErrorKind, Finished, Handoff, HandoffError, Published, Request, Sampling
@@ -18,7 +19,8 @@ MISMATCH_STATUS = 409
 HEARTBEAT_SECONDS = 0.5
 
 _VERSION = "1"
-_SHOWN_CHARACTERS = 32
+_SHOWN_CHARACTERS = 80
+_CONTEXT_CHARACTERS = 24
 
 
 def identity_of(service: ModelService) -> dict[str, str]:
@@ -35,16 +37,25 @@ def identity_of(service: ModelService) -> dict[str, str]:
 
 
 def mismatch(decode: Mapping[str, object], prefill: Mapping[str, object]) -> str | None:
+    """A message that names each part in which two identities differ, and shows how. None if they are equal."""
     differences = [
-        f"{name} (decode {_shown(decode.get(name))}, prefill {_shown(prefill.get(name))})"
+        f"{name} ({_difference(decode.get(name), prefill.get(name))})"
         for name in {**decode, **prefill}
         if decode.get(name) != prefill.get(name)
     ]
     return f"the decode and prefill servers differ in {', '.join(differences)}" if differences else None
 
 
-def _shown(value: object) -> str:
-    return str(value)[:_SHOWN_CHARACTERS]
+def _difference(decode: object, prefill: object) -> str:
+    """Long values, such as the digests of a hundred shards, are cut to the place where they first differ."""
+    texts = [str(decode), str(prefill)] if str(decode) != str(prefill) else [repr(decode), repr(prefill)]
+    start = 0
+    if max(map(len, texts)) > _SHOWN_CHARACTERS:
+        same = len(os.path.commonprefix(texts))  # noqa: RUF071 - these are not paths
+        start = max(same - _CONTEXT_CHARACTERS, 0)
+    end = start + _SHOWN_CHARACTERS
+    first, second = (("..." if start else "") + text[start:end] + ("..." if text[end:] else "") for text in texts)
+    return f"decode {first}, prefill {second}"
 
 
 def write_request(request: Request, identity: Mapping[str, str]) -> Json:

@@ -20,6 +20,7 @@ from .engine_metrics import EngineCollector
 _log = logging.getLogger("samebits.requests")
 
 _RECENT_REQUESTS = 100
+_LOGGED_CHARACTERS = 300
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
 
 
@@ -112,4 +113,5 @@ def _terms(counts: Mapping[str, int]) -> str:
 
 def _one_line(text: str) -> str:
     """Paths and field names come from clients, so escape what could forge a log line or control a terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text[:300])
+    cut = text[:_LOGGED_CHARACTERS] + ("..." if len(text) > _LOGGED_CHARACTERS else "")
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in cut)
