@@ -104,6 +104,14 @@ def test_a_mismatch_is_refused_at_connection_by_name(start, hybrid, tmp_path, pa
         start(prefill.url)
 
 
+def test_a_pair_may_differ_in_served_names_and_context_length(start, cold, caplog):
+    prefill = start(flags=["--served-model-name", "prefiller", "--max-model-len", 1200])
+    decode = start(prefill.url, flags=["--served-model-name", "public"])
+    assert same_bits(cold, decode, PROMPT)["handoff"] == "complete"
+    assert same_bits(cold, decode, text(2, 1300))["handoff"] == "prefill_failed"
+    assert 'answered 400: "prompt is too long: 1300 tokens > 1199 maximum' in caplog.text
+
+
 def test_a_mismatch_late_in_a_value_is_shown(start):
     prefill = start(flags=["--date", "2030-01-01"])
     with pytest.raises(CommandError, match=r"render options \(decode .*date=2030-01-02, prefill .*date=2030-01-01\)"):

@@ -75,9 +75,7 @@ def test_a_pipeline_under_torchrun_hands_off_to_tensor_parallel_ranks(model, tmp
         verified, accepted = drafts(alone)
     assert 0 < accepted < verified
 
-    with serve_by_torchrun(
-        log, "--model", model, *common, *MTP, "--role", "prefill", "--pipeline-parallel", 2
-    ) as there:
+    with serve_by_torchrun(log, model, *common, *MTP, "--role", "prefill", "--pipeline-parallel", 2) as there:
         common += ["--role", "decode", "--prefill-url", there.url, "--prefill-threshold", 256]
         with serve(model, *common, *MTP, "--tensor-parallel", 2) as here:
             choices, fingerprint, report = answer(here)

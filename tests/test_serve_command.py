@@ -7,14 +7,19 @@ import signal
 import socket
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
 from samebits_engine import CheckpointUnavailableError
-from samebits_server._serve import loading
+from samebits_server._errors import CommandError
+from samebits_server._serve import launcher, loading
 from samebits_server.cli import main
 from servers import SERVE, serve, serve_in_process
 
+ROOT = Path(__file__).parents[1]
+QWEN = "Qwen/Qwen3.5-0.8B"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_POOLS = ["--kv-tokens", 4096, "--max-running", 4]
 
@@ -39,7 +44,7 @@ def imports_torch(*arguments):
 
 def test_a_real_model_knows_the_capital_of_france(tmp_path):
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    with serve_in_process(tmp_path / "log", "--model", SMOL, *SMALL_POOLS) as server:
+    with serve_in_process(tmp_path / "log", SMOL, *SMALL_POOLS) as server:
         [choice] = server.openai.chat.completions.create(model=SMOL, messages=question, temperature=0).choices
     assert "The capital of France is Paris" in choice.message.content
 
@@ -57,6 +62,13 @@ def test_the_key_comes_from_the_environment_and_sigterm_drains(hybrid, tmp_path)
     assert "output 1000, length" in text
     assert "sesame" not in text
     assert any("WARNING" in line and "snapshot" in line for line in text.splitlines())
+
+
+@pytest.mark.parametrize("project", ["pyproject.toml", "apps/server/pyproject.toml"])
+def test_the_version_is_that_of_both_distributions_that_install_the_command(project, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"samebits {tomllib.loads((ROOT / project).read_text())['project']['version']}\n"
 
 
 def test_help_does_not_import_torch():
@@ -98,7 +110,15 @@ def test_a_bad_flag_names_the_cause(hybrid, flags, cause):
     assert cause in failure("--model", hybrid, *flags)
 
 
-@pytest.mark.parametrize(("flags", "cause"), [(["--api-key", ""], "key is empty"), (["--date", "May"], "not a date")])
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--api-key", ""], "key is empty"),
+        (["--date", "May"], "not a date"),
+        (["--served-model-name", "a", ""], "--served-model-name: the name is empty"),
+        (["--revision", ""], "--revision: the name is empty"),
+    ],
+)
 def test_a_bad_value_is_refused_with_the_usage(capsys, flags, cause):
     with pytest.raises(SystemExit, match="2"):
         main(["serve", *flags])
@@ -113,15 +133,98 @@ def test_the_template_and_its_date_can_be_replaced(hybrid, tmp_path):
         assert rendered["tokens"] == server.post("/tokenize", prompt="2031 Hi")["tokens"]
 
 
-def test_only_the_default_model_falls_back(hybrid, monkeypatch, caplog):
-    def hub_without_qwen(name):
-        if name != SMOL:
+@pytest.mark.parametrize(
+    ("words", "model"),
+    [
+        ("", None),
+        ("org/a", "org/a"),
+        ("--model org/a", "org/a"),
+        ("--port 0 org/a --threads 1", "org/a"),
+        ("org/a --model org/a", "org/a"),
+        ("org/a --served-model-name x y", "org/a"),
+        ("--served-model-name x y --model org/a", "org/a"),
+        ("--served-model-name x y --port 0 org/a", "org/a"),
+        ("--served-model-name x", None),
+    ],
+)
+def test_the_model_is_positional_or_a_flag(monkeypatch, words, model):
+    served = []
+    monkeypatch.setattr(launcher, "serve", lambda arguments: served.append(arguments.model))
+    assert (main(["serve", *words.split()]), served) == (0, [model])
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("org/a --model org/b", "two models were given, org/a and --model org/b"),
+        ("--served-model-name x org/a", "--served-model-name takes all the words after it (x org/a)"),
+    ],
+)
+def test_an_ambiguous_model_is_refused(monkeypatch, capsys, words, cause):
+    monkeypatch.setattr(launcher, "serve", lambda arguments: pytest.fail("a server was started"))
+    assert main(["serve", *words.split()]) == 1
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--max-model-len", 10**9], "above the model's context"), (["--revision", "v1"], "is a folder")],
+)
+def test_a_flag_that_does_not_suit_the_model_is_refused(hybrid, flags, cause):
+    with pytest.raises(CommandError, match=cause), serve(hybrid, *flags):
+        pass
+
+
+@pytest.mark.parametrize(("file", "cause"), [("tokenizer.json", "tokenizer"), ("chat_template.jinja", "template")])
+def test_a_bad_tokenizer_or_template_is_refused_before_the_weights_load(hybrid, tmp_path, monkeypatch, file, cause):
+    monkeypatch.setattr(loading, "Engine", lambda *arguments: pytest.fail("the weights were loaded"))
+    folder = shutil.copytree(hybrid, tmp_path / "model")
+    (folder / file).write_text("{% if")
+    with pytest.raises(CommandError) as caught, serve(folder):
+        pass
+    assert cause in str(caught.value).replace(str(folder), "")
+
+
+@pytest.fixture
+def hub(hybrid, monkeypatch):
+    """A hub without the default model. It gives `hybrid` for any other, and records each (name, revision)."""
+    fetched = []
+
+    def fetch(name, *, revision=None):
+        fetched.append((name, revision))
+        if name == QWEN:
             raise CheckpointUnavailableError(f"the hub will not give {name}")
         return hybrid
 
-    monkeypatch.setattr(loading, "fetch_checkpoint", hub_without_qwen)
-    assert loading._fetch(None) == (SMOL, hybrid)
-    assert "will not give Qwen/Qwen3.5-0.8B" in caplog.text
+    monkeypatch.setattr(loading, "fetch_checkpoint", fetch)
+    return fetched
+
+
+def test_only_the_default_model_falls_back(hybrid, hub, caplog):
+    assert loading._fetch(None, None) == (SMOL, hybrid)
+    assert f"will not give {QWEN}" in caplog.text
     assert f"Serving {SMOL} instead" in caplog.text
     with pytest.raises(CheckpointUnavailableError):
-        loading._fetch("Qwen/Qwen3.5-0.8B")
+        loading._fetch(QWEN, None)
+
+
+def test_a_revision_of_the_default_model_has_no_fallback(hub):
+    with pytest.raises(CheckpointUnavailableError):
+        loading._fetch(None, "v1")
+    assert hub == [(QWEN, "v1")]
+
+
+def test_the_revision_is_fetched_and_served_under_the_models_name(hub):
+    with serve("org/a", "--revision", "v1", *SMALL_POOLS) as server:
+        assert server.post("/v1/completions", prompt="a", max_tokens=1)["model"] == "org/a"
+    assert hub == [("org/a", "v1")]
+
+
+def test_a_follower_under_torchrun_loads_the_same_model_and_revision(hybrid, hub, monkeypatch):
+    followed = []
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setattr(launcher, "follow", loading.follow_service)  # Leaves this process's signals and log alone.
+    monkeypatch.setattr(loading, "follow_leader", followed.append)
+    assert main(["serve", "org/a", "--revision", "v1", "--tensor-parallel", "2", "--served-model-name", "x"]) == 0
+    assert (hub, followed) == ([("org/a", "v1")], [hybrid])

@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from samebits_server import _serve
 from samebits_server._apis.app import create_app
 from samebits_server._http.server import HttpServer
+from samebits_server._serve.flags import resolve_flags
 from samebits_server._serve.loading import load_service
 from waiting import wait_until
 
@@ -76,6 +77,7 @@ def serve(model, *flags, **app_options):
     _serve.add_command(parser.add_subparsers())
     flags = ["serve", "--model", model, "--kv-tokens", 65536, "--snapshots", 256, "--max-running", 16, *flags]
     arguments = parser.parse_args([str(flag) for flag in flags])
+    resolve_flags(arguments)
     with load_service(arguments) as service, socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         app = create_app(service, api_key=arguments.api_key, max_queued=arguments.max_queued, **app_options)

@@ -113,3 +113,27 @@ def test_the_model_is_listed_with_its_context(small_context, random_model):
     [model] = small_context.openai.models.list()
     assert (model.id, model.max_model_len) == (str(random_model), 256)
     assert small_context.openai.models.retrieve("any").id == model.id
+
+
+def test_every_served_name_is_listed_and_replies_carry_the_first(random_model):
+    with serve(random_model, "--served-model-name", "first", "org/second", "--served-model-name", "first") as server:
+        assert [model.id for model in server.openai.models.list()] == ["first", "org/second"]
+        assert [server.http.get(f"/v1/models/{name}").json()["id"] for name in ("org/second", "any")] == [
+            "org/second",
+            "first",
+        ]
+        for route in ROUTES:
+            assert {server.post(route, **SHORT, model=name)["model"] for name in ("org/second", "any")} == {"first"}
+            start = server.events(route, **SHORT, model="org/second")[0]
+            assert start.get("message", start.get("response", start))["model"] == "first"
+
+
+def test_max_model_len_lowers_the_context_and_changes_no_bit(server, random_model):
+    body = {"prompt": [7] * 30, "max_tokens": 20, "ignore_eos": True, "logprobs": 0, "seed": 1}
+    unlimited = server.post(ROUTES[0], **body | {"max_tokens": 10})
+    with serve(random_model, "--max-model-len", 40) as limited:
+        assert [model.max_model_len for model in limited.openai.models.list()] == [40]
+        reply = limited.post(ROUTES[0], **body)
+        refusal = limited.http.post(ROUTES[0], json=body | {"prompt": [7] * 40})
+    assert (reply["choices"], reply["system_fingerprint"]) == (unlimited["choices"], unlimited["system_fingerprint"])
+    assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, "context_length_exceeded")

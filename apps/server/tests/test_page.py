@@ -88,8 +88,7 @@ def test_the_colours_follow_the_system(server, page, scheme, light_text):
 
 
 def test_the_dashboard_asks_for_the_key_follows_traffic_and_notices_a_shutdown(random_model, page):
-    with serve(random_model, "--api-key", "sésame") as server:
-        server.service.name = "<img src=x>"
+    with serve(random_model, "--api-key", "sésame", "--served-model-name", "<img src=x>") as server:
         assert server.http.get("/activity").status_code == 401
         page.goto(server.url)
         status = page.get_by_role("status")

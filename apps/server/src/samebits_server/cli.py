@@ -8,13 +8,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import _serve
+from . import __version__, _serve
 from ._client import bench, verify
 from ._errors import CommandError
 
 
 def _parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog="samebits", description="Serve language models, with the same bits every time.")
+    root.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _serve.add_command(commands)
     verify.add_command(commands)

@@ -85,10 +85,11 @@ class _Endpoints:
         return await _answer(request, self._tokenize)
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._model()]})
+        return json_response({"object": "list", "data": [self._model(name) for name in self.service.names]})
 
     async def model(self, request: Request) -> Response:
-        return json_response(self._model())
+        name = request.path_params["name"]
+        return json_response(self._model(name if name in self.service.names else self.service.name))
 
     def flush_cache(self, request: Request) -> Response:
         if (outcome := self.service.engine.flush_cache()) != "stored":
@@ -122,9 +123,9 @@ class _Endpoints:
             found = {"tokens": prompt.token_ids, "fork": prompt.fork, "anchors": prompt.anchors}
         return found | {"count": len(found["tokens"]), "fingerprint": self.service.template_fingerprint}
 
-    def _model(self) -> Json:
+    def _model(self, name: str) -> Json:
         return {
-            "id": self.service.name,
+            "id": name,
             "object": "model",
             "created": self.loaded_at,
             "owned_by": "samebits",

@@ -25,8 +25,11 @@ _LARGE_TEXT_CHARACTERS = 1_000_000
 
 
 class ModelService:
-    def __init__(self, name: str, engine: Engine, template: ChatTemplate, role: str | None = None) -> None:
-        self.name = name
+    def __init__(self, names: Sequence[str], engine: Engine, template: ChatTemplate, role: str | None = None) -> None:
+        self.names = tuple(dict.fromkeys(names))
+        """What /v1/models lists. A request is served whatever `model` it names."""
+        self.name = names[0]
+        """The `model` of every reply."""
         self.role = role
         self.engine = engine
         self.template = template

@@ -3,8 +3,7 @@
 import argparse
 import os
 
-from .flags import add_serve_flags
-from .tier_flags import check_role
+from .flags import add_serve_flags, resolve_flags
 
 
 def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -16,9 +15,6 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
 def _run(arguments: argparse.Namespace) -> int:
     from .launcher import follow, serve
 
-    check_role(arguments)
-    # A single-rank server that a trainer has started may have inherited torchrun's environment variables.
-    several = max(arguments.pipeline_parallel or 1, arguments.tensor_parallel or 1) > 1
-    arguments.torchrun = several and "TORCHELASTIC_RUN_ID" in os.environ
+    resolve_flags(arguments)
     (follow if arguments.torchrun and os.environ.get("RANK") != "0" else serve)(arguments)
     return 0

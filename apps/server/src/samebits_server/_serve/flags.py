@@ -5,16 +5,29 @@ import datetime
 import os
 from pathlib import Path
 
+from .._errors import CommandError
 from .._flag_types import count
 from .._limits import QUEUE
-from .tier_flags import add_tier_flags
+from .tier_flags import add_tier_flags, check_role
 
 DEFAULT_MODEL = "Qwen/Qwen3.5-0.8B"
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help=f"a hub name or a folder (default: {DEFAULT_MODEL})")
+    flag = parser.add_argument_group("model").add_argument
+    flag("positional_model", nargs="?", metavar="MODEL", help=f"a hub name or a folder (default: {DEFAULT_MODEL})")
+    flag("--model", help="another way to give MODEL")
+    flag("--revision", type=_not_blank, help="the branch, tag or commit of a model on the hub")
+    flag("--max-model-len", type=int, metavar="N", help="lower the context length, of a prompt and its output together")
+    flag(
+        "--served-model-name",
+        action="extend",
+        nargs="+",
+        type=_not_blank,
+        metavar="NAME",
+        help="the names that /v1/models lists; replies carry the first (default: MODEL)",
+    )
 
     flag = parser.add_argument_group("HTTP").add_argument
     flag("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
@@ -108,6 +121,32 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         metavar="YYYY-MM-DD",
         help="today's date, for templates that print it (default: a fixed day)",
     )
+
+
+def resolve_flags(arguments: argparse.Namespace) -> None:
+    """Refuse flags that contradict each other, and set `model` and `torchrun`. Nothing slow is imported for this."""
+    if arguments.positional_model is not None:
+        if arguments.model not in (None, arguments.positional_model):
+            raise CommandError(
+                f"two models were given, {arguments.positional_model} and --model {arguments.model}; give only one"
+            )
+        arguments.model = arguments.positional_model
+    names = arguments.served_model_name or []
+    if arguments.model is None and len(names) > 1:
+        raise CommandError(
+            f"no model was given, because --served-model-name takes all the words after it ({' '.join(names)}); "
+            "put the model first, or use --model"
+        )
+    check_role(arguments)
+    # A single-rank server that a trainer has started may have inherited torchrun's environment variables.
+    several = max(arguments.pipeline_parallel or 1, arguments.tensor_parallel or 1) > 1
+    arguments.torchrun = several and "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the name is empty")
+    return text
 
 
 def _key(text: str) -> str:

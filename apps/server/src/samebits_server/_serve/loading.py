@@ -42,16 +42,19 @@ def load_service(arguments: argparse.Namespace) -> Iterator[ModelService]:
 
 def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> ModelService:
     tiers = TierOptions(**_given(arguments, TierOptions))
-    options = EngineOptions(tiers=tiers, **_given(arguments, EngineOptions))
+    # The engine is given the folder that `_fetch` downloads, and a folder has no revision.
+    options = attrs.evolve(EngineOptions(tiers=tiers, **_given(arguments, EngineOptions)), revision=None)
     prefiller = None
     if arguments.prefill_url:
         prefiller = PrefillClient(arguments.prefill_url, arguments.api_key, arguments.prefill_timeout)
         stack.enter_context(prefiller)  # Before the engine, so that it is closed after it.
-    name, folder = _fetch(arguments.model)
+    name, folder = _fetch(arguments.model, arguments.revision)
     _log.info("Loading %s", name)
     render_options = RenderOptions(**_given(arguments, RenderOptions))
+    # Before the engine, so that a bad template or tokenizer is reported without waiting for the weights to load.
     template = ChatTemplate.load(folder, template=arguments.template, options=render_options)
-    service = ModelService(name, stack.enter_context(Engine(folder, options)), template, role=arguments.role)
+    names = arguments.served_model_name or [name]
+    service = ModelService(names, stack.enter_context(Engine(folder, options)), template, role=arguments.role)
     if prefiller is not None:
         service.engine.use_prefiller(prefiller, arguments.prefill_threshold)
         prefiller.connect(identity_of(service))
@@ -60,21 +63,21 @@ def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> ModelSe
 
 def follow_service(arguments: argparse.Namespace) -> None:
     try:
-        follow_leader(_fetch(arguments.model)[1])
+        follow_leader(_fetch(arguments.model, arguments.revision)[1])
     except (CheckpointError, RankError, ValueError) as error:
         raise CommandError(str(error)) from None
 
 
-def _fetch(model: str | None) -> tuple[str, Path]:
-    if model is not None:
-        return model, fetch_checkpoint(model)
+def _fetch(model: str | None, revision: str | None) -> tuple[str, Path]:
+    """The model's name and folder. Only the default model falls back to another, and not if a revision pins it."""
+    if model is not None or revision is not None:
+        name = DEFAULT_MODEL if model is None else model
+        return name, fetch_checkpoint(name, revision=revision)
     try:
         return DEFAULT_MODEL, fetch_checkpoint(DEFAULT_MODEL)
     except CheckpointUnavailableError as error:
         _log.warning("The default model is not available: %s", error)
-        _log.warning(
-            "Serving %s instead, a small model that is not a hybrid. Name another with --model.", FALLBACK_MODEL
-        )
+        _log.warning("Serving %s instead, which is small and not a hybrid. Give a MODEL to choose.", FALLBACK_MODEL)
         return FALLBACK_MODEL, fetch_checkpoint(FALLBACK_MODEL)
 
 
