@@ -96,7 +96,7 @@ def test_each_request_logs_one_line_with_its_cache_report_and_none_of_its_text(s
     assert re.fullmatch(
         rf"/v1/completions {reply['id']}: {re.escape(account)}; [\d.]+ s, first token at [\d.]+ s", caplog.messages[1]
     )
-    assert caplog.messages[2] == r"/v1/completions refused with 400: logit_bias.a\nb\x1b is not a token id"
+    assert caplog.messages[2] == r"/v1/completions refused with 400: logit_bias.a\nb\x1b: is not a token id"
 
 
 def test_metrics_agree_with_the_replies(random_model):

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from damage import damaged
+from samebits_chat_templates import Field
 from samebits_engine import CacheReport, Finished, FinishReason, Generated, Started, Token
 from samebits_server._apis.anthropic_messages import MessagesHandler
 from samebits_server._apis.openai_chat import ChatCompletionsHandler
 from samebits_server._apis.openai_responses import ResponsesHandler
-from samebits_server._http.body import Fields
 from scripted import ANTHROPIC_TOOLS, CHAT_TOOLS, RESPONSES_TOOLS, SCHEMAS, call
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -148,7 +148,7 @@ def test_any_output_is_the_same_streamed_and_not_streamed(
     server, handler_type, tools, from_stream, from_full_response, pieces, reason, parallel
 ):
     body = {"messages": HELLO, "input": HELLO, "tools": tools, "parallel_tool_calls": parallel, "stream": True}
-    reply = handler_type(server.service, Fields(body | {"stop": "STOP", "stop_sequences": ["STOP"]}))
+    reply = handler_type(server.service, Field(body | {"stop": "STOP", "stop_sequences": ["STOP"]}))
     encode = server.service.tokenizer.encode
     tokens = [token for piece in pieces for token in (encode(piece) if isinstance(piece, str) else [piece])]
     events = [

@@ -2,7 +2,8 @@
 
 import pytest
 
-from samebits_server._disaggregation.protocol import mismatch
+from samebits_engine import HandoffError
+from samebits_server._disaggregation.protocol import mismatch, read_response
 
 LONG = "a" * 500
 
@@ -22,3 +23,21 @@ LONG = "a" * 500
 def test_a_mismatch_shows_where_the_values_differ(decode, prefill, shown):
     message = mismatch({"same": LONG, "weights": decode}, {"same": LONG, "weights": prefill})
     assert message == f"the decode and prefill servers differ in weights ({shown})"
+
+
+@pytest.mark.parametrize(
+    ("body", "outcome", "cause"),
+    [
+        ({"outcome": "not_stored", "message": "the disk is full"}, "not_stored", "the disk is full"),
+        ({"outcome": "prefill_failed", "message": None}, "prefill_failed", "it gave no cause"),
+        ({"outcome": "complete", "position": True, "digest": "d"}, "prefill_failed", "response.position: must be"),
+        ({"outcome": "complete", "position": 16}, "prefill_failed", "response.digest: must be"),
+        ({"outcome": "timeout", "message": "m"}, "prefill_failed", "response.outcome: must be one of"),
+        ([], "prefill_failed", "response: must be an object"),
+        (None, "prefill_failed", "not that of a prefill server"),
+    ],
+)
+def test_a_failed_or_malformed_response_names_its_cause(body, outcome, cause):
+    with pytest.raises(HandoffError, match=cause) as caught:
+        read_response(body)
+    assert caught.value.outcome == outcome

@@ -24,9 +24,9 @@ def refusal(response, status=400):
 @pytest.mark.parametrize(
     ("route", "fields", "cause"),
     [
-        (COMPLETIONS, {"prompt": None}, "prompt must be a string"),
-        (COMPLETIONS, {"prompt": ["a", [1]]}, "prompt must be a string"),
-        (COMPLETIONS, {"prompt": [1.5]}, "prompt must be a string"),
+        (COMPLETIONS, {"prompt": None}, "prompt: must be a string"),
+        (COMPLETIONS, {"prompt": ["a", [1]]}, "prompt: must be a string"),
+        (COMPLETIONS, {"prompt": [1.5]}, "prompt: must be a string"),
         (COMPLETIONS, {"prompt": ""}, "at least one token"),
         (COMPLETIONS, {"prompt": []}, "at least one token"),
         (COMPLETIONS, {"prompt": [1, 300]}, "300"),
@@ -36,24 +36,24 @@ def refusal(response, status=400):
         (COMPLETIONS, {"prompt": ["a", "b"], "n": 513}, "limit is 1024"),
         (COMPLETIONS, {"prompt": HUGE}, "prompt is too long: 4000001 characters"),
         (COMPLETIONS, {"n": 0}, "n "),
-        (COMPLETIONS, {"n": 2, "best_of": 1}, "best_of must be at least n"),
-        (COMPLETIONS, {"best_of": 2, "stream": True}, "best_of cannot be streamed"),
-        (COMPLETIONS, {"suffix": "end"}, "suffix is not supported"),
-        (COMPLETIONS, {"max_tokens": -1}, "max_tokens must be 0 or more"),
-        (COMPLETIONS, {"max_tokens": 1.5}, "max_tokens must be an integer"),
-        (COMPLETIONS, {"max_tokens": True}, "max_tokens must be an integer"),
-        (COMPLETIONS, {"temperature": "hot"}, "temperature must be a number"),
+        (COMPLETIONS, {"n": 2, "best_of": 1}, "best_of: must be at least n"),
+        (COMPLETIONS, {"best_of": 2, "stream": True}, "best_of: cannot be streamed"),
+        (COMPLETIONS, {"suffix": "end"}, "suffix: is not supported"),
+        (COMPLETIONS, {"max_tokens": -1}, "max_tokens: must be 0 or more"),
+        (COMPLETIONS, {"max_tokens": 1.5}, "max_tokens: must be an integer"),
+        (COMPLETIONS, {"max_tokens": True}, "max_tokens: must be an integer"),
+        (COMPLETIONS, {"temperature": "hot"}, "temperature: must be a number"),
         (COMPLETIONS, {"temperature": -1}, "temperature"),
-        (COMPLETIONS, {"temperature": 10**400}, "temperature must be a finite number"),
+        (COMPLETIONS, {"temperature": 10**400}, "temperature: must be a finite number"),
         (COMPLETIONS, {"logprobs": 21}, "logprobs is 21, but the limit is 20"),
-        (COMPLETIONS, {"logit_bias": {"word": 1}}, "logit_bias.word is not a token id"),
+        (COMPLETIONS, {"logit_bias": {"word": 1}}, "logit_bias.word: is not a token id"),
         (COMPLETIONS, {"logit_bias": {"300": 1}}, "logit_bias"),
         (COMPLETIONS, {"logit_bias": dict.fromkeys(range(100_001), 1)}, "limit is 100000"),
-        (COMPLETIONS, {"stop": [1]}, "stop must be a string or a list of strings"),
+        (COMPLETIONS, {"stop": [1]}, "stop: must be a string or a list of strings"),
         (COMPLETIONS, {"stop": ["a"] * 65}, "limit is 64"),
         (COMPLETIONS, {"stop": "a" * 1025}, "limit is 1024"),
-        (COMPLETIONS, {"stream": "yes"}, "stream must be true or false"),
-        (COMPLETIONS, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage must be true or false"),
+        (COMPLETIONS, {"stream": "yes"}, "stream: must be true or false"),
+        (COMPLETIONS, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage: must be true or false"),
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"messages": [{"role": "pirate", "content": "Arr"}]}, "messages[0].role"),
         (CHAT, {"messages": HELLO * 20_001}, "limit is 20000"),
@@ -63,14 +63,14 @@ def refusal(response, status=400):
         (CHAT, {"chat_template_kwargs": {"preface": HUGE}}, "characters >"),
         (RESPONSES, {"input": [*HELLO, HUGE_CALL]}, "characters >"),
         (CHAT, {"tool_choice": "required"}, "tool"),
-        (CHAT, {"functions": [{"name": "f"}]}, "functions is not supported; use tools"),
-        (CHAT, {"modalities": ["text", "audio"]}, "modalities may only be text"),
-        (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos cannot be combined"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions: is not supported; use tools"),
+        (CHAT, {"modalities": ["text", "audio"]}, "modalities: may only be text"),
+        (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos: cannot be combined"),
         (MESSAGES, ENDLESS, "schema could not be followed"),
-        (MESSAGES, {"stop_sequences": [""]}, "stop_sequences must not hold an empty string"),
+        (MESSAGES, {"stop_sequences": [""]}, "stop_sequences: must not hold an empty string"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
-        (RESPONSES, {"max_output_tokens": -1}, "max_output_tokens must be 0 or more"),
-        ("/tokenize", {"prompt": 1}, "prompt must be a string"),
+        (RESPONSES, {"max_output_tokens": -1}, "max_output_tokens: must be 0 or more"),
+        ("/tokenize", {"prompt": 1}, "prompt: must be a string"),
         ("/tokenize", {"prompt": None, "api": ["gemini"]}, "api"),
     ],
     ids=lambda value: str(value)[:40],
@@ -119,12 +119,30 @@ def test_a_file_with_a_bom_and_text_cut_inside_a_character_are_read(server):
 
 def test_each_api_has_its_own_error_shape(server):
     body = VALID | {"top_p": "high"}
-    message = "top_p must be a number"
+    message = "top_p: must be a number, not 'high'"
     for route in (COMPLETIONS, CHAT, RESPONSES):
         error = {"message": message, "type": "invalid_request_error", "param": "top_p", "code": None}
         assert server.http.post(route, json=body).json() == {"error": error}
     error = {"type": "invalid_request_error", "message": message}
     assert server.http.post(MESSAGES, json=body).json() == {"type": "error", "error": error}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"stop": ["a", 1]}, "stop"),
+        ({"stop": ["a"] * 65}, "stop"),
+        ({"stop_token_ids": [True]}, "stop_token_ids"),
+        ({"stream_options": []}, "stream_options"),
+        ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
+        ({"logit_bias": {"7": "up"}}, "logit_bias.7"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"messages": [{"role": "user", "content": 1}]}, "messages[0].content"),
+    ],
+)
+def test_param_is_the_path_of_the_bad_field(server, fields, param):
+    response = server.http.post(CHAT, json=VALID | fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
 def test_unknown_routes_and_methods_get_json(server):

@@ -6,6 +6,7 @@ from ._parse.deltas import CallArguments, CallStart, Delta, ReasoningDelta, Text
 from ._parse.output_parser import OutputParser
 from ._requests.anthropic import from_anthropic
 from ._requests.detection import from_request
+from ._requests.fields import Field
 from ._requests.openai_chat import from_openai_chat
 from ._requests.openai_responses import from_openai_responses
 from ._requests.sealed_reasoning import seal_reasoning
@@ -22,6 +23,7 @@ __all__ = [
     "ChatTemplate",
     "Delta",
     "Detokenizer",
+    "Field",
     "Fingerprint",
     "LoadError",
     "Message",

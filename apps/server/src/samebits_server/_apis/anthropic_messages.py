@@ -6,14 +6,13 @@ The usage in `message_delta` is always right.
 
 from collections.abc import Iterator
 
-from samebits_chat_templates import from_anthropic, seal_reasoning
+from samebits_chat_templates import Field, from_anthropic, seal_reasoning
 
 from .._errors import ApiError
 from .._generation.generation import ChoiceUpdate
 from .._generation.output_processor import Block, BlockDelta, BlockEvent, BlockKind, BlockStart, BlockStop, StopReason
 from .._generation.request import GenerationRequest
 from .._generation.sampling_params import read_count, read_sampling, read_top_logprobs
-from .._http.body import Fields
 from .._http.responses import Json
 from .handler import ApiHandler, named_event, parse_arguments
 
@@ -40,11 +39,11 @@ def error_body(error: ApiError) -> Json:
 class MessagesHandler(ApiHandler):
     id_prefix = "msg_"
 
-    def parse_request(self, body: Fields) -> GenerationRequest:
-        chat = from_anthropic(body.values)
-        top_logprobs = read_top_logprobs(body, "top_logprobs")
-        sampling = read_sampling(body, max_tokens=read_count(body, "max_tokens"), top_logprobs=top_logprobs)
-        self.wants_logprobs = body.flag("logprobs") or top_logprobs > 0
+    def parse_request(self, body: Field) -> GenerationRequest:
+        chat = from_anthropic(body.value)
+        top_logprobs = read_top_logprobs(body["top_logprobs"])
+        sampling = read_sampling(body, max_tokens=read_count(body["max_tokens"]), top_logprobs=top_logprobs)
+        self.wants_logprobs = body["logprobs"].flag() or top_logprobs > 0
         self._start_sent = False
         return self.service.prepare_chat(chat, sampling, body, stop_field="stop_sequences")
 

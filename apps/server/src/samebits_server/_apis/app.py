@@ -13,12 +13,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from samebits_chat_templates import from_anthropic, from_request
+from samebits_chat_templates import Field, from_anthropic, from_request
 
 from .. import _disaggregation
 from .._generation.service import ModelService
 from .._http.auth import AuthenticationMiddleware
-from .._http.body import Fields, parse_body, read_body
+from .._http.body import parse_body, read_body
 from .._http.queue_limit import QueueLimitMiddleware, RequestQueue
 from .._http.responses import Json, json_response
 from .._limits import QUEUE
@@ -111,15 +111,15 @@ class _Endpoints:
             response.headers.update(cause.headers or {})
         return response
 
-    def _count_tokens(self, body: Fields) -> Json:
-        return {"input_tokens": len(self.service.render(from_anthropic(body.values)).token_ids)}
+    def _count_tokens(self, body: Field) -> Json:
+        return {"input_tokens": len(self.service.render(from_anthropic(body.value)).token_ids)}
 
-    def _tokenize(self, body: Fields) -> Json:
+    def _tokenize(self, body: Field) -> Json:
         found: Json
-        if (text := body.text("prompt")) is not None:
+        if (text := body["prompt"].optional_text()) is not None:
             found = {"tokens": self.service.encode([text], body)[0]}
         else:
-            prompt = self.service.render(from_request(body.values, body.values.get("api")))
+            prompt = self.service.render(from_request(body.value, body["api"].value))
             found = {"tokens": prompt.token_ids, "fork": prompt.fork, "anchors": prompt.anchors}
         return found | {"count": len(found["tokens"]), "fingerprint": self.service.template_fingerprint}
 
@@ -134,6 +134,6 @@ class _Endpoints:
         }
 
 
-async def _answer(request: Request, compute: Callable[[Fields], Json]) -> Response:
+async def _answer(request: Request, compute: Callable[[Field], Json]) -> Response:
     body = await read_body(request)
     return await run_in_threadpool(lambda: json_response(compute(parse_body(body))))

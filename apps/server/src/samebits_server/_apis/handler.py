@@ -13,6 +13,7 @@ from typing import ClassVar
 
 import attrs
 
+from samebits_chat_templates import Field
 from samebits_engine import Token
 
 from .._errors import ApiError
@@ -20,7 +21,6 @@ from .._generation.generation import ChoiceUpdate, Generation
 from .._generation.output_processor import Choice
 from .._generation.request import GenerationRequest
 from .._generation.service import ModelService
-from .._http.body import Fields
 from .._http.responses import Json, to_json
 
 
@@ -42,18 +42,18 @@ class ApiHandler(abc.ABC):
     streams_context_overflow: ClassVar[bool] = False
     """Whether a stream reports a prompt that is too long as an event instead of an HTTP status."""
 
-    def __init__(self, service: ModelService, body: Fields) -> None:
+    def __init__(self, service: ModelService, body: Field) -> None:
         self.service = service
         self.id = self.id_prefix + uuid.uuid4().hex
         self.created = int(time.time())
-        self.streamed = body.flag("stream")
-        self.wants_token_ids = body.flag("return_token_ids")
+        self.streamed = body["stream"].flag()
+        self.wants_token_ids = body["return_token_ids"].flag()
         self.wants_logprobs = False
         self.request = self.parse_request(body)
         self.generation = Generation(self.request, service)
 
     @abc.abstractmethod
-    def parse_request(self, body: Fields) -> GenerationRequest:
+    def parse_request(self, body: Field) -> GenerationRequest:
         """Build the generation request, and keep the options that shape the reply."""
 
     @abc.abstractmethod

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from samebits_chat_templates import from_openai_chat
+from samebits_chat_templates import Field, from_openai_chat
 from samebits_engine import Token
 
 from .._generation.generation import ChoiceUpdate
 from .._generation.output_processor import Block, BlockDelta, BlockKind, BlockStart, Choice
 from .._generation.request import GenerationRequest
 from .._generation.sampling_params import read_count, read_sampling, read_top_logprobs
-from .._http.body import Fields
 from .._http.responses import Json
 from .openai_common import OpenAIHandler
 
@@ -19,20 +18,20 @@ class ChatCompletionsHandler(OpenAIHandler):
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def parse_request(self, body: Fields) -> GenerationRequest:
-        if body.values.get("functions"):
-            body.refuse("functions", "is not supported; use tools")
-        if "audio" in body.texts("modalities"):
-            body.refuse("modalities", "may only be text")
-        chat = from_openai_chat(body.values)
-        max_tokens = read_count(body, "max_completion_tokens")
+    def parse_request(self, body: Field) -> GenerationRequest:
+        if body["functions"].value:
+            raise body["functions"].error("is not supported; use tools")
+        if "audio" in body["modalities"].texts():
+            raise body["modalities"].error("may only be text")
+        chat = from_openai_chat(body.value)
+        max_tokens = read_count(body["max_completion_tokens"])
         sampling = read_sampling(
             body,
-            max_tokens=read_count(body, "max_tokens") if max_tokens is None else max_tokens,
-            n=body.integer("n"),
-            top_logprobs=read_top_logprobs(body, "top_logprobs"),
+            max_tokens=read_count(body["max_tokens"]) if max_tokens is None else max_tokens,
+            n=body["n"].optional_integer(),
+            top_logprobs=read_top_logprobs(body["top_logprobs"]),
         )
-        self.wants_logprobs = body.flag("logprobs") or sampling.top_logprobs > 0
+        self.wants_logprobs = body["logprobs"].flag() or sampling.top_logprobs > 0
         return self.service.prepare_chat(chat, sampling, body)
 
     def response_choices(self) -> list[Json]:

@@ -8,13 +8,13 @@ import abc
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
+from samebits_chat_templates import Field
 from samebits_engine import Token
 
 from .._errors import ApiError
 from .._generation.generation import ChoiceUpdate
 from .._generation.output_processor import Choice, StopReason
 from .._generation.service import ModelService
-from .._http.body import Fields
 from .._http.responses import Json, to_json
 from .handler import ApiHandler
 
@@ -37,8 +37,8 @@ class OpenAIHandler(ApiHandler):
     response_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, service: ModelService, body: Fields) -> None:
-        self._include_usage = body.nested("stream_options").flag("include_usage")
+    def __init__(self, service: ModelService, body: Field) -> None:
+        self._include_usage = body["stream_options"]["include_usage"].flag()
         self._last_choices: list[Json] = []
         super().__init__(service, body)
         self._chunk = self._envelope(self.chunk_object)

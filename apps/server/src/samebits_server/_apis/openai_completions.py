@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from samebits_chat_templates import Field
 from samebits_engine import Token
 
 from .._generation.generation import ChoiceUpdate
 from .._generation.output_processor import BlockDelta, BlockKind, Choice
 from .._generation.request import GenerationRequest
 from .._generation.sampling_params import read_count, read_sampling, read_top_logprobs
-from .._http.body import Fields
 from .._http.responses import Json
 from .._limits import CHOICES, check_limit
 from .openai_common import OpenAIHandler
@@ -26,19 +26,21 @@ class CompletionsHandler(OpenAIHandler):
     id_prefix = "cmpl-"
     response_object = chunk_object = "text_completion"
 
-    def parse_request(self, body: Fields) -> GenerationRequest:
-        if body.text("suffix"):
-            body.refuse("suffix", "is not supported; write the model's own fill-in-the-middle tokens in the prompt")
-        self.wants_logprobs = body.integer("logprobs") is not None
-        self._echo = body.flag("echo")
+    def parse_request(self, body: Field) -> GenerationRequest:
+        if body["suffix"].optional_text():
+            raise body["suffix"].error(
+                "is not supported; write the model's own fill-in-the-middle tokens in the prompt"
+            )
+        self.wants_logprobs = body["logprobs"].optional_integer() is not None
+        self._echo = body["echo"].flag()
         self._offsets = Counter[int]()
         self._kept, sampled = _read_choice_counts(body, self.streamed)
-        max_tokens = read_count(body, "max_tokens")
+        max_tokens = read_count(body["max_tokens"])
         sampling = read_sampling(
             body,
             max_tokens=_DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens,
             n=sampled,
-            top_logprobs=read_top_logprobs(body, "logprobs"),
+            top_logprobs=read_top_logprobs(body["logprobs"]),
         )
         self._prompts = _read_prompts(body)
         token_ids = self.service.encode(self._prompts, body) if isinstance(self._prompts[0], str) else self._prompts
@@ -100,13 +102,13 @@ class CompletionsHandler(OpenAIHandler):
         return offset
 
 
-def _read_prompts(body: Fields) -> list[Any]:
+def _read_prompts(body: Field) -> list[Any]:
     """All strings, or all lists of token ids."""
-    prompt = body.values.get("prompt")
+    prompt = body["prompt"].value
     if isinstance(prompt, str) or _is_token_ids(prompt):
         return [prompt]
     if not isinstance(prompt, list) or not (all(isinstance(p, str) for p in prompt) or all(map(_is_token_ids, prompt))):
-        body.refuse("prompt", "must be a string, a list of token ids, or a list of either")
+        raise body["prompt"].error("must be a string, a list of token ids, or a list of either")
     check_limit("the number of prompts", len(prompt), CHOICES, param="prompt")
     return prompt
 
@@ -115,16 +117,16 @@ def _is_token_ids(value: object) -> bool:
     return isinstance(value, list) and set(map(type, value)) <= {int}
 
 
-def _read_choice_counts(body: Fields, streamed: bool) -> tuple[int, int]:
+def _read_choice_counts(body: Field, streamed: bool) -> tuple[int, int]:
     """How many choices are returned for each prompt, and how many are sampled."""
-    n, best_of = body.integer("n"), body.integer("best_of")
+    n, best_of = body["n"].optional_integer(), body["best_of"].optional_integer()
     kept = 1 if n is None else n
     if best_of is None or best_of == kept:
         return kept, kept
     if not 0 < kept < best_of:
-        body.refuse("best_of", "must be at least n, and n at least 1")
+        raise body["best_of"].error("must be at least n, and n at least 1")
     if streamed:
-        body.refuse("best_of", "cannot be streamed when it is more than n")
+        raise body["best_of"].error("cannot be streamed when it is more than n")
     return kept, best_of
 
 

@@ -7,14 +7,13 @@ It recognises a prompt that is too long only in a `response.failed` event, so a 
 import itertools
 from collections.abc import Iterator
 
-from samebits_chat_templates import from_openai_responses, seal_reasoning
+from samebits_chat_templates import Field, from_openai_responses, seal_reasoning
 
 from .._errors import ApiError
 from .._generation.generation import ChoiceUpdate
 from .._generation.output_processor import Block, BlockDelta, BlockKind, BlockStart, BlockStop, StopReason
 from .._generation.request import GenerationRequest
 from .._generation.sampling_params import read_count, read_sampling, read_top_logprobs
-from .._http.body import Fields
 from .._http.responses import Json
 from .handler import ApiHandler, named_event, parse_arguments
 
@@ -36,14 +35,16 @@ class ResponsesHandler(ApiHandler):
     id_prefix = "resp_"
     streams_context_overflow = True
 
-    def parse_request(self, body: Fields) -> GenerationRequest:
-        if body.flag("background"):
-            body.refuse("background", "is not supported, since no response is stored")
-        chat = from_openai_responses(body.values)
-        top_logprobs = read_top_logprobs(body, "top_logprobs")
-        sampling = read_sampling(body, max_tokens=read_count(body, "max_output_tokens"), top_logprobs=top_logprobs)
-        self.wants_logprobs = "message.output_text.logprobs" in body.texts("include") or top_logprobs > 0
-        self._echoed = _ECHOED_FIELDS | {k: v for k, v in body.values.items() if k in _ECHOED_FIELDS and v is not None}
+    def parse_request(self, body: Field) -> GenerationRequest:
+        if body["background"].flag():
+            raise body["background"].error("is not supported, since no response is stored")
+        chat = from_openai_responses(body.value)
+        top_logprobs = read_top_logprobs(body["top_logprobs"])
+        sampling = read_sampling(body, max_tokens=read_count(body["max_output_tokens"]), top_logprobs=top_logprobs)
+        self.wants_logprobs = "message.output_text.logprobs" in body["include"].texts() or top_logprobs > 0
+        self._echoed = _ECHOED_FIELDS | {
+            k: v for k, v in body.mapping().items() if k in _ECHOED_FIELDS and v is not None
+        }
         self._tools = {tool.name: tool for tool in chat.callable_tools}
         self._sequence = itertools.count()
         return self.service.prepare_chat(chat, sampling, body)

@@ -8,10 +8,10 @@ heartbeat that distinguishes a long prefill from a frozen server, and then one J
 import os.path
 from collections.abc import Mapping
 
+from samebits_chat_templates import ChatError, Field
 from samebits_engine import ErrorKind, Finished, Handoff, HandoffError, Published, Request, Sampling
 
 from .._generation.service import ModelService
-from .._http.body import Fields
 from .._http.responses import Json
 
 PATH = "/handoff"
@@ -68,13 +68,13 @@ def write_request(request: Request, identity: Mapping[str, str]) -> Json:
     }
 
 
-def read_request(body: Fields) -> Request:
+def read_request(body: Field) -> Request:
     return Request(
-        body.integers("token_ids"),
+        body["token_ids"].integers(),
         Sampling(max_tokens=0),
-        fork=body.integer("fork"),
-        anchors=body.integers("anchors"),
-        cache_salt=body.text("cache_salt") or "",
+        fork=body["fork"].optional_integer(),
+        anchors=body["anchors"].integers(),
+        cache_salt=body["cache_salt"].optional_text() or "",
         publish=True,
     )
 
@@ -87,10 +87,12 @@ def write_response(finished: Finished) -> Json:
     return {"outcome": Handoff.COMPLETE, "position": finished.published.position, "digest": finished.published.digest}
 
 
-def read_response(answer: object) -> Published:
-    match answer:
-        case {"outcome": Handoff.COMPLETE, "position": int(position), "digest": str(digest)}:
-            return Published(position, digest)
-        case {"outcome": Handoff.NOT_STORED | Handoff.PREFILL_FAILED as outcome, "message": message}:
-            raise HandoffError(Handoff(outcome), str(message))
-    raise HandoffError(Handoff.PREFILL_FAILED, "its answer is not that of a prefill server")
+def read_response(body: object) -> Published:
+    response = Field({"response": body})["response"]  # So that errors name it, and not "the request".
+    try:
+        outcome = response["outcome"].choice((Handoff.COMPLETE, Handoff.NOT_STORED, Handoff.PREFILL_FAILED))
+        if outcome is not Handoff.COMPLETE:
+            raise HandoffError(outcome, response["message"].optional_text() or "it gave no cause")
+        return Published(response["position"].integer(), response["digest"].text())
+    except ChatError as error:
+        raise HandoffError(Handoff.PREFILL_FAILED, f"its answer is not that of a prefill server: {error}") from None

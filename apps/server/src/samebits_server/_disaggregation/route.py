@@ -37,7 +37,7 @@ class PrefillRoute:
 
         def submit(data: bytearray) -> Job:
             body = parse_body(data)
-            if difference := mismatch(body.nested("identity").values, self._identity):
+            if difference := mismatch(body["identity"].optional_mapping() or {}, self._identity):
                 raise ApiError(difference, status=MISMATCH_STATUS)
             try:
                 return self._engine.submit([read_request(body)], hand_over)

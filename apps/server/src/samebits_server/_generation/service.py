@@ -9,12 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
-from samebits_chat_templates import Chat, ChatTemplate, Prompt
+from samebits_chat_templates import Chat, ChatTemplate, Field, Prompt
 from samebits_engine import Engine, Request, Sampling
 
 from .._errors import TOO_LONG, ApiError
 from .._heap import release_freed_memory
-from .._http.body import Fields
 from .._limits import CHOICES, MESSAGES, TEXT_CHARACTERS, TOOLS, check_limit
 from .grammar import reply_grammar
 from .request import GenerationRequest
@@ -40,8 +39,8 @@ class ModelService:
         self._grammar_compiler = GrammarCompiler(template.tokenizer, engine.vocabulary, self._end_tokens)
         self._large_text = threading.Lock()
 
-    def encode(self, texts: Sequence[str], body: Fields) -> list[list[int]]:
-        add_special_tokens = body.flag("add_special_tokens", default=True)
+    def encode(self, texts: Sequence[str], body: Field) -> list[list[int]]:
+        add_special_tokens = body["add_special_tokens"].flag(default=True)
         with self._limit_tokenizing(texts):
             return [self.tokenizer.encode(text, add_special_tokens=add_special_tokens) for text in texts]
 
@@ -52,18 +51,18 @@ class ModelService:
             return self.template.render(chat)
 
     def prepare_prompts(
-        self, prompts: Sequence[Sequence[int]], sampling: Sampling, body: Fields, *, score: bool
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, body: Field, *, score: bool
     ) -> GenerationRequest:
         requests = [Request(tuple(prompt), score_prompt=score) for prompt in prompts]
         return self._prepare(requests, sampling, body, "stop")
 
     def prepare_chat(
-        self, chat: Chat, sampling: Sampling, body: Fields, *, stop_field: str = "stop"
+        self, chat: Chat, sampling: Sampling, body: Field, *, stop_field: str = "stop"
     ) -> GenerationRequest:
         prompt = self.render(chat)
         grammar = reply_grammar(chat, prompt, self.template)
         if grammar is not None and sampling.ignore_eos:
-            body.refuse("ignore_eos", "cannot be combined with an output schema or a forced tool choice")
+            raise body["ignore_eos"].error("cannot be combined with an output schema or a forced tool choice")
         constraint = None if grammar is None else self._grammar_compiler.compile(grammar)
         request = Request(tuple(prompt.token_ids), fork=prompt.fork, anchors=prompt.anchors, constraint=constraint)
         return attrs.evolve(self._prepare([request], sampling, body, stop_field), conversation=(chat, prompt))
@@ -82,17 +81,17 @@ class ModelService:
             release_freed_memory()
 
     def _prepare(
-        self, requests: Sequence[Request], sampling: Sampling, body: Fields, stop_field: str
+        self, requests: Sequence[Request], sampling: Sampling, body: Field, stop_field: str
     ) -> GenerationRequest:
         check_limit("the number of choices (prompts times n)", len(requests) * sampling.n, CHOICES, param="n")
         if not sampling.ignore_eos:
             sampling = attrs.evolve(sampling, stop_token_ids=self._end_tokens.union(sampling.stop_token_ids))
-        salt = body.text("cache_salt") or ""
+        salt = body["cache_salt"].optional_text() or ""
         return GenerationRequest(
             engine_requests=tuple(attrs.evolve(request, sampling=sampling, cache_salt=salt) for request in requests),
-            stop=read_stop_strings(body, stop_field),
-            include_stop=body.flag("include_stop_str_in_output"),
-            skip_special=body.flag("skip_special_tokens", default=True),
+            stop=read_stop_strings(body[stop_field]),
+            include_stop=body["include_stop_str_in_output"].flag(),
+            skip_special=body["skip_special_tokens"].flag(default=True),
         )
 
 

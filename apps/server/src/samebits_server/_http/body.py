@@ -1,76 +1,20 @@
-"""From a request's bytes to typed fields.
+"""Reads a request's body and parses it as JSON, within the limits on size, depth and time.
 
-Null reads as absent, and fields that nobody asks for are ignored. Only JSON types are checked here: the range of
-a value is checked by whoever gives it meaning.
+The result is a `Field`, which checks the JSON type of each value as it is read. Whoever uses a value checks its range.
 """
 
 import asyncio
 import json
-import sys
 from typing import Any, NoReturn
 
-import attrs
 from starlette.requests import Request
+
+from samebits_chat_templates import Field
 
 from .._errors import ApiError
 from .._limits import BIASES, BODY_BYTES, JSON_BRACKETS, JSON_DEPTH, MESSAGES, STALL_SECONDS, TOOLS, check_limit
-from .responses import Json
 
 _LENGTH_LIMITS = {"messages": MESSAGES, "input": MESSAGES, "tools": TOOLS, "logit_bias": BIASES}
-
-
-@attrs.frozen
-class Fields:
-    """A JSON object. `path` is its place in the request, for messages."""
-
-    values: Json
-    path: str = ""
-
-    def flag(self, name: str, *, default: bool = False) -> bool:
-        value: bool | None = self._typed(name, (bool,), "true or false")
-        return default if value is None else value
-
-    def text(self, name: str) -> str | None:
-        value: str | None = self._typed(name, (str,), "a string")
-        return value
-
-    def integer(self, name: str) -> int | None:
-        value = self._typed(name, (int, float), "an integer")
-        if isinstance(value, float) and not value.is_integer():
-            self.refuse(name, "must be an integer")
-        return None if value is None else int(value)
-
-    def number(self, name: str) -> float | None:
-        value = self._typed(name, (int, float), "a number")
-        if value is not None and abs(value) > sys.float_info.max:
-            self.refuse(name, "must be a finite number")
-        return None if value is None else float(value)
-
-    def texts(self, name: str) -> list[str]:
-        """A list of strings, or one string."""
-        value = self.values.get(name)
-        return [value] if isinstance(value, str) else self._listed(name, str, "a string or a list of strings")
-
-    def integers(self, name: str) -> list[int]:
-        return self._listed(name, int, "a list of integers")
-
-    def nested(self, name: str) -> "Fields":
-        return Fields(self._typed(name, (dict,), "an object") or {}, f"{self.path}{name}.")
-
-    def refuse(self, name: str, problem: str) -> NoReturn:
-        raise ApiError(f"{self.path}{name} {problem}", param=self.path + name)
-
-    def _typed(self, name: str, types: tuple[type, ...], description: str) -> Any:
-        value = self.values.get(name)
-        if value is not None and type(value) not in types:
-            self.refuse(name, f"must be {description}")
-        return value
-
-    def _listed(self, name: str, kind: type, description: str) -> list[Any]:
-        items = self._typed(name, (list,), description) or []
-        if any(type(item) is not kind for item in items):
-            self.refuse(name, f"must be {description}")
-        return items
 
 
 async def read_body(request: Request) -> bytearray:
@@ -90,7 +34,7 @@ async def read_body(request: Request) -> bytearray:
     return body
 
 
-def parse_body(body: bytearray) -> Fields:
+def parse_body(body: bytearray) -> Field:
     """Brackets are counted before parsing, because building millions of objects would stall streams for seconds."""
     check_limit("the number of opening brackets in the body", body.count(b"{") + body.count(b"["), JSON_BRACKETS)
     try:
@@ -104,7 +48,7 @@ def parse_body(body: bytearray) -> Fields:
     for name, limit in _LENGTH_LIMITS.items():
         if isinstance(items := value.get(name), list | dict):
             check_limit(f"the length of {name}", len(items), limit, param=name)
-    return Fields(_well_formed(value, depth=1))
+    return Field(_well_formed(value, depth=1))
 
 
 def _well_formed(value: Any, depth: int) -> Any:

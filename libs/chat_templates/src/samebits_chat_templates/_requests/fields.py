@@ -5,6 +5,7 @@ Keys that nobody asks for are ignored.
 """
 
 import reprlib
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ Word = TypeVar("Word", bound=str)
 
 
 class Field:
+    """A value in a parsed JSON body, as in `Field(body)["stream_options"]["include_usage"].flag()`."""
+
     __slots__ = ("_key", "_parent", "value")
 
     def __init__(self, value: Any, parent: "Field | None" = None, key: str | int = "") -> None:
@@ -49,6 +52,10 @@ class Field:
     def optional_text(self) -> str | None:
         return self.text() if self.given else None
 
+    def texts(self) -> list[str]:
+        """A list of strings, or one string; a missing list has none."""
+        return [self.value] if isinstance(self.value, str) else self._list_of(str, "a string or a list of strings")
+
     def name(self) -> str:
         if not self.text():
             raise self.error("must not be empty")
@@ -62,6 +69,28 @@ class Field:
 
     def flag(self, default: bool = False) -> bool:
         return self._of_type(bool, "true or false") if self.given else default
+
+    def integer(self) -> int:
+        """JSON has one type of number, so 2.0 is an integer too."""
+        if type(self.value) is not int and not (isinstance(self.value, float) and self.value.is_integer()):
+            raise self.mismatch("an integer")
+        return int(self.value)
+
+    def optional_integer(self) -> int | None:
+        return self.integer() if self.given else None
+
+    def integers(self) -> list[int]:
+        """A missing list has none."""
+        return self._list_of(int, "a list of integers")
+
+    def optional_number(self) -> float | None:
+        if not self.given:
+            return None
+        if type(self.value) not in (int, float):
+            raise self.mismatch("a number")
+        if not abs(self.value) <= sys.float_info.max:
+            raise self.error("must be a finite number")
+        return float(self.value)
 
     def choice(self, options: Sequence[Word]) -> Word:
         if self.value not in options:
@@ -77,6 +106,13 @@ class Field:
         if not (items := self.items()):
             raise self.mismatch("a list that is not empty")
         return items
+
+    def _list_of(self, kind: type[T], expected: str) -> list[T]:
+        """Types are compared exactly, because Python counts true and false as integers."""
+        values: list[T] = self._of_type(list, expected) if self.given else []
+        if any(type(value) is not kind for value in values):
+            raise self.mismatch(expected)
+        return values
 
     def _of_type(self, kind: type[T], expected: str) -> T:
         if not isinstance(self.value, kind):

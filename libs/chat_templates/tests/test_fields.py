@@ -1,0 +1,42 @@
+"""`Field`'s readers of numbers and lists. The converters' tests cover its other methods."""
+
+import math
+
+import pytest
+
+from samebits_chat_templates import ChatError, Field
+
+
+@pytest.mark.parametrize(
+    ("read", "value", "expected"),
+    [
+        (Field.integer, 2.0, 2),
+        (Field.optional_integer, 0, 0),
+        (Field.optional_integer, None, None),
+        (Field.optional_number, 2, 2.0),
+        (Field.optional_number, None, None),
+        (Field.integers, [1, 2], [1, 2]),
+        (Field.integers, None, []),
+        (Field.texts, "ab", ["ab"]),
+        (Field.texts, ["a", "b"], ["a", "b"]),
+    ],
+)
+def test_a_value_is_read_as_its_type(read, value, expected):
+    found = read(Field({"a": value})["a"])
+    assert (found, type(found)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("read", "values"),
+    [
+        (Field.integer, [None, True, 1.5, "1", math.inf]),
+        (Field.optional_number, [False, "1", 10**400, -math.inf, math.nan]),
+        (Field.integers, [1, [True], [1.0], [None]]),
+        (Field.texts, [1, ["a", 1], {}]),
+    ],
+)
+def test_a_value_of_another_type_is_refused_by_its_path(read, values):
+    for value in values:
+        with pytest.raises(ChatError, match=r"^a\.b: must be") as caught:
+            read(Field({"a": {"b": value}})["a"]["b"])
+        assert caught.value.field == "a.b"
