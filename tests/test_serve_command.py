@@ -116,6 +116,8 @@ def test_a_bad_flag_names_the_cause(hybrid, flags, cause):
         (["--api-key", ""], "key is empty"),
         (["--date", "May"], "not a date"),
         (["--served-model-name", "a", ""], "--served-model-name: the name is empty"),
+        ([""], "MODEL: the name is empty"),
+        (["--model", ""], "--model: the name is empty"),
         (["--revision", ""], "--revision: the name is empty"),
     ],
 )

@@ -16,8 +16,14 @@ FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("model").add_argument
-    flag("positional_model", nargs="?", metavar="MODEL", help=f"a hub name or a folder (default: {DEFAULT_MODEL})")
-    flag("--model", help="another way to give MODEL")
+    flag(
+        "positional_model",
+        nargs="?",
+        type=_not_blank,
+        metavar="MODEL",
+        help=f"a hub name or a folder (default: {DEFAULT_MODEL})",
+    )
+    flag("--model", type=_not_blank, help="another way to give MODEL")
     flag("--revision", type=_not_blank, help="the branch, tag or commit of a model on the hub")
     flag("--max-model-len", type=int, metavar="N", help="lower the context length, of a prompt and its output together")
     flag(
