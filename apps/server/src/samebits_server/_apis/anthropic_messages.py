@@ -86,7 +86,7 @@ class MessagesHandler(ApiHandler):
         return {"stop_reason": reason, "stop_sequence": choice.stop_string}
 
     def _usage(self) -> Json:
-        """The three input counts add up to the prompt. Caching costs nothing extra, so none counts as created."""
+        """The three input counts add up to the prompt. Writing the cache is free, so cache creation is always 0."""
         cached = self.generation.cached_tokens
         return {
             "input_tokens": self.request.prompt_tokens - cached,

@@ -29,7 +29,7 @@ def identity_of(service: ModelService) -> dict[str, str]:
     return {
         "handoff protocol": _VERSION,
         **service.engine.numerics,
-        "--speculate mtp": "on" if service.engine.options.speculate == "mtp" else "off",  # It adds to the stored state.
+        "--speculate mtp": "on" if service.engine.options.speculate == "mtp" else "off",  # MTP stores more state.
         "tokenizer": rendering["tokenizer"],
         "template": rendering["template"],
         "render options": rendering["options"],
@@ -88,7 +88,7 @@ def write_response(finished: Finished) -> Json:
 
 
 def read_response(body: object) -> Published:
-    response = Field({"response": body})["response"]  # So that errors name it, and not "the request".
+    response = Field({"response": body})["response"]  # Errors then say "response", not "the request".
     try:
         outcome = response["outcome"].choice((Handoff.COMPLETE, Handoff.NOT_STORED, Handoff.PREFILL_FAILED))
         if outcome is not Handoff.COMPLETE:

@@ -56,7 +56,7 @@ class ReasoningParser:
                 stream.position = end
 
     def _end_of_reasoning(self, closer: str) -> Reading[int | None]:
-        """Look ahead from inside a call for the tag that closes the reasoning. One in a complete call is a value."""
+        """Look ahead from inside a call for the reasoning's closing tag, skipping any in a call's arguments."""
         stream, syntax = self._stream, self._syntax
         in_call, end = True, None
         while marker := (yield from stream.until((closer, syntax.call_open, syntax.call_close))):

@@ -14,7 +14,7 @@ from .layout import Layout
 from .renderer import Renderer
 
 _MAX_TURN_HEADER = 32
-"""Characters. An added token and a role name fit in this; a system prompt that is worth a snapshot does not."""
+"""Shared text this short (in characters) after an added token is the next turn's header, not a system prompt."""
 
 
 def before_message(index: int, layout: Layout, renderer: Renderer, encoded: Encoded, encoder: PromptEncoder) -> int:

@@ -43,7 +43,7 @@ def _generate(
         "/v1/completions", prompt=prompt, max_tokens=tokens, temperature=0, ignore_eos=True
     ):
         generated = (event.get("usage") or {}).get("completion_tokens", generated)
-        # Some servers close with an event of its own, which holds no token.
+        # Some servers send the finish reason in a separate event, which holds no token.
         if any(choice.get("text") or not choice.get("finish_reason") for choice in event.get("choices") or ()):
             arrivals.append(arrival)
         if not keep_reading():

@@ -100,7 +100,7 @@ def _compare(references: Sequence[Run], observed: Sequence[Run], unmet: str | No
 
 
 def _overlap(one: Run, other: Run) -> bool:
-    """Requires an overlap of half a reply, since the client's threads can reorder one's end and the next's start."""
+    """Each began before the other was half done. A shorter overlap could come from the client's own threads."""
     return one.arrivals[0] < other.halfway and other.arrivals[0] < one.halfway
 
 

@@ -27,7 +27,8 @@ class _Chat:
         return self._probe.chat([*self._history, *messages], self._cache)
 
     def judge(self, messages: Sequence[Json], usage: Usage) -> Finding:
-        # The repeat comes only afterwards, because it may itself create the snapshot that was missing.
+        # After a miss, repeat the request to learn whether the server caches at all. A repeat sent any earlier
+        # could create the very snapshot that this check looks for.
         if not usage.cached and not self.send(messages).cached:
             raise NotObservedError("nothing was reused, even for a repeat")
         again = max(self.first.prompt_tokens - usage.cached, 0)
