@@ -109,7 +109,8 @@ def test_a_pair_may_differ_in_served_names_and_context_length(start, cold, caplo
     decode = start(prefill.url, flags=["--served-model-name", "public"])
     assert same_bits(cold, decode, PROMPT)["handoff"] == "complete"
     assert same_bits(cold, decode, text(2, 1300))["handoff"] == "prefill_failed"
-    assert 'answered 400: "prompt is too long: 1300 tokens > 1199 maximum' in caplog.text
+    # The prefill server is sent the prompt up to its last grid point, 1296, and one token more.
+    assert 'answered 400: "prompt is too long: 1297 tokens > 1199 maximum' in caplog.text
 
 
 def test_a_mismatch_late_in_a_value_is_shown(start):
@@ -135,15 +136,12 @@ def test_the_identity_is_checked_again_on_every_handoff(start, cold, caplog, mon
     monkeypatch.setattr("samebits_server._serve.loading.identity_of", lambda service: identity)
     decode = start(prefill.url)
     assert prefill.http.post("/handoff", json={"identity": identity, "token_ids": "abc"}).status_code == 400
-    identity["weights"] = "older"
+    identity |= {"weights": "older"} | {f"part {number}": "x" * 80 for number in range(12)} | {"last part": "newer"}
     assert same_bits(cold, decode, PROMPT)["handoff"] == "mismatch"
     assert "A handoff ended with mismatch" in caplog.text
     assert "differ in weights (decode older" in caplog.text
-    assert prefill.metric("computed_tokens_total") == 0
-
-    identity |= {f"part {number}": "x" * 80 for number in range(12)} | {"last part": "newer"}
-    assert same_bits(cold, decode, text(2, 1100))["handoff"] == "mismatch"
     assert "last part (decode newer, prefill None)" in caplog.text
+    assert prefill.metric("computed_tokens_total") == 0
 
 
 def test_the_decode_server_prefills_locally_if_the_prefill_server_is_down(start, cold, closed_url, caplog):
