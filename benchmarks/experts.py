@@ -7,52 +7,44 @@ import argparse
 import statistics
 import sys
 import time
-from types import SimpleNamespace
+from pathlib import Path
 
 import attrs
 import torch
 
-from samebits_engine._checkpoint.config import ExpertShape
-from samebits_engine._layers.device import Kernels
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+
+from random_weights import RandomWeights
 from samebits_engine._layers.forward_batch import Buffers, ForwardBatch
+from samebits_engine._layers.kernels import Kernels
 from samebits_engine._layers.loader import Loader
-from samebits_engine._layers.moe import Mlp, Moe
+from samebits_engine._layers.mlp import Mlp
+from samebits_engine._layers.moe import Moe, MoeConfig
+from samebits_engine._layers.norm import NormConfig
+from samebits_engine._layers.quantization import choose_methods
 from samebits_engine._layers.shard import Shard
 from samebits_engine._runner.cpu.device import CpuDevice
 from samebits_row_kernels import Team
 
 HIDDEN, LAYERS, MOST_ROWS = 2048, 2, 2048
-SHAPE = ExpertShape(layers=(), count=256, top=8, size=512, shared_size=512, normalize=True)
-EXPERT_VALUES = 3 * SHAPE.size * HIDDEN
+SHAPE = MoeConfig(num_experts=256, top_k=8, intermediate_size=512, shared_intermediate_size=512, renormalize=True)
+EXPERT_VALUES = 3 * SHAPE.intermediate_size * HIDDEN
 DENSE_LAYERS = 16  # Enough that they do not stay in the processor's cache.
 SLOWDOWN_TARGET = 1.25
-
-
-class RandomTensors:
-    """Every matrix is the start of the same noise, which the layers copy."""
-
-    def __init__(self) -> None:
-        self._noise = (torch.randn(4 * EXPERT_VALUES) / HIDDEN**0.5).bfloat16()
-
-    def read(self, name: str, rows: int, columns: int) -> torch.Tensor:
-        return self._noise[: rows * columns].view(rows, columns)
-
-    def pieces(self, name: str, rows: int, columns: int) -> list[tuple[int, torch.Tensor]]:
-        return [(0, self.read(name, rows, columns))]
 
 
 def time_layers(layers: list[Moe] | list[Mlp], device: CpuDevice, rows: int, steps: int) -> tuple[float, float]:
     """The median seconds that a layer takes, and the mean number of experts that it uses. Each step has new inputs."""
     buffers = Buffers(device, MOST_ROWS)
     x, residual = buffers.get("x", rows, HIDDEN), buffers.get("residual", rows, HIDDEN)
-    chosen = buffers.get("chosen", rows, SHAPE.top).view(torch.int32).numpy()
+    chosen = buffers.get("topk ids", rows, SHAPE.top_k).view(torch.int32).numpy()
     inputs = torch.randn(steps + 1, rows, HIDDEN).numpy()
 
     def run(kernels: Kernels) -> None:
         needed = {"tokens": torch.zeros(rows), "buffers": buffers, "kernels": kernels}
-        step = ForwardBatch(**dict.fromkeys(attrs.fields_dict(ForwardBatch)) | needed)
+        batch = ForwardBatch(**dict.fromkeys(attrs.fields_dict(ForwardBatch)) | needed)
         for layer in layers:
-            layer.add_to(residual, x, step)
+            layer.forward(residual, x, batch)
 
     replay, seconds, active = device.record(run), [], []
     for values in inputs:
@@ -67,22 +59,33 @@ def time_layers(layers: list[Moe] | list[Mlp], device: CpuDevice, rows: int, ste
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quantize", choices=["int8"])
-    dtype = torch.int8 if parser.parse_args().quantize else torch.bfloat16
+    quantize = parser.parse_args().quantize
     torch.manual_seed(0)
     torch.set_num_threads(1)
     with Team() as team:
-        device = CpuDevice(team, dtype)
-        load = Loader(SimpleNamespace(hidden=HIDDEN), RandomTensors(), device, Shard())
-        sparse = [Moe(load, SHAPE) for _ in range(LAYERS)]
-        dense = [Mlp(load, SHAPE.top * SHAPE.size + SHAPE.shared_size) for _ in range(DENSE_LAYERS)]
-        expert_bytes, router_bytes = EXPERT_VALUES * dtype.itemsize, (SHAPE.count + 1) * HIDDEN * 2
-        print(f"{team.threads} threads; a layer holds {((SHAPE.count + 1) * expert_bytes + router_bytes) / 1e6:.0f} MB")
+        device = CpuDevice(team)
+        load = Loader(
+            source=RandomWeights(),
+            method_for=choose_methods(quantize),
+            device=device,
+            shard=Shard(),
+            hidden_size=HIDDEN,
+            norm=NormConfig(eps=1e-6),
+        )
+        sparse = [Moe(SHAPE, load.within("mlp")) for _ in range(LAYERS)]
+        dense = [
+            Mlp(SHAPE.top_k * SHAPE.intermediate_size + SHAPE.shared_intermediate_size, load)
+            for _ in range(DENSE_LAYERS)
+        ]
+        expert_bytes, router_bytes = EXPERT_VALUES * (1 if quantize else 2), (SHAPE.num_experts + 1) * HIDDEN * 2
+        layer_bytes = (SHAPE.num_experts + 1) * expert_bytes + router_bytes
+        print(f"{team.threads} threads; a layer holds {layer_bytes / 1e6:.0f} MB")
         print(" rows  experts  their MB  ms a layer  GB/s  GFLOP/s  dense ms")
         for rows, steps in ((1, 200), (4, 50), (8, 30), (32, 10), (512, 5), (MOST_ROWS, 3)):
             seconds, active = time_layers(sparse, device, rows, steps)
             dense_seconds, _ = time_layers(dense[: 2 if rows > 32 else None], device, rows, min(steps, 30))
             read = (active + 1) * expert_bytes + router_bytes
-            operations = 2 * rows * ((SHAPE.top + 1) * EXPERT_VALUES + (SHAPE.count + 1) * HIDDEN)
+            operations = 2 * rows * ((SHAPE.top_k + 1) * EXPERT_VALUES + (SHAPE.num_experts + 1) * HIDDEN)
             print(
                 f"{rows:5} {active:8.1f} {read / 1e6:9.0f} {seconds * 1e3:11.2f} {read / seconds / 1e9:5.1f}"
                 f" {operations / seconds / 1e9:8.0f} {dense_seconds * 1e3:9.2f}"

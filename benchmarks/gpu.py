@@ -14,14 +14,16 @@ import time
 import traceback
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import torch
 import triton
 import triton.testing
 
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+
 import samebits_gdn_kernels.triton as gdn
 import samebits_row_kernels.triton as row
+from random_weights import RandomWeights
 from samebits_engine import EngineOptions, Sampling
 from samebits_engine._backend import PoolSizes, SamplingInput, ScheduledChunk
 from samebits_engine._runner.cuda.runner import CudaRunner
@@ -80,37 +82,11 @@ def compare(name, ours, rival, theirs, limit):
     return name, f"{ours:.3f} ms, {ours / theirs:.2f} x {rival} (at most {limit:.2f})", verdict
 
 
-class RandomTensors:
-    shards = ()
-
-    def __init__(self):
-        self.streamed_bytes = 0
-
-    def read(self, name, *shape):
-        self.streamed_bytes += 0 if "embed_tokens" in name else 2 * torch.Size(shape).numel()
-        if name.endswith("dt_bias"):
-            return normal(*shape) - 5  # Slow decays, or a wrong state would soon be forgotten.
-        return normal(*shape) * (shape[-1] ** -0.5 if len(shape) > 1 else 0.3)
-
-    def pieces(self, name, *shape):
-        yield 0, self.read(name, *shape)
-
-    def pass_over(self, prefixes):
-        pass
-
-    def check_all_read(self):
-        pass
-
-
 def whole_model(form, graphs):
-    tensors, name = RandomTensors(), f"9B, {form}, {'graphs' if graphs else 'eager'}"
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch("samebits_engine._runner.model_runner.SafetensorsWeights") as opened,
-    ):
-        opened.return_value = tensors
+    weights, name = RandomWeights(DEVICE), f"9B, {form}, {'graphs' if graphs else 'eager'}"
+    with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(QWEN_9B))
-        backend = CudaRunner(Path(folder), EngineOptions(gdn=form, cuda_graphs=graphs))
+        backend = CudaRunner(Path(folder), EngineOptions(gdn=form, cuda_graphs=graphs), weights=weights)
     with contextlib.closing(backend):
         backend.check_accuracy()
         pools = PoolSizes(pages=256, running=4, snapshots=2, step_tokens=512)
@@ -120,19 +96,21 @@ def whole_model(form, graphs):
         if graphs:
             source = normal(size(2**30, 16))
             bytes_per_millisecond = 2 * source.nbytes / milliseconds(partial(torch.empty_like(source).copy_, source))
-            floor = tensors.streamed_bytes / bytes_per_millisecond
+            floor = (
+                sum(weights.bytes_read.values()) - weights.bytes_read["embed_tokens.weight"]
+            ) / bytes_per_millisecond
             yield compare(f"Decode step: {name}", decode_step(backend), "the memory floor", floor, 1.5)
 
 
 def decode_step(backend):
-    """The median wall time from a span to its token, after a prompt of 512."""
+    """The median wall time from a chunk to its token, after a prompt of 512."""
     context, times = size(512, 2), []
     sample = SamplingInput(sampling=Sampling(temperature=0), seed=0, choice=0, prompt=[], output=[])
     backend.begin(0, None)
     backend.forward([ScheduledChunk(slot=0, start=0, tokens=[1] * context, pages=range(64))])
     for position in range(context, context + size(100, 1)):
         began = time.perf_counter()
-        backend.forward([ScheduledChunk(slot=0, start=position, tokens=[1], pages=range(64), sample=sample)])
+        list(backend.forward([ScheduledChunk(slot=0, start=position, tokens=[1], pages=range(64), sample=sample)]))
         times.append(1000 * (time.perf_counter() - began))
     return torch.nan if REHEARSAL else sorted(times)[len(times) // 2]
 

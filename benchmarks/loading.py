@@ -3,6 +3,7 @@
 Needs Linux, 4 GB of memory and 2 GB of disk. Exits with 1 if loading holds much more than the weights.
 """
 
+import contextlib
 import json
 import multiprocessing
 import re
@@ -15,13 +16,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from samebits_engine._checkpoint.config import read_config
 from samebits_engine._checkpoint.weights import SafetensorsWeights
 from samebits_engine._layers.loader import Loader
-from samebits_engine._layers.moe import load_mlp
+from samebits_engine._layers.quantization import choose_methods
 from samebits_engine._layers.shard import Shard
+from samebits_engine._models.registry import read_config
 from samebits_engine._runner.cpu.device import CpuDevice
-from samebits_row_kernels import Team
+from samebits_row_kernels import Team, Weight
 
 HIDDEN, EXPERTS, SIZE = 2048, 256, 512
 CONFIG = {
@@ -62,12 +63,15 @@ def peak_bytes() -> int:
 
 
 def load(folder: Path) -> tuple[float, int]:
-    """Seconds, and by how much the resident memory peaked, mapped files included."""
+    """Seconds, and by how much the resident memory peaked."""
     with Team() as team:
-        device, config = CpuDevice(team, torch.bfloat16), read_config(folder)
-        device.kernels.unquantized_weight(torch.ones(16, 16))
+        device, config = CpuDevice(team), read_config(folder)
+        Weight.pack(torch.ones(16, 16), on=team)  # Loads the kernel.
         before, start = peak_bytes(), time.perf_counter()
-        load_mlp(Loader(config, SafetensorsWeights(folder, config), device, Shard()).within("layers.0.mlp"), 0)
+        with contextlib.closing(SafetensorsWeights(folder)) as source:
+            sizes = {"shard": Shard(), "hidden_size": HIDDEN, "norm": config.norm}
+            loader = Loader(source=source, method_for=choose_methods(None), device=device, **sizes)
+            config.layers[0].mlp.load(loader.within("layers.0.mlp"))
         return time.perf_counter() - start, peak_bytes() - before
 
 

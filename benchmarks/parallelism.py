@@ -17,7 +17,7 @@ from samebits_engine import Engine, EngineOptions, Request, Sampling, fetch_chec
 from samebits_engine._distributed.sharding import shard_of
 from samebits_engine._runner.cpu.runner import CpuRunner
 
-LAYOUTS = {"one rank": {}, "2 stages": {"pipeline_parallel": 2}, "2 strips": {"tensor_parallel": 2}}
+LAYOUTS = {"one rank": {}, "PP=2": {"pipeline_parallel": 2}, "TP=2": {"tensor_parallel": 2}}
 PROMPT_TOKENS, OUTPUT_TOKENS, BATCH = 512, 16, 8
 LARGEST_SHARE = 0.55
 

@@ -13,35 +13,41 @@ import sys
 from pathlib import Path
 
 from samebits_engine import fetch_checkpoint
-from samebits_engine._checkpoint.config import read_config
+from samebits_engine._layers.gated_delta_net import GdnConfig
+from samebits_engine._models.registry import read_config
 
 DECODE_CONTEXT = 150
 """The mean over the short decode workloads."""
 
 
 def layer_weights(config):
-    queries, keys, delta = config.heads * config.head_size, config.kv_heads * config.head_size, config.delta
-    attention = (3 if config.qwen else 2) * queries + 2 * keys
-    recurrent = delta and delta.channels + 2 * delta.value_heads * (delta.value_size + 1)
-    return config.hidden * sum(
-        3 * config.intermediate + (recurrent if kind else attention) for kind in config.recurrent
-    )
+    """Of a dense model."""
+    return config.hidden_size * sum(mixer_rows(each.mixer) + 3 * each.mlp.intermediate_size for each in config.layers)
+
+
+def mixer_rows(mixer):
+    if isinstance(mixer, GdnConfig):
+        return sum(mixer.qkv_sizes) + 2 * mixer.num_value_heads * (mixer.value_dim + 1)
+    return ((2 + mixer.output_gate) * mixer.num_heads + 2 * mixer.num_kv_heads) * mixer.head_dim
 
 
 def ceiling(label, config, limits):
     """The most tokens a second for a row, or None."""
-    attention_layers, delta = config.recurrent.count(False), config.delta
+    attention, gdns = config.attention, [each.mixer for each in config.layers if isinstance(each.mixer, GdnConfig)]
+    attention_layers = len(config.layers) - len(gdns)
     match = re.match(r"(Prefill of|Decode at|Decode,) ([\d,]+)", label)
     if match is None:
         return None
     number = int(match[2].replace(",", ""))
     if match[1] == "Prefill of":
-        operations = 2 * layer_weights(config) + 2 * number * attention_layers * config.heads * config.head_size
+        operations = (
+            2 * layer_weights(config) + 2 * number * attention_layers * attention.num_heads * attention.head_dim
+        )
         return 1e9 * limits["Products (GFLOP/s)"] / operations
     streams, context = (number, DECODE_CONTEXT) if match[1] == "Decode," else (1, max(number, DECODE_CONTEXT))
-    state = sum(config.recurrent) * delta.value_heads * delta.key_size * delta.value_size if delta else 0
-    each = 8 * state + 4 * context * attention_layers * config.kv_heads * config.head_size
-    weights = 2 * (layer_weights(config) + config.vocabulary * config.hidden)
+    state = sum(gdn.num_value_heads * gdn.key_dim * gdn.value_dim for gdn in gdns)
+    each = 8 * state + 4 * context * attention_layers * attention.num_kv_heads * attention.head_dim
+    weights = 2 * (layer_weights(config) + config.vocab_size * config.hidden_size)
     return streams * 1e9 * limits["Memory (GB/s)"] / (weights + streams * each)
 
 

@@ -38,19 +38,19 @@ MUTATIONS = {
         "libs/engine/src/samebits_engine/_runner/state_pool.py",
         "else self.pool[self._first_snapshot + snapshot]",
         "else self.pool[self._first_snapshot + snapshot].bfloat16().float()",
-        NEXT_TURNS + "[hybrid-96]",
+        NEXT_TURNS + "[qwen3_5_text-96]",
     ),
     "anchor-past-the-fork": Mutation(
         "libs/chunking/src/samebits_chunking/_anchors.py",
         "(fork, Anchor.FORK),",
         "(fork and fork + grid.step, Anchor.FORK),",
-        NEXT_TURNS + "[hybrid-97]",
+        NEXT_TURNS + "[qwen3_5_text-97]",
     ),
     "conv-state-left-out": Mutation(
         "libs/gdn_kernels/src/samebits_gdn_kernels/_cpu/conv.py",
         "(snapshots[r], r + 1) if r < end",
         "(-1, r + 1) if r < end",
-        INVARIANCE + "test_the_choices_of_a_seeded_request[hybrid]",
+        INVARIANCE + "test_the_choices_of_a_seeded_request[qwen3_5_text]",
     ),
     "validator-skipped": Mutation(
         "libs/radix/src/samebits_radix/_tree.py",

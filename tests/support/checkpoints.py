@@ -1,5 +1,8 @@
 """Tiny checkpoints with seeded random weights, written by `transformers`."""
 
+import copy
+import functools
+import json
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -11,12 +14,54 @@ CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MARKUP_TOKENS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
 END_OF_TEXT, IM_START, IM_END = 256, 257, 258
 VOCABULARY = 300  # As in published checkpoints, the embedding has more rows than the tokenizer has tokens.
-_EXPERTS = {
-    "num_experts": 12,
-    "num_experts_per_tok": 3,
-    "moe_intermediate_size": 64,
-    "shared_expert_intermediate_size": 96,
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 96,
+    "max_position_embeddings": 32768,
+    "eos_token_id": END_OF_TEXT,
 }
+_ATTENTION = _COMMON | {"num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2}
+_ROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+# More value heads than key heads, and keys and values of different sizes.
+_HYBRID = _COMMON | {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rope_parameters": _ROPE | {"mrope_interleaved": True, "mrope_section": [2, 1, 1]},
+}
+_DENSE = {"intermediate_size": 176}
+_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_SHARED_EXPERT = {"shared_expert_intermediate_size": 96}
+
+FAMILIES = {
+    "llama": _ATTENTION | _DENSE | {"bos_token_id": END_OF_TEXT, "tie_word_embeddings": True},
+    "qwen2": _ATTENTION | _DENSE,
+    "qwen3": _ATTENTION | _DENSE | {"head_dim": 32},
+    "qwen3_moe": _ATTENTION | _DENSE | _EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
+    "qwen3_next": _HYBRID | _DENSE | _EXPERTS | _SHARED_EXPERT | {"mlp_only_layers": [1], "rope_parameters": _ROPE},
+    "qwen3_5_text": _HYBRID | _DENSE,
+    "qwen3_5_moe_text": _HYBRID | _EXPERTS | _SHARED_EXPERT,
+}
+"""A tiny config for each `model_type`. A line here adds a family to the oracle's tests and to the invariance suite."""
+
+
+def tiny_model(model_type, seed=0, **overrides):
+    """Experts are saved one by one, or fused with `save_original_format=False`."""
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(FAMILIES[model_type] | overrides))
+    return _randomised(transformers.AutoModelForCausalLM.from_config(config), seed)
+
+
+hybrid_model = functools.partial(tiny_model, "qwen3_5_text")
+moe_model = functools.partial(tiny_model, "qwen3_5_moe_text")
+next_model = functools.partial(tiny_model, "qwen3_next")
+llama_model = functools.partial(tiny_model, "llama")
 
 
 def published_template(name):
@@ -40,72 +85,15 @@ def write_tokenizer(folder, template="qwen3_5_think"):
     ).save_pretrained(folder)
 
 
-def _hybrid_settings():
-    """More value heads than key heads, and keys and values of different sizes."""
-    return {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 96,
-        "num_hidden_layers": 4,
-        "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 32,
-        "max_position_embeddings": 32768,
-        "eos_token_id": END_OF_TEXT,
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": 1e7,
-            "partial_rotary_factor": 0.25,
-            "mrope_interleaved": True,
-            "mrope_section": [2, 1, 1],
-        },
-    }
-
-
-def hybrid_model(seed=0, **overrides):
-    """A dense Qwen3.5."""
-    config = transformers.Qwen3_5TextConfig(**_hybrid_settings() | {"intermediate_size": 176} | overrides)
-    return _randomised(transformers.Qwen3_5ForCausalLM(config), seed)
-
-
-def moe_model(seed=0, **overrides):
-    """A Qwen3.5 with experts. They are saved one by one, or fused with `save_original_format=False`."""
-    config = transformers.Qwen3_5MoeTextConfig(**_hybrid_settings() | _EXPERTS | overrides)
-    return _randomised(transformers.Qwen3_5MoeForCausalLM(config), seed)
-
-
-def next_model(seed=0, **overrides):
-    """A Qwen3-Next whose second layer has a dense MLP."""
-    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
-    settings = {"intermediate_size": 176, "mlp_only_layers": [1], "rope_parameters": rope}
-    config = transformers.Qwen3NextConfig(**_hybrid_settings() | _EXPERTS | settings | overrides)
-    return _randomised(transformers.Qwen3NextForCausalLM(config), seed)
-
-
-def llama_model(seed=0, **overrides):
-    settings = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 96,
-        "intermediate_size": 176,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 32768,
-        "bos_token_id": END_OF_TEXT,
-        "eos_token_id": END_OF_TEXT,
-        "tie_word_embeddings": True,
-    }
-    return _randomised(transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | overrides)), seed)
-
-
 def write_checkpoint(folder, model, template="qwen3_5_think", **options):
     model.to(torch.bfloat16).save_pretrained(folder, **options)
     write_tokenizer(folder, template)
     return folder
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @torch.no_grad()
@@ -120,7 +108,7 @@ def _randomised(model, seed):
             weight.copy_((0.05 + uniform).log())
         elif "norm" in name:
             weight.add_(0.1 * noise)
-        elif "conv1d" in name:
+        elif "conv1d" in name or name.endswith(".bias"):
             weight.copy_(0.4 * noise)
         else:
             weight.copy_(noise * weight.shape[-1] ** -0.5)

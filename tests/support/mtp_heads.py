@@ -1,4 +1,4 @@
-"""A plain MTP head, as the oracle and to be overfitted, and six requests whose answers it half knows.
+"""A plain MTP module, as the oracle and to be overfitted, and six requests whose answers it half knows.
 
 `transformers` has no such head, so this one is made of its modules. Row t pairs hidden state t with token t + 1.
 """

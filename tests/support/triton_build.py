@@ -21,64 +21,59 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from random_weights import RandomWeights
 from samebits_engine._backend import PoolSizes, ScheduledChunk
-from samebits_engine._checkpoint.config import DeltaShape, ExpertShape, ModelConfig, Rope
-from samebits_engine._layers.cache_layout import CacheLayout
+from samebits_engine._checkpoint.hf_config import HfConfig
+from samebits_engine._layers.loader import Loader
+from samebits_engine._layers.quantization import choose_methods
 from samebits_engine._layers.shard import Shard
-from samebits_engine._layers.transformer import Transformer
+from samebits_engine._models.registry import FAMILIES
+from samebits_engine._models.transformer import Transformer
+from samebits_engine._runner.cache_layout import CacheLayout
 from samebits_engine._runner.cuda.device import CudaDevice
-from samebits_engine._runner.cuda.kernels import ChunkedForm, triton_kernels
+from samebits_engine._runner.cuda.kernels import TritonKernels
 from samebits_engine._runner.graph_runner import GraphRunner
-from samebits_engine._runner.state_pool import StatePool
+from samebits_engine._runner.memory_pool import MemoryPool
 from samebits_row_kernels import Sampler
 
 ARCHITECTURES = 80, 90
 META = torch.device("meta")
 
 
-def qwen(hidden, intermediate, heads, kv_heads, value_heads, experts=None):
-    """One layer of each kind."""
-    return ModelConfig(
-        qwen=True,
-        recurrent=(True, False),
-        vocabulary=248320,
-        context=262144,
-        hidden=hidden,
-        intermediate=intermediate,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=256,
-        eps=1e-6,
-        tied_head=False,
-        rope=Rope(dimensions=64, base=1e7),
-        delta=DeltaShape(key_heads=16, value_heads=value_heads, key_size=128, value_size=128),
-        experts=experts,
-    )
+def published(model_type, hidden, heads, kv_heads, **settings):
+    """With one layer of each kind."""
+    sizes = {"hidden_size": hidden, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    common = {"vocab_size": 248320, "max_position_embeddings": 262144, "num_hidden_layers": 1}
+    return FAMILIES[model_type](HfConfig(Path(model_type), common | sizes | settings))
 
 
-EXPERTS = ExpertShape(layers=(0, 1), count=256, top=8, size=512, shared_size=512, normalize=True)
+def gdn(value_heads):
+    return {
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    }
+
+
+def experts(count, size):
+    sizes = dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], size)
+    return {"num_experts": count, "num_experts_per_tok": 8} | sizes
+
+
+YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}
 MODELS = {
-    "0.8B": qwen(1024, 3584, 8, 2, 16),
-    "9B": qwen(4096, 12288, 16, 4, 32),
-    "27B": qwen(5120, 17408, 24, 4, 48),
-    "35B-A3B": qwen(2048, 0, 16, 2, 32, EXPERTS),
+    "0.8B": published("qwen3_5", 1024, 8, 2, intermediate_size=3584, **gdn(16)),
+    "9B": published("qwen3_5", 4096, 16, 4, intermediate_size=12288, **gdn(32)),
+    "27B": published("qwen3_5", 5120, 24, 4, intermediate_size=17408, **gdn(48)),
+    "35B-A3B": published("qwen3_5_moe", 2048, 16, 2, **gdn(32), **experts(256, 512)),
+    # Qwen3-30B-A3B, but with a bias and YaRN, which covers the kernels that only attention-only families use.
+    "30B-A3B": published(
+        "qwen3_moe", 2048, 32, 4, head_dim=128, attention_bias=True, rope_parameters=YARN, **experts(128, 768)
+    ),
 }
-
-
-class MadeUpTensors:
-    """A checkpoint with whatever tensor is asked for."""
-
-    def read(self, name, *shape):
-        return torch.empty(shape, device=META)
-
-    def pieces(self, name, *shape, **options):
-        yield 0, torch.empty(shape, device=META)
-
-    def check_all_read(self):
-        pass
-
-    def pass_over(self, prefixes):
-        pass
 
 
 @attrs.frozen
@@ -127,26 +122,23 @@ def _describe(kernel):
 
 def run_model(config, batches):
     """Launch a model's kernels in both forms of the delta rule. A batch is a list of (start, length)."""
-    pools, cache_layout = (
-        PoolSizes(pages=20_000, running=256, snapshots=1, step_tokens=4096),
-        CacheLayout(config, Shard()),
-    )
-    plain, chunked = triton_kernels(META), ChunkedForm()
-    for kernels in (plain, chunked.install(plain)):
-        device = CudaDevice(META, kernels, graphs=False)
-        decoder = Transformer(config, MadeUpTensors(), device, cache_layout.shard)
-        *heads, page = cache_layout.page_shape
-        kv = device.zeros((*heads, pools.pages, page), torch.bfloat16)
-        steps = GraphRunner(cache_layout, pools, kv, StatePool(pools, cache_layout.state_size, device), device)
+    pools, shard = PoolSizes(pages=20_000, running=256, snapshots=1, step_tokens=4096), Shard()
+    for chunked in (False, True):
+        device = CudaDevice(META, kernels := TritonKernels(META, chunked=chunked), graphs=False)
+        sizes = {"shard": shard, "hidden_size": config.hidden_size, "norm": config.norm}
+        loader = Loader(source=RandomWeights(META), method_for=choose_methods(None), device=device, **sizes)
+        model, memory = Transformer(config, loader), MemoryPool(CacheLayout(config, shard), pools, device)
+        model.bind(memory.layers)
+        steps = GraphRunner(config, pools, memory.states, device)
         for batch in batches:
             pages = range(pools.pages)
             steps.load(
                 [ScheduledChunk(slot=n, start=at, tokens=[0] * rows, pages=pages) for n, (at, rows) in enumerate(batch)]
             )
-            steps.run(decoder.hidden_states)
+            steps.run(model.forward)
             count = min(len(batch), device.logits_rows)
-            logits = device.zeros((count, config.vocabulary))
-            decoder.logits(device.zeros((count, config.hidden)), logits, kernels)
+            logits = device.zeros((count, config.vocab_size))
+            model.logits(device.zeros((count, config.hidden_size)), logits, kernels)
             kernels.top_tokens(kernels.log_softmax(logits), count)
             kernels.sample(logits, [Sampler()] * count)
 

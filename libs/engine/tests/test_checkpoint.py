@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from checkpoints import END_OF_TEXT, IM_END, hybrid_model, write_checkpoint
+from checkpoints import END_OF_TEXT, IM_END, edit_config, hybrid_model, write_checkpoint
 from oracle import engine_scores, small_engine
 from samebits_engine import CheckpointError, CheckpointUnavailableError, fetch_checkpoint
 
@@ -25,15 +25,15 @@ def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "model")
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 def edit_tensors(folder, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     change(tensors)
     save_file(tensors, folder / "model.safetensors")
+
+
+def replace_weights_by_an_index(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "b"}}')
 
 
 def fingerprint(folder, **options):
@@ -108,14 +108,13 @@ def test_the_fingerprint_sees_a_weight_changed_in_place_under_the_old_date(folde
         ({"num_hidden_layers": 1, "layer_types": ["linear_attention"]}, "no place, such as model.layers.1."),
         ({"layer_types": ["full_attention"] * 4}, "calls for a tensor layers.0.self_attn"),
         ({"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
-        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
         ({"hidden_size": None}, "hidden_size is missing"),
-        ({"hidden_size": "96"}, "hidden_size must be a positive number, not '96'"),
+        ({"hidden_size": "96"}, "hidden_size must be an integer from 1 to 16777216, not '96'"),
         ({"num_key_value_heads": 3}, "no multiple of num_key_value_heads"),
-        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"attention_bias": True}, "attention_bias is True"),
+        ({"hidden_act": "gelu"}, "hidden_act must be 'silu' or 'swish', not 'gelu'"),
+        ({"attention_bias": True}, r"calls for a tensor layers.1.self_attn.\w_proj.bias"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type must be .*, not 'longrope'"),
     ],
 )
 def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, message):
@@ -131,7 +130,7 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, mess
         (lambda folder: (folder / "config.json").write_text("{,"), "config.json is not valid JSON"),
         (lambda folder: (folder / "model.safetensors").unlink(), "neither model.safetensors nor"),
         (lambda folder: os.truncate(folder / "model.safetensors", 9000), "cut short"),
-        (lambda folder: (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "b"}}'), "missing"),
+        (replace_weights_by_an_index, "missing"),
         (
             lambda folder: edit_tensors(folder, lambda tensors: tensors.pop(UP)),
             "calls for a tensor layers.1.mlp.up_proj",

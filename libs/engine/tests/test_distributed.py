@@ -1,4 +1,4 @@
-"""Two pipeline stages and two tensor-parallel ranks, as real processes, on a tiny MoE with an overfitted MTP head.
+"""Two pipeline stages and two tensor-parallel ranks, as real processes, on a tiny MoE with an overfitted MTP module.
 
 The reference is one process with no cache and no speculation. The ranks are started once, and each test gives them new
 pools and a new scheduler.
@@ -221,5 +221,5 @@ def test_a_rank_that_cannot_start_is_named(folder, monkeypatch):
 
 
 def test_a_later_stage_says_what_it_cannot_load(tmp_path):
-    with pytest.raises(CheckpointError, match=r"rank 1: .* has no MTP head"):
+    with pytest.raises(CheckpointError, match=r"rank 1: .* has no MTP module"):
         Engine(write_checkpoint(tmp_path, llama_model()), EngineOptions(speculate="mtp", pipeline_parallel=2))

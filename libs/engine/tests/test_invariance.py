@@ -8,21 +8,23 @@ import itertools
 
 import pytest
 
-from checkpoints import hybrid_model, llama_model, write_checkpoint
+from checkpoints import FAMILIES, tiny_model, write_checkpoint
 from samebits_engine import Engine, EngineOptions
-from samebits_engine._layers.transformer import Transformer
+from samebits_engine._models.transformer import Transformer
 from samebits_engine._runner.cpu.runner import CpuRunner
 from stepping import Stepper, bits, request, text
 
+YARN = {"rope_type": "yarn", "factor": 512.0, "original_max_position_embeddings": 64}
 SYSTEM = text(1, 70)
 POOLS = {"kv_tokens": 8192, "snapshots": 128, "max_running": 8}
 SAMPLED = {"temperature": 0.9, "top_p": 0.95, "top_k": 50, "min_p": 0.01, "seed": 7, "top_logprobs": 3}
 PENALISED = SAMPLED | {"presence_penalty": 0.7, "frequency_penalty": 0.4, "repetition_penalty": 1.3}
 
 
-@pytest.fixture(scope="module", params=[hybrid_model, llama_model], ids=["hybrid", "llama"])
+@pytest.fixture(scope="module", params=[*FAMILIES, "yarn"])
 def folder(request, tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("model"), request.param())
+    model = tiny_model("qwen3", rope_parameters=YARN) if request.param == "yarn" else tiny_model(request.param)
+    return write_checkpoint(tmp_path_factory.mktemp("model"), model)
 
 
 @pytest.fixture(scope="module")
@@ -82,8 +84,8 @@ def test_any_pace_of_a_prefill_beside_a_stream(start, cold, options, cuts):
 
 @pytest.mark.parametrize("score_prompt", [False, True])
 def test_chunks_whose_outputs_are_unread_skip_work_and_change_no_bit(start, cold, monkeypatch, score_prompt):
-    long, remember, skipping = request(text(1, 150), 4, score_prompt=score_prompt), Transformer.remember, []
-    monkeypatch.setattr(Transformer, "remember", lambda self, step: skipping.append(step) or remember(self, step))
+    long, fill_cache, skipping = request(text(1, 150), 4, score_prompt=score_prompt), Transformer.fill_cache, []
+    monkeypatch.setattr(Transformer, "fill_cache", lambda self, batch: skipping.append(1) or fill_cache(self, batch))
     assert bits(start(chunk_tokens=64).run(long)) == cold(long)
     assert bool(skipping) != score_prompt
 

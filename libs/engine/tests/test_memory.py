@@ -32,7 +32,7 @@ def values(*modules):
 
 
 @pytest.mark.parametrize(
-    ("quantize", "share", "size"),
+    ("quantize", "shard", "size"),
     [
         (None, Shard(), lambda embed, layers, head: 2 * values(embed, layers, head)),
         ("int8", Shard(), lambda embed, layers, head: values(embed, layers, head)),
@@ -40,7 +40,7 @@ def values(*modules):
         (None, Shard(pp_size=2, pp_rank=1), lambda embed, layers, head: 2 * values(layers[2:], head)),
         (None, Shard(tp_size=2), lambda embed, layers, head: 2 * values(embed) + values(layers, head)),
     ],
-    ids=["whole", "int8", "first stage", "last stage", "strip"],
+    ids=["whole", "int8", "first stage", "last stage", "tensor parallel"],
 )
 def test_weights_that_cannot_fit_are_refused(folder, model, set_free, quantize, shard, size):
     needed = size(model.model.embed_tokens, model.model.layers, model.lm_head)

@@ -9,11 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from checkpoints import VOCABULARY, hybrid_model, moe_model, next_model, write_checkpoint
+from checkpoints import VOCABULARY, edit_config, hybrid_model, moe_model, next_model, write_checkpoint
 from oracle import distances, engine_scores, small_engine
 from samebits_engine import CheckpointError, Engine, EngineOptions
-from samebits_engine._checkpoint import fp8
-from samebits_engine._checkpoint import weights as tensors
+from samebits_engine._checkpoint import fp8, weight_source
 from samebits_engine._runner.cpu.runner import CpuRunner
 from stepping import Stepper, bits, request, text
 
@@ -29,7 +28,7 @@ MODELS = {
     "moe with every expert chosen": lambda: moe_model(num_experts_per_tok=12),
     "next": next_model,
     "next with every expert chosen": lambda: next_model(num_experts_per_tok=12),
-    "next with raw shares in every second layer": lambda: next_model(
+    "next with raw routing weights in every second layer": lambda: next_model(
         norm_topk_prob=False, decoder_sparse_step=2, mlp_only_layers=[]
     ),
     "next without experts": lambda: next_model(num_experts=0),
@@ -39,11 +38,6 @@ MODELS = {
 @pytest.fixture(scope="module")
 def separate(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("separate"), moe_model())
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def quantize(folder, to):
@@ -103,7 +97,7 @@ def test_fp8_reads_like_its_values_in_bfloat16(model, options, tmp_path, monkeyp
     quantized = quantize(plain, tmp_path / "fp8")
     expected = engine_scores(plain, FEW)
     assert engine_scores(quantized, FEW).equal(expected)
-    monkeypatch.setattr(tensors, "_PIECE_VALUES", 10_000)  # Pieces that begin inside blocks.
+    monkeypatch.setattr(weight_source, "PIECE_VALUES", 10_000)  # Pieces that begin inside blocks.
     assert engine_scores(quantized, FEW).equal(expected)
 
 
@@ -139,12 +133,12 @@ def test_the_fingerprint_follows_the_routing(separate, tmp_path):
     ("changes", "message"),
     [
         ({"num_experts": 16}, r"mlp.gate.weight the shape \[16, 96\], but in model.safetensors it has \[12, 96\]"),
-        ({"num_experts": 5000}, "num_experts is 5000, but at most 4096"),
+        ({"num_experts": 5000}, "num_experts must be an integer from 1 to 4096, not 5000"),
         ({"num_experts_per_tok": 13}, r"num_experts_per_tok \(13\) is more than num_experts \(12\)"),
-        ({"moe_intermediate_size": 2**24}, r"experts.0.up_proj.weight the shape \[16777216, 96\]"),
+        ({"moe_intermediate_size": 2**24}, r"experts.0.gate_proj.weight the shape \[16777216, 96\]"),
         ({"shared_expert_intermediate_size": None}, "shared_expert_intermediate_size is missing"),
         ({"norm_topk_prob": False}, "norm_topk_prob is False"),
-        ({"model_type": "qwen3_next", "mlp_only_layers": "1"}, "mlp_only_layers must list"),
+        ({"model_type": "qwen3_next", "mlp_only_layers": "1"}, "mlp_only_layers must be a list of integers"),
         ({"model_type": "qwen3_5", "intermediate_size": 64}, "calls for a tensor layers.0.mlp.gate_proj"),
         ({"quantization_config": FP8 | {"weight_block_size": [1, 32]}}, r"weight_block_size is \[1, 32\]"),
         ({"quantization_config": FP8 | {"activation_scheme": "static"}}, "activation_scheme is 'static'"),

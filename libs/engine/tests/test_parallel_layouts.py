@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from checkpoints import hybrid_model, llama_model, moe_model, next_model, write_checkpoint
+from checkpoints import hybrid_model, llama_model, moe_model, next_model, tiny_model, write_checkpoint
 from samebits_engine import Engine, EngineOptions, RankError, Sampling, TierOptions
 from samebits_engine._backend import SamplingInput, ScheduledChunk
 from samebits_engine._distributed import follower as following
@@ -14,6 +14,12 @@ from samebits_engine._distributed.micro_batches import split_batch
 from samebits_engine._distributed.rendezvous import Rendezvous
 from samebits_engine._distributed.sharding import shard_of
 from samebits_engine._distributed.worker_group import WorkerGroup
+from samebits_engine._layers.attention import Attention
+from samebits_engine._layers.decoder_layer import DecoderLayer
+from samebits_engine._layers.gated_delta_net import GatedDeltaNet
+from samebits_engine._layers.linear import Linear
+from samebits_engine._layers.mlp import Mlp
+from samebits_engine._layers.moe import Moe
 from samebits_engine._runner.cpu.runner import CpuRunner
 from samebits_row_kernels import ExpertWeights, Weight
 from stepping import bits, request, text
@@ -53,23 +59,25 @@ def start(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("make", "stages", "strips", "options"),
+    ("make", "stages", "tp_size", "options"),
     [
         (hybrid_model, 4, 1, {}),  # Stages with no KV, and stages with no state.
         (hybrid_model, 3, 1, {"quantize": "int8"}),
         (next_model, 2, 2, {}),
         (moe_model, 1, 2, {"quantize": "int8"}),
         (functools.partial(llama_model, num_attention_heads=4, head_dim=16), 1, 4, {}),  # Two ranks to a KV head.
+        (functools.partial(tiny_model, "qwen2"), 2, 2, {}),
+        (functools.partial(tiny_model, "qwen3_moe", attention_bias=True), 1, 2, {}),
         (functools.partial(hybrid_model, tie_word_embeddings=True), 2, 1, {}),
         (functools.partial(hybrid_model, vocab_size=301), 1, 2, {}),
     ],
 )
-def test_the_same_answers_and_stored_bytes_as_one_rank(start, tmp_path, make, stages, strips, options):
+def test_the_same_answers_and_stored_bytes_as_one_rank(start, tmp_path, make, stages, tp_size, options):
     folder, stores = write_checkpoint(tmp_path / "model", make()), [MemoryStore(), MemoryStore()]
     again = request([*REQUESTS[0].prompt, 7], 4)
     with start(folder, store=stores[0], **options) as alone:
         expected = bits(alone.generate(REQUESTS) + alone.generate([again]))
-    layout = {"pipeline_parallel": stages, "tensor_parallel": strips, "tiers": TierOptions(prefetch_timeout=60)}
+    layout = {"pipeline_parallel": stages, "tensor_parallel": tp_size, "tiers": TierOptions(prefetch_timeout=60)}
     with start(folder, store=stores[1], speculate="ngram", **layout, **options) as engine:
         completions = engine.generate(REQUESTS)
         engine.flush_cache()
@@ -88,7 +96,7 @@ def test_stages_overlap(start, tmp_path, monkeypatch, work):
     def watched(backend, chunks):
         hidden = compute(backend, chunks)
         if work == "one long prompt" or chunks[0].decode:
-            if backend.cache_layout.shard.is_first_stage:
+            if backend.shard.is_first_stage:
                 computed.release()
             elif not overlapped:
                 overlapped.append(computed.acquire(timeout=20) and computed.acquire(timeout=20))
@@ -107,7 +115,7 @@ def test_a_step_that_raises_on_one_rank_stops_all(start, tmp_path, monkeypatch):
         monkeypatch.setattr(
             CpuRunner,
             "hidden_states",
-            lambda self, chunks: 1 / 0 if self.cache_layout.shard.tp_rank else compute(self, chunks),
+            lambda self, chunks: 1 / 0 if self.shard.tp_rank else compute(self, chunks),
         )
         (completion,) = engine.generate(REQUESTS[:1])
     assert "rank 1 failed: ZeroDivisionError" in completion.error
@@ -124,16 +132,22 @@ def values_in(thing):
         return thing.outputs * thing.inputs * getattr(thing, "experts", 1)
     if isinstance(thing, list):
         return sum(map(values_in, thing))
-    return sum(map(values_in, vars(thing).values())) if hasattr(thing, "add_to") else 0
+    if isinstance(thing, Linear):
+        return values_in(thing.weights)
+    return (
+        values_in(list(vars(thing).values()))
+        if isinstance(thing, DecoderLayer | Attention | GatedDeltaNet | Mlp | Moe)
+        else 0
+    )
 
 
 @pytest.mark.parametrize("layout", ["pipeline_parallel", "tensor_parallel"])
 def test_each_of_two_ranks_holds_half_of_the_layers_weights(tmp_path, layout):
-    """But for the routers, which every strip has whole: 4 layers of 13 rows."""
+    """But for the routers, which every rank has whole: 4 layers of 13 rows."""
 
     def held(rank, **options):
         with contextlib.closing(CpuRunner(tmp_path, 1, None, shard_of(rank, EngineOptions(**options)))) as backend:
-            return values_in(backend._model._layers)
+            return values_in(list(backend._model._layers.values()))
 
     write_checkpoint(tmp_path, moe_model())
     whole, copies = held(0), 4 * 13 * 96 if layout == "tensor_parallel" else 0

@@ -42,16 +42,16 @@ def start(folder):
 
 
 @pytest.fixture
-def drawn(monkeypatch):
-    """Every token that is drawn or guessed, with its log-probability."""
-    tokens, outcomes = [], Sampler.outputs
+def sampled(monkeypatch):
+    """Every token that is sampled or drafted, with its log-probability."""
+    tokens, launch = [], Sampler.launch
 
     def watch(self, chunks, hidden):
-        found = outcomes(self, chunks, hidden)
-        tokens.extend(outcome.sampled for outcome in found if outcome.sampled)
-        return found
+        outputs = list(launch(self, chunks, hidden))
+        tokens.extend(output.sampled for output in outputs if output.sampled)
+        return outputs
 
-    monkeypatch.setattr(Sampler, "outputs", watch)
+    monkeypatch.setattr(Sampler, "launch", watch)
     return tokens
 
 
@@ -68,7 +68,7 @@ def accepted_and_rejected(engine):
 
 
 @pytest.mark.parametrize("make", [hybrid_model, functools.partial(moe_model, num_experts=3)], ids=["dense", "moe"])
-def test_the_mtp_head_matches_a_plain_reference(start, tmp_path, drawn, make):
+def test_the_mtp_head_matches_a_plain_reference(start, tmp_path, sampled, make):
     """Every expert is chosen, since rounding could otherwise tip the choice."""
     model = make()
     write_checkpoint(tmp_path, model)
@@ -76,10 +76,10 @@ def test_the_mtp_head_matches_a_plain_reference(start, tmp_path, drawn, make):
     engine = start(add_head(tmp_path, head), chunk_tokens=32, **FIXED)
     errors = []
     for length in (1, 2, 3, 5, 17, 65, 300):  # Short prompts show a key too many or too few.
-        drawn.clear()
+        sampled.clear()
         prompt = text(length, length)
         first = engine.one(request(prompt, 5)).token_ids[0]
-        ours = drawn[1:4]
+        ours = sampled[1:4]
         expected = draft_logprobs(model, head, [*prompt, first], [token.id for token in ours])
         for token, logprobs in zip(ours, expected, strict=True):
             errors += [token.logprob - logprobs[token.id], token.logprob - logprobs.max()]
@@ -156,10 +156,10 @@ def test_stop_tokens_and_limits_end_a_choice_where_they_would_have(start):
 
 
 @pytest.mark.parametrize("tier", ["device", "host", "storage"])
-def test_a_hit_in_any_tier_gives_the_same_guesses_to_the_bit(start, drawn, tier):
+def test_a_hit_in_any_tier_gives_the_same_drafts_to_the_bit(start, sampled, tier):
     def next_drafts(engine):
-        drawn.clear()
-        return engine.one(SIX[2]).cache_report.reused[tier], list(drawn)
+        sampled.clear()
+        return engine.one(SIX[2]).cache_report.reused[tier], list(sampled)
 
     lower = {"host": {"tiers": TierOptions(host_cache=2**24), "kv_tokens": 1056}, "storage": {"store": MemoryStore()}}
     engine = start(**FIXED, **lower.get(tier, {}))
@@ -243,12 +243,12 @@ def test_a_failed_step_gives_its_spare_states_back(start, monkeypatch):
     engine.submit(SIX[5])
     engine.step()
     with monkeypatch.context() as patch:
-        patch.setattr(Sampler, "outputs", None)
+        patch.setattr(Sampler, "launch", None)
         engine.step()
     assert (engine.stats.failed_steps, engine.config.pools.drafts) == (1, 3)
     assert bits(engine.run(SIX[5], SIX[5])) == 2 * cold(start, SIX[5])
 
 
 def test_a_checkpoint_without_a_head_is_refused(tmp_path):
-    with pytest.raises(CheckpointError, match="has no MTP head"):
+    with pytest.raises(CheckpointError, match="has no MTP module"):
         Engine(write_checkpoint(tmp_path, llama_model()), EngineOptions(speculate="mtp"))

@@ -60,8 +60,8 @@ def start(hybrid):
         backend = stack.enter_context(contextlib.closing(CpuRunner(model, 1)))
         pools = {"kv_tokens": 2048, "snapshots": 16, "max_running": 4}
         engine = Stepper(backend, tiers=TierOptions(**tiers), **pools | options)
-        backend.kv.fill_(torch.nan)
-        backend.states.fill_(torch.nan)
+        for pool in (*backend.memory.kv, backend.memory.states.pool):
+            pool.fill_(torch.nan)
         stack.callback(finish, engine)
         return engine
 

@@ -49,6 +49,8 @@ class BackendInfo:
     """0 for a model without recurrent layers, which needs no snapshots."""
     mtp: bool = False
     """Pages and snapshots hold the MTP module's state too, and a chunk may ask for drafts."""
+    keeps_sampled_tokens: bool = False
+    """A chunk may set `follows_sample`."""
     cheap_rows: int = 16
     """About the batch size, in tokens, up to which a step is bound by reading the weights and not by compute."""
     paced_tokens: int | None = None
@@ -125,6 +127,12 @@ class ScheduledChunk:
     """
     next_drafts: int = 0
     """How many tokens the MTP module is to draft after the sampled one. `pages` has room for them."""
+    follows_sample: bool = False
+    """The first token is a placeholder for the one that this slot's last chunk sampled, which is still on the device.
+
+    So a step can be queued before the results of the last one are taken. That chunk must have had no drafts, and this
+    one no penalty or mask that depends on the token. If none could be sampled, this chunk's result is meaningless.
+    """
 
 
 @attrs.frozen

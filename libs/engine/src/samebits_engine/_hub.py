@@ -7,8 +7,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 
-from ._checkpoint.config import read_config
 from ._checkpoint.files import CheckpointError, CheckpointUnavailableError
+from ._models.registry import read_config
 
 _log = logging.getLogger(__name__)
 

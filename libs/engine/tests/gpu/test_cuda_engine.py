@@ -65,8 +65,8 @@ def start(folder, monkeypatch):
         backend = CudaRunner(folder, EngineOptions(**POOLS | settings), shard)
         engine = Stepper(stack.enter_context(contextlib.closing(backend)), **POOLS | settings)
         stack.callback(engine.scheduler.close)
-        backend.kv.fill_(torch.nan)
-        backend.states.fill_(torch.nan)
+        for pool in (*backend.memory.kv, backend.memory.states.pool):
+            pool.fill_(torch.nan)
         return engine
 
     with contextlib.ExitStack() as stack:
@@ -138,9 +138,9 @@ def test_experts_match_transformers_in_a_padded_batch(start, tmp_path):
 )
 def test_the_self_test_finds_bits_that_move(start, fault, message):
     engine = start(cuda_graphs=False, snapshots=0)
-    backend, hidden_states = engine.backend, engine.backend._model.hidden_states
+    backend, forward = engine.backend, engine.backend._model.forward
     backend.info = attrs.evolve(backend.info, self_test_tokens=7)
-    backend._model.hidden_states = lambda step: hidden_states(step).add_(0.01 * fault(step))
+    backend._model.forward = lambda step: forward(step).add_(0.01 * fault(step))
     with pytest.raises(SelfTestError, match=message):
         check_invariance(backend, engine.config.pools)
 

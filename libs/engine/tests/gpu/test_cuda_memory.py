@@ -21,7 +21,7 @@ PAGE_BYTES = 3 * 2 * 8 * 4
 
 def shuffle_pages(pool, where, blocks):
     """Copy pages out, reuse their slots at once, and bring them back in other slots. Returns the last copy."""
-    transfers = transfer.Transfers({"kv": pool.movedim(2, 0)}, where)
+    transfers = transfer.Transfers({"kv": pool.movedim(2, 0).tensor_split([1], dim=1)}, where)
     buffers = [blocks.take(PAGE_BYTES + 3)[3:] for _ in range(7)]
     transfers.copy_out([Move("kv", slot, data) for slot, data in enumerate(buffers)])
     pool.zero_()
@@ -31,11 +31,11 @@ def shuffle_pages(pool, where, blocks):
 
 
 @pytest.fixture
-def small_stages(monkeypatch):
-    monkeypatch.setattr(transfer, "STAGE_BYTES", 2 * PAGE_BYTES + 5)
+def small_staging(monkeypatch):
+    monkeypatch.setattr(transfer, "STAGING_BYTES", 2 * PAGE_BYTES + 5)
 
 
-def test_copies_take_effect_in_order_with_compute(small_stages):
+def test_copies_take_effect_in_order_with_compute(small_staging):
     pool = normal(3, 2, 7, 8)
     before = pool.clone()
     copy, buffers = shuffle_pages(pool, torch.device(DEVICE), PinnedBlocks(pin=not INTERPRETED))
@@ -46,7 +46,7 @@ def test_copies_take_effect_in_order_with_compute(small_stages):
 
 
 @pytest.mark.parametrize("ahead", ["compute", "bus"])
-def test_the_order_holds_whichever_stream_runs_ahead(small_stages, monkeypatch, ahead):
+def test_the_order_holds_whichever_stream_runs_ahead(small_staging, monkeypatch, ahead):
     pool, streams = normal(3, 2, 7, 8).cpu(), cuda_doubles.Streams()
     before = pool.clone()
     monkeypatch.setattr("torch.get_device_module", lambda where: streams)
@@ -71,7 +71,7 @@ def test_a_pinned_block_is_reused_only_after_its_last_view_is_gone():
 
 
 @pytest.mark.parametrize("output", [[], [3, 3, 31, 64]])
-def test_steering_is_that_of_the_cpu(output):
+def test_logits_processing_is_that_of_the_cpu(output):
     pytest.importorskip("numba")
     from samebits_engine._runner.cpu.penalties import process_logits
 

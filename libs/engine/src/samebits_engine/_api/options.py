@@ -6,9 +6,8 @@ import attrs
 
 from samebits_hicache import Store, TierOptions
 
-from .validators import checked, instance, integer, number, optional
+from .validators import checked, instance, integer, number, one_of, optional
 
-_CHOICES = {"device": ("cpu", "cuda", None), "attention": ("triton", "flashinfer"), "gdn": ("recurrent", "chunked")}
 _DEFAULT_DRAFTS = {"mtp": 3, "ngram": 11}
 _MOST_RANKS = 256
 _MOST_DRAFTS = 15  # With the token before them they fill one page, so they cross at most one grid point.
@@ -69,6 +68,11 @@ class EngineOptions:
         checked(
             self,
             ValueError,
+            device=one_of("cpu", "cuda", None),
+            quantize=one_of("int8", None),
+            attention=one_of("triton", "flashinfer"),
+            gdn=one_of("recurrent", "chunked"),
+            speculate=one_of(*_DEFAULT_DRAFTS, None),
             threads=optional(integer(1)),
             chunk_tokens=integer(1),
             paced_tokens=optional(integer(1)),
@@ -95,16 +99,9 @@ class EngineOptions:
             raise ValueError("store_size needs a store")
         if not self.prefix_cache and (self.store is not None or self.tiers.host_cache):
             raise ValueError("a store or a host cache needs the prefix cache, which is turned off")
-        if self.quantize not in (None, "int8"):
-            raise ValueError(f"quantize must be 'int8' or None, not {self.quantize!r}")
-        for name, known in _CHOICES.items():
-            if (value := getattr(self, name)) not in known:
-                raise ValueError(f"{name} must be {' or '.join(map(repr, known))}, not {value!r}")
         if self.needs_cuda and (self.quantize or self.device == "cpu"):
             other = "int8 weights run on the CPU only" if self.quantize else "device is 'cpu'"
             raise ValueError(f"{self.needs_cuda} needs a GPU, but {other}")
-        if self.speculate not in (None, *_DEFAULT_DRAFTS):
-            raise ValueError(f"speculate must be 'mtp', 'ngram' or None, not {self.speculate!r}")
         if self.speculate is None and (self.draft_tokens is not None or not self.adaptive_drafts):
             raise ValueError("options for drafts need speculate, which is off")
         if self.ranks > 1 and self.attention == "flashinfer":

@@ -56,6 +56,17 @@ def instance(kind: type) -> Check:
     return check
 
 
+def one_of(*known: object) -> Check:
+    *others, last = map(repr, known)
+
+    def check(value: Any, name: str) -> Any:
+        if value not in known:
+            refuse(name, f"{', '.join(others)} or {last}", value)
+        return value
+
+    return check
+
+
 def optional(check: Check) -> Check:
     return lambda value, name: None if value is None else check(value, name)
 

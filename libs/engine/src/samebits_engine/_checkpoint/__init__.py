@@ -1,1 +1,1 @@
-"""Finding a checkpoint and reading it. Where its configuration and its tensors disagree, both are named."""
+"""Reading a checkpoint's files. It knows no model. Where the config and the tensors disagree, an error names both."""

@@ -11,6 +11,14 @@ import torch
 
 BLOCK = 128
 SCALES_SUFFIX = "_scale_inv"
+SUPPORTED_CONFIG = {
+    "quant_method": "fp8",
+    "weight_block_size": [BLOCK, BLOCK],
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+}
+"""The one `quantization_config` that can be read."""
+
 _CODES = 256
 _ROWS_AT_ONCE = 32  # Their indices stay in the cache.
 
@@ -21,8 +29,8 @@ def scales_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 def dequantize(values: torch.Tensor, scales: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
     """`values` are these `rows` of the matrix that `scales` belong to."""
-    meanings = torch.arange(_CODES, dtype=torch.uint8).view(values.dtype).float()
-    tables = (scales.float()[..., None] * meanings).bfloat16().view(torch.int16).numpy()
+    decoded = torch.arange(_CODES, dtype=torch.uint8).view(values.dtype).float()
+    tables = (scales.float()[..., None] * decoded).bfloat16().view(torch.int16).numpy()
     by_row = np.array(rows)[:, None] // BLOCK * scales.shape[1] * _CODES
     by_column = np.arange(values.shape[1]) // BLOCK * _CODES
     codes, result = values.view(torch.uint8).numpy(), np.empty(values.shape, np.int16)

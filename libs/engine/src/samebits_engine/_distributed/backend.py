@@ -18,8 +18,11 @@ from samebits_hicache import Copied, Copy, Move
 
 from .._api.options import EngineOptions
 from .._backend import KV, BackendInfo, PoolSizes, ScheduledChunk, StepOutput
-from .._checkpoint.config import read_config
-from .._layers.cache_layout import Bytes, CacheLayout
+from .._checkpoint.files import CheckpointError
+from .._layers.cache_spec import Scope
+from .._models.fingerprint import config_numerics
+from .._models.registry import read_config
+from .._runner.cache_layout import Bytes, CacheLayout
 from .micro_batches import MicroBatch, merge_outputs, split_batch
 from .sharding import check_divisible, shard_of
 from .worker_group import WorkerGroup
@@ -68,6 +71,10 @@ class DistributedBackend:
             for name in sorted({*first.numerics, *other.numerics}):
                 if (ours := first.numerics.get(name)) != (theirs := other.numerics.get(name)):
                     raise ValueError(f"the ranks differ in their {name}: {ours} on rank 0, and {theirs} on rank {rank}")
+        if not config_numerics(whole.config).items() <= first.numerics.items():
+            raise CheckpointError(
+                "config.json changed while the model was being loaded; start again once it is complete"
+            )
         return attrs.evolve(
             first,
             page_bytes=whole.page_bytes,
@@ -142,8 +149,8 @@ def _slots(moves: Sequence[Move]) -> list[tuple[str, int]]:
 
 
 def _views(move: Move, cache_layout: CacheLayout) -> list[Bytes]:
-    whole = np.frombuffer(move.data, np.uint8)
-    return cache_layout.within_page(whole) if move.component == KV else cache_layout.within_state(whole)
+    scope = Scope.TOKEN if move.component == KV else Scope.SEQUENCE
+    return cache_layout.within(np.frombuffer(move.data, np.uint8), scope)
 
 
 def _place(moves: Sequence[Move], cache_layout: CacheLayout, placed: Future[None], answer: Future[list[bytes]]) -> None:

@@ -11,6 +11,7 @@ import attrs
 import torch
 
 from samebits_hicache import Move
+from samebits_row_kernels import available_cores
 
 from .._api.options import EngineOptions
 from .._backend import KV, BackendInfo, PoolSizes, ScheduledChunk, StepOutput
@@ -77,7 +78,7 @@ class Worker:
                 raise ValueError(f"each of this machine's {rendezvous.local_size} ranks needs a GPU, and it has {gpus}")
             torch.cuda.set_device(rendezvous.local_rank)
         self._collectives = Collectives(rendezvous, shard, nccl=self._on_gpu)
-        options = attrs.evolve(options, threads=options.threads or max(1, _cores() // rendezvous.local_size))
+        options = attrs.evolve(options, threads=options.threads or max(1, available_cores() // rendezvous.local_size))
         shard = attrs.evolve(shard, all_gather=self._collectives.all_gather if shard.tp_size > 1 else None)
         self._backend: ModelRunner = load_runner(self._folder, options, shard)
         self._collectives.device = self._backend.device
@@ -99,7 +100,7 @@ class Worker:
             self._collectives.receive_from_previous_stage(self._backend.incoming[:rows])
         hidden = self._backend.hidden_states(chunks)
         if self._shard.is_last_stage:
-            return self._backend.outputs(chunks, hidden)
+            return list(self._backend.outputs(chunks, hidden))
         self._collectives.send_to_next_stage(hidden[:rows])
         return None
 
@@ -124,7 +125,3 @@ class Worker:
             size = info.page_bytes if component == KV else info.snapshot_bytes
             moves.append(Move(component, slot, self._backend.host_buffer(size) if size else memoryview(bytearray())))
         return moves
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,73 +1,102 @@
-"""A full-attention layer's mixer."""
+"""Grouped-query attention over the paged KV cache."""
 
-import math
+from typing import ClassVar, Self
 
+import attrs
 import torch
 
-from samebits_row_kernels import rotary_frequencies
-
-from .._checkpoint.config import ModelConfig
+from .._checkpoint.hf_config import HfConfig
+from .cache_spec import CacheSpec, LayerCache, Scope
 from .forward_batch import ForwardBatch
+from .linear import ALIGNMENT
 from .loader import Loader
 
 
-def scaled_frequencies(config: ModelConfig) -> torch.Tensor:
-    """In Python floats, whose arithmetic is the same everywhere."""
-    rope, scaled = config.rope, []
-    for frequency in rotary_frequencies(rope.dimensions, rope.base).tolist():
-        kept = 0.0
-        if rope.ramp is not None:
-            fast, slow = (math.tau / wavelength for wavelength in rope.ramp)
-            kept = float(frequency >= fast) if not slow < frequency < fast else (frequency - slow) / (fast - slow)
-        scaled.append(frequency * (kept + (1 - kept) / rope.factor))
-    return torch.tensor(scaled, dtype=torch.float32)
+@attrs.frozen(kw_only=True)
+class AttentionConfig:
+    module: ClassVar[str] = "self_attn"
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    qk_norm: bool = False
+    """Each head's query and key are normalised before RoPE."""
+    output_gate: bool = False
+    """`q_proj` also gives a gate for each head, whose sigmoid scales the head's output."""
+    qkv_bias: bool = False
+    o_bias: bool = False
+
+    @classmethod
+    def read(cls, hf: HfConfig, *, default_head_dim: int | None = None, **features: bool) -> Self:
+        """`head_dim` is the hidden size over the heads by default. `attention_bias` applies to all four projections."""
+        heads = hf.size("num_attention_heads")
+        kv_heads = hf.size("num_key_value_heads", heads)
+        if heads % kv_heads:
+            raise hf.error(f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads})")
+        head_dim = hf.size("head_dim", default_head_dim or hf.size("hidden_size") // heads, multiple=ALIGNMENT)
+        biases = dict.fromkeys(("qkv_bias", "o_bias"), hf.flag("attention_bias"))
+        return cls(num_heads=heads, num_kv_heads=kv_heads, head_dim=head_dim, **biases | features)
+
+    def cache_specs(self) -> list[CacheSpec]:
+        return [CacheSpec(name="kv", scope=Scope.TOKEN, outer=(2,), heads=(self.num_kv_heads,), inner=(self.head_dim,))]
+
+    def sharded_sizes(self, tp_size: int) -> dict[str, int]:
+        copied = tp_size % self.num_kv_heads == 0  # Then each KV head is copied to several ranks.
+        return {"num_attention_heads": self.num_heads} | ({} if copied else {"num_key_value_heads": self.num_kv_heads})
+
+    def load(self, load: Loader) -> "Attention":
+        return Attention(self, load)
 
 
 class Attention:
-    def __init__(self, load: Loader, index: int, *, skip_first: bool = False) -> None:
-        """`index` counts this rank's attention layers only."""
-        config, shard, kernels = load.config, load.shard, load.device.kernels
-        self._config, self._shard, self._index, self._skip_first = config, shard, index, skip_first
-        self._heads, self._kv_heads = shard.size(config.heads), shard.size(config.kv_heads)
-        size, hidden = config.head_size, config.hidden
-        queries, keys = self._heads * size, self._kv_heads * size
-        self._norms = [load.norm_scale(name, size) for name in ("q_norm", "k_norm") if config.qwen]
-        self._output = load.strip(config.heads * size, o_proj=hidden)
+    def __init__(self, config: AttentionConfig, load: Loader, *, skip_first: bool = False) -> None:
+        """With `skip_first`, no token attends to position 0."""
+        shard, size, hidden = load.shard, config.head_dim, load.hidden_size
+        self._config, self._shard, self._skip_first = config, shard, skip_first
+        self._heads, self._kv_heads = shard.size(config.num_heads), shard.size(config.num_kv_heads)
+        self._qk_norms = [load.rms_norm(name, size) for name in ("q_norm", "k_norm") if config.qk_norm]
+        self._o_proj = load.linear("o_proj", hidden, config.num_heads * size, bias=config.o_bias)
 
-        # The columns are q | k | v | gate. Qwen stores each head's gate right after its query.
-        parts = 2 if config.qwen else 1
-        self._projection = kernels.empty_weight(parts * queries + 2 * keys, hidden)
-        stored = load.read("q_proj.weight", config.heads * parts * size, hidden).view(-1, parts, size, hidden)
-        for number, head in enumerate(stored[shard.of(config.heads)]):
-            for part in range(parts):
-                kernels.fill(self._projection, part * (queries + 2 * keys) + number * size, head[part])
-        for name, first in (("k_proj", queries), ("v_proj", queries + keys)):
-            stored = load.read(f"{name}.weight", config.kv_heads * size, hidden)
-            kernels.fill(self._projection, first, stored[shard.of(config.kv_heads, size)])
+        # The fused outputs are q | k | v | gate. A checkpoint has each head's gate right after its query.
+        width = 2 * size if config.output_gate else size
+        own = load.tensor("q_proj.weight", config.num_heads * width, hidden)[shard.of(config.num_heads, width)]
+        heads = [own[first : first + width] for first in range(0, len(own.rows), width)]
+        q, gate = ([each[:size] for each in heads], [each[size:] for each in heads]) if width > size else ([own], [])
+        k, v = (
+            load.tensor(f"{name}.weight", config.num_kv_heads * size, hidden)[shard.of(config.num_kv_heads, size)]
+            for name in ("k_proj", "v_proj")
+        )
+        self._qkv_proj = load.fused_linear(*q, k, v, *gate, bias=config.qkv_bias)
 
-    def remember(self, x: torch.Tensor, angles: torch.Tensor, step: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor]:
-        """Write the rows' keys and values, and give their queries and gates."""
-        config, kernels = self._config, step.kernels
-        projected = kernels.linear(x, self._projection, out=step.buffer("projected", self._projection.outputs))
-        heads = projected.unflatten(1, (-1, config.head_size))  # [rows, heads of q, k, v and gate, size]
-        rotated = self._heads + self._kv_heads
-        q, k, v, gate = heads.tensor_split([self._heads, rotated, rotated + self._kv_heads], dim=1)
-        for part, scale in zip((q, k), self._norms, strict=False):
-            kernels.rms_norm(part.flatten(1), scale, config.eps, out=part.flatten(1))
-        kernels.rotate(heads[:, :rotated], angles)
-        kernels.store_kv(k, v, step.kv[self._index], step.paged)
-        return q, gate
+    def bind(self, cache: LayerCache) -> None:
+        self._kv = cache.tensors["kv"]
 
-    def add_to(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, step: ForwardBatch) -> None:
-        kernels, shard = step.kernels, self._shard
-        q, gate = self.remember(x, angles, step)
-        mixed = step.operand("mixed", self._output.inputs)
+    def fill_cache(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
+        self._project(x, angles, batch)
+
+    def forward(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
+        kernels, shard = batch.kernels, self._shard
+        q, gate = self._project(x, angles, batch)
+        mixed = batch.operand("mixed", self._o_proj.inputs)
         kernels.attend(
             q,
-            step.kv[self._index],
-            step.paged,
-            gate=gate if self._config.qwen else None,
+            self._kv,
+            batch.paged,
+            gate=gate if self._config.output_gate else None,
             skip_first=self._skip_first,
             out=shard.own(mixed).view(q.shape),
         )
-        shard.linear(shard.gather(mixed, kernels), self._output, residual, kernels, add=True)
+        self._o_proj.forward(shard.gather(mixed, kernels), residual, kernels, add=True)
+
+    def _project(self, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Write the keys and values to the cache, and return the queries and gates."""
+        kernels = batch.kernels
+        projected = self._qkv_proj.forward(x, batch.buffer("projected", self._qkv_proj.outputs), kernels)
+        heads = projected.unflatten(1, (-1, self._config.head_dim))  # [rows, heads of q, k, v and gate, head_dim]
+        rotated = self._heads + self._kv_heads
+        q, k, v, gate = heads.tensor_split([self._heads, rotated, rotated + self._kv_heads], dim=1)
+        for part, norm in zip((q, k), self._qk_norms, strict=False):
+            norm.forward(part.flatten(1), part.flatten(1), kernels)
+        kernels.rotate(heads[:, :rotated], angles)
+        kernels.store_kv(k, v, self._kv, batch.paged)
+        return q, gate

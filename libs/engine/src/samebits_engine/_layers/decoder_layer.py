@@ -1,35 +1,83 @@
-"""One layer: a mixer and an MLP, each of which adds to the residual stream."""
+"""A pre-norm decoder layer: a token mixer (attention or Gated DeltaNet) and an MLP, each added to the residual."""
 
+from typing import ClassVar, Protocol
+
+import attrs
 import torch
 
-from .attention import Attention
+from .cache_spec import CacheSpec, LayerCache
 from .forward_batch import ForwardBatch
-from .gated_delta_net import GatedDeltaNet
 from .loader import Loader
-from .moe import load_mlp
+
+
+class Mixer(Protocol):
+    """`x` is the normalised residual stream, and `angles` are RoPE's."""
+
+    def bind(self, cache: LayerCache) -> None:
+        """Take the views of the pools that the config's `cache_specs` asked for."""
+
+    def forward(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
+        """Update the cache, and add the output to `residual`."""
+
+    def fill_cache(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
+        """Update the cache exactly as `forward` does, when nothing will read `residual`."""
+
+
+class FeedForward(Protocol):
+    def forward(self, residual: torch.Tensor, x: torch.Tensor, batch: ForwardBatch, /) -> object:
+        """Add the output to `residual`."""
+
+
+class MixerConfig(Protocol):
+    module: ClassVar[str]
+    """Its name within a layer of the checkpoint."""
+
+    def cache_specs(self) -> list[CacheSpec]: ...
+
+    def sharded_sizes(self, tp_size: int) -> dict[str, int]:
+        """The sizes that `tp_size` must divide, by their names in `config.json`."""
+
+    def load(self, load: Loader) -> Mixer: ...
+
+
+class FeedForwardConfig(Protocol):
+    def sharded_sizes(self, tp_size: int) -> dict[str, int]: ...
+
+    def load(self, load: Loader) -> FeedForward: ...
+
+
+@attrs.frozen
+class DecoderLayerConfig:
+    mixer: MixerConfig
+    mlp: FeedForwardConfig
+
+    def cache_specs(self) -> list[CacheSpec]:
+        return self.mixer.cache_specs()
+
+    def sharded_sizes(self, tp_size: int) -> dict[str, int]:
+        return self.mixer.sharded_sizes(tp_size) | self.mlp.sharded_sizes(tp_size)
+
+    def load(self, load: Loader) -> "DecoderLayer":
+        return DecoderLayer(self.mixer.load(load.within(self.mixer.module)), self.mlp.load(load.within("mlp")), load)
 
 
 class DecoderLayer:
-    def __init__(self, load: Loader, mixer: Attention | GatedDeltaNet, number: int | None = None) -> None:
-        config = load.config
-        self._eps, self._mixer, self._mlp = config.eps, mixer, load_mlp(load.within("mlp"), number)
-        self._mixer_norm = load.norm_scale("input_layernorm", config.hidden)
-        self._mlp_norm = load.norm_scale("post_attention_layernorm", config.hidden)
+    def __init__(self, mixer: Mixer, mlp: FeedForward, load: Loader) -> None:
+        self._mixer, self._mlp = mixer, mlp
+        self._input_norm = load.rms_norm("input_layernorm")
+        self._post_attention_norm = load.rms_norm("post_attention_layernorm")
 
-    def _mixer_input(self, residual: torch.Tensor, step: ForwardBatch) -> torch.Tensor:
-        normed = step.operand("normed", residual.shape[1])
-        return step.kernels.rms_norm(residual, self._mixer_norm, self._eps, out=normed)
+    def bind(self, cache: LayerCache) -> None:
+        self._mixer.bind(cache)
 
-    def remember(self, residual: torch.Tensor, angles: torch.Tensor, step: ForwardBatch) -> None:
+    def forward(self, residual: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
+        x = self._mixer_input(residual, batch)
+        self._mixer.forward(residual, x, angles, batch)
+        self._mlp.forward(residual, self._post_attention_norm.forward(residual, x, batch.kernels), batch)
+
+    def fill_cache(self, residual: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
         """Compute only what later tokens need: the KV, or the recurrent state."""
-        normed = self._mixer_input(residual, step)
-        if isinstance(self._mixer, Attention):
-            self._mixer.remember(normed, angles, step)
-        else:
-            self._mixer.add_to(residual, normed, angles, step)
+        self._mixer.fill_cache(residual, self._mixer_input(residual, batch), angles, batch)
 
-    def add_to(self, residual: torch.Tensor, angles: torch.Tensor, step: ForwardBatch) -> None:
-        normed, kernels = self._mixer_input(residual, step), step.kernels
-        self._mixer.add_to(residual, normed, angles, step)
-        kernels.rms_norm(residual, self._mlp_norm, self._eps, out=normed)
-        self._mlp.add_to(residual, normed, step)
+    def _mixer_input(self, residual: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+        return self._input_norm.forward(residual, batch.operand("normed", residual.shape[1]), batch.kernels)

@@ -1,15 +1,16 @@
-"""What the layers work on in one step. Every tensor has a fixed address, so that a step can be replayed."""
+"""What the layers work on in one step. Every tensor has a fixed address, so that a graph can replay the step."""
 
 import attrs
 import torch
 
-from .device import Device, Kernels
+from .device import Device
+from .kernels import Kernels, PagedBatch, StateBatch
 
-_PADDING = 16  # Rows that lie a power of two apart would compete for the same cache sets.
+_PADDING = 16  # Rows that lie a power of two apart would compete for the same sets of the processor's cache.
 
 
 class Buffers:
-    """Activations, shared by all layers and steps."""
+    """Activation buffers, shared by all layers and steps."""
 
     def __init__(self, device: Device, most_rows: int) -> None:
         self._device, self._most_rows = device, most_rows
@@ -27,30 +28,25 @@ class Buffers:
 
 @attrs.frozen(kw_only=True, eq=False)
 class ForwardBatch:
+    """The tokens of all sequences, packed one to a row."""
+
     tokens: torch.Tensor
     positions: torch.Tensor
     live: torch.Tensor
     """One value: the number of rows that are not padding."""
     residual: torch.Tensor
     previous: torch.Tensor
-    """For the MTP head: the hidden state before each row's token."""
-    paged: object
-    recurrent: object
-    kv: torch.Tensor
-    """[attention layers, 2, KV heads, pages, page]"""
-    states: torch.Tensor
-    """[slots, recurrent layers, state]"""
+    """For the MTP module: the hidden state before each row's token."""
+    paged: PagedBatch
+    """Each sequence's rows and KV pages."""
+    recurrent: StateBatch
+    """Each sequence's rows and recurrent state, and the snapshots to write."""
     buffers: Buffers
     kernels: Kernels
-
-    def angles(self, frequencies: torch.Tensor) -> torch.Tensor:
-        angles: torch.Tensor = self.buffer("angles", 2 * len(frequencies)).unflatten(1, (2, -1))
-        self.kernels.rotary_angles(self.positions, frequencies, out=angles)
-        return angles
 
     def buffer(self, name: str, width: int) -> torch.Tensor:
         return self.buffers.get(name, len(self.tokens), width)
 
     def operand(self, name: str, width: int) -> torch.Tensor:
-        """A buffer that only `linear` reads. It may be the `buffer` of that name, or a bfloat16 one."""
+        """A buffer that only linear layers read. It may be the `buffer` of that name, or a bfloat16 one."""
         return self.buffers.operand(name, len(self.tokens), width)

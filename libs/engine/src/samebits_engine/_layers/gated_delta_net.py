@@ -1,49 +1,137 @@
-"""A Gated DeltaNet layer's mixer. Its state is the recurrent matrices followed by the convolution's last inputs."""
+"""Gated DeltaNet (GDN): linear attention with a recurrent state, after a short causal convolution."""
 
+import itertools
+from typing import ClassVar, Self
+
+import attrs
 import torch
 
-from .._checkpoint.config import DeltaShape
+from .._api.validators import one_of
+from .._checkpoint.hf_config import HfConfig
+from .._checkpoint.weight_source import TensorSlice
+from .cache_spec import CacheSpec, LayerCache, Scope
 from .forward_batch import ForwardBatch
+from .kernels import Activation
+from .linear import ALIGNMENT
 from .loader import Loader
+from .shard import Shard
 
-_TAPS = 4
+CONV_WIDTH = 4
+_DECAY = "A_log", "dt_bias"
 
 
-def state_sizes(shape: DeltaShape) -> list[int]:
-    return [shape.value_heads * shape.key_size * shape.value_size, (_TAPS - 1) * shape.channels]
+@attrs.frozen(kw_only=True)
+class GdnConfig:
+    module: ClassVar[str] = "linear_attn"
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    """These two are the sizes of one head."""
+    output_gate: Activation = "silu"
+
+    @classmethod
+    def read(cls, hf: HfConfig) -> Self:
+        hf.require(linear_conv_kernel_dim=CONV_WIDTH)
+        key_heads = hf.size("linear_num_key_heads")
+        gate = hf.get("output_gate_type", one_of("silu", "swish", "sigmoid"), "silu")
+        return cls(
+            num_key_heads=key_heads,
+            num_value_heads=hf.size("linear_num_value_heads", multiple=key_heads),
+            key_dim=hf.size("linear_key_head_dim"),
+            value_dim=hf.size("linear_value_head_dim", multiple=ALIGNMENT),
+            output_gate="sigmoid" if gate == "sigmoid" else "silu",
+        )
+
+    @property
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        """The convolution's channels for q, k and v."""
+        keys = self.num_key_heads * self.key_dim
+        return keys, keys, self.num_value_heads * self.value_dim
+
+    @property
+    def head_sizes(self) -> tuple[int, int, int, int]:
+        return self.num_key_heads, self.num_value_heads, self.key_dim, self.value_dim
+
+    def sharded(self, shard: Shard) -> Self:
+        """With only one rank's heads."""
+        key_heads, value_heads = shard.size(self.num_key_heads), shard.size(self.num_value_heads)
+        return attrs.evolve(self, num_key_heads=key_heads, num_value_heads=value_heads)
+
+    def cache_specs(self) -> list[CacheSpec]:
+        matrix = self.key_dim, self.value_dim
+        return [
+            CacheSpec(name="recurrent_state", scope=Scope.SEQUENCE, heads=(self.num_value_heads,), inner=matrix),
+            CacheSpec(name="conv_state", scope=Scope.SEQUENCE, outer=(CONV_WIDTH - 1,), heads=self.qkv_sizes),
+        ]
+
+    def sharded_sizes(self, tp_size: int) -> dict[str, int]:
+        return {"linear_num_key_heads": self.num_key_heads}
+
+    def load(self, load: Loader) -> "GatedDeltaNet":
+        return GatedDeltaNet(self, load)
 
 
 class GatedDeltaNet:
-    def __init__(self, load: Loader, shape: DeltaShape, index: int) -> None:
-        """`index` counts this rank's recurrent layers only."""
-        shard = self._shard = load.shard
-        self._shape, self._index, self._eps = shard.delta(shape), index, load.config.eps
-        heads, values = shape.value_heads, shape.value_heads * shape.value_size
-        channels, rest = shard.channels(shape), {"in_proj_z": values, "in_proj_a": heads, "in_proj_b": heads}
-        parts = [("in_proj_qkv", shape.channels, rows) for rows in channels]
-        parts += [(name, count, shard.of(count)) for name, count in rest.items()]
-        self._widths = [self._shape.channels, *map(shard.size, rest.values())]
-        self._projection = load.joined(load.config.hidden, parts)
-        self._taps = load.floats("conv1d.weight", shape.channels, 1, _TAPS, rows=channels)[:, 0].T.contiguous()
-        self._a_log, self._dt_bias = (load.floats(name, heads, rows=[shard.of(heads)]) for name in ("A_log", "dt_bias"))
-        self._norm = load.floats("norm.weight", shape.value_size)
-        self._output = load.strip(values, out_proj=load.config.hidden)
+    def __init__(self, config: GdnConfig, load: Loader) -> None:
+        shard, heads = load.shard, config.num_value_heads
+        self._config, self._shard, self._eps = config.sharded(shard), shard, load.norm.eps
+        self._make_open_chunks = load.device.kernels.open_chunks
+        channels, values = shard.of_sections(*config.qkv_sizes), config.qkv_sizes[2]
 
-    def add_to(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, step: ForwardBatch) -> None:
-        shape, shard, kernels, batch = self._shape, self._shard, step.kernels, step.recurrent
-        matrices, recent = step.states[:, self._index].split(state_sizes(shape), dim=1)
-        matrices = matrices.unflatten(1, (shape.value_heads, shape.key_size, shape.value_size))
-        recent = recent.unflatten(1, (_TAPS - 1, shape.channels))
+        qkv, *others = (_input_projection(name, config, load) for name in ("qkv", "z", "a", "b"))
+        z, a, b = (whole[shard.of(len(whole.rows))] for whole in others)
+        self._in_proj = load.fused_linear(*(qkv[rows] for rows in channels), z, a, b)
+        self._widths = [sum(self._config.qkv_sizes), len(z.rows), len(a.rows), len(b.rows)]
+        conv = load.tensor("conv1d.weight", sum(config.qkv_sizes), 1, CONV_WIDTH)
+        self._conv = load.floats(*(conv[rows] for rows in channels))[:, 0].T.contiguous()
+        self._a_log, self._dt_bias = (load.floats(load.tensor(name, heads)[shard.of(heads)]) for name in _DECAY)
+        self._norm = load.floats(load.tensor("norm.weight", config.value_dim))  # Never zero-centred.
+        self._out_proj = load.linear("out_proj", load.hidden_size, values)
 
-        projected = kernels.linear(x, self._projection, out=step.buffer("projected", self._projection.outputs))
+    def bind(self, cache: LayerCache) -> None:
+        self._recurrent_state, self._conv_state = cache.tensors["recurrent_state"], cache.tensors["conv_state"]
+        self._open_chunks = self._make_open_chunks(cache.running, *self._config.head_sizes)
+
+    def fill_cache(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
+        """The state needs nearly all of the layer's work."""
+        self.forward(residual, x, angles, batch)
+
+    def forward(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
+        config, shard, kernels = self._config, self._shard, batch.kernels
+        projected = self._in_proj.forward(x, batch.buffer("projected", self._in_proj.outputs), kernels)
         qkv, z, a, b = projected.split(self._widths, dim=1)
-        qkv = kernels.causal_conv(qkv, self._taps, recent, batch, out=step.buffer("convolved", shape.channels))
-        keys = shape.key_heads * shape.key_size
-        q, k = qkv[:, : 2 * keys].unflatten(1, (2, shape.key_heads, shape.key_size)).unbind(1)
-        v = qkv[:, 2 * keys :].unflatten(1, (shape.value_heads, shape.value_size))
+        convolved = batch.buffer("convolved", qkv.shape[1])
+        kernels.causal_conv(qkv, self._conv, self._conv_state, batch.recurrent, out=convolved)
+        q, k, v = convolved.split(config.qkv_sizes, dim=1)
+        q, k = (each.unflatten(1, (config.num_key_heads, config.key_dim)) for each in (q, k))
+        v = v.unflatten(1, (config.num_value_heads, config.value_dim))
         g, beta = kernels.gates(a, b, self._a_log, self._dt_bias, out=(a, b))
-        mixed = shard.own(step.buffer("mixed", self._output.inputs))
-        kernels.gated_delta_rule(q, k, v, g, beta, matrices, batch, out=mixed.view(v.shape))
-        normed = step.operand("mixed", self._output.inputs)
-        kernels.rms_norm(mixed, self._norm, self._eps, gate=z, out=shard.own(normed))
-        shard.linear(shard.gather(normed, kernels), self._output, residual, kernels, add=True)
+
+        mixed = shard.own(batch.buffer("mixed", self._out_proj.inputs))
+        kernels.gated_delta_rule(
+            (q, k, v, g, beta), self._recurrent_state, batch.recurrent, self._open_chunks, out=mixed.view(v.shape)
+        )
+        normed = batch.operand("mixed", self._out_proj.inputs)
+        kernels.rms_norm(mixed, self._norm, self._eps, gate=z, activation=config.output_gate, out=shard.own(normed))
+        self._out_proj.forward(shard.gather(normed, kernels), residual, kernels, add=True)
+
+
+def _input_projection(wanted: str, config: GdnConfig, load: Loader) -> TensorSlice:
+    """`in_proj_qkv`, `_z`, `_a` or `_b`. Qwen3-Next fuses them as `_qkvz` and `_ba`, with rows grouped by key head."""
+    ratio = config.num_value_heads // config.num_key_heads
+    keys, values = config.key_dim, ratio * config.value_dim
+    sizes = {"b": ratio, "a": ratio} if wanted in ("a", "b") else {"q": keys, "k": keys, "v": values, "z": values}
+    separate, fused = f"in_proj_{wanted}.weight", f"in_proj_{''.join(sizes)}.weight"
+    if load.has(separate) or not load.has(fused):
+        return load.tensor(separate, config.num_key_heads * sum(sizes[letter] for letter in wanted), load.hidden_size)
+    starts, group = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False)), sum(sizes.values())
+    whole = load.tensor(fused, config.num_key_heads * group, load.hidden_size)
+    rows = [
+        head * group + starts[letter] + row
+        for letter in wanted
+        for head in range(config.num_key_heads)
+        for row in range(sizes[letter])
+    ]
+    return attrs.evolve(whole, rows=rows)

@@ -1,52 +1,75 @@
-"""Turns a checkpoint's tensors into the forms that the kernels read."""
+"""Loads one rank's shard of a checkpoint's tensors, in the forms that the kernels read."""
 
+import itertools
 from collections.abc import Sequence
 
 import attrs
 import torch
 
-from .._checkpoint.config import ModelConfig
-from .._checkpoint.weights import SafetensorsWeights
-from .device import Device, Weight
+from .._checkpoint.files import CheckpointError
+from .._checkpoint.weight_source import TensorSlice, WeightSource
+from .device import Device
+from .kernels import ExpertWeights
+from .linear import Linear
+from .norm import NormConfig, RmsNorm
+from .quantization import LinearMethod, MethodChooser
 from .shard import Shard
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Loader:
-    config: ModelConfig
-    tensors: SafetensorsWeights
+    source: WeightSource
+    method_for: MethodChooser
     device: Device
     shard: Shard
+    hidden_size: int
+    norm: NormConfig
     prefix: str = ""
 
-    def within(self, prefix: str) -> "Loader":
-        return attrs.evolve(self, prefix=f"{self.prefix}{prefix}.")
+    def within(self, name: str) -> "Loader":
+        return attrs.evolve(self, prefix=f"{self.prefix}{name}.")
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
-        return self.tensors.read(self.prefix + name, *shape)
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.source.sizes
 
-    def floats(self, name: str, *shape: int, rows: Sequence[slice] = (slice(None),)) -> torch.Tensor:
-        stored = self.read(name, *shape)
-        return self.device.place(torch.cat([stored[part] for part in rows]).float())
+    def tensor(self, name: str, *shape: int, expert: int | None = None) -> TensorSlice:
+        """All rows of a tensor, or of one expert's matrix in it. A wrong shape is refused before memory is taken."""
+        whole = TensorSlice(self.prefix + name, shape, range(shape[0 if expert is None else 1]), expert)
+        self.source.check(whole)
+        return whole
 
-    def norm_scale(self, name: str, size: int) -> torch.Tensor:
-        scale = self.floats(f"{name}.weight", size)
-        return scale + 1 if self.config.qwen else scale
+    def floats(self, *parts: TensorSlice) -> torch.Tensor:
+        """The parts one after another, in FP32 on the device."""
+        return self.device.place(torch.cat([self.source.read(part).float() for part in parts]))
 
-    def stacked(self, inputs: int, **outputs: int) -> Weight:
-        """The named projections as one matrix, in the order given."""
-        return self.joined(inputs, [(name, count, slice(0, count)) for name, count in outputs.items()])
+    def rms_norm(self, name: str, size: int | None = None) -> RmsNorm:
+        """By default over the hidden size."""
+        weight = self.floats(self.tensor(f"{name}.weight", size or self.hidden_size))
+        return RmsNorm(weight + 1 if self.norm.zero_centered else weight, self.norm.eps)
 
-    def strip(self, inputs: int, **outputs: int) -> Weight:
-        """As `stacked`, with this rank's outputs of each."""
-        return self.joined(inputs, [(name, count, self.shard.of(count)) for name, count in outputs.items()])
+    def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
+        """This rank's outputs of one projection."""
+        return self.fused_linear(self.tensor(f"{name}.weight", outputs, inputs)[self.shard.of(outputs)], bias=bias)
 
-    def joined(self, inputs: int, parts: Sequence[tuple[str, int, slice]]) -> Weight:
-        """One matrix from (a projection's name, its outputs, those to take)."""
-        weight, first = self.device.kernels.empty_weight(sum(rows.stop - rows.start for *_, rows in parts), inputs), 0
-        for name, count, wanted in parts:
-            for offset, piece in self.tensors.pieces(f"{self.prefix}{name}.weight", count, inputs):
-                if len(rows := piece[max(wanted.start - offset, 0) : max(wanted.stop - offset, 0)]):
-                    self.device.kernels.fill(weight, first, rows)
-                    first += len(rows)
-        return weight
+    def fused_linear(self, *parts: TensorSlice, bias: bool = False) -> Linear:
+        """One layer with the outputs of all the parts. Neighbours with the same method become one matrix."""
+        groups = itertools.groupby(parts, lambda part: self.method_for(part.name))
+        weights = [method.load(list(group), self.source, self.device.kernels) for method, group in groups]
+        biases = [TensorSlice(part.name.removesuffix("weight") + "bias", part.shape[:1], part.rows) for part in parts]
+        return Linear(weights, self.shard, self.floats(*biases) if bias else None)
+
+    def swiglu(self, gate: TensorSlice, up: TensorSlice) -> Linear:
+        """The layer that computes silu(gate(x)) * up(x)."""
+        return Linear(
+            [self._one_method([gate, up]).load_swiglu(gate, up, self.source, self.device.kernels)], self.shard
+        )
+
+    def experts(self, experts: Sequence[Sequence[TensorSlice]]) -> ExpertWeights:
+        method = self._one_method([part for parts in experts for part in parts])
+        return method.load_experts(experts, self.source, self.device.kernels)
+
+    def _one_method(self, parts: Sequence[TensorSlice]) -> LinearMethod:
+        method = self.method_for(parts[0].name)
+        if other := next((part for part in parts if self.method_for(part.name) != method), None):
+            raise CheckpointError(f"{parts[0].name} and {other.name} are computed together, but differ in their format")
+        return method

@@ -1,75 +1,113 @@
-"""A layer's MLP: one SwiGLU, or a mixture of experts beside a shared one."""
+"""A mixture of experts (MoE), optionally beside a shared expert. Every rank holds a shard of every expert."""
 
+from typing import Self
+
+import attrs
 import torch
 
-from .._checkpoint.config import ExpertShape
+from .._api.validators import naturals
+from .._checkpoint.hf_config import HfConfig
+from .._checkpoint.weight_source import TensorSlice
 from .forward_batch import ForwardBatch
+from .linear import ALIGNMENT
 from .loader import Loader
+from .mlp import Mlp, MlpConfig
+
+_MOST_EXPERTS = 4096
 
 
-class Mlp:
-    def __init__(self, load: Loader, size: int) -> None:
-        hidden, self._shard = load.config.hidden, load.shard
-        gate, up = (load.read(f"{name}_proj.weight", size, hidden)[load.shard.of(size)] for name in ("gate", "up"))
-        self._expand = load.device.kernels.swiglu_weight(gate, up)
-        self._contract = load.strip(size, down_proj=hidden)
+@attrs.frozen(kw_only=True)
+class MoeConfig:
+    num_experts: int
+    top_k: int
+    intermediate_size: int
+    shared_intermediate_size: int
+    """0 if there is no shared expert."""
+    renormalize: bool
+    """The routing weights of a token's chosen experts add up to 1."""
 
-    def add_to(self, residual: torch.Tensor, x: torch.Tensor, step: ForwardBatch) -> None:
-        self._shard.linear(self._expanded(x, step), self._contract, residual, step.kernels, add=True)
+    @classmethod
+    def read(cls, hf: HfConfig, *, shared_expert: bool, renormalize: bool) -> Self:
+        count, top_k = hf.size("num_experts", most=_MOST_EXPERTS), hf.size("num_experts_per_tok")
+        if top_k > count:
+            raise hf.error(f"num_experts_per_tok ({top_k}) is more than num_experts ({count})")
+        size = hf.size("moe_intermediate_size", multiple=ALIGNMENT)
+        shared = hf.size("shared_expert_intermediate_size", multiple=ALIGNMENT) if shared_expert else 0
+        return cls(
+            num_experts=count,
+            top_k=top_k,
+            intermediate_size=size,
+            shared_intermediate_size=shared,
+            renormalize=renormalize,
+        )
 
-    def write_to(self, out: torch.Tensor, x: torch.Tensor, step: ForwardBatch) -> torch.Tensor:
-        """This rank's outputs alone."""
-        return step.kernels.linear(self._expanded(x, step), self._contract, out=out)
+    def sharded_sizes(self, tp_size: int) -> dict[str, int]:
+        return {
+            "moe_intermediate_size": self.intermediate_size,
+            "shared_expert_intermediate_size": self.shared_intermediate_size,
+        }
 
-    def _expanded(self, x: torch.Tensor, step: ForwardBatch) -> torch.Tensor:
-        return self._shard.linear(x, self._expand, step.operand("expanded", self._contract.inputs), step.kernels)
+    def load(self, load: Loader) -> "Moe":
+        return Moe(self, load)
+
+
+def read_sparse_and_dense(hf: HfConfig, *, shared_expert: bool, renormalize: bool) -> list[MoeConfig | MlpConfig]:
+    """Each layer's MLP, in a family with `decoder_sparse_step` and `mlp_only_layers`."""
+    step, dense = hf.size("decoder_sparse_step", 1), hf.get("mlp_only_layers", naturals, [])
+    has_experts = hf.values.get("num_experts") != 0
+    return [
+        MoeConfig.read(hf, shared_expert=shared_expert, renormalize=renormalize)
+        if has_experts and (layer + 1) % step == 0 and layer not in dense
+        else MlpConfig.read(hf)
+        for layer in range(hf.num_layers)
+    ]
 
 
 class Moe:
-    def __init__(self, load: Loader, shape: ExpertShape) -> None:
-        self._shape, kernels, hidden = shape, load.device.kernels, load.config.hidden
-        shard = self._shard = load.shard
-        # The router is never quantised: it is small, and an error in it picks another expert.
-        routing = load.read("gate.weight", shape.count, hidden), load.read("shared_expert_gate.weight", 1, hidden)
-        self._router = kernels.unquantized_weight(torch.cat(routing))
-        self._shared = Mlp(load.within("shared_expert"), shape.shared_size)
+    def __init__(self, config: MoeConfig, load: Loader) -> None:
+        self._config, self._shard, self._shared_expert = config, load.shard, None
+        routing = [load.tensor("gate.weight", config.num_experts, load.hidden_size)]
+        if config.shared_intermediate_size:
+            routing.append(load.tensor("shared_expert_gate.weight", 1, load.hidden_size))
+            self._shared_expert = Mlp(config.shared_intermediate_size, load.within("shared_expert"))
+        self._router = load.fused_linear(*routing)
+        experts = [_expert_matrices(expert, config, load.within("experts")) for expert in range(config.num_experts)]
+        self._gate_up_proj = load.experts([(gate, up) for gate, up, _ in experts])
+        self._down_proj = load.experts([(down,) for *_, down in experts])
 
-        load.read("experts.0.up_proj.weight", shape.size, hidden)  # Refuses a wrong size before memory is taken for it.
-        self._expand = kernels.empty_experts(shape.count, shard.size(shape.size), hidden, gated=True)
-        self._contract = kernels.empty_experts(shape.count, shard.size(hidden), shape.size)
-        for number in range(shape.count):
-            expert = load.within(f"experts.{number}")
-            gate, up = (
-                expert.read(f"{name}_proj.weight", shape.size, hidden)[shard.of(shape.size)] for name in ("gate", "up")
-            )
-            kernels.fill_expert(self._expand, number, gate, up)
-            kernels.fill_expert(
-                self._contract, number, expert.read("down_proj.weight", hidden, shape.size)[shard.of(hidden)]
-            )
+    def forward(self, residual: torch.Tensor, x: torch.Tensor, batch: ForwardBatch) -> None:
+        config, kernels, top_k, width = self._config, batch.kernels, self._config.top_k, self._down_proj.outputs
+        routing = self._router.forward(x, batch.buffer("routing", self._router.outputs), kernels)
+        logits, shared_gate = routing.tensor_split([config.num_experts], dim=1)
+        ids, weights = batch.buffer("topk ids", top_k).view(torch.int32), batch.buffer("topk weights", top_k)
+        kernels.route(logits, top_k, normalize=config.renormalize, live=batch.live, out=(ids, weights))
 
-    def add_to(self, residual: torch.Tensor, x: torch.Tensor, step: ForwardBatch) -> None:
-        shape, kernels, top, width = self._shape, step.kernels, self._shape.top, self._contract.outputs
-        routing = kernels.linear(x, self._router, out=step.buffer("routing", self._router.outputs))
-        logits, shared_gate = routing.split([shape.count, 1], dim=1)
-        chosen, shares = step.buffer("chosen", top).view(torch.int32), step.buffer("shares", top)
-        kernels.route(logits, top, normalize=shape.normalize, live=step.live, out=(chosen, shares))
-
-        strip, expanded = (  # On one rank, these are the same.
-            step.operand("expanded by experts", top * size).unflatten(1, (top, -1))
-            for size in (self._expand.outputs, shape.size)
+        own, expanded = (  # On a single rank, these are the same buffer.
+            batch.operand("expanded by experts", top_k * size).unflatten(1, (top_k, -1))
+            for size in (self._gate_up_proj.outputs, config.intermediate_size)
         )
-        products = step.buffer("products", top * width).unflatten(1, (top, -1))
-        kernels.expert_linear(x, self._expand, chosen, out=strip)
-        self._shard.gather(expanded, kernels, strip)  # [rows, top, size]
-        kernels.expert_linear(expanded, self._contract, chosen, out=products)  # [rows, top, hidden]
-        shared = self._shared.write_to(step.buffer("shared", width), x, step)
-        kernels.add_experts(self._shard.own(residual), products, shares, shared, shared_gate)
+        products = batch.buffer("products", top_k * width).unflatten(1, (top_k, -1))
+        kernels.expert_linear(x, self._gate_up_proj, ids, out=own)
+        self._shard.gather(expanded, kernels, own)  # [rows, top_k, intermediate_size]
+        kernels.expert_linear(expanded, self._down_proj, ids, out=products)  # [rows, top_k, this rank's hidden size]
+        if self._shared_expert is None:
+            kernels.add_experts(self._shard.own(residual), products, weights)
+        else:
+            shared = self._shared_expert.forward(batch.buffer("shared", width), x, batch, add=False)
+            kernels.add_experts(self._shard.own(residual), products, weights, shared, shared_gate)
         self._shard.gather(residual, kernels)
 
 
-def load_mlp(load: Loader, layer: int | None) -> Mlp | Moe:
-    """`layer` is None for one outside the stack, which has experts if the model has any."""
-    experts = load.config.experts
-    if experts and (layer is None or layer in experts.layers):
-        return Moe(load, experts)
-    return Mlp(load, load.config.intermediate)
+def _expert_matrices(expert: int, config: MoeConfig, load: Loader) -> list[TensorSlice]:
+    """This rank's rows of gate, up and down. A checkpoint has them expert by expert, or stacked over all experts."""
+    count, size, hidden = config.num_experts, config.intermediate_size, load.hidden_size
+    if load.has("gate_up_proj") and not load.has(f"{expert}.gate_proj.weight"):
+        both = load.tensor("gate_up_proj", count, 2 * size, hidden, expert=expert)
+        gate, up = both[:size], both[size:]
+    else:
+        gate, up = (load.tensor(f"{expert}.{name}.weight", size, hidden) for name in ("gate_proj", "up_proj"))
+    if load.has("down_proj") and not load.has(f"{expert}.down_proj.weight"):
+        down = load.tensor("down_proj", count, hidden, size, expert=expert)
+    else:
+        down = load.tensor(f"{expert}.down_proj.weight", hidden, size)
+    return [matrix[load.shard.of(len(matrix.rows))] for matrix in (gate, up, down)]

@@ -1,7 +1,8 @@
-"""The part of a model that one rank holds: a stage's layers, and of each layer a strip of heads and outputs.
+"""The part of a model that one rank holds: a pipeline stage's layers, and a tensor-parallel shard of each.
 
-No sum is ever split between ranks. Each computes whole output elements, in the order that one rank would use, and then
-they gather them. So the layout changes no bit.
+No sum is ever split between ranks, so there is no all-reduce. Every matrix is sharded by its outputs: each rank
+computes whole output elements, in the order that a single rank would use, and an all-gather joins them. The parallel
+layout therefore changes no bit.
 """
 
 import functools
@@ -10,13 +11,12 @@ from collections.abc import Callable
 import attrs
 import torch
 
-from .._checkpoint.config import DeltaShape, ModelConfig
-from .device import Kernels, Weight
+from .kernels import Kernels
 
 
 @attrs.frozen(kw_only=True)
 class Shard:
-    """By default the whole model, without its MTP head."""
+    """By default the whole model, without its MTP module."""
 
     mtp: bool = False
     pp_rank: int = 0
@@ -24,7 +24,7 @@ class Shard:
     tp_rank: int = 0
     tp_size: int = 1
     all_gather: Callable[[torch.Tensor, torch.Tensor], None] | None = None
-    """From this rank's strip and the other ranks', fills a tensor that has them side by side in its last dimension."""
+    """Takes this rank's part, and fills a tensor that has all ranks' parts side by side in its last dimension."""
 
     @property
     def is_first_stage(self) -> bool:
@@ -36,15 +36,14 @@ class Shard:
 
     @property
     def has_mtp(self) -> bool:
-        """Whether the MTP head is here."""
         return self.mtp and self.is_last_stage
 
-    def layers(self, config: ModelConfig) -> range:
-        count = len(config.recurrent)
+    def layers(self, count: int) -> range:
+        """This stage's layers, of a model that has `count`."""
         return range(self.pp_rank * count // self.pp_size, (self.pp_rank + 1) * count // self.pp_size)
 
     def size(self, count: int) -> int:
-        """How many of `count` heads or outputs are here. Where there are fewer than strips, neighbours hold copies."""
+        """How many of `count` heads or outputs are here. With fewer heads than ranks, neighbours hold copies."""
         return max(count // self.tp_size, 1)
 
     def of(self, count: int, unit: int = 1, offset: int = 0) -> slice:
@@ -52,28 +51,16 @@ class Shard:
         first = offset + self.tp_rank * count // self.tp_size * unit
         return slice(first, first + self.size(count) * unit)
 
-    def delta(self, shape: DeltaShape) -> DeltaShape:
-        return attrs.evolve(shape, key_heads=self.size(shape.key_heads), value_heads=self.size(shape.value_heads))
-
-    def channels(self, shape: DeltaShape) -> list[slice]:
-        """This rank's channels of q, of k and of v."""
-        keys = shape.key_heads * shape.key_size
-        return [self.of(keys), self.of(keys, offset=keys), self.of(shape.channels - 2 * keys, offset=2 * keys)]
+    def of_sections(self, *sections: int) -> list[slice]:
+        """This rank's indices, in sections of these sizes that follow one another and are each sharded."""
+        return [self.of(size, offset=sum(sections[:index])) for index, size in enumerate(sections)]
 
     def own(self, matrix: torch.Tensor) -> torch.Tensor:
+        """This rank's columns."""
         return matrix[:, self.of(matrix.shape[1])]
 
-    def gather(self, whole: torch.Tensor, kernels: Kernels, strip: torch.Tensor | None = None) -> torch.Tensor:
-        """Complete a tensor of which each rank has computed a `strip`, by default in its `own` columns."""
+    def gather(self, whole: torch.Tensor, kernels: Kernels, part: torch.Tensor | None = None) -> torch.Tensor:
+        """Complete a tensor of which each rank has computed a `part`, by default in its `own` columns."""
         if self.all_gather is not None:
-            kernels.call(functools.partial(self.all_gather, self.own(whole) if strip is None else strip, whole))
+            kernels.call(functools.partial(self.all_gather, self.own(whole) if part is None else part, whole))
         return whole
-
-    def linear(
-        self, x: torch.Tensor, weight: Weight, out: torch.Tensor, kernels: Kernels, *, add: bool = False
-    ) -> torch.Tensor:
-        """All of `out`, from a weight that holds either this rank's outputs or every one."""
-        if weight.outputs == out.shape[1]:
-            return kernels.linear(x, weight, out=out, add=add)
-        kernels.linear(x, weight, out=self.own(out), add=add)
-        return self.gather(out, kernels)

@@ -1,1 +1,1 @@
-"""A back end's work from spans to outcomes, which is the same on every device."""
+"""The model runner: from the scheduler's chunks to sampled tokens. `cpu` and `cuda` add what is particular to each."""

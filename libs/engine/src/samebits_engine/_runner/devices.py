@@ -1,4 +1,4 @@
-"""Which back end runs the model. Each is imported only once chosen, since one needs numba and the other Triton."""
+"""Chooses the device and its runner. Each is imported only once chosen, since one needs numba and the other Triton."""
 
 import importlib.util
 import logging

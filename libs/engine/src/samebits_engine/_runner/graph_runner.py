@@ -1,4 +1,4 @@
-"""Runs a step's spans through the layers as one recorded graph.
+"""Runs a step's chunks through the layers as one recorded graph: a CUDA graph, or its equivalent on a CPU.
 
 A graph is recorded for each shape of batch. It reads the batch from tables at fixed addresses, so a decode step only
 fills those in and replays it. Where the device rounds shapes up, the sequences that pad a batch are empty, and the
@@ -7,7 +7,6 @@ rows that pad it belong to no sequence.
 
 import collections
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -15,9 +14,10 @@ import torch
 from samebits_row_kernels import PAGE_TOKENS
 
 from .._backend import PoolSizes, ScheduledChunk
-from .._layers.cache_layout import CacheLayout
-from .._layers.device import Device, Kernels
+from .._layers.device import Device
 from .._layers.forward_batch import Buffers, ForwardBatch
+from .._layers.kernels import Kernels
+from .._models.config import ModelConfig
 from .state_pool import StatePool
 
 _GRAPHS_KEPT = 96
@@ -27,32 +27,33 @@ Pass = Callable[[ForwardBatch], torch.Tensor]
 
 
 class GraphRunner:
-    def __init__(
-        self, cache_layout: CacheLayout, pools: PoolSizes, kv: torch.Tensor, states: StatePool, device: Device
-    ) -> None:
-        self._kv, self._states, self._device = kv, states, device
-        shape, config = cache_layout.recurrent_shape, cache_layout.config
-        self._recurrent = states.pool[:, : math.prod(shape)].unflatten(1, shape)
+    def __init__(self, config: ModelConfig, pools: PoolSizes, states: StatePool, device: Device) -> None:
+        self._states, self._device = states, device
         rows, sequences = device.bucket(pools.step_tokens), device.bucket(pools.running)
         self._buffers = Buffers(device, rows)
         self.residual, self.previous = (
-            self._buffers.get(name, rows, config.hidden) for name in ("residual", "previous")
+            self._buffers.get(name, rows, config.hidden_size) for name in ("residual", "previous")
         )
+        self.sampled_tokens = device.zeros((pools.running,), torch.int32)
+        """The last token that was sampled for each running slot."""
         self._by_row = device.table(3, rows)
         """Tokens, positions and snapshot slots."""
         self._by_sequence = device.table(4, sequences + 1)
         """First rows, first positions, rows of the state pool, and running slots."""
-        self._pages = device.table(sequences, -(-config.context // PAGE_TOKENS))
+        self._pages = device.table(sequences, -(-config.rope.max_positions // PAGE_TOKENS))
         self._graphs = collections.OrderedDict[tuple[Pass, int, int, int], Callable[[], torch.Tensor]]()
         self._shape = 0, 0, 0
 
     def load(self, chunks: Sequence[ScheduledChunk]) -> None:
-        """Make these spans the batch on which passes run."""
+        """Make these chunks the batch on which passes run."""
         rows, widest = self._fill_tables(chunks)
         device = self._device
         device.send(self._by_row)
         device.send(self._by_sequence)
         device.send(self._pages, slice(len(chunks)), slice(widest))
+        if following := [index for index, chunk in enumerate(chunks) if chunk.follows_sample]:
+            slots, first_rows = [chunks[index].slot for index in following], self._by_sequence.host[0, following]
+            device.copy(self.sampled_tokens, slots, self._by_row.device[0], first_rows.tolist())
 
         width = 1 << (max(widest, _NARROWEST_TABLE) - 1).bit_length()
         self._shape = device.bucket(rows), device.bucket(len(chunks)), width
@@ -91,7 +92,7 @@ class GraphRunner:
         tokens, positions, snapshots = self._by_row.device[:, :rows]
         starts = self._by_sequence.device[0, : sequences + 1]
         first_positions, slots, running = self._by_sequence.device[1:, :sequences]
-        step = ForwardBatch(
+        batch = ForwardBatch(
             tokens=tokens,
             positions=positions,
             live=starts[-1:],
@@ -99,9 +100,7 @@ class GraphRunner:
             previous=self.previous[:rows],
             paged=kernels.paged_batch(starts, first_positions, self._pages.device[:sequences, :width]),
             recurrent=kernels.state_batch(starts, slots, snapshots, first_positions, running),
-            kv=self._kv,
-            states=self._recurrent,
             buffers=self._buffers,
             kernels=kernels,
         )
-        return compute(step)
+        return compute(batch)

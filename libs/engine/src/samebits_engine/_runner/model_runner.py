@@ -1,10 +1,11 @@
-"""Owns the weights and the pools. A subclass adds what is particular to its device."""
+"""The back end for one rank. It owns the weights and the pools. A subclass adds what is particular to its device."""
 
 import abc
-import json
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import attrs
 import torch
 
 import samebits_gdn_kernels
@@ -15,61 +16,90 @@ from samebits_row_kernels import PAGE_TOKENS
 from .. import _layers
 from .._api.requests import Sampling
 from .._backend import BackendInfo, PoolSizes, SamplingInput, ScheduledChunk, StepOutput, fingerprint_of
-from .._checkpoint.config import ModelConfig, read_config, read_end_tokens
-from .._checkpoint.digests import shard_digest
+from .._checkpoint.end_tokens import read_end_tokens
+from .._checkpoint.weight_source import WeightSource
 from .._checkpoint.weights import SafetensorsWeights
-from .._layers.cache_layout import CacheLayout
 from .._layers.device import Device
+from .._layers.loader import Loader
+from .._layers.quantization import MethodChooser
 from .._layers.shard import Shard
-from .._layers.transformer import Transformer, least_weights
+from .._models.fingerprint import config_numerics
+from .._models.registry import read_config
+from .._models.transformer import Transformer, min_weight_bytes
+from .cache_layout import CacheLayout
 from .graph_runner import GraphRunner
+from .memory_pool import MemoryPool
 from .mtp_drafter import MtpDrafter
 from .sampler import Sampler
-from .state_pool import StatePool
 
-
-def _numerics(config: ModelConfig, shards: Sequence[Path], arithmetic: Sequence[str | int]) -> dict[str, str]:
-    versions = [part.ARITHMETIC_VERSION for part in (samebits_row_kernels, samebits_gdn_kernels, _layers)]
-    settings = config.numerics()
-    return {
-        "arithmetic": " ".join(map(str, [*arithmetic, *versions])),
-        "weights": " ".join(sorted(map(shard_digest, shards))),
-    } | {f"config.{name}": json.dumps(value, sort_keys=True) for name, value in settings.items()}
+_VERSIONED = samebits_row_kernels, samebits_gdn_kernels, _layers
 
 
 class ModelRunner(abc.ABC):
     cheap_rows = 16
     skips_unread_rows = False
-    """Whether a step that neither draws nor scores gets a shorter graph of its own."""
+    """Whether a step that neither samples nor scores gets a shorter graph of its own."""
 
     def __init__(
-        self, folder: Path, device: Device, arithmetic: Sequence[str | int], shard: Shard | None = None
+        self,
+        folder: Path,
+        device: Device,
+        arithmetic: Sequence[str | int],
+        method_for: MethodChooser,
+        shard: Shard | None = None,
+        weights: WeightSource | None = None,
     ) -> None:
-        """`arithmetic` names all about the device that may change a bit. Pages and states are those of the `share`."""
-        config, end_tokens = read_config(folder), read_end_tokens(folder)
-        tensors = SafetensorsWeights(folder, config)
-        self.cache_layout = CacheLayout(config, shard or Shard())
-        self._check_room(least_weights(config, tensors, self.cache_layout.shard))
-        self.device, self._model = device, Transformer(config, tensors, device, self.cache_layout.shard)
-        numerics = _numerics(config, tensors.shards, arithmetic)
+        """`arithmetic` names all that may change a bit, beside the config and the weights.
+
+        The weights are by default those in `folder`.
+        """
+        self.config, self.shard, self.device = read_config(folder), shard or Shard(), device
+        self.cache_layout = CacheLayout(self.config, self.shard)
+        self._method_for = method_for
+        self._pool_sizes: PoolSizes | None = None
+        self._arithmetic = " ".join(map(str, [*arithmetic, *(part.ARITHMETIC_VERSION for part in _VERSIONED)]))
         self.info = BackendInfo(
-            fingerprint=fingerprint_of(numerics),
-            numerics=numerics,
-            vocabulary=config.vocabulary,
-            context=config.context,
-            end_tokens=end_tokens,
+            fingerprint="",  # Known once the weights have been read.
+            vocabulary=self.config.vocab_size,
+            context=self.config.rope.max_positions,
+            end_tokens=read_end_tokens(folder),
             page_tokens=PAGE_TOKENS,
             cut_grid=1,
             snapshot_grid=1,
             decode_equals_prefill=True,
             page_bytes=self.cache_layout.page_bytes,
             snapshot_bytes=self.cache_layout.state_bytes,
-            mtp=self.cache_layout.shard.mtp,
+            mtp=self.shard.mtp,
+            keeps_sampled_tokens=self.shard.pp_size == 1 and not self.shard.mtp,
             cheap_rows=self.cheap_rows,
         )
+        with contextlib.nullcontext(weights) if weights else contextlib.closing(SafetensorsWeights(folder)) as source:
+            self.load_weights(source)
 
-    def _check_room(self, weights: int) -> None:  # noqa: B027 (a GPU's allocator refuses by itself)
-        """Raise `ValueError` if so many weights cannot be loaded."""
+    def load_weights(self, source: WeightSource) -> None:
+        """Load or replace the weights, and take the fingerprint from what was read. A failure changes nothing.
+
+        After a replacement, whatever the pools held is invalid. Both sets of weights are in memory while it lasts.
+        """
+        config = self.config
+        self._check_room(min_weight_bytes(config, source, self._method_for, self.shard))
+        loader = Loader(
+            source=source,
+            method_for=self._method_for,
+            device=self.device,
+            shard=self.shard,
+            hidden_size=config.hidden_size,
+            norm=config.norm,
+        )
+        model = Transformer(config, loader)
+        digests = source.finish(model.skipped_tensors())
+        numerics = {"arithmetic": self._arithmetic, "weights": " ".join(sorted(digests))} | config_numerics(config)
+        self._model, self.info = model, attrs.evolve(self.info, fingerprint=fingerprint_of(numerics), numerics=numerics)
+        if self._pool_sizes:
+            self._bind(self._pool_sizes)
+
+    def _check_room(self, weight_bytes: int) -> None:  # noqa: B027 (a GPU's allocator refuses by itself)
+        """Raise `ValueError` if the weights do not fit."""
 
     @abc.abstractmethod
     def free_bytes(self) -> int: ...
@@ -84,16 +114,16 @@ class ModelRunner(abc.ABC):
     def copy_in(self, moves: Sequence[Move]) -> Copy: ...
 
     def allocate(self, pools: PoolSizes) -> None:
-        device, mtp = self.device, self._model.mtp
-        *heads, page = self.cache_layout.page_shape
-        self._running = pools.running
-        self.kv = device.zeros((*heads, pools.pages, page), torch.bfloat16)
-        self._states = StatePool(pools, self.cache_layout.state_size, device)
-        self.states = self._states.pool
-        """The snapshots begin at row `_running`."""
-        self._graph_runner = GraphRunner(self.cache_layout, pools, self.kv, self._states, device)
-        self._sampler = Sampler(self._model, device)
-        self._drafter = mtp and MtpDrafter(mtp, self._graph_runner, self._states, self._sampler, device)
+        self._pool_sizes, self.memory = pools, MemoryPool(self.cache_layout, pools, self.device)
+        self._bind(pools)
+
+    def _bind(self, pools: PoolSizes) -> None:
+        """Join the model to the pools. Graphs hold the addresses of both, so they are recorded anew."""
+        device, mtp, states = self.device, self._model.mtp, self.memory.states
+        self._model.bind(self.memory.layers)
+        self._graph_runner = GraphRunner(self.config, pools, states, device)
+        self._sampler = Sampler(self._model, device, self._graph_runner.sampled_tokens)
+        self._drafter = mtp and MtpDrafter(mtp, self._graph_runner, states, self._sampler, device)
         self._warm_up()
 
     def _warm_up(self) -> None:
@@ -101,47 +131,47 @@ class ModelRunner(abc.ABC):
         sample = SamplingInput(sampling=Sampling(), seed=0, choice=0, prompt=[0], output=[])
         chunks = [ScheduledChunk(slot=0, start=0, tokens=[0], pages=[0], sample=sample, top_logprobs=1, next_drafts=1)]
         hidden = self.hidden_states(chunks)
-        if self.cache_layout.shard.is_last_stage:
-            self.outputs(chunks, hidden)
+        if self.shard.is_last_stage:
+            list(self.outputs(chunks, hidden))
 
     def begin(self, slot: int, snapshot: int | None) -> None:
-        self._states.begin(slot, snapshot)
+        self.memory.states.begin(slot, snapshot)
 
-    def forward(self, chunks: Sequence[ScheduledChunk]) -> list[StepOutput]:
+    def forward(self, chunks: Sequence[ScheduledChunk]) -> Iterable[StepOutput]:
         try:
             return self.outputs(chunks, self.hidden_states(chunks)) if chunks else []
         except BaseException:
-            self._states.abandon(chunks)
+            self.memory.states.abandon(chunks)
             raise
 
     @property
     def incoming(self) -> torch.Tensor:
-        """Where a later stage of a pipeline expects the rows of the stage before."""
+        """Where a later pipeline stage expects the hidden states of the stage before."""
         return self._graph_runner.residual
 
     def hidden_states(self, chunks: Sequence[ScheduledChunk]) -> torch.Tensor:
         """The first half of `forward`: this rank's layers."""
         self._graph_runner.load(chunks)
-        read = (
-            self._drafter
-            or not self.cache_layout.shard.is_last_stage
-            or any(chunk.sample or chunk.targets for chunk in chunks)
+        read = self._drafter or not self.shard.is_last_stage or any(chunk.sample or chunk.targets for chunk in chunks)
+        return self._graph_runner.run(
+            self._model.forward if read or not self.skips_unread_rows else self._model.fill_cache
         )
-        whole = read or not self.skips_unread_rows
-        return self._graph_runner.run(self._model.hidden_states if whole else self._model.remember)
 
-    def outputs(self, chunks: Sequence[ScheduledChunk], hidden: torch.Tensor) -> list[StepOutput]:
-        """The second half, on the last stage."""
+    def outputs(self, chunks: Sequence[ScheduledChunk], hidden: torch.Tensor) -> Iterable[StepOutput]:
+        """The second half, on the last stage. Only speculative decoding makes it wait for the device."""
         if self._drafter:
-            self._drafter.follow(chunks, hidden)
-        outputs = self._sampler.outputs(chunks, hidden)
+            self._drafter.fill_cache(chunks, hidden)
+        pending = self._sampler.launch(chunks, hidden)
+        if not self._drafter and not any(chunk.verify for chunk in chunks):
+            return pending
+        outputs = list(pending)
         self.roll_back(chunks, [len(output.accepted) for output in outputs])
-        return self._drafter.guess(chunks, outputs) if self._drafter else outputs
+        return self._drafter.propose(chunks, outputs) if self._drafter else outputs
 
     def roll_back(self, chunks: Sequence[ScheduledChunk], accepted: Sequence[int]) -> None:
         """Roll back the drafts that were not accepted."""
         for chunk, count in zip(chunks, accepted, strict=True):
-            self._states.roll_back(chunk, count)
+            self.memory.states.roll_back(chunk, count)
 
     def close(self) -> None:
-        vars(self).update(dict.fromkeys(("kv", "states", "_states", "_graph_runner", "_sampler", "_drafter", "_model")))
+        vars(self).update(dict.fromkeys(("memory", "_graph_runner", "_sampler", "_drafter", "_model")))

@@ -1,8 +1,14 @@
-"""From hidden states to tokens. Only rows that are scored or sampled reach the head, a tile at a time."""
+"""From hidden states to tokens and log-probabilities.
+
+Only the rows that are scored or sampled go through the LM head, a tile of them at a time. Nothing here waits for the
+device until the results are taken.
+"""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import attrs
 import torch
@@ -11,31 +17,39 @@ from samebits_row_kernels import Sampler as RowSampler
 
 from .._api.events import ErrorInfo, ErrorKind, Token
 from .._backend import SamplingInput, ScheduledChunk, StepOutput
-from .._layers.device import Device, Kernels
-from .._layers.transformer import Transformer
+from .._layers.device import Device
+from .._layers.kernels import Kernels
+from .._models.transformer import Transformer
 
 _NOT_FINITE = ErrorInfo(ErrorKind.NOT_FINITE, "the model's logits are not finite")
 _NOTHING_ALLOWED = ErrorInfo(ErrorKind.NO_TOKEN_ALLOWED, "no token is allowed here")
+
+
+_Result = Token | ErrorInfo
 
 
 @attrs.frozen
 class _Row:
     chunk: int
     number: int
+    """In the batch's hidden states."""
     top: int
     wanted: int | SamplingInput
-    """A token to score, or how to choose one."""
+    """A token to score, or how to sample one."""
 
 
 class Sampler:
-    def __init__(self, model: Transformer, device: Device) -> None:
-        self._model, self._device = model, device
-        self._hidden = device.zeros((device.logits_rows, model.config.hidden))
-        self._logits = device.zeros((device.logits_rows, model.config.vocabulary))
-        self._logprobs = device.zeros((device.logits_rows, model.config.vocabulary))
+    def __init__(self, model: Transformer, device: Device, sampled_tokens: torch.Tensor) -> None:
+        """Each chunk's sampled token is also left in `sampled_tokens`, at its running slot."""
+        self._model, self._device, self._sampled_tokens = model, device, sampled_tokens
+        self._hidden = device.zeros((device.logits_rows, model.config.hidden_size))
+        self._logits = device.zeros((device.logits_rows, model.config.vocab_size))
+        self._logprobs = device.zeros((device.logits_rows, model.config.vocab_size))
+        self._tokens = device.table(device.logits_rows)
         self._graphs: dict[int, Callable[[], None]] = {}
 
-    def outputs(self, chunks: Sequence[ScheduledChunk], hidden: torch.Tensor) -> list[StepOutput]:
+    def launch(self, chunks: Sequence[ScheduledChunk], hidden: torch.Tensor) -> Iterator[StepOutput]:
+        """Queue all the work at once. Iterating waits for it."""
         scored, sampled, first = [], [], 0
         for index, chunk in enumerate(chunks):
             scored += [_Row(index, first + i, chunk.top_logprobs, target) for i, target in enumerate(chunk.targets)]
@@ -44,56 +58,77 @@ class Sampler:
             sampled += [
                 _Row(index, first + i, chunk.top_logprobs, sample) for i, sample in enumerate(samples, -len(samples))
             ]
+        rows, size = sampled + scored, self._device.logits_rows
+        tiles = [self._launch_tile(rows[start : start + size], chunks, hidden) for start in range(0, len(rows), size)]
+        return _collect(chunks, rows, itertools.chain(*tiles))
 
-        rows = sampled + scored
-        scores: list[list[Token | ErrorInfo]] = [[] for _ in chunks]
-        choices: list[list[Token | ErrorInfo]] = [[] for _ in chunks]
-        for start in range(0, len(rows), self._device.logits_rows):
-            tile = rows[start : start + self._device.logits_rows]
-            for row, result in zip(tile, self._tokens(tile, hidden), strict=True):
-                (choices if isinstance(row.wanted, SamplingInput) else scores)[row.chunk].append(result)
-        return list(map(_output, chunks, scores, choices))
-
-    def _tokens(self, rows: Sequence[_Row], hidden: torch.Tensor) -> list[Token | ErrorInfo]:
-        """For each row a token, or why there is none. Rows that draw come first."""
+    def _launch_tile(
+        self, rows: Sequence[_Row], chunks: Sequence[ScheduledChunk], hidden: torch.Tensor
+    ) -> Iterator[_Result]:
+        """The rows that are sampled come first."""
         device, logprobs = self._device, self._logprobs[: len(rows)]
         device.copy(hidden, [row.number for row in rows], self._hidden[: len(rows)])
-        self._compute(len(rows))
-        tokens = self._sample([row.wanted for row in rows if isinstance(row.wanted, SamplingInput)])
-        tokens += [row.wanted for row in rows if not isinstance(row.wanted, SamplingInput)]
-        top = min(max(row.top for row in rows), self._model.config.vocabulary)
-        best = device.kernels.top_tokens(logprobs, top).tolist() if top else [[]] * len(rows)
-        picked = device.pick(logprobs, [[max(token, 0), *others] for token, others in zip(tokens, best, strict=True)])
-        results: list[Token | ErrorInfo] = []
-        for row, token, others, (logprob, *listed) in zip(rows, tokens, best, picked, strict=True):
-            if not math.isfinite(logprob):
-                results.append(_NOT_FINITE)
-            elif token < 0:
-                results.append(_NOTHING_ALLOWED)
-            else:
-                results.append(Token(token, logprob, tuple(zip(others[: row.top], listed, strict=False))))
-        return results
+        self._compute_logits(len(rows))
+        tokens = self._choose_tokens(rows)
+        fetches = [device.fetch(tokens)]
+        device.zero_negatives(tokens)  # -1 stands for no token, and must not be used as an index.
+        fetches.append(device.fetch(device.gather(logprobs, tokens[:, None])))
+        if top := min(max(row.top for row in rows), self._model.config.vocab_size):
+            best = device.kernels.top_tokens(logprobs, top)
+            fetches += [device.fetch(best), device.fetch(device.gather(logprobs, best))]
+        sampled = [
+            (index, chunks[row.chunk]) for index, row in enumerate(rows) if isinstance(row.wanted, SamplingInput)
+        ]
+        if slots := {index: chunk.slot for index, chunk in sampled if not chunk.verify}:
+            device.copy(tokens, [*slots], self._sampled_tokens, [*slots.values()])
+        return _results(rows, fetches)
 
-    def _sample(self, samples: Sequence[SamplingInput]) -> list[int]:
-        logits = self._logits[: len(samples)]
-        self._device.process_logits(logits, samples)
-        return self._device.kernels.sample(logits, [_row_sampler(sample) for sample in samples]).tolist()
+    def _choose_tokens(self, rows: Sequence[_Row]) -> torch.Tensor:
+        """For each row, the token that is sampled or the one that is to be scored."""
+        device, tokens = self._device, self._tokens.device[: len(rows)]
+        samples = [row.wanted for row in rows if isinstance(row.wanted, SamplingInput)]
+        if targets := [row.wanted for row in rows if not isinstance(row.wanted, SamplingInput)]:
+            self._tokens.host[len(samples) : len(rows)] = targets
+            device.send(self._tokens)
+        if samples:
+            device.process_logits(logits := self._logits[: len(samples)], samples)
+            device.assign(tokens[: len(samples)], device.kernels.sample(logits, list(map(_row_sampler, samples))))
+        return tokens
 
-    def _compute(self, rows: int) -> None:
+    def _compute_logits(self, rows: int) -> None:
         """Fill the first rows of the logits and the log-probabilities."""
         rows = min(self._device.bucket(rows), self._device.logits_rows)
         if rows not in self._graphs:
-            self._graphs[rows] = self._device.record(functools.partial(self._launch, rows))
+            self._graphs[rows] = self._device.record(functools.partial(self._launch_lm_head, rows))
         self._graphs[rows]()
 
-    def _launch(self, rows: int, kernels: Kernels) -> None:
+    def _launch_lm_head(self, rows: int, kernels: Kernels) -> None:
         self._model.logits(self._hidden[:rows], self._logits[:rows], kernels)
         kernels.log_softmax(self._logits[:rows], out=self._logprobs[:rows])
 
 
-def _output(
-    chunk: ScheduledChunk, scores: Sequence[Token | ErrorInfo], choices: Sequence[Token | ErrorInfo]
-) -> StepOutput:
+def _results(rows: Sequence[_Row], fetches: Sequence[Callable[[], list[Any]]]) -> Iterator[_Result]:
+    """For each row a token, or why there is none."""
+    for row, token, (logprob,), *top in zip(rows, *(wait() for wait in fetches), strict=True):
+        if not math.isfinite(logprob):
+            yield _NOT_FINITE
+        elif token < 0:
+            yield _NOTHING_ALLOWED
+        else:
+            yield Token(token, logprob, tuple(zip(*top, strict=True))[: row.top])
+
+
+def _collect(
+    chunks: Sequence[ScheduledChunk], rows: Sequence[_Row], results: Iterable[_Result]
+) -> Iterator[StepOutput]:
+    scores: list[list[_Result]] = [[] for _ in chunks]
+    choices: list[list[_Result]] = [[] for _ in chunks]
+    for row, result in zip(rows, results, strict=True):
+        (choices if isinstance(row.wanted, SamplingInput) else scores)[row.chunk].append(result)
+    yield from map(_output, chunks, scores, choices)
+
+
+def _output(chunk: ScheduledChunk, scores: Sequence[_Result], choices: Sequence[_Result]) -> StepOutput:
     """A draft is accepted only if it is the token that was chosen in its place."""
     accepted = []
     for draft, chosen in zip(chunk.tokens[len(chunk.tokens) - len(chunk.verify) :], choices, strict=False):

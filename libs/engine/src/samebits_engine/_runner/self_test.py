@@ -1,4 +1,4 @@
-"""The promise, tried on the loaded model and the real pools before anything is served.
+"""The start-up test of batch invariance, on the loaded model and the real pools.
 
 One prompt is scored again and again, in each way that the back end declares to change no bit and that the pools allow.
 It lies in the last pages and slots, whose offsets are the largest.
@@ -63,7 +63,7 @@ class _Trial:
             yield "batched", self.score(range(0, length, pools.step_tokens - _OTHER_TOKENS), batched=True)
 
     def score(self, starts: Sequence[int], *, batched: bool = False) -> list[Token]:
-        """The scores from the first of `starts` on, in spans that begin at each of them."""
+        """The scores from the first of `starts` on, in chunks that begin at each of them."""
         backend, last_snapshot, scores = self._backend, self._pools.snapshots - 1, list[Token]()
         backend.begin(self._slot, last_snapshot if starts[0] else None)
         for start, end in itertools.pairwise([*starts, self.length]):

@@ -1,7 +1,8 @@
 """Which row of the pool holds which recurrent state.
 
-A state cannot be rewound, so the state before each draft is written in passing to a spare row. Rolling back swaps that
-row with the running slot's, and copies nothing. A snapshot among drafts is copied afterwards, if it was reached.
+A recurrent state cannot be rewound, so the forward pass also writes the state before each draft token to a spare row.
+Rolling back swaps that row with the running slot's, and copies nothing. A snapshot that falls among draft tokens is
+copied afterwards, if the tokens before it were accepted.
 """
 
 from collections.abc import Sequence
@@ -35,7 +36,7 @@ class StatePool:
             self._spares += self._before_drafts.pop(chunk.slot, ())
 
     def intermediate_states(self, chunk: ScheduledChunk) -> list[tuple[int, int]]:
-        """(row of the span, row of the pool) for each state that is to be written during the pass."""
+        """(row of the chunk, row of the pool) for each state that is to be written during the pass."""
         if not chunk.verify:
             return [(position - 1 - chunk.start, self._first_snapshot + slot) for position, slot in chunk.snapshots]
         if chunk.slot not in self._before_drafts:

@@ -1,4 +1,4 @@
-"""What a request does to a row of logits before sampling: bias, then penalties, then its mask.
+"""Logits processing before sampling: the logit bias, then the penalties, then the token mask.
 
 Each is one exactly rounded operation on single logits, so numpy gives the same bits on every processor.
 """

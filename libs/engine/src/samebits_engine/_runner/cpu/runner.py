@@ -1,13 +1,15 @@
-"""Owns the threads, and says how much memory there is."""
+"""The model runner for a CPU. It owns the threads, and knows how much memory is free."""
 
 from pathlib import Path
 
 import attrs
 import psutil
-import torch
 
 from samebits_row_kernels import Team
 
+from ..._backend import PoolSizes
+from ..._checkpoint.weight_source import WeightSource
+from ..._layers.quantization import choose_methods
 from ..._layers.shard import Shard
 from ..model_runner import ModelRunner
 from .device import CpuDevice
@@ -27,32 +29,36 @@ class CpuRunner(Transfers, ModelRunner):
         quantize: str | None = None,
         shard: Shard | None = None,
         host_cache: int = 0,
+        weights: WeightSource | None = None,
     ) -> None:
         """The `host_cache` will take its bytes from the same memory as the weights and the pools."""
-        self._weights, self._host_cache = torch.int8 if quantize else torch.bfloat16, host_cache
-        self._team = Team(threads)
+        self._team, self._host_cache = Team(threads), host_cache
         try:
-            device = CpuDevice(self._team, self._weights)
-            super().__init__(folder, device, ["cpu", quantize or "bfloat16"], shard)
+            arithmetic = ["cpu", quantize or "bfloat16"]
+            super().__init__(folder, CpuDevice(self._team), arithmetic, choose_methods(quantize), shard, weights)
         except BaseException:
             self._team.close()
             raise
         self.info = attrs.evolve(self.info, paced_tokens=_PACED_TOKENS_PER_THREAD * self._team.threads)
 
-    def _check_room(self, weights: int) -> None:
+    def _check_room(self, weight_bytes: int) -> None:
         """The system grants any amount of memory, and kills the process that then writes to too much of it."""
-        needed, free = weights * self._weights.itemsize, _free_memory()
-        if needed + self._host_cache > free:
+        if weight_bytes + self._host_cache > (free := _free_memory()):
             beside = f" and the host cache {self._host_cache / 2**20:,.0f} MiB" if self._host_cache else ""
             raise ValueError(
-                f"the weights need {needed / 2**20:,.0f} MiB{beside}, "
+                f"the weights need {weight_bytes / 2**20:,.0f} MiB{beside}, "
                 f"but only {free / 2**20:,.0f} MiB of memory are free"
             )
 
     def free_bytes(self) -> int:
         return max(0, _free_memory() - self._host_cache)
 
+    def allocate(self, pools: PoolSizes) -> None:
+        super().allocate(pools)
+        self.attach(self.memory.blocks)
+
     def close(self) -> None:
+        self.attach({})
         self._team.close()
         super().close()
 

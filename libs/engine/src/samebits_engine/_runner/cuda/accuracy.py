@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import torch
 
 from samebits_gdn_kernels import reference as gdn
-from samebits_row_kernels import PAGE_TOKENS, rotary_frequencies
+from samebits_row_kernels import PAGE_TOKENS
 from samebits_row_kernels import reference as row
 
-from ..._checkpoint.config import DeltaShape, ModelConfig
-from ..._layers.device import Kernels
+from ..._layers.gated_delta_net import GdnConfig
+from ..._layers.kernels import Kernels
+from ..._models.config import ModelConfig
 from ..self_test import SelfTestError
 
 _ROWS = 70  # More than a tile of rows, a block of keys and a chunk.
@@ -21,7 +22,9 @@ _Comparisons = Iterator[tuple[str, torch.Tensor, torch.Tensor]]
 
 def check_accuracy(kernels: Kernels, config: ModelConfig, where: torch.device) -> None:
     trial = _Trial(kernels, where)
-    comparisons = [*trial.rows(config), *trial.attention(config), *(trial.delta(config.delta) if config.delta else ())]
+    comparisons = [*trial.rows(config), *trial.attention(config)]
+    if gdn_config := config.find(GdnConfig):
+        comparisons += trial.gated_delta_net(gdn_config)
     for name, got, exact in comparisons:
         if not (error := float((got - exact).norm() / exact.norm())) < _TOLERANCE:
             raise SelfTestError(f"the kernel {name} differs from its float64 reference by {error:.1%}")
@@ -39,31 +42,38 @@ class _Trial:
         return torch.tensor(values, dtype=torch.int32, device=self._where)
 
     def rows(self, config: ModelConfig) -> _Comparisons:
-        kernels, x, scale = self._kernels, self._normal(_ROWS, config.hidden), self._normal(config.hidden)
-        gate, up = self._normal(2, _OUTPUTS, config.hidden)
-        yield "linear", kernels.linear(x, kernels.swiglu_weight(gate, up)), row.swiglu(x, gate, up)
-        yield "rms_norm", kernels.rms_norm(x, scale, config.eps, gate=x), row.rms_norm(x, scale, config.eps, x)
-        logits = self._normal(2, config.vocabulary)
+        kernels, x, scale = self._kernels, self._normal(_ROWS, config.hidden_size), self._normal(config.hidden_size)
+        gate, up = self._normal(2, _OUTPUTS, config.hidden_size)
+        yield "linear", kernels.linear(x, kernels.swiglu_weight(gate, up, torch.bfloat16)), row.swiglu(x, gate, up)
+        yield (
+            "rms_norm",
+            kernels.rms_norm(x, scale, config.norm.eps, gate=x),
+            row.rms_norm(x, scale, config.norm.eps, x),
+        )
+        logits = self._normal(2, config.vocab_size)
         yield "log_softmax", kernels.log_softmax(logits), logits.double().log_softmax(1)
 
     def attention(self, config: ModelConfig) -> _Comparisons:
-        kernels, size = self._kernels, config.head_size
-        (q, gate), (k, v) = self._normal(2, _ROWS, config.heads, size), self._normal(2, _ROWS, config.kv_heads, size)
+        kernels, size, kv_heads = self._kernels, config.attention.head_dim, config.attention.num_kv_heads
+        (q, gate), (k, v) = (
+            self._normal(2, _ROWS, config.attention.num_heads, size),
+            self._normal(2, _ROWS, kv_heads, size),
+        )
         positions = self._ints(*range(_ROWS))
-        frequencies = rotary_frequencies(config.rope.dimensions, config.rope.base).to(self._where)
+        frequencies = config.rope.frequencies().to(self._where)
         kernels.rotate(turned := q.clone(), kernels.rotary_angles(positions, frequencies))
         yield "rotate", turned, row.rotate(q, positions, frequencies)
 
         pages = self._ints(*range(_ROWS // PAGE_TOKENS, -1, -1))
-        cache = q.new_full((2, config.kv_heads, len(pages), PAGE_TOKENS * size), torch.nan, dtype=torch.bfloat16)
+        cache = q.new_full((2, kv_heads, len(pages), PAGE_TOKENS * size), torch.nan, dtype=torch.bfloat16)
         batch = kernels.paged_batch(self._starts, self._zero, pages[None])
         kernels.store_kv(k, v, cache, batch)
         yield "attend", kernels.attend(q, cache, batch, gate=gate, out=torch.empty_like(q)), row.attend(q, k, v, gate)
 
-    def delta(self, shape: DeltaShape) -> _Comparisons:
-        kernels, heads = self._kernels, shape.value_heads
+    def gated_delta_net(self, config: GdnConfig) -> _Comparisons:
+        kernels, heads = self._kernels, config.num_value_heads
         batch = kernels.state_batch(self._starts, self._zero, self._ints(*[-1] * _ROWS), self._zero, self._zero)
-        x, taps, recent = (self._normal(*rows, shape.channels) for rows in ([_ROWS], [4], [1, 3]))
+        x, taps, recent = (self._normal(*rows, sum(config.qkv_sizes)) for rows in ([_ROWS], [4], [1, 3]))
         exact, _ = gdn.causal_conv(x, taps, recent[0])
         yield "causal_conv", kernels.causal_conv(x, taps, recent, batch), exact
 
@@ -71,11 +81,12 @@ class _Trial:
         g, beta = kernels.gates(*raw)
         yield "gates", torch.stack([g, beta]), torch.stack(gdn.gates(*raw))
 
-        q, k = self._normal(2, _ROWS, shape.key_heads, shape.key_size)
+        q, k = self._normal(2, _ROWS, config.num_key_heads, config.key_dim)
         v, states = (
-            self._normal(_ROWS, heads, shape.value_size),
-            self._normal(1, heads, shape.key_size, shape.value_size),
+            self._normal(_ROWS, heads, config.value_dim),
+            self._normal(1, heads, config.key_dim, config.value_dim),
         )
         exact, history = gdn.gated_delta_rule(q, k, v, g, beta, states[0])
-        yield "gated_delta_rule", kernels.gated_delta_rule(q, k, v, g, beta, states, batch), exact
+        open_chunks = kernels.open_chunks(1, *config.head_sizes)
+        yield "gated_delta_rule", kernels.gated_delta_rule((q, k, v, g, beta), states, batch, open_chunks), exact
         yield "gated_delta_rule, in its state,", states[0], history[-1]

@@ -1,4 +1,4 @@
-"""A GPU's memory and graphs, as the model sees them. All work is queued on the current stream.
+"""A GPU's memory and CUDA graphs. All work is queued on the current stream.
 
 Small tables are sent from pageable memory, which CUDA has read by the time that the call returns. So the host may
 overwrite them at once, however far it is ahead of the GPU.
@@ -6,13 +6,14 @@ overwrite them at once, however far it is ahead of the GPU.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Generic
+from typing import Any, Generic
 
 import numpy as np
 import torch
 
 from ..._backend import SamplingInput
-from ..._layers.device import Kernels, Result, Table
+from ..._layers.device import Result, Table
+from ..._layers.kernels import Kernels
 from .penalties import process_logits
 
 _SMALLEST_BUCKET, _BUCKET_STEP = 8, 128
@@ -62,6 +63,17 @@ class CudaDevice:
     def send(self, table: Table, *region: slice) -> None:
         table.device[region].copy_(torch.from_numpy(table.host[region]), non_blocking=True)
 
+    def fetch(self, tensor: torch.Tensor) -> Callable[[], list[Any]]:
+        host = tensor.to("cpu", non_blocking=True, copy=True)  # Into pinned memory.
+        copied = torch.get_device_module(self._where).Event()
+        copied.record()
+
+        def wait() -> list[Any]:
+            copied.synchronize()
+            return host.tolist()
+
+        return wait
+
     def bucket(self, count: int) -> int:
         if count > _BUCKET_STEP:
             return count + -count % _BUCKET_STEP
@@ -83,8 +95,11 @@ class CudaDevice:
         else:
             target.copy_(source)
 
-    def pick(self, values: torch.Tensor, columns: Sequence[Sequence[int]]) -> list[list[float]]:
-        return values.gather(1, self._indices(columns)).tolist()
+    def zero_negatives(self, tensor: torch.Tensor) -> None:
+        tensor.clamp_(min=0)
+
+    def gather(self, values: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        return values.gather(1, columns.long())
 
     def process_logits(self, logits: torch.Tensor, samples: Sequence[SamplingInput]) -> None:
         for index, sample in enumerate(samples):

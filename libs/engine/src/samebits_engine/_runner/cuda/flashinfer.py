@@ -8,12 +8,9 @@ which rules out CUDA graphs.
 import importlib
 from typing import Any
 
-import attrs
 import torch
 
 from samebits_row_kernels.triton import PAGE_TOKENS, PagedBatch
-
-from ..._layers.device import Kernels
 
 SPLIT_TOKENS = 512
 _HEAD_SIZES = (64, 128, 256)
@@ -33,14 +30,11 @@ class FlashInfer:
         self._rows = 0
         self._make_wrapper(_WORKSPACE_BYTES)
 
-    def install(self, kernels: Kernels) -> Kernels:
-        return attrs.evolve(kernels, attend=self._attend)
-
     def _make_wrapper(self, size: int) -> None:
         self._workspace = torch.zeros(size, dtype=torch.uint8, device=self._where)
         self._wrapper: Any = self._library.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND", backend="fa2")
 
-    def _attend(
+    def attend(
         self,
         q: torch.Tensor,
         cache: torch.Tensor,
@@ -52,7 +46,9 @@ class FlashInfer:
     ) -> torch.Tensor:
         _, heads, size = q.shape
         if skip_first or size not in _HEAD_SIZES:
-            raise ValueError(f"FlashInfer takes no MTP head, and heads of {_HEAD_SIZES} only; this model's are {size}")
+            raise ValueError(
+                f"FlashInfer takes no MTP module, and heads of {_HEAD_SIZES} only; this model's are {size}"
+            )
         if batch is not self._planned:  # The layers of one step share a batch.
             self._plan(batch, heads, cache.shape[1], size)
         keys, values = cache.unflatten(3, (PAGE_TOKENS, size)).transpose(1, 2)  # Each [pages, heads, tokens, size].

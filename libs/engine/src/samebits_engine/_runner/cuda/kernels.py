@@ -1,79 +1,85 @@
-"""The Triton kernels, as the model calls them."""
+"""The Triton kernels, as layers call them."""
 
 import operator
-from functools import partial
+from collections.abc import Callable
 
 import attrs
 import torch
+from torch import Tensor
 
 import samebits_gdn_kernels.triton as gdn
 import samebits_row_kernels.triton as row
 
-from ..._layers.device import Kernels
-
-
-def triton_kernels(where: torch.device) -> Kernels:
-    return Kernels(
-        empty_weight=partial(row.Weight.empty, device=where),
-        swiglu_weight=partial(row.Weight.pack_swiglu, device=where),
-        fill=row.Weight.fill,
-        unquantized_weight=partial(row.Weight.pack, device=where),
-        empty_experts=partial(row.ExpertWeights.empty, device=where),
-        fill_expert=row.ExpertWeights.fill,
-        paged_batch=row.PagedBatch,
-        state_batch=lambda starts, slots, snapshots, *_: gdn.StateBatch(starts, slots, snapshots),
-        call=operator.call,
-        embed=row.embed,
-        linear=row.linear,
-        rms_norm=row.rms_norm,
-        rotary_angles=row.rotary_angles,
-        rotate=row.rotate,
-        store_kv=row.store_kv,
-        attend=row.attend,
-        log_softmax=row.log_softmax,
-        top_tokens=row.top_tokens,
-        sample=row.sample,
-        route=row.route,
-        expert_linear=row.expert_linear,
-        add_experts=row.add_experts,
-        causal_conv=gdn.causal_conv,
-        gates=gdn.gates,
-        gated_delta_rule=gdn.gated_delta_rule,
-    )
+from .flashinfer import FlashInfer
 
 
 @attrs.frozen(eq=False)
-class _ChunkBatch(gdn.StateBatch):
-    positions: torch.Tensor
-    running: torch.Tensor
+class _StateBatch(gdn.StateBatch):
+    """With what the chunked delta rule needs too."""
+
+    positions: Tensor
+    running: Tensor
 
 
-class ChunkedForm:
-    """Stands in for the recurrent delta rule, and keeps the open chunks of each layer's running sequences."""
+class TritonKernels:
+    def __init__(self, where: torch.device, *, chunked: bool = False, flashinfer: FlashInfer | None = None) -> None:
+        self._where, self._chunked = where, chunked
+        self.call: Callable[[Callable[[], None]], None] = operator.call
+        self.fill_weight = row.Weight.fill
+        self.fill_expert = row.ExpertWeights.fill
+        self.paged_batch = row.PagedBatch
+        self.state_batch = _StateBatch
+        self.embed = row.embed
+        self.linear = row.linear
+        self.add_bias = row.add_bias
+        self.rms_norm = row.rms_norm
+        self.rotary_angles = row.rotary_angles
+        self.rotate = row.rotate
+        self.store_kv = row.store_kv
+        self.attend = flashinfer.attend if flashinfer else row.attend
+        self.route = row.route
+        self.expert_linear = row.expert_linear
+        self.add_experts = row.add_experts
+        self.causal_conv = gdn.causal_conv
+        self.gates = gdn.gates
+        self.log_softmax = row.log_softmax
+        self.top_tokens = row.top_tokens
+        self.sample = row.sample
 
-    def __init__(self) -> None:
-        self.reset(running=1)
+    def empty_weight(self, outputs: int, inputs: int, dtype: torch.dtype) -> row.Weight:
+        _check_dtype(dtype)
+        return row.Weight.empty(outputs, inputs, device=self._where)
 
-    def reset(self, running: int) -> None:
-        self._running = running
-        self._by_pool: dict[int, gdn.OpenChunks] = {}
+    def swiglu_weight(self, gate: Tensor, up: Tensor, dtype: torch.dtype) -> row.Weight:
+        _check_dtype(dtype)
+        return row.Weight.pack_swiglu(gate, up, device=self._where)
 
-    def install(self, kernels: Kernels) -> Kernels:
-        return attrs.evolve(kernels, state_batch=_ChunkBatch, gated_delta_rule=self._run)
+    def empty_experts(
+        self, experts: int, outputs: int, inputs: int, dtype: torch.dtype, *, gated: bool
+    ) -> row.ExpertWeights:
+        _check_dtype(dtype)
+        return row.ExpertWeights.empty(experts, outputs, inputs, gated=gated, device=self._where)
 
-    def _run(
+    def open_chunks(
+        self, running: int, key_heads: int, value_heads: int, key_size: int, value_size: int
+    ) -> gdn.OpenChunks | None:
+        sizes = key_heads, value_heads, key_size, value_size
+        return gdn.OpenChunks.empty(running, *sizes, device=self._where) if self._chunked else None
+
+    def gated_delta_rule(
         self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        g: torch.Tensor,
-        beta: torch.Tensor,
-        states: torch.Tensor,
-        batch: _ChunkBatch,
-        out: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """A layer is known by the address of its states, and is first seen in the warm-up."""
-        if (layer := states.data_ptr()) not in self._by_pool:
-            self._by_pool[layer] = gdn.OpenChunks.empty(self._running, k.shape[1], *states.shape[1:], device=v.device)
-        chunks = self._by_pool[layer]
-        return gdn.chunked_delta_rule(q, k, v, g, beta, states, batch, chunks, batch.positions, batch.running, out=out)
+        inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor],
+        states: Tensor,
+        batch: _StateBatch,
+        open_chunks: gdn.OpenChunks | None,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        if open_chunks is None:
+            return gdn.gated_delta_rule(*inputs, states, batch, out=out)
+        return gdn.chunked_delta_rule(*inputs, states, batch, open_chunks, batch.positions, batch.running, out=out)
+
+
+def _check_dtype(dtype: torch.dtype) -> None:
+    if dtype != torch.bfloat16:
+        raise ValueError(f"the GPU's kernels take weights in bfloat16, not in {dtype}")

@@ -1,4 +1,4 @@
-"""The CPU back end's `steer`, on the GPU. Tokens are counted on the host, so no logit is written twice at a time."""
+"""The CPU's logits processing, on a GPU. Tokens are counted on the host, so no two threads write one logit."""
 
 import numpy as np
 import torch

@@ -1,4 +1,4 @@
-"""Chooses the kernels, declares what they keep of the promise, and says how much memory there is."""
+"""The model runner for a GPU. It chooses the kernels, declares their invariance, and knows how much memory is free."""
 
 import gc
 import logging
@@ -14,46 +14,48 @@ import samebits_row_kernels.triton as row
 from samebits_hicache import Copy, Move
 
 from ..._api.options import EngineOptions
-from ..._backend import KV, SNAPSHOT, PoolSizes, ScheduledChunk
+from ..._backend import PoolSizes, ScheduledChunk
+from ..._checkpoint.weight_source import WeightSource
+from ..._layers.gated_delta_net import GdnConfig
+from ..._layers.quantization import choose_methods
 from ..._layers.shard import Shard
 from ..model_runner import ModelRunner
 from .accuracy import check_accuracy
 from .device import CudaDevice
 from .flashinfer import SPLIT_TOKENS, FlashInfer
-from .kernels import ChunkedForm, triton_kernels
+from .kernels import TritonKernels
 from .pinned import PinnedBlocks
 from .transfer import Transfers
 
 _log = logging.getLogger(__name__)
 
-# Kept back from the pools for logits, stages, graphs and scratch, and for each row's activations.
+# Kept back from the pools for logits, staging, graphs and scratch, and for each row's activations.
 _RESERVED_BYTES = 3 << 29
 _BYTES_PER_ROW_AND_HIDDEN = 256
 _INTERPRETED_BYTES = 64 << 20
-_INTERPRETED_SELF_TEST, _SELF_TEST = 66, 1090  # Just past a chunk; on a GPU also past a span of attention.
+_INTERPRETED_SELF_TEST, _SELF_TEST = 66, 1090  # Just past a chunk; on a GPU also past a split of attention's keys.
 
 
 class CudaRunner(ModelRunner):
     cheap_rows = 64
 
-    def __init__(self, folder: Path, options: EngineOptions, shard: Shard | None = None) -> None:
+    def __init__(
+        self, folder: Path, options: EngineOptions, shard: Shard | None = None, weights: WeightSource | None = None
+    ) -> None:
         """Runs on the calling thread's current GPU."""
         self._interpreted, self._chunk_tokens = bool(triton.knobs.runtime.interpret), options.chunk_tokens
         self._where = torch.device("cpu") if self._interpreted else torch.device("cuda", torch.cuda.current_device())
         card = "interpreter" if self._interpreted else "sm_{}{}".format(*torch.cuda.get_device_capability())
         arithmetic = ["cuda", card, "triton", triton.__version__, row.ARITHMETIC_VERSION, gdn.ARITHMETIC_VERSION]
-        kernels, self._chunks = triton_kernels(self._where), ChunkedForm()
-        if options.gdn == "chunked":
-            kernels = self._chunks.install(kernels)
+        if chunked := options.gdn == "chunked":
             arithmetic.append("chunked")
-        if options.attention == "flashinfer":
-            flashinfer = FlashInfer(self._where)
-            kernels = flashinfer.install(kernels)
+        if flashinfer := FlashInfer(self._where) if options.attention == "flashinfer" else None:
             arithmetic += ["flashinfer", flashinfer.version, SPLIT_TOKENS]
+        kernels = TritonKernels(self._where, chunked=chunked, flashinfer=flashinfer)
         graphs = options.cuda_graphs and options.attention == "triton" and (shard is None or shard.all_gather is None)
         device = CudaDevice(self._where, kernels, graphs=graphs and self._captures())
         try:
-            super().__init__(folder, device, arithmetic, shard)
+            super().__init__(folder, device, arithmetic, choose_methods(None), shard, weights)
         except torch.OutOfMemoryError as error:
             raise ValueError(f"the weights do not fit the GPU's free memory: {error}") from error
         self._pinned = PinnedBlocks(pin=not self._interpreted)
@@ -65,11 +67,12 @@ class CudaRunner(ModelRunner):
     def _declare(self, options: EngineOptions) -> None:
         tested = _INTERPRETED_SELF_TEST if self._interpreted else _SELF_TEST
         self.info = attrs.evolve(self.info, memory_fraction=0.85, default_max_running=256, self_test_tokens=tested)
-        if options.gdn == "chunked" and (delta := self.cache_layout.config.delta):
-            shape, (layers, _) = self.cache_layout.shard.delta(delta), self.cache_layout.recurrent_shape
-            sizes = shape.key_heads, shape.value_heads, shape.key_size, shape.value_size
-            kept = gdn.OpenChunks.empty(1, *sizes, device="meta").nbytes
-            with_scratch = kept * (layers + 3)
+        if options.gdn == "chunked" and (config := self.config.find(GdnConfig)):
+            layers = sum(
+                self.config.layers[number].mixer == config for number in self.shard.layers(len(self.config.layers))
+            )
+            open_chunks = gdn.OpenChunks.empty(1, *config.sharded(self.shard).head_sizes, device="meta")
+            with_scratch = open_chunks.nbytes * (layers + 3)
             self.info = attrs.evolve(self.info, snapshot_grid=gdn.CHUNK_TOKENS, running_extra_bytes=with_scratch)
         if options.attention == "flashinfer":
             self.info = attrs.evolve(
@@ -84,20 +87,19 @@ class CudaRunner(ModelRunner):
 
     def check_accuracy(self) -> None:
         """Raises `SelfTestError` if a kernel that it tries is far from its reference. Call it before `allocate`."""
-        check_accuracy(self.device.kernels, self.cache_layout.config, self._where)
+        check_accuracy(self.device.kernels, self.config, self._where)
 
     def free_bytes(self) -> int:
         if self._interpreted:
             return _INTERPRETED_BYTES
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(self._where)
-        activations = self._chunk_tokens * self.cache_layout.config.hidden * _BYTES_PER_ROW_AND_HIDDEN
+        activations = self._chunk_tokens * self.config.hidden_size * _BYTES_PER_ROW_AND_HIDDEN
         return max(0, free - _RESERVED_BYTES - activations)
 
     def allocate(self, pools: PoolSizes) -> None:
-        self._chunks.reset(pools.running)
         super().allocate(pools)
-        self._transfers = Transfers({KV: self.kv.movedim(3, 0), SNAPSHOT: self.states[pools.running :]}, self._where)
+        self._transfers = Transfers(self.memory.blocks, self._where)
 
     def hidden_states(self, chunks: Sequence[ScheduledChunk]) -> torch.Tensor:
         """The current GPU is a setting of each thread, and the engine's thread is not the one that loaded the model."""
@@ -116,7 +118,6 @@ class CudaRunner(ModelRunner):
     def close(self) -> None:
         if transfers := vars(self).pop("_transfers", None):
             transfers.close()
-        self._chunks.reset(0)
         super().close()
         gc.collect()  # Graphs and the steps that they run refer to each other.
         torch.cuda.empty_cache()

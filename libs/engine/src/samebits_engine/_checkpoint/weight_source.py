@@ -1,0 +1,54 @@
+"""Where a model's weights come from. Layers ask for rows of named tensors, and know nothing of files."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Protocol
+
+import attrs
+import torch
+
+PIECE_VALUES = 1 << 22
+
+
+@attrs.frozen
+class TensorSlice:
+    """Some rows of a tensor. Its name lacks the model's prefix, as in `layers.0.mlp.up_proj.weight`."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Of the whole tensor, as the config implies it."""
+    rows: Sequence[int]
+    expert: int | None = None
+    """For a tensor that stacks a matrix for each expert, the one that the rows are taken from."""
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.shape[1:] if self.expert is None else self.shape[2:]
+
+    def __getitem__(self, rows: slice) -> "TensorSlice":
+        return attrs.evolve(self, rows=self.rows[rows])
+
+    def pieces(self) -> Iterator["TensorSlice"]:
+        """A few megabytes at a time, so that a large matrix is never in memory twice."""
+        count = max(1, PIECE_VALUES // math.prod(self.row_shape))
+        return (self[first : first + count] for first in range(0, len(self.rows), count))
+
+
+class WeightSource(Protocol):
+    """It is loaded once: `check` and `read` as often as needed, and then `finish`."""
+
+    @property
+    def sizes(self) -> Mapping[str, int]:
+        """The number of values in each tensor, by name."""
+
+    def check(self, part: TensorSlice) -> None:
+        """Raise `CheckpointError` unless the tensor is there, with that shape and a type that can be read."""
+
+    def read(self, part: TensorSlice) -> torch.Tensor:
+        """The rows, as floats. Raises as `check` does."""
+
+    def finish(self, skipped: Iterable[str]) -> list[str]:
+        """The digests that identify the weights that were read, for the fingerprint.
+
+        Raises `CheckpointError` for a tensor that was not read, unless its name begins with one of `skipped`.
+        """

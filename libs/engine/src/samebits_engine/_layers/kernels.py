@@ -1,0 +1,123 @@
+"""The kernels that layers call. `samebits_row_kernels` and `samebits_gdn_kernels` document those of the same names."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from samebits_row_kernels import Sampler
+
+Activation = Literal["silu", "sigmoid"]
+
+# Each device has its own classes for these. Layers only hand them back to the kernels that made them.
+Weight: TypeAlias = Any
+ExpertWeights: TypeAlias = Any
+PagedBatch: TypeAlias = Any
+StateBatch: TypeAlias = Any
+OpenChunks: TypeAlias = Any
+
+
+class Kernels(Protocol):
+    """Bound to one device, and on a CPU to the threads or the graph that runs them."""
+
+    def empty_weight(self, outputs: int, inputs: int, dtype: torch.dtype, /) -> Weight: ...
+
+    def fill_weight(self, weight: Weight, first: int, rows: Tensor, /) -> None: ...
+
+    def swiglu_weight(self, gate: Tensor, up: Tensor, dtype: torch.dtype, /) -> Weight: ...
+
+    def empty_experts(
+        self, experts: int, outputs: int, inputs: int, dtype: torch.dtype, /, *, gated: bool
+    ) -> ExpertWeights: ...
+
+    def fill_expert(self, weights: ExpertWeights, expert: int, /, *matrices: Tensor) -> None: ...
+
+    def paged_batch(self, starts: Tensor, positions: Tensor, pages: Tensor, /) -> PagedBatch: ...
+
+    def state_batch(
+        self, starts: Tensor, states: Tensor, snapshots: Tensor, positions: Tensor, running: Tensor, /
+    ) -> StateBatch:
+        """For each sequence its first row, its state's row in the pool, its first position and its running slot."""
+
+    def open_chunks(
+        self, running: int, key_heads: int, value_heads: int, key_size: int, value_size: int, /
+    ) -> OpenChunks | None:
+        """One layer's buffers for the unfinished chunk of each running sequence, if the delta rule is chunked."""
+
+    def call(self, function: Callable[[], None], /) -> None:
+        """Run a function on the device's tensors, in order with the kernels."""
+
+    def embed(self, tokens: Tensor, weight: Weight, /, *, out: Tensor) -> Tensor: ...
+
+    def linear(self, x: Tensor, weight: Weight, /, *, out: Tensor | None = None, add: bool = False) -> Tensor: ...
+
+    def add_bias(self, x: Tensor, bias: Tensor, /) -> None: ...
+
+    def rms_norm(
+        self,
+        x: Tensor,
+        scale: Tensor,
+        eps: float,
+        /,
+        *,
+        gate: Tensor | None = None,
+        activation: Activation = "silu",
+        out: Tensor | None = None,
+    ) -> Tensor: ...
+
+    def rotary_angles(
+        self, positions: Tensor, frequencies: Tensor, /, *, scale: float = 1.0, out: Tensor | None = None
+    ) -> Tensor: ...
+
+    def rotate(self, x: Tensor, angles: Tensor, /) -> None: ...
+
+    def store_kv(self, k: Tensor, v: Tensor, cache: Tensor, batch: PagedBatch, /) -> None: ...
+
+    def attend(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        batch: PagedBatch,
+        /,
+        *,
+        gate: Tensor | None,
+        skip_first: bool = False,
+        out: Tensor,
+    ) -> Tensor: ...
+
+    def route(
+        self, logits: Tensor, top: int, /, *, normalize: bool, live: Tensor, out: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def expert_linear(self, x: Tensor, weights: ExpertWeights, chosen: Tensor, /, *, out: Tensor) -> Tensor: ...
+
+    def add_experts(
+        self, out: Tensor, products: Tensor, shares: Tensor, shared: Tensor | None = None, gate: Tensor | None = None, /
+    ) -> None: ...
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, states: Tensor, batch: StateBatch, /, *, out: Tensor | None = None
+    ) -> Tensor: ...
+
+    def gates(
+        self, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor, /, *, out: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def gated_delta_rule(
+        self,
+        inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor],
+        states: Tensor,
+        batch: StateBatch,
+        open_chunks: OpenChunks | None,
+        /,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """`inputs` is (q, k, v, g, beta)."""
+
+    def log_softmax(self, logits: Tensor, /, *, out: Tensor | None = None) -> Tensor: ...
+
+    def top_tokens(self, scores: Tensor, count: int, /) -> Tensor: ...
+
+    def sample(self, logits: Tensor, samplers: Sequence[Sampler], /) -> Tensor: ...

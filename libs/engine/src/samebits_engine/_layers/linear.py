@@ -1,0 +1,44 @@
+"""A linear layer, sharded by its outputs. It may fuse several projections of one input, such as q, k and v."""
+
+from collections.abc import Sequence
+
+import attrs
+import torch
+
+from .kernels import Kernels, Weight
+from .shard import Shard
+
+ALIGNMENT = 16
+"""The kernels need the inputs of a matrix, and the size of a head, to be a multiple of this."""
+
+
+@attrs.frozen(eq=False)
+class Linear:
+    weights: Sequence[Weight]
+    """Their outputs follow one another. There is only one, unless fused projections are in different formats."""
+    shard: Shard
+    bias: torch.Tensor | None = None
+
+    @property
+    def inputs(self) -> int:
+        return int(self.weights[0].inputs)
+
+    @property
+    def outputs(self) -> int:
+        """On this rank."""
+        return sum(weight.outputs for weight in self.weights)
+
+    def forward(self, x: torch.Tensor, out: torch.Tensor, kernels: Kernels, *, add: bool = False) -> torch.Tensor:
+        """Write `out`, or with `add` add to it. If it is wider than this rank's outputs, all ranks' are gathered."""
+        gathers = out.shape[1] != self.outputs
+        own = self.shard.own(out) if gathers else out
+        for weight, columns in zip(self.weights, own.split([each.outputs for each in self.weights], 1), strict=True):
+            kernels.linear(x, weight, out=columns, add=add)
+        if self.bias is not None:
+            kernels.add_bias(own, self.bias)
+        return self.shard.gather(out, kernels) if gathers else out
+
+    def embed(self, tokens: torch.Tensor, out: torch.Tensor, kernels: Kernels) -> torch.Tensor:
+        """The matrix's rows for these tokens, so that an embedding and a tied LM head are held only once."""
+        (weight,) = self.weights
+        return kernels.embed(tokens, weight, out=out)

@@ -1,0 +1,41 @@
+"""The model families, by the `model_type` in their `config.json`."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from .._checkpoint import fp8
+from .._checkpoint.hf_config import HfConfig
+from .config import ModelConfig
+from .llama import llama
+from .qwen2 import qwen2
+from .qwen3 import qwen3
+from .qwen3_5 import qwen3_5, qwen3_5_moe
+from .qwen3_moe import qwen3_moe
+from .qwen3_next import qwen3_next
+
+FAMILIES: dict[str, Callable[[HfConfig], ModelConfig]] = {
+    "llama": llama,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    "qwen3_next": qwen3_next,
+    "qwen3_5": qwen3_5,
+    "qwen3_5_text": qwen3_5,
+    "qwen3_5_moe": qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5_moe,
+}
+
+
+def read_config(folder: Path) -> ModelConfig:
+    """Raises `CheckpointError` for a model that cannot be served. Only `config.json` is read."""
+    outer = HfConfig.read(folder)
+    model_type = outer.values.get("model_type")
+    if (family := FAMILIES.get(str(model_type))) is None:
+        known = ", ".join(FAMILIES)
+        raise outer.error(f"the architecture {model_type!r} is not supported; model_type must be one of {known}")
+    # A multimodal checkpoint nests its language model's settings, but the outer ones say whether the LM head is tied.
+    tied = {name: value for name, value in outer.values.items() if name == "tie_word_embeddings"}
+    hf = HfConfig(outer.path, outer.section("text_config").values | tied)
+    if hf.values.get("quantization_config") is not None:
+        hf.section("quantization_config").require(**fp8.SUPPORTED_CONFIG)
+    return family(hf)

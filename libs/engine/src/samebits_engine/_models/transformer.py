@@ -1,0 +1,108 @@
+"""The decoder-only stack that all families share: embedding, layers, final norm, LM head and MTP module."""
+
+from collections.abc import Mapping
+
+import torch
+
+from .._checkpoint.weight_source import WeightSource
+from .._layers.cache_spec import LayerCache
+from .._layers.forward_batch import ForwardBatch
+from .._layers.kernels import Kernels
+from .._layers.linear import Linear
+from .._layers.loader import Loader
+from .._layers.mtp import MtpModule
+from .._layers.quantization import MethodChooser
+from .._layers.rotary import RotaryEmbedding
+from .._layers.shard import Shard
+from .config import ModelConfig
+
+_EMBEDDING, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+
+
+class Transformer:
+    """One rank's shard of the model."""
+
+    def __init__(self, config: ModelConfig, load: Loader) -> None:
+        self.config, self.shard = config, (shard := load.shard)
+        own = shard.layers(len(config.layers))
+        self._rotary = RotaryEmbedding(config.rope, load.device)
+        tied = shard.is_last_stage and _is_tied(config, load)
+        if shard.is_first_stage or shard.has_mtp or tied:
+            name = _embedding_name(config, load.source)
+            self._embedding = load.fused_linear(load.tensor(name, config.vocab_size, config.hidden_size))
+        self._layers = {number: config.layers[number].load(load.within(f"layers.{number}")) for number in own}
+        if shard.is_last_stage:
+            self._norm = load.rms_norm("norm")
+            self._lm_head = self._embedding if tied else self._load_lm_head(load)
+        self.mtp = MtpModule(config.mtp, load.within("mtp"), self._embedding, self._rotary) if shard.has_mtp else None
+
+    def _load_lm_head(self, load: Loader) -> Linear:
+        """Every rank holds all of it, unless the ranks divide the vocabulary evenly."""
+        size = self.config.vocab_size
+        whole = load.tensor(_LM_HEAD, size, self.config.hidden_size)
+        return load.fused_linear(whole if size % self.shard.tp_size else whole[self.shard.of(size)])
+
+    def skipped_tensors(self) -> list[str]:
+        """Prefixes of the tensors that belong to the model, but that this rank may not have read."""
+        others = [f"layers.{number}." for number in range(len(self.config.layers)) if number not in self._layers]
+        return [*others, _EMBEDDING, "norm.weight", _LM_HEAD, *([] if self.mtp else ["mtp."])]
+
+    def bind(self, caches: Mapping[int, LayerCache]) -> None:
+        """By layer number. The MTP module counts as the layer after the last."""
+        for number, layer in self._layers.items():
+            layer.bind(caches[number])
+        if self.mtp:
+            self.mtp.bind(caches[len(self.config.layers)])
+
+    def forward(self, batch: ForwardBatch) -> torch.Tensor:
+        """Hidden states of [rows, hidden size], normalised on the last stage. Later stages start from `residual`."""
+        residual, angles = self._inputs(batch)
+        for layer in self._layers.values():
+            layer.forward(residual, angles, batch)
+        return self._norm.forward(residual, residual, batch.kernels) if self.shard.is_last_stage else residual
+
+    def fill_cache(self, batch: ForwardBatch) -> torch.Tensor:
+        """Write the same KV and states as `forward`, but skip the rest of the last layer. The result is meaningless."""
+        residual, angles = self._inputs(batch)
+        *others, last = self._layers.values()
+        for layer in others:
+            layer.forward(residual, angles, batch)
+        last.fill_cache(residual, angles, batch)
+        return residual
+
+    def logits(self, hidden: torch.Tensor, out: torch.Tensor, kernels: Kernels) -> None:
+        self._lm_head.forward(hidden, out, kernels)
+
+    def _inputs(self, batch: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.shard.is_first_stage:
+            self._embedding.embed(batch.tokens, batch.residual, batch.kernels)
+        return batch.residual, self._rotary.angles(batch)
+
+
+def min_weight_bytes(config: ModelConfig, source: WeightSource, method_for: MethodChooser, shard: Shard) -> int:
+    """A lower bound on a `Transformer`'s memory. It leaves out the copies of the few tensors that every rank holds."""
+
+    def size(*prefixes: str) -> float:
+        names = (name for name in source.sizes if name.startswith(prefixes))
+        return sum(source.sizes[name] * method_for(name).bits_per_weight / 8 for name in names)
+
+    sharded = size(*(f"layers.{number}." for number in shard.layers(len(config.layers))))
+    sharded += size(_LM_HEAD) if shard.is_last_stage and not config.tie_word_embeddings else 0
+    sharded += size("mtp.") if shard.has_mtp else 0
+    embeds = shard.is_first_stage or shard.has_mtp or (shard.is_last_stage and config.tie_word_embeddings)
+    return int(sharded / shard.tp_size + (size(_embedding_name(config, source)) if embeds else 0))
+
+
+def _embedding_name(config: ModelConfig, source: WeightSource) -> str:
+    """A tied checkpoint may store the one matrix under either name."""
+    as_lm_head = config.tie_word_embeddings and _EMBEDDING not in source.sizes and _LM_HEAD in source.sizes
+    return _LM_HEAD if as_lm_head else _EMBEDDING
+
+
+def _is_tied(config: ModelConfig, load: Loader) -> bool:
+    """As in `transformers`, a checkpoint that stores two different matrices is not tied, whatever its config says."""
+    if not (config.tie_word_embeddings and load.has(_EMBEDDING) and load.has(_LM_HEAD)):
+        return config.tie_word_embeddings
+    both = (load.tensor(name, config.vocab_size, config.hidden_size).pieces() for name in (_EMBEDDING, _LM_HEAD))
+    read = load.source.read
+    return all(read(ours).bfloat16().equal(read(theirs).bfloat16()) for ours, theirs in zip(*both, strict=True))

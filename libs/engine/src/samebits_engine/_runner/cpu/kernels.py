@@ -1,0 +1,66 @@
+"""The CPU kernels, as layers call them."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from torch import Tensor
+
+import samebits_gdn_kernels as gdn
+import samebits_row_kernels as row
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class CpuKernels:
+    """They run at once on a team of threads, or are recorded in a graph."""
+
+    def __init__(self, on: row.Team | row.Graph) -> None:
+        def bound(kernel: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+            return functools.partial(kernel, on=on)  # type: ignore[arg-type]
+
+        self._on = on
+        self.call: Callable[[Callable[[], None]], None] = on.call if isinstance(on, row.Graph) else operator.call
+        self.empty_weight = row.Weight.empty
+        self.fill_weight = bound(row.Weight.fill)
+        self.swiglu_weight = bound(row.Weight.pack_swiglu)
+        self.empty_experts = row.ExpertWeights.empty
+        self.fill_expert = bound(row.ExpertWeights.fill)
+        self.paged_batch = row.PagedBatch
+        self.embed = bound(row.embed)
+        self.linear = bound(row.linear)
+        self.add_bias = bound(row.add_bias)
+        self.rms_norm = bound(row.rms_norm)
+        self.rotary_angles = bound(row.rotary_angles)
+        self.rotate = bound(row.rotate)
+        self.store_kv = bound(row.store_kv)
+        self.attend = bound(row.attend)
+        self.route = bound(row.route)
+        self.expert_linear = bound(row.expert_linear)
+        self.add_experts = bound(row.add_experts)
+        self.causal_conv = bound(gdn.causal_conv)
+        self.gates = bound(gdn.gates)
+        self.log_softmax = bound(row.log_softmax)
+        self.top_tokens = bound(row.top_tokens)
+        self.sample = bound(row.sample)
+
+    def state_batch(
+        self, starts: Tensor, states: Tensor, snapshots: Tensor, positions: Tensor, running: Tensor
+    ) -> gdn.StateBatch:
+        return gdn.StateBatch(starts, states, snapshots)
+
+    def open_chunks(self, running: int, key_heads: int, value_heads: int, key_size: int, value_size: int) -> None:
+        """The delta rule is recurrent here."""
+
+    def gated_delta_rule(
+        self,
+        inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor],
+        states: Tensor,
+        batch: gdn.StateBatch,
+        open_chunks: None,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        return gdn.gated_delta_rule(*inputs, states, batch, out=out, on=self._on)
