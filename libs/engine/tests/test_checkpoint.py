@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from checkpoints import END_OF_TEXT, IM_END, edit_config, hybrid_model, write_checkpoint
-from oracle import engine_scores, small_engine
+from oracle import distances, engine_scores, small_engine
 from samebits_engine import CheckpointError, CheckpointUnavailableError, fetch_checkpoint
+from samebits_engine._checkpoint.weights import SafetensorsWeights
+from stepping import bits, request
 
 TOKENS = list(range(5, 45))
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -58,6 +60,40 @@ def test_the_published_layout_reads_like_the_plain_one(original, folder):
     assert engine_scores(folder, TOKENS).equal(engine_scores(original, TOKENS))
 
 
+def test_a_stale_index_beside_the_single_file_is_ignored(original, folder):
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone.safetensors"}}')
+    assert fingerprint(folder) == fingerprint(original)
+
+
+def test_the_config_may_name_the_file_of_weights(original, folder):
+    (folder / "model.safetensors").rename(folder / "ema.safetensors")
+    write_checkpoint(folder, hybrid_model(seed=1))
+    edit_config(folder, transformers_weights="ema.safetensors")
+    assert fingerprint(folder) == fingerprint(original)
+
+
+def test_older_names_of_layer_types_read_the_same(original, folder):
+    edit_config(folder, layer_types=["mamba", "attention"] * 2)
+    assert fingerprint(folder) == fingerprint(original)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tensors: None,
+        lambda tensors: tensors.pop("lm_head.weight"),
+        lambda tensors: tensors.pop("model.embed_tokens.weight"),
+        lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}),
+    ],
+    ids=["two that differ", "only the embedding", "only the LM head", "two that are equal"],
+)
+def test_a_tied_config_loads_as_in_transformers_whichever_matrices_are_stored(folder, change):
+    edit_config(folder, tie_word_embeddings=True)
+    edit_tensors(folder, change)
+    ours, theirs = distances(folder, TOKENS)
+    assert 0 < ours <= 1.5 * theirs < 0.1
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_reads_the_same(original, folder, encoding):
     (folder / "config.json").write_text((original / "config.json").read_text(), encoding=encoding, newline="\r\n")
@@ -92,6 +128,55 @@ def test_the_fingerprint_sees_a_weight_changed_in_place_under_the_old_date(folde
     assert fingerprint(folder) != before
 
 
+def during_the_load(monkeypatch, action):
+    """Once, after some tensors have been read and before the others."""
+    read, pending = SafetensorsWeights.read, [action]
+
+    def read_after_action(source, part):
+        if pending and part.name.startswith("layers.2."):
+            pending.pop()()
+        return read(source, part)
+
+    monkeypatch.setattr(SafetensorsWeights, "read", read_after_action)
+
+
+@pytest.fixture
+def other(tmp_path):
+    return write_checkpoint(tmp_path / "other", hybrid_model(seed=1))
+
+
+@pytest.mark.parametrize("whole_folder", [False, True])
+def test_files_replaced_during_a_load_give_the_bits_and_fingerprint_of_the_old(
+    original, folder, other, monkeypatch, whole_folder
+):
+    old, new = fingerprint(original), fingerprint(other)
+
+    def replace():
+        if whole_folder:
+            shutil.rmtree(folder)
+            other.rename(folder)
+        else:
+            (other / "model.safetensors").replace(folder / "model.safetensors")
+
+    during_the_load(monkeypatch, replace)
+    with small_engine(folder) as raced, small_engine(original) as undisturbed:
+        assert raced.fingerprint == old != new
+        assert bits(raced.generate([request(TOKENS)])) == bits(undisturbed.generate([request(TOKENS)]))
+    assert fingerprint(folder) == new
+
+
+@pytest.mark.parametrize("remembered", [False, True], ids=["first start", "digest remembered"])
+@pytest.mark.parametrize("write", [shutil.copyfile, shutil.copy2, lambda _, path: os.truncate(path, 9000)])
+def test_a_file_written_to_during_a_load_is_refused(folder, other, monkeypatch, write, remembered):
+    if remembered:
+        fingerprint(folder)
+    during_the_load(monkeypatch, lambda: write(other / "model.safetensors", folder / "model.safetensors"))
+    with pytest.raises(CheckpointError, match=r"model\.safetensors changed while it was being loaded"):
+        small_engine(folder)
+    shutil.copyfile(other / "model.safetensors", folder / "model.safetensors")
+    assert fingerprint(folder) == fingerprint(other)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -113,6 +198,10 @@ def test_the_fingerprint_sees_a_weight_changed_in_place_under_the_old_date(folde
         ({"num_key_value_heads": 3}, "no multiple of num_key_value_heads"),
         ({"hidden_act": "gelu"}, "hidden_act must be 'silu' or 'swish', not 'gelu'"),
         ({"attention_bias": True}, r"calls for a tensor layers.1.self_attn.\w_proj.bias"),
+        ({"output_gate_type": "relu"}, "output_gate_type must be .*, not 'relu'"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window is True"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_scaling replaces rope_parameters, and so loses"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 1e9}}, "makes a context above the limit"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type must be .*, not 'longrope'"),
     ],
@@ -131,6 +220,11 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, mess
         (lambda folder: (folder / "model.safetensors").unlink(), "neither model.safetensors nor"),
         (lambda folder: os.truncate(folder / "model.safetensors", 9000), "cut short"),
         (replace_weights_by_an_index, "missing"),
+        (
+            lambda folder: (folder / "model.safetensors").rename(folder / "q4.gguf"),
+            "q4.gguf is in a format that is not",
+        ),
+        (lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"), "holds a PEFT adapter"),
         (
             lambda folder: edit_tensors(folder, lambda tensors: tensors.pop(UP)),
             "calls for a tensor layers.1.mlp.up_proj",

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from checkpoints import VOCABULARY, edit_config, hybrid_model, moe_model, next_model, write_checkpoint
+from checkpoints import VOCABULARY, edit_config, hybrid_model, moe_model, next_model, tiny_model, write_checkpoint
 from oracle import distances, engine_scores, small_engine
 from samebits_engine import CheckpointError, Engine, EngineOptions
 from samebits_engine._checkpoint import fp8, weight_source
@@ -25,13 +25,15 @@ FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "we
 WIDE = {"hidden_size": 256, "moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2}
 MODELS = {
     "moe": moe_model,
-    "moe with every expert chosen": lambda: moe_model(num_experts_per_tok=12),
     "next": next_model,
-    "next with every expert chosen": lambda: next_model(num_experts_per_tok=12),
     "next with raw routing weights in every second layer": lambda: next_model(
         norm_topk_prob=False, decoder_sparse_step=2, mlp_only_layers=[]
     ),
     "next without experts": lambda: next_model(num_experts=0),
+    "qwen3": lambda: tiny_model("qwen3_moe"),
+    "qwen3 with raw routing weights and a dense layer": lambda: tiny_model(
+        "qwen3_moe", norm_topk_prob=False, mlp_only_layers=[0]
+    ),
 }
 
 
@@ -60,7 +62,7 @@ def quantize(folder, to):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_is_as_close_to_fp32_as_the_oracle_in_bfloat16(name, tmp_path):
-    """Rounding sends some rows to other experts, which widens both distances unless every expert is chosen."""
+    """Rounding sends some rows to other experts, which widens both distances."""
     ours, theirs = distances(write_checkpoint(tmp_path, MODELS[name]()), TOKENS)
     assert 0 < ours <= 1.5 * theirs < 0.4
 

@@ -13,7 +13,7 @@ import torch
 from triton_rig import INTERPRETED  # isort: skip
 
 import cuda_doubles
-from checkpoints import hybrid_model, moe_model
+from checkpoints import hybrid_model, moe_model, tiny_model
 from mtp_heads import MtpHead, add_head
 from samebits_engine import Engine, EngineOptions, SelfTestError, TierOptions
 from samebits_engine._layers.shard import Shard
@@ -126,6 +126,16 @@ def test_experts_match_transformers_in_a_padded_batch(start, tmp_path):
     model.save_pretrained(tmp_path)
     completion = start(tmp_path).one(request(SYSTEM[:5], 0, score_prompt=True))
     assert (scores(completion) - oracle(model, SYSTEM[:5])).abs().median() < 0.03
+
+
+def test_biases_yarn_and_experts_without_a_shared_one_match_transformers(start, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 512.0, "original_max_position_embeddings": 64}
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 64}
+    experts = {"num_experts": 2, "num_experts_per_tok": 2}
+    model = tiny_model("qwen3_moe", attention_bias=True, rope_parameters=yarn, **sizes, **experts).bfloat16()
+    model.save_pretrained(tmp_path)
+    completion = start(tmp_path).one(request(SYSTEM[:5], 0, score_prompt=True))
+    assert (scores(completion) - oracle(model, SYSTEM[:5])).abs().max() < 0.05
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,127 @@
+"""What the model runner offers beyond serving one checkpoint: new weights, mixed formats, new state, queued steps."""
+
+import contextlib
+
+import attrs
+import pytest
+import torch
+
+from checkpoints import hybrid_model, tiny_model, write_checkpoint
+from oracle import engine_scores
+from samebits_engine import CheckpointError, Sampling
+from samebits_engine._backend import PoolSizes, SamplingInput, ScheduledChunk
+from samebits_engine._checkpoint.weights import SafetensorsWeights
+from samebits_engine._layers.attention import AttentionConfig
+from samebits_engine._layers.cache_spec import CacheSpec, Scope
+from samebits_engine._layers.quantization import BFLOAT16, INT8
+from samebits_engine._runner.cpu import runner as cpu_runner
+from stepping import Stepper, bits, request, text
+
+POOLS = {"kv_tokens": 512, "snapshots": 4, "max_running": 2}
+ASKED = request(text(1, 40))
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("first"), hybrid_model())
+
+
+@pytest.fixture
+def load():
+    with contextlib.ExitStack() as stack:
+        yield lambda folder: stack.enter_context(contextlib.closing(cpu_runner.CpuRunner(folder, 1)))
+
+
+def replace_weights(engine, folder):
+    with contextlib.closing(SafetensorsWeights(folder)) as source:
+        engine.backend.load_weights(source)
+
+
+def state_of(engine):
+    return engine.backend.info.fingerprint, bits(engine.run(ASKED))
+
+
+def test_replaced_weights_give_the_bits_and_fingerprint_of_a_fresh_start(first, load, tmp_path):
+    second = write_checkpoint(tmp_path, hybrid_model(seed=1))
+    engine, fresh = (Stepper(load(folder), **POOLS, prefix_cache=False) for folder in (first, second))
+    before = state_of(engine)
+    replace_weights(engine, second)
+    assert state_of(engine) == state_of(fresh)
+    assert all(old != new for old, new in zip(before, state_of(engine), strict=True))
+
+
+def test_a_replacement_that_fails_leaves_the_old_weights_serving(first, load, tmp_path):
+    engine = Stepper(load(first), **POOLS, prefix_cache=False)
+    before = state_of(engine)
+    with pytest.raises(CheckpointError, match=r"gate_proj\.weight the shape"):
+        replace_weights(engine, write_checkpoint(tmp_path, hybrid_model(seed=1, intermediate_size=64)))
+    assert state_of(engine) == before
+
+
+def use_int8_for(monkeypatch, suffix):
+    monkeypatch.setattr(
+        cpu_runner, "choose_methods", lambda _: lambda name: INT8 if name.endswith(suffix) else BFLOAT16
+    )
+
+
+@pytest.mark.parametrize("suffix", ["k_proj.weight", "in_proj_z.weight"])
+def test_one_projection_of_a_fused_layer_may_have_its_own_format(first, monkeypatch, suffix):
+    plain = engine_scores(first, ASKED.prompt)
+    use_int8_for(monkeypatch, suffix)
+    mixed = engine_scores(first, ASKED.prompt)
+    assert 0 < (mixed - plain).abs().max() < 0.1
+    assert engine_scores(first, ASKED.prompt, chunk_tokens=16).equal(mixed)
+
+
+def test_a_gate_and_an_up_projection_in_different_formats_are_refused(first, load, monkeypatch):
+    use_int8_for(monkeypatch, "up_proj.weight")
+    with pytest.raises(CheckpointError, match="computed together, but differ in their format"):
+        load(first)
+
+
+def test_state_that_a_layer_declares_is_pooled_and_snapshotted(load, tmp_path, monkeypatch):
+    folder, specs = write_checkpoint(tmp_path, tiny_model("qwen3")), AttentionConfig.cache_specs
+    plain = Stepper(load(folder), **POOLS)
+    extra = [CacheSpec(name=scope.value, scope=scope, heads=(1,), inner=(8,)) for scope in Scope]
+    monkeypatch.setattr(AttentionConfig, "cache_specs", lambda self: specs(self) + extra)
+    engine = Stepper(load(folder), **POOLS)
+    layers, info, before = engine.backend.memory.layers, engine.backend.info, plain.backend.info
+    assert info.page_bytes - before.page_bytes == len(layers) * 16 * 8 * torch.bfloat16.itemsize
+    assert info.snapshot_bytes - before.snapshot_bytes == len(layers) * 8 * torch.float32.itemsize
+
+    states = layers[1].tensors["sequence"]
+    states[POOLS["max_running"] + 3] = 7
+    engine.backend.begin(0, 3)
+    assert states[0].tolist() == [[7] * 8]
+    assert bits(engine.run(ASKED, ASKED)) == bits(plain.run(ASKED, ASKED))
+
+
+def test_steps_can_be_queued_before_the_sampled_tokens_are_taken(first, load):
+    prompts, sampling = [text(1, 5), text(2, 9)], Sampling(temperature=1)
+
+    def decode(queued):
+        runner = load(first)
+        runner.allocate(PoolSizes(pages=2, running=2, snapshots=0, step_tokens=16))
+        chunks, steps = [], []
+        for slot, prompt in enumerate(prompts):
+            runner.begin(slot, None)
+            sample = SamplingInput(sampling=sampling, seed=slot, choice=0, prompt=prompt, output=[])
+            chunks.append(ScheduledChunk(slot=slot, start=0, tokens=prompt, pages=[slot], sample=sample))
+        for step in range(5):
+            steps.append(runner.forward(chunks) if queued else list(runner.forward(chunks)))
+            tokens = [0, 0] if queued else [output.sampled.id for output in steps[-1]]
+            chunks = [  # In the other order at each step, so that a token must follow its slot and not its row.
+                attrs.evolve(
+                    chunk,
+                    start=chunk.start + len(chunk.tokens),
+                    tokens=[token],
+                    follows_sample=queued,
+                    sample=attrs.evolve(chunk.sample, output=[0] * (step + 1)),
+                )
+                for chunk, token in zip(chunks, tokens, strict=True)
+            ][::-1]
+        return [output.sampled for outputs in steps for output in outputs]
+
+    expected = decode(queued=False)
+    assert len({token.id for token in expected}) > 5
+    assert decode(queued=True) == expected
