@@ -49,12 +49,12 @@ def match_ms(node_tokens: int) -> float:
 def operations_us(nodes: int) -> list[float]:
     """Median times to insert a chat under one of 100 system prompts, to evict a snapshot, and to evict a leaf."""
     chance, cache = random.Random(0), Cache()
-    heads = [random_tokens(chance, 256) for _ in range(100)]
+    prefixes = [random_tokens(chance, 256) for _ in range(100)]
     while cache.tree.nodes < nodes:
-        cache.insert(chance.choice(heads) + random_tokens(chance, 64))
+        cache.insert(chance.choice(prefixes) + random_tokens(chance, 64))
     times = []
     for _ in range(500):
-        tokens = chance.choice(heads) + random_tokens(chance, 64)
+        tokens = chance.choice(prefixes) + random_tokens(chance, 64)
         start = time.perf_counter()
         cache.insert(tokens)
         inserted = time.perf_counter()

@@ -58,9 +58,9 @@ def catalogue(chance):
     def prose(most):
         return "".join(chance.choices(string.ascii_lowercase + "   é", k=chance.randint(most // 4, most)))
 
-    heads, requests = [prose(300) for _ in range(3)], []
+    prefixes, requests = [prose(300) for _ in range(3)], []
     for number in range(CHATS):
-        messages = [{"role": "system", "content": chance.choice(heads)}]
+        messages = [{"role": "system", "content": chance.choice(prefixes)}]
         for _ in range(TURNS):
             messages = [*messages, {"role": "user", "content": prose(160)}]
             route = ROUTES[number % len(ROUTES)]

@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,11 @@ def test_curl_examples_are_answered(command, server):
 @pytest.mark.parametrize("command", commands(r"(?:.*\s)?(?:samebits |hatch run server:)((?:serve|bench|verify)\b.*)"))
 def test_commands_parse(command):
     assert callable(cli._parser().parse_args(shlex.split(command, comments=True)).run)
+
+
+def test_the_example_of_a_family_is_the_real_one():
+    (example,) = re.findall(r"```python\n(.*?) *```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)
+    assert textwrap.dedent(example) in next(ROOT.glob("libs/engine/src/*/_models/qwen3.py")).read_text()
 
 
 def test_every_flag_of_serve_is_documented(capsys):

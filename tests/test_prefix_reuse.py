@@ -63,10 +63,10 @@ def test_a_sibling_that_arrives_while_the_first_request_decodes(server, cold):
 
 @pytest.mark.parametrize(("flags", "reused"), [([], 0), (["--fork-token", IM_START], 96)])
 def test_a_fork_token_anchors_prompts_of_token_ids(hybrid, flags, reused):
-    head = [*range(110), IM_START]
+    prefix = [*range(110), IM_START]
     with serve(hybrid, *flags) as server:
-        server.post("/v1/completions", prompt=head + [1] * 12, max_tokens=1)
-        report = server.post("/v1/completions", prompt=head + [2] * 12, max_tokens=1)["cache_report"]
+        server.post("/v1/completions", prompt=prefix + [1] * 12, max_tokens=1)
+        report = server.post("/v1/completions", prompt=prefix + [2] * 12, max_tokens=1)["cache_report"]
     assert (report["reused"]["device"], report["recomputed"]["no_snapshot"]) == (reused, 96 - reused)
 
 
@@ -94,11 +94,11 @@ def test_an_agents_tool_loop(hybrid, tmp_path, name):
             assert fork > previous + GRID
 
         first, second = (warm.post("/tokenize", **request)["tokens"] for request in (requests[0], new_chat))
-        head = first.index(IM_START, 1)
-        assert first[:head] == second[:head]
-        assert first[: head + GRID] != second[: head + GRID]
+        prefix = first.index(IM_START, 1)
+        assert first[:prefix] == second[:prefix]
+        assert first[: prefix + GRID] != second[: prefix + GRID]
         reply, bits = answer(warm, new_chat)
-        assert reply["usage"]["cache_read_input_tokens"] > head - GRID
+        assert reply["usage"]["cache_read_input_tokens"] > prefix - GRID
         assert bits == answer(cold, new_chat)[1]
 
 

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from mtp_heads import SIX, overfitted_checkpoint
+from mtp_oracle import SIX, overfitted_checkpoint
 from samebits_server._errors import CommandError
 from servers import PATIENCE, Server, serve, serve_in_process, wait_until
 

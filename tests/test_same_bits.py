@@ -19,10 +19,10 @@ EXTRAS = {"ignore_eos": True, "return_token_ids": True}
 
 
 def make_prompts():
-    """32 prompts of uneven lengths, on four heads."""
+    """32 prompts of uneven lengths, on four prefixes."""
     draw = random.Random(0)
-    heads = [draw.choices(range(256), k=length) for length in (3, 47, 64, 210)]
-    return [head + draw.choices(range(256), k=draw.randint(14, 90)) for _ in range(8) for head in heads]
+    prefixes = [draw.choices(range(256), k=length) for length in (3, 47, 64, 210)]
+    return [prefix + draw.choices(range(256), k=draw.randint(14, 90)) for _ in range(8) for prefix in prefixes]
 
 
 PROMPTS = make_prompts()

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import httpx
 import pytest
 
+from samebits_engine._runner.model_runner import ModelRunner
 from servers import send_raw, serve, serve_in_process
 from waiting import wait_until
 
@@ -90,7 +91,7 @@ def test_large_texts_are_tokenized_one_at_a_time_without_blocking_small_ones(ser
 
 
 def test_health_follows_the_engine(random_model, monkeypatch):
-    def broken(backend, spans):
+    def broken(backend, chunks):
         raise MemoryError("no room")
 
     def statuses():
@@ -98,7 +99,7 @@ def test_health_follows_the_engine(random_model, monkeypatch):
 
     with serve(random_model) as server:
         with monkeypatch.context() as patch:
-            patch.setattr("samebits_engine._runner.model_runner.ModelRunner.forward", broken)
+            patch.setattr(ModelRunner, "forward", broken)
             assert [statuses() for _ in range(3)] == [(500, 200), (500, 200), (503, 503)]
         assert statuses() == (200, 200)
         server.service.engine.close()

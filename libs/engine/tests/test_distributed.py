@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from checkpoints import llama_model, write_checkpoint
-from mtp_heads import SIX, overfitted_checkpoint
+from mtp_oracle import SIX, overfitted_checkpoint
 from samebits_engine import CheckpointError, Engine, EngineOptions, Finished, FinishReason, Generated, RankError
 from samebits_engine._distributed.backend import DistributedBackend
 from samebits_engine._layers.shard import Shard

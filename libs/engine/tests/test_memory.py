@@ -34,11 +34,11 @@ def values(*modules):
 @pytest.mark.parametrize(
     ("quantize", "shard", "size"),
     [
-        (None, Shard(), lambda embed, layers, head: 2 * values(embed, layers, head)),
-        ("int8", Shard(), lambda embed, layers, head: values(embed, layers, head)),
-        (None, Shard(pp_size=2), lambda embed, layers, head: 2 * values(embed, layers[:2])),
-        (None, Shard(pp_size=2, pp_rank=1), lambda embed, layers, head: 2 * values(layers[2:], head)),
-        (None, Shard(tp_size=2), lambda embed, layers, head: 2 * values(embed) + values(layers, head)),
+        (None, Shard(), lambda embed, layers, lm_head: 2 * values(embed, layers, lm_head)),
+        ("int8", Shard(), lambda embed, layers, lm_head: values(embed, layers, lm_head)),
+        (None, Shard(pp_size=2), lambda embed, layers, lm_head: 2 * values(embed, layers[:2])),
+        (None, Shard(pp_size=2, pp_rank=1), lambda embed, layers, lm_head: 2 * values(layers[2:], lm_head)),
+        (None, Shard(tp_size=2), lambda embed, layers, lm_head: 2 * values(embed) + values(layers, lm_head)),
     ],
     ids=["whole", "int8", "first stage", "last stage", "tensor parallel"],
 )

@@ -30,7 +30,7 @@ def with_yarn(model_type, **settings):
 
 
 MODELS = {name: functools.partial(every_expert_chosen, name) for name in FAMILIES} | {
-    "hybrid with a tied head": lambda: hybrid_model(tie_word_embeddings=True),
+    "hybrid with a tied LM head": lambda: hybrid_model(tie_word_embeddings=True),
     "hybrid with the 27B's heads": lambda: hybrid_model(
         num_hidden_layers=2,
         layer_types=["linear_attention", "full_attention"],
@@ -43,12 +43,12 @@ MODELS = {name: functools.partial(every_expert_chosen, name) for name in FAMILIE
         linear_value_head_dim=128,
     ),
     "llama with attention biases": lambda: llama_model(attention_bias=True),
-    "llama with its own head": lambda: llama_model(tie_word_embeddings=False, num_key_value_heads=6, head_dim=48),
+    "llama with its own LM head": lambda: llama_model(tie_word_embeddings=False, num_key_value_heads=6, head_dim=48),
     "llama 3": lambda: llama_model(
         rope_parameters=LLAMA3 | {"rope_theta": 5e3, "original_max_position_embeddings": 128}
     ),
     "llama, stretched": lambda: llama_model(rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}),
-    "qwen2 with a tied head": lambda: tiny_model("qwen2", tie_word_embeddings=True),
+    "qwen2 with a tied LM head": lambda: tiny_model("qwen2", tie_word_embeddings=True),
     "qwen2 with YaRN": with_yarn("qwen2"),
     "qwen3 with YaRN's betas and no truncation": with_yarn("qwen3", beta_fast=8, beta_slow=2, truncate=False),
     "qwen3 with YaRN's attention factor": with_yarn("qwen3", attention_factor=0.8),

@@ -146,7 +146,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once(max_running, sn
 
 def test_nested_prefixes_are_each_computed_once():
     engine, deeper = stepper(), BODY + text(2, 100)
-    completions = engine.run(*(request(head + text(n, 30), 1) for n, head in enumerate([BODY, deeper, deeper], 3)))
+    completions = engine.run(*(request(prefix + text(n, 30), 1) for n, prefix in enumerate([BODY, deeper, deeper], 3)))
     assert [each.cache_report.cached_tokens for each in completions] == [0, 96, 192]
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from checkpoints import VOCABULARY, hybrid_model, llama_model, moe_model, write_checkpoint
-from mtp_heads import SIX, MtpHead, add_head, draft_logprobs, overfitted_checkpoint
+from mtp_oracle import SIX, PlainMtp, add_mtp, draft_logprobs, overfitted_checkpoint
 from samebits_engine import CheckpointError, Engine, EngineOptions, FinishReason, TierOptions
 from samebits_engine._layers.shard import Shard
 from samebits_engine._runner.cpu.runner import CpuRunner
@@ -72,15 +72,15 @@ def test_the_mtp_head_matches_a_plain_reference(start, tmp_path, sampled, make):
     """Every expert is chosen, since rounding could otherwise tip the choice."""
     model = make()
     write_checkpoint(tmp_path, model)
-    head = MtpHead(model.float())
-    engine = start(add_head(tmp_path, head), chunk_tokens=32, **FIXED)
+    mtp = PlainMtp(model.float())
+    engine = start(add_mtp(tmp_path, mtp), chunk_tokens=32, **FIXED)
     errors = []
     for length in (1, 2, 3, 5, 17, 65, 300):  # Short prompts show a key too many or too few.
         sampled.clear()
         prompt = text(length, length)
         first = engine.one(request(prompt, 5)).token_ids[0]
         ours = sampled[1:4]
-        expected = draft_logprobs(model, head, [*prompt, first], [token.id for token in ours])
+        expected = draft_logprobs(model, mtp, [*prompt, first], [token.id for token in ours])
         for token, logprobs in zip(ours, expected, strict=True):
             errors += [token.logprob - logprobs[token.id], token.logprob - logprobs.max()]
     assert len(errors) == 42
@@ -223,7 +223,7 @@ def test_constrained_output(start, caplog, fragile):
     assert bits([completion]) == cold(start, asked)
 
 
-def test_a_forbidden_guess_is_not_verified(start):
+def test_a_forbidden_draft_is_not_verified(start):
     asked, engine = request(text(1, 30), 30, constraint=Cycle), start(**FIXED)
     completion = engine.one(asked)
     assert engine.stats.draft_tokens < 10

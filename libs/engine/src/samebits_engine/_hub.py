@@ -6,6 +6,7 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from ._checkpoint.files import CheckpointError, CheckpointUnavailableError
 from ._models.registry import read_config
@@ -30,7 +31,7 @@ def fetch_checkpoint(model: str | os.PathLike[str], *, revision: str | None = No
     if path.exists():
         raise CheckpointError(f"{path} is a file; name the folder that holds config.json and the .safetensors files")
     try:
-        huggingface_hub.utils.validate_repo_id(name)  # type: ignore[attr-defined]
+        validate_repo_id(name)
     except HFValidationError as error:
         raise CheckpointUnavailableError(f"{name} is neither a folder nor the name of a model on the hub") from error
     try:

@@ -14,7 +14,7 @@ from triton_rig import INTERPRETED  # isort: skip
 
 import cuda_doubles
 from checkpoints import hybrid_model, moe_model, tiny_model
-from mtp_heads import MtpHead, add_head
+from mtp_oracle import PlainMtp, add_mtp
 from samebits_engine import Engine, EngineOptions, SelfTestError, TierOptions
 from samebits_engine._layers.shard import Shard
 from samebits_engine._runner.cuda.runner import CudaRunner
@@ -50,7 +50,7 @@ def model():
 @pytest.fixture(scope="module")
 def folder(model, tmp_path_factory):
     model.save_pretrained(path := tmp_path_factory.mktemp("model"))
-    add_head(path, MtpHead(model))
+    add_mtp(path, PlainMtp(model))
     return path
 
 

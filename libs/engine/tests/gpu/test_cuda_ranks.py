@@ -6,7 +6,7 @@ import torch
 from triton_rig import INTERPRETED  # isort: skip
 
 from checkpoints import moe_model
-from mtp_heads import MtpHead, add_head
+from mtp_oracle import PlainMtp, add_mtp
 from samebits_engine import Engine, EngineOptions
 from stepping import bits, request, text
 
@@ -35,7 +35,7 @@ ASKED = request(text(1, 18), 3)
 def folder(tmp_path_factory):
     model = moe_model(**SHAPE).bfloat16()
     model.save_pretrained(path := tmp_path_factory.mktemp("model"))
-    return add_head(path, MtpHead(model))
+    return add_mtp(path, PlainMtp(model))
 
 
 @pytest.fixture(scope="module", autouse=True)

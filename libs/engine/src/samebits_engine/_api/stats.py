@@ -10,9 +10,9 @@ import attrs
 
 from samebits_hicache import TierStats
 
-from .._cache.misses import CAUSES, REASONS, TIERS
 from .events import FinishReason
 from .handoff import Handoff
+from .reasons import CAUSES, REASONS, TIERS
 
 _log = logging.getLogger(__package__)
 

@@ -12,14 +12,7 @@ from samebits_chunking import Grid
 from samebits_radix import Match, Tree
 
 from .._api.events import CacheReport
-
-TIERS = ("device", "host", "storage")
-_ALWAYS_LISTED = ("new", "alignment", "no_snapshot")
-_FAULTS = ("corrupt", "vanished", "timeout", "store_down", "declined")
-"""Why a prefix that a lower tier had did not come back."""
-REASONS = (*_ALWAYS_LISTED, "evicted", *_FAULTS, "handoff", "scoring", "cache_disabled")
-CAUSES = {"evicted": "eviction", "no_snapshot": "no_snapshot", "handoff": "handoff"} | dict.fromkeys(_FAULTS, "restore")
-"""The reasons that mean a token was prefilled before, each with its cause in `Stats.prefilled_twice`."""
+from .._api.reasons import ALWAYS_LISTED, FAULTS
 
 HISTORY_TOKENS = 2**22
 _HISTORY_NODES = 2**14
@@ -42,7 +35,7 @@ class PrefetchResult:
 
 def report(reused: int, prefetched: PrefetchResult, **recomputed: int) -> CacheReport:
     lower = {"host": prefetched.host, "storage": prefetched.storage}
-    reasons = dict.fromkeys(_ALWAYS_LISTED, 0) | {reason: count for reason, count in recomputed.items() if count}
+    reasons = dict.fromkeys(ALWAYS_LISTED, 0) | {reason: count for reason, count in recomputed.items() if count}
     return CacheReport(
         {"device": reused - sum(lower.values())} | lower, reasons, prefetched.prefetch, prefetched.handoff
     )
@@ -66,7 +59,7 @@ class PromptHistory:
         seen = max(match.matched, self._tree.match(prompt, salt).matched)
         positions = {
             "handoff": prefetched.computed_elsewhere,
-            prefetched.prefetch if prefetched.prefetch in _FAULTS else "declined": prefetched.promised,
+            prefetched.prefetch if prefetched.prefetch in FAULTS else "declined": prefetched.promised,
             "no_snapshot": max(match.matched, prefetched.reach),
             "evicted": self._grid.floor(min(seen, len(prompt) - 1)),
             "alignment": seen,

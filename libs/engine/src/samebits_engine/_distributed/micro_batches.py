@@ -30,9 +30,11 @@ def merge_outputs(parts: Iterable[tuple[int, StepOutput]]) -> list[StepOutput]:
     """One output for each chunk, from (chunk index, output of one of its parts) pairs in order."""
     whole: dict[int, StepOutput] = {}
     for number, part in parts:
-        head = whole.get(number)
+        earlier = whole.get(number)
         whole[number] = (
-            attrs.evolve(part, scores=[*head.scores, *part.scores], error=head.error or part.error) if head else part
+            attrs.evolve(part, scores=[*earlier.scores, *part.scores], error=earlier.error or part.error)
+            if earlier
+            else part
         )
     return list(whole.values())
 

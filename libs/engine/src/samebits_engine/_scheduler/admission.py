@@ -17,9 +17,10 @@ from samebits_chunking import Anchor, place_anchors
 from samebits_radix import Match, common_prefix
 
 from .._api.events import CacheReport
+from .._api.reasons import CAUSES
 from .._api.stats import Counters
 from .._cache.allocator import SlotAllocator
-from .._cache.misses import CAUSES, PrefetchResult, report
+from .._cache.misses import PrefetchResult, report
 from .._cache.prefix_cache import PrefixCache
 from .._config import EngineConfig
 from .prefetcher import Prefetcher

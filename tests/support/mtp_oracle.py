@@ -1,6 +1,6 @@
 """A plain MTP module, as the oracle and to be overfitted, and six requests whose answers it half knows.
 
-`transformers` has no such head, so this one is made of its modules. Row t pairs hidden state t with token t + 1.
+`transformers` has no such module, so this one is made of its layers. Row t pairs hidden state t with token t + 1.
 """
 
 import copy
@@ -26,7 +26,7 @@ SIX = [
 ]
 
 
-class MtpHead(torch.nn.Module):
+class PlainMtp(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
         body, hidden = model.model, model.config.hidden_size
@@ -36,7 +36,7 @@ class MtpHead(torch.nn.Module):
         _randomised(self, seed=1)
 
     def forward(self, model, hidden, tokens, rows):
-        """The head's own hidden states for its last `rows` rows."""
+        """Its own hidden states for its last `rows` rows."""
         layer = self.layers[0]
         embedded = self.pre_fc_norm_embedding(model.model.embed_tokens(tokens))
         x = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(hidden)], -1))
@@ -62,49 +62,49 @@ def hidden_states(model, tokens):
 
 
 @torch.no_grad()
-def draft_logprobs(model, head, known, drafts):
-    """For each draft after the `known` tokens, the distribution that the head gives its place."""
+def draft_logprobs(model, mtp, known, drafts):
+    """For each draft after the `known` tokens, the distribution that the module gives its place."""
     hidden, tokens, found = hidden_states(model, known[:-1]), known[1:], []
     for draft in drafts:
-        predicted = head(model, hidden, torch.tensor(tokens), 1)
+        predicted = mtp(model, hidden, torch.tensor(tokens), 1)
         found.append(model.lm_head(predicted)[0].log_softmax(-1))
         hidden, tokens = torch.cat([hidden, predicted]), [*tokens, draft]
     return found
 
 
-def add_head(folder, head):
+def add_mtp(folder, mtp):
     """Put it beside the weights, as published checkpoints have it. Its own are rounded to the ones written."""
     weights = safetensors.torch.load_file(folder / "model.safetensors")
-    weights |= {f"mtp.{name}": value.clone() for name, value in head.bfloat16().state_dict().items()}
+    weights |= {f"mtp.{name}": value.clone() for name, value in mtp.bfloat16().state_dict().items()}
     safetensors.torch.save_file(weights, folder / "model.safetensors")
-    head.float()
+    mtp.float()
     return folder
 
 
 @functools.cache
 def overfitted_checkpoint(base, steps=6):
-    """A tiny MoE with random weights, whose head was briefly taught its answers to `SIX`. Made once in a run."""
+    """A tiny MoE with random weights, whose MTP module was briefly taught its answers to `SIX`. Made once in a run."""
     model = moe_model()
     folder = write_checkpoint(base / "overfitted", model, save_original_format=False)
     with Engine(folder, EngineOptions(threads=1, kv_tokens=4096, max_running=6, snapshots=8)) as engine:
         answers = [completion.token_ids for completion in engine.generate(SIX)]
-    head, threads = MtpHead(model.float()), torch.get_num_threads()
+    mtp, threads = PlainMtp(model.float()), torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        _train(model.requires_grad_(False), head, answers, steps)
+        _train(model.requires_grad_(False), mtp, answers, steps)
     finally:
         torch.set_num_threads(threads)
-    return add_head(folder, head)
+    return add_mtp(folder, mtp)
 
 
-def _train(model, head, answers, steps):
+def _train(model, mtp, answers, steps):
     texts = [[*asked.prompt, *answer] for asked, answer in zip(SIX, answers, strict=True)]
     lessons = [(hidden_states(model, tokens[:-2]), torch.tensor(tokens[1:-1])) for tokens in texts]
-    optimiser = torch.optim.Adam(head.parameters(), lr=1e-2)
+    optimiser = torch.optim.Adam(mtp.parameters(), lr=1e-2)
     for _ in range(steps):
         for (hidden, tokens), answer in zip(lessons, answers, strict=True):
-            logits = model.lm_head(head(model, hidden, tokens, len(answer) - 1))
-            taught = torch.arange(len(logits)) % 5 != 3  # The guesses that are left out turn on every detail.
+            logits = model.lm_head(mtp(model, hidden, tokens, len(answer) - 1))
+            taught = torch.arange(len(logits)) % 5 != 3  # The drafts that are left out turn on every detail.
             torch.nn.functional.cross_entropy(logits[taught], torch.tensor(answer[1:])[taught]).backward()
         optimiser.step()
         optimiser.zero_grad()
