@@ -1,14 +1,19 @@
-"""Installs go to a folder that is ahead of the checkout on the path, and borrow this environment's dependencies."""
+"""The wheels, and the install commands of the READMEs. Dependencies are borrowed from this environment, not fetched."""
 
+import importlib.metadata
 import os
+import re
 import subprocess
 import sys
+import sysconfig
 import tomllib
+import venv
 import zipfile
 from pathlib import Path
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
 
 from servers import serve_in_process
 
@@ -81,11 +86,68 @@ def test_an_install_serves_outside_the_checkout(source, hybrid, tmp_path, monkey
     assert reply["usage"]["completion_tokens"] == 3
 
 
+def link_distributions(site, requirements):
+    """Link into `site` what this environment has for these requirements and for theirs, but none of our libraries."""
+    site.mkdir(parents=True, exist_ok=True)
+    wanted, seen = [Requirement(text) for text in requirements], set()
+    while wanted:
+        if (requirement := wanted.pop()) in seen:
+            continue
+        seen.add(requirement)
+        found = importlib.metadata.distribution(requirement.name)
+        extras = [{"extra": extra} for extra in ("", *requirement.extras)]
+        needs = map(Requirement, found.requires or ())
+        wanted += [need for need in needs if not need.marker or any(map(need.marker.evaluate, extras))]
+        for name in {line.partition(",")[0].partition("/")[0] for line in found.read_text("RECORD").splitlines()}:
+            if name != ".." and not (site / name).is_symlink():
+                (site / name).symlink_to(found.locate_file(name))
+
+
+def outside_needs(library):
+    """What it and the sibling libraries that it declares need from an index."""
+    for need in project(ROOT / "libs" / library)["dependencies"]:
+        name = Requirement(need).name.replace("-", "_")
+        yield from outside_needs(name.removeprefix("samebits_")) if name.startswith("samebits_") else [need]
+
+
+def install_alone(library, folder):
+    """The Python of a new environment in which the README's command has run. It has only declared dependencies."""
+    venv.create(folder / "env", symlinks=True)
+    link_distributions(Path(sysconfig.get_path("purelib", vars={"base": folder / "env"})), outside_needs(library))
+    link_distributions(folder / "tools", ["pip", "hatchling"])
+    readme = (ROOT / "libs" / library / "README.md").read_text()
+    (urls,) = re.findall(r"^pip install (.*\$REPOSITORY[^\n]*)", readme, re.MULTILINE)
+    python = folder / "env" / "bin" / "python"
+    command = f'"$0" -m pip install --quiet --no-index --no-build-isolation --no-compile {urls}'
+    settings = {"REPOSITORY": ROOT.as_uri(), "PYTHONPATH": str(folder / "tools")}
+    subprocess.run(["bash", "-c", command, python], env=os.environ | settings, check=True)
+    return python
+
+
+def output_of(python, script, *arguments):
+    """Isolated from the checkout and from PYTHONPATH."""
+    return subprocess.check_output([python, "-I", "-c", script, *arguments], text=True)
+
+
 @needs_git
-def test_the_gdn_kernels_install_from_two_urls(tmp_path):
-    environment = install(tmp_path, *(f"{GIT_URL}#subdirectory=libs/{name}_kernels" for name in ("row", "gdn")))
-    assert homes(environment, "samebits_row_kernels", "samebits_gdn_kernels") == {tmp_path}
-    script = (
-        "import torch, samebits_gdn_kernels as k; print(k.gates(*torch.zeros(2, 1, 1), *torch.zeros(2, 1))[1].item())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "0.5\n"
+def test_the_gdn_kernels_install_from_git_and_need_only_what_they_declare(tmp_path):
+    script = """
+import importlib.util, torch, samebits_gdn_kernels as kernels, samebits_row_kernels as rows
+print(kernels.gates(*torch.zeros(2, 1, 1), *torch.zeros(2, 1))[1].item(), importlib.util.find_spec("safetensors"))
+print(rows.linear(torch.ones(1, 16), rows.Weight.pack(torch.ones(1, 16))).item())
+"""
+    assert output_of(install_alone("gdn_kernels", tmp_path), script).split() == ["0.5", "None", "16.0"]
+
+
+@needs_git
+def test_the_engine_installs_from_git_and_needs_only_what_it_declares(tmp_path):
+    script = """
+import importlib.util, pathlib, sys
+folder = pathlib.Path(sys.argv[2])
+sys.path.append(sys.argv[1])
+from pin_models import CASES, run
+cold, warm = (run(folder / "model", CASES["moe"], folder / "store") for _ in range(2))
+print(cold[0] == warm[0], *warm[1], *map(importlib.util.find_spec, ["samebits_chat_templates", "tokenizers"]))
+"""
+    output = output_of(install_alone("engine", tmp_path), script, ROOT / "tests" / "released", tmp_path)
+    assert output.split() == ["True", "48", "16", "None", "None"]

@@ -37,24 +37,7 @@ def shapes(small, real):
     return small if INTERPRETED else small + real
 
 
-def _patch_the_language_once():
-    """A speed-up: the interpreter spends most of its time patching Triton's modules at every device function call."""
-    from triton.runtime import interpreter
-
-    patch, launch, seen = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def call(function, *arguments, **options):
-        if function.fn.__module__ not in seen:
-            seen.add(function.fn.__module__)
-            patch(function.fn)
-        return function.rewrite()(*arguments, **options)
-
-    def launch_afresh(executor, *arguments, **options):
-        seen.clear()
-        return launch(executor, *arguments, **options)
-
-    interpreter.InterpretedFunction.__call__, interpreter.GridExecutor.__call__ = call, launch_afresh
-
-
 if INTERPRETED:
-    _patch_the_language_once()
+    import triton_interpreter
+
+    triton_interpreter.speed_up()
