@@ -1,3 +1,6 @@
+import os
+
+import filelock
 import pytest
 
 from checkpoints import hybrid_model, write_checkpoint
@@ -19,8 +22,13 @@ def server(random_model):
 
 @pytest.fixture(scope="session")
 def agent(tmp_path_factory):
-    """A model that answers with the script `scripted.WEATHER`."""
-    with serve(write_scripted_checkpoint(tmp_path_factory.mktemp("scripted"))) as running:
+    """A model that answers with the script `scripted.WEATHER`. It is trained once for all of xdist's workers."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "scripted"
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            write_scripted_checkpoint(tmp_path_factory.mktemp("training")).rename(folder)
+    with serve(folder) as running:
         yield running
 
 
