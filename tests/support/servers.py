@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -23,6 +25,7 @@ from waiting import wait_until
 
 SERVE = [sys.executable, "-m", "samebits_server", "serve"]
 PATIENCE = 300  # A first start compiles the kernels.
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Never used, and the default one is slow to load its certificates.
 
 
 class Server(contextlib.ExitStack):
@@ -30,11 +33,16 @@ class Server(contextlib.ExitStack):
 
     def __init__(self, url, key="unused"):
         super().__init__()
-        settings = {"api_key": key, "max_retries": 0, "timeout": PATIENCE}
-        self.url = url
-        self.http = self.enter_context(httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False))
-        self.openai = self.enter_context(openai.OpenAI(base_url=f"{url}/v1", **settings))
-        self.anthropic = self.enter_context(anthropic.Anthropic(base_url=url, **settings))
+        self.url, self._settings = url, {"api_key": key, "max_retries": 0, "timeout": PATIENCE}
+        self.http = self.enter_context(httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=_TLS))
+
+    @functools.cached_property
+    def openai(self):
+        return self.enter_context(openai.OpenAI(base_url=f"{self.url}/v1", **self._settings))
+
+    @functools.cached_property
+    def anthropic(self):
+        return self.enter_context(anthropic.Anthropic(base_url=self.url, **self._settings))
 
     def post(self, path, **body):
         response = self.http.post(path, json=body)

@@ -5,11 +5,12 @@ The code is compiled at the kernel's first use and cached on disk. It refers to 
 
 import functools
 import inspect
+import itertools
 import logging
 import struct
 import threading
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -19,8 +20,7 @@ from llvmlite import binding, ir
 from numba import types
 
 from ..simd import target
-from ..simd.memory import Floats, Longs
-from ..simd.vector import I64, inline, instruction
+from ..simd.vector import I64
 from .kernel_cache import cache_path, read_cached, write_cached
 
 SCRATCH_FLOATS = 1 << 18
@@ -97,22 +97,18 @@ class Kernel:
         return code
 
     def _compile(self) -> bytes:
-        body, unpack = inline(self._body), _unpacker(self._parameter_types)
-
-        def entry(task: int, scratch: Floats, words: Longs) -> int:
-            return body(task, scratch, *unpack(words))
-
-        signature = types.int64(types.int64, types.CPointer(types.float32), types.CPointer(types.int64))
-        compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(entry)
+        parameters = types.int64, types.CPointer(types.float32), *self._parameter_types
+        compiled = numba.cfunc(types.int64(*parameters), error_model="numpy", _nrt=False)(self._body)
         module = binding.parse_assembly(compiled.inspect_llvm())
+        module.link_in(binding.parse_assembly(str(_entry_point(self._symbol, compiled.native_name, parameters))))
         # Keep only the entry point. The rest refers to numba's runtime, which a start from the cache need not load.
         for value in (*module.functions, *module.global_variables):
-            if value.name == compiled.native_name:
-                value.name = self._symbol
-            elif not value.is_declaration and value.linkage != binding.Linkage.appending:
+            if value.name != self._symbol and not value.is_declaration and value.linkage != binding.Linkage.appending:
                 value.linkage = binding.Linkage.internal
         machine = _machine()
         passes = binding.create_new_module_pass_manager()
+        passes.add_ipsccp_pass()  # Finds that the body cannot raise, so that numba's code for exceptions is dropped.
+        passes.add_simplify_cfg_pass()
         passes.add_global_dead_code_eliminate_pass()
         passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
         return bytes(machine.emit_object(module))
@@ -126,25 +122,27 @@ def _machine() -> Any:
     )
 
 
-def _unpacker(kinds: list[Any]) -> Callable[..., Any]:
-    """An instruction that turns the words of `Kernel.launch` back into a tuple of typed arguments."""
-    result = types.Tuple(kinds)
+def _entry_point(symbol: str, body: str, parameters: Sequence[Any]) -> ir.Module:
+    """A function that turns the words of `Kernel.launch` back into typed arguments, and calls `body` with them.
+
+    It is written in LLVM IR, because numba would optimise and compile the whole kernel once more for a caller.
+    """
     data_models = numba.core.datamodel.default_manager
+    module, passed = ir.Module(), [data_models[kind].get_value_type() for kind in parameters]
+    entry = ir.Function(module, ir.FunctionType(I64, [*passed[:2], I64.as_pointer()]), symbol)
+    builder, (task, scratch, words), places = ir.IRBuilder(entry.append_basic_block()), entry.args, itertools.count()
 
-    def emit(builder: Any, words: Any) -> Any:
-        places = iter(range(2 * len(kinds)))
+    def read(kind: Any) -> Any:
+        if isinstance(kind, types.BaseTuple):
+            value = data_models[kind].get_value_type()(None)
+            for i, part in enumerate(kind):
+                value = builder.insert_value(value, read(part), i)
+            return value
+        word = builder.load(builder.gep(words, [I64(next(places))]))
+        if kind is types.float32:
+            return builder.fptrunc(builder.bitcast(word, ir.DoubleType()), ir.FloatType())
+        return word if kind is types.int64 else builder.inttoptr(word, data_models[kind].get_value_type())
 
-        def read(kind: Any) -> Any:
-            if isinstance(kind, types.BaseTuple):
-                value = data_models[kind].get_value_type()(None)
-                for i, part in enumerate(kind):
-                    value = builder.insert_value(value, read(part), i)
-                return value
-            word = builder.load(builder.gep(words, [I64(next(places))]))
-            if kind is types.float32:
-                return builder.fptrunc(builder.bitcast(word, ir.DoubleType()), ir.FloatType())
-            return word if kind is types.int64 else builder.inttoptr(word, data_models[kind].get_value_type())
-
-        return read(result)
-
-    return instruction(result, emit)
+    callee = ir.Function(module, ir.FunctionType(I64, passed), body)
+    builder.ret(builder.call(callee, [task, scratch, *map(read, parameters[2:])]))
+    return module
