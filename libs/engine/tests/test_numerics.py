@@ -16,12 +16,14 @@ pytestmark = pytest.mark.slow
 PINNED = {
     "sb_1f6c757e02ed6f08493f713148269c73": "8805847853873b76",
     "sb_27687944a62637b341f94c5c062d979f": "7f239c7e22e0ffe2",
+    "sb_2f61286615f6e22b1f6c190c179119c1": "27a6257a4a257288",
+    "sb_b242f3b015b1fefdbd7515bd1113b3e2": "a10e40198e21f1bc",
 }
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    pinned.write_model(folder := tmp_path_factory.mktemp("pinned"))
+    pinned.write_models(folder := tmp_path_factory.mktemp("pinned"))
     return folder
 
 
