@@ -243,5 +243,6 @@ def test_a_broken_file_is_named(file, content, reason, tmp_path):
 
 
 def test_a_missing_folder_is_named(tmp_path):
-    with pytest.raises(LoadError, match="absent is not a folder"):
-        ChatTemplate.load(tmp_path / "absent")
+    for name in (tmp_path / "absent", "~no-such-user/absent", "x" * 300 + "absent"):
+        with pytest.raises(LoadError, match="absent is not a folder"):
+            ChatTemplate.load(name)

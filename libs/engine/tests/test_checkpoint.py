@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from checkpoints import END_OF_TEXT, IM_END, edit_config, hybrid_model, write_checkpoint
+from checkpoints import END_OF_TEXT, FAMILIES, IM_END, edit_config, hybrid_model, write_checkpoint
 from oracle import distances, engine_scores, small_engine
 from samebits_engine import CheckpointError, CheckpointUnavailableError, fetch_checkpoint
 from samebits_engine._checkpoint.weights import SafetensorsWeights
@@ -165,6 +165,35 @@ def test_files_replaced_during_a_load_give_the_bits_and_fingerprint_of_the_old(
     assert fingerprint(folder) == new
 
 
+def test_a_change_of_mode_during_a_load_is_no_write(original, folder, monkeypatch):
+    expected = fingerprint(original)
+    during_the_load(monkeypatch, lambda: (folder / "model.safetensors").chmod(0o400))
+    assert fingerprint(folder) == expected
+
+
+def test_a_write_that_restores_the_date_is_still_found(folder, other, monkeypatch):
+    shard = folder / "model.safetensors"
+    status = shard.stat()
+    fingerprint(folder)
+
+    def write():
+        shutil.copyfile(other / shard.name, shard)
+        os.utime(shard, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    during_the_load(monkeypatch, write)
+    with pytest.raises(CheckpointError, match="changed while it was being loaded"):
+        small_engine(folder)
+
+
+def test_linear_rope_scaling_beside_rope_parameters_keeps_their_theta_with_a_warning(original, folder, caplog):
+    scaling, rope = {"rope_type": "linear", "factor": 2.0}, FAMILIES["qwen3_5_text"]["rope_parameters"]
+    edit_config(folder, rope_scaling=scaling)
+    beside = fingerprint(folder)
+    assert "loses its rope_theta" in caplog.text
+    edit_config(folder, rope_scaling=None, rope_parameters=rope | scaling)
+    assert beside == fingerprint(folder) != fingerprint(original)
+
+
 @pytest.mark.parametrize("remembered", [False, True], ids=["first start", "digest remembered"])
 @pytest.mark.parametrize("write", [shutil.copyfile, shutil.copy2, lambda _, path: os.truncate(path, 9000)])
 def test_a_file_written_to_during_a_load_is_refused(folder, other, monkeypatch, write, remembered):
@@ -199,7 +228,12 @@ def test_a_file_written_to_during_a_load_is_refused(folder, other, monkeypatch, 
         ({"hidden_act": "gelu"}, "hidden_act must be 'silu' or 'swish', not 'gelu'"),
         ({"attention_bias": True}, r"calls for a tensor layers.1.self_attn.\w_proj.bias"),
         ({"output_gate_type": "relu"}, "output_gate_type must be .*, not 'relu'"),
-        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window is True"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 3}, "sliding windows are not"),
+        ({"model_type": "qwen3_moe", "use_sliding_window": True}, "sliding windows are not"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"head_dim": 528}, "head_dim must be an integer from 1 to 512"),
+        ({"num_attention_heads": 100}, "50 query heads share a KV head"),
+        ({"quantization_config": {"load_in_8bit": True}}, "has no quant_method"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_scaling replaces rope_parameters, and so loses"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 1e9}}, "makes a context above the limit"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
@@ -220,6 +254,7 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, mess
         (lambda folder: (folder / "model.safetensors").unlink(), "neither model.safetensors nor"),
         (lambda folder: os.truncate(folder / "model.safetensors", 9000), "cut short"),
         (replace_weights_by_an_index, "missing"),
+        (lambda folder: (folder / "tokenizer.json").write_text('{"added_tokens": [{}]}'), "an id and a content"),
         (
             lambda folder: (folder / "model.safetensors").rename(folder / "q4.gguf"),
             "q4.gguf is in a format that is not",
@@ -242,7 +277,8 @@ def test_a_model_that_cannot_be_found_is_named(tmp_path, original, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(CheckpointUnavailableError, match="nobody/nothing is no folder, and the hub will not give it"):
         fetch_checkpoint("nobody/nothing")
-    with pytest.raises(CheckpointUnavailableError, match="neither a folder nor"):
-        fetch_checkpoint(tmp_path / "absent")
+    for name in (tmp_path / "absent", "~no-such-user/model", "x" * 300):
+        with pytest.raises(CheckpointUnavailableError, match="neither a folder nor"):
+            fetch_checkpoint(name)
     with pytest.raises(CheckpointError, match="is a file"):
         fetch_checkpoint(original / "config.json")

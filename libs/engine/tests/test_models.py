@@ -63,6 +63,24 @@ def test_is_as_close_to_fp32_as_the_oracle_in_bfloat16(name, tmp_path):
     assert 0 < ours <= 1.5 * theirs < 0.1
 
 
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 2, "layer_types": None}),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": None, "max_window_layers": 0, "layer_types": None}),
+        ("qwen2", {"rope_parameters": YARN | {"truncate": None}}),
+        ("llama", {"rope_parameters": None, "rope_type": "linear", "factor": 4.0}),
+        ("llama", {"partial_rotary_factor": 0.5}),
+        ("qwen3_next", {"rope_parameters": {"rope_type": "default"}, "partial_rotary_factor": None}),
+    ],
+    ids=["no layer slides", "no window", "null flag", "top-level rope_type", "partial llama", "null partial factor"],
+)
+def test_an_edited_config_means_what_it_does_in_transformers(model_type, changes, tmp_path):
+    edit_config(write_checkpoint(tmp_path, every_expert_chosen(model_type)), **changes)
+    ours, theirs = distances(tmp_path, TOKENS[:150])
+    assert 0 < ours <= 1.5 * theirs < 0.1
+
+
 def test_every_family_is_tested():
     assert {registry.FAMILIES[name] for name in FAMILIES} == set(registry.FAMILIES.values())
 

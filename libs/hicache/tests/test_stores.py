@@ -157,6 +157,12 @@ def test_a_file_cannot_be_a_store(tmp_path):
         open_store(tmp_path / "file")
 
 
+@pytest.mark.parametrize("name", ["~no-such-user/store", "x" * 300], ids=["unknown user", "too long"])
+def test_an_impossible_path_cannot_be_a_store(name):
+    with pytest.raises(ValueError, match="cannot be a store"):
+        open_store(name)
+
+
 def test_a_folder_evicts_what_was_used_least_recently(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     store = open_store(tmp_path, 8 * PAGE)

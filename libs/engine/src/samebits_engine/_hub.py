@@ -23,12 +23,12 @@ def fetch_checkpoint(model: str | os.PathLike[str], *, revision: str | None = No
     `revision` is a branch, tag or commit on the hub. A model that cannot be served is refused before its weights are
     downloaded. If the hub fails, the cached copy is used.
     """
-    path, name = Path(model).expanduser(), str(model)
-    if path.is_dir():
+    path, name = Path(os.path.expanduser(model)), str(model)
+    if os.path.isdir(path):
         if revision is not None:
             raise CheckpointError(f"{path} is a folder, and only a model on the hub has a revision ({revision!r})")
         return path
-    if path.exists():
+    if os.path.exists(path):
         raise CheckpointError(f"{path} is a file; name the folder that holds config.json and the .safetensors files")
     try:
         validate_repo_id(name)

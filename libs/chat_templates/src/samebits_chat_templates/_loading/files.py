@@ -6,6 +6,7 @@ copy is used if there is one.
 
 import contextlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ _NEEDED = [
 
 
 def model_folder(model: str | Path, revision: str | None) -> Path:
-    if (folder := Path(model).expanduser()).is_dir():
+    if os.path.isdir(folder := Path(os.path.expanduser(model))):
         return folder
     from huggingface_hub import snapshot_download  # Slow to import, and not needed for a folder.
 

@@ -21,15 +21,18 @@ def read_end_tokens(folder: Path) -> frozenset[int]:
         tokens += given if isinstance(given, list) else [given]
     spelling = optional("tokenizer_config.json").get("eos_token")
     spelling = spelling.get("content") if isinstance(spelling, dict) else spelling
-    tokens += (added["id"] for added in _added_tokens(folder / "tokenizer.json") if added["content"] == spelling)
+    tokens += _ids_of_added_token(folder / "tokenizer.json", spelling)
     return frozenset(token for token in tokens if isinstance(token, int))
 
 
-def _added_tokens(path: Path) -> list[dict[str, Any]]:
-    """Parses only that list, because parsing the vocabulary too would take a second."""
+def _ids_of_added_token(path: Path, spelling: object) -> list[object]:
+    """Parses only `added_tokens`, because parsing the vocabulary too would take a second."""
     try:
         text = path.read_text("utf-8") if path.exists() else ""
         key = re.search(r'"added_tokens"\s*:\s*(?=\[)', text)
-        return json.JSONDecoder().raw_decode(text, key.end())[0] if key else []
+        added = json.JSONDecoder().raw_decode(text, key.end())[0] if key else []
+        return [token["id"] for token in added if token["content"] == spelling]
+    except (KeyError, TypeError) as error:
+        raise CheckpointError(f"{path}: each of its added_tokens must have an id and a content") from error
     except ValueError as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error

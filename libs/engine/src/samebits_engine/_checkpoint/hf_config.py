@@ -52,7 +52,8 @@ class HfConfig:
         return value
 
     def flag(self, name: str, default: bool = False) -> bool:
-        return bool(self.get(name, one_of(True, False), default))
+        """Here null is false, as in `transformers`."""
+        return bool(self.get(name, one_of(True, False), default and name not in self.values))
 
     def require(self, **supported: object) -> None:
         """Each of these settings must be absent or have the one value that is supported."""
@@ -67,6 +68,13 @@ class HfConfig:
     @property
     def num_layers(self) -> int:
         return self.size("num_hidden_layers", most=_MOST_LAYERS)
+
+    def refuse_sliding_windows(self, *, on_all_layers: bool = False) -> None:
+        """In the Qwen families, `use_sliding_window` gives a window to the layers from `max_window_layers` on."""
+        first_layer = 0 if on_all_layers else self.get("max_window_layers", integer(0), 28)
+        windowed = self.flag("use_sliding_window") and self.values.get("sliding_window", True) is not None
+        if windowed and first_layer < self.num_layers:
+            raise self.error("use_sliding_window is true, but sliding windows are not supported")
 
     def layer_types(self, known: Sequence[str], default: Sequence[str] | None = None) -> list[str]:
         """One of `known` for each layer; by default the first."""

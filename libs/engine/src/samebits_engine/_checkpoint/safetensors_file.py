@@ -84,6 +84,9 @@ class SafetensorsFile:
         # A memo that another process is still writing, or that was cut short, is too short for a digest.
         if memo.exists() and len(remembered := memo.read_text()) == _DIGEST_CHARACTERS:
             return remembered
+        return self._hash()
+
+    def _hash(self) -> str:
         digest, buffer, size = hashlib.sha256(), memoryview(bytearray(_HASH_BYTES)), self._opened.st_size
         for offset in range(0, size, _HASH_BYTES):
             if not self._hashing:
@@ -98,9 +101,8 @@ class SafetensorsFile:
         if _identity(now) == _identity(before):
             self._remember(digest)
             return
-        # Moving, linking or deleting a file changes its ctime, and none of its bytes.
-        relinked = now.st_nlink != before.st_nlink or not self.path.exists() or self.path.stat().st_ino != now.st_ino
-        if not relinked or (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+        # Moving a file, or setting its owner or mode, changes its ctime too. Only the bytes can tell that from a write.
+        if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns) or self._hash() != digest:
             raise self._changed()
 
     def stop_hashing(self) -> None:

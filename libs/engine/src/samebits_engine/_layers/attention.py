@@ -11,6 +11,8 @@ from .forward_batch import ForwardBatch
 from .linear import ALIGNMENT
 from .loader import Loader
 
+_LARGEST_HEAD, _LARGEST_GROUP = 512, 48  # The kernels' limits.
+
 
 @attrs.frozen(kw_only=True)
 class AttentionConfig:
@@ -33,7 +35,10 @@ class AttentionConfig:
         kv_heads = hf.size("num_key_value_heads", heads)
         if heads % kv_heads:
             raise hf.error(f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads})")
-        head_dim = hf.size("head_dim", default_head_dim or hf.size("hidden_size") // heads, multiple=ALIGNMENT)
+        if heads > _LARGEST_GROUP * kv_heads:
+            raise hf.error(f"{heads // kv_heads} query heads share a KV head, but at most {_LARGEST_GROUP} can")
+        default_head_dim = default_head_dim or hf.size("hidden_size") // heads
+        head_dim = hf.size("head_dim", default_head_dim, multiple=ALIGNMENT, most=_LARGEST_HEAD)
         biases = dict.fromkeys(("qkv_bias", "o_bias"), hf.flag("attention_bias"))
         return cls(num_heads=heads, num_kv_heads=kv_heads, head_dim=head_dim, **biases | features)
 

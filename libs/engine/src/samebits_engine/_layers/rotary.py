@@ -5,6 +5,7 @@ same bits on every machine.
 """
 
 import decimal
+import logging
 import math
 from typing import Self
 
@@ -18,8 +19,11 @@ from .._checkpoint.hf_config import HfConfig
 from .device import Device
 from .forward_batch import ForwardBatch
 
+_log = logging.getLogger(__package__)
+
 _DEFAULT_THETA = 10_000
 _LONGEST_CONTEXT = 1 << 24
+_ALSO_AT_TOP_LEVEL = "rope_theta", "partial_rotary_factor"
 
 
 @attrs.frozen(kw_only=True)
@@ -60,11 +64,12 @@ class RopeConfig:
     @classmethod
     def read(cls, hf: HfConfig, head_dim: int, *, partial: float | None = None) -> Self:
         """`partial` is the default `partial_rotary_factor`, in a family that has that setting."""
-        hf = _rope_settings(hf)
+        context, hf = hf.size("max_position_embeddings"), _rope_settings(hf)
+        if hf.values.get("partial_rotary_factor", partial) is None:  # Null turns the family's default off.
+            partial = None
         rotary_dim = head_dim if partial is None else int(head_dim * hf.number("partial_rotary_factor", partial))
         if not 0 < rotary_dim <= head_dim or rotary_dim % 2:
             raise hf.error(f"partial_rotary_factor would rotate {rotary_dim} of a head's {head_dim} dimensions")
-        context = hf.size("max_position_embeddings")
         plain = cls(rotary_dim=rotary_dim, theta=hf.number("rope_theta", _DEFAULT_THETA), max_positions=context)
         kind = hf.get("rope_type", one_of("default", "linear", "llama3", "yarn"), hf.values.get("type") or "default")
         if kind == "default":
@@ -102,27 +107,32 @@ class RotaryEmbedding:
 
 
 def _rope_settings(hf: HfConfig) -> HfConfig:
-    """As in `transformers`, the older `rope_scaling` replaces `rope_parameters`, and the top level fills the gaps."""
+    """As in `transformers`, the older `rope_scaling` replaces `rope_parameters`, and the top level fills some gaps."""
     older, newer = (hf.get(name, instance(dict), {}) for name in ("rope_scaling", "rope_parameters"))
-    settings = hf.section("rope_scaling" if older else "rope_parameters")
+    values = {name: hf.values[name] for name in _ALSO_AT_TOP_LEVEL if name in hf.values} | (older or newer)
+    if original := hf.values.get("original_max_position_embeddings"):  # For this one setting, the top level wins.
+        values["original_max_position_embeddings"] = original
     # `transformers` would drop these in silence, which nobody who adds `rope_scaling` to a config intends.
     for name, default in (("rope_theta", _DEFAULT_THETA), ("partial_rotary_factor", None)):
-        if name in newer and name not in older and newer[name] != settings.values.get(name, default):
-            raise hf.error(
-                f"rope_scaling replaces rope_parameters, and so loses its {name} of {newer[name]!r}; "
+        if name in newer and name not in older and newer[name] != values.get(name, default):
+            conflict = (
+                f"in transformers, rope_scaling replaces rope_parameters, and so loses its {name} of {newer[name]!r}; "
                 "move the scaling into rope_parameters"
             )
-    original = "original_max_position_embeddings"  # For this one setting, the top level wins.
-    return HfConfig(hf.path, settings.values | {original: hf.values.get(original) or settings.values.get(original)})
+            if "yarn" in (older.get("rope_type"), older.get("type")):
+                raise hf.error(conflict)
+            _log.warning("%s: %s. Here it is kept", hf.path, conflict)  # Released: such models may have stored state.
+            values[name] = newer[name]
+    return HfConfig(hf.path, values)
 
 
 def _read_yarn(hf: HfConfig, rope: RopeConfig, original: int, factor: float) -> YarnScaling:
     def pair_that_turns(rotations: float) -> float:
         """The pair of dimensions that rotates this often over the original context."""
-        return rope.rotary_dim * _log(original / (rotations * math.tau)) / (2 * _log(rope.theta))
+        return rope.rotary_dim * _ln(original / (rotations * math.tau)) / (2 * _ln(rope.theta))
 
     def magnitude(mscale: float) -> float:
-        return 0.1 * mscale * _log(factor) + 1 if factor > 1 else 1.0
+        return 0.1 * mscale * _ln(factor) + 1 if factor > 1 else 1.0
 
     if rope.theta <= 1:
         raise hf.error(f"YaRN needs a rope_theta above 1, not {rope.theta:g}")
@@ -137,5 +147,5 @@ def _read_yarn(hf: HfConfig, rope: RopeConfig, original: int, factor: float) -> 
     return YarnScaling(low=low, high=high + 0.001 if high == low else high, attention_factor=attention_factor)
 
 
-def _log(value: float) -> float:
+def _ln(value: float) -> float:
     return float(decimal.Context(prec=40).ln(decimal.Decimal(value)))

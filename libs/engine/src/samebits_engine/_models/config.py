@@ -40,6 +40,7 @@ class ModelConfig:
         zero_centered_norms: bool = False,
     ) -> Self:
         """A model of these layers, with the settings that all families share."""
+        hf.require(is_causal=True)
         hf.get("hidden_act", one_of("silu", "swish"), "silu")
         return cls(
             vocab_size=hf.size("vocab_size"),

@@ -8,7 +8,7 @@ from .config import ModelConfig
 
 
 def qwen2(hf: HfConfig) -> ModelConfig:
-    hf.require(use_sliding_window=False)
+    hf.refuse_sliding_windows()
     attention = AttentionConfig.read(hf, qkv_bias=True, o_bias=False)
     layers = [DecoderLayerConfig(attention, MlpConfig.read(hf)) for _ in hf.layer_types(["full_attention"])]
     return ModelConfig.read(hf, layers, attention)

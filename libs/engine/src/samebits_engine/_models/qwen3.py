@@ -8,7 +8,7 @@ from .config import ModelConfig
 
 
 def qwen3(hf: HfConfig) -> ModelConfig:
-    hf.require(use_sliding_window=False)
+    hf.refuse_sliding_windows()
     attention = AttentionConfig.read(hf, default_head_dim=128, qk_norm=True)
     layers = [DecoderLayerConfig(attention, MlpConfig.read(hf)) for _ in hf.layer_types(["full_attention"])]
     return ModelConfig.read(hf, layers, attention)

@@ -8,7 +8,7 @@ from .config import ModelConfig
 
 
 def qwen3_moe(hf: HfConfig) -> ModelConfig:
-    hf.require(use_sliding_window=False)
+    hf.refuse_sliding_windows(on_all_layers=True)
     # Published configs say num_experts, and `transformers` saves that as num_local_experts.
     hf = HfConfig(hf.path, {"num_experts": hf.values.get("num_local_experts")} | hf.values)
     attention = AttentionConfig.read(hf, qk_norm=True)

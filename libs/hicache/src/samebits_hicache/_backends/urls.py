@@ -46,7 +46,7 @@ def _folder(path: str, size: int | None) -> Store:
         raise ValueError(f"the store's size must be positive, not {size}")
     try:
         return FolderStore(Path(path).expanduser().absolute(), size or _DEFAULT_SIZE)
-    except StoreError as error:
+    except (StoreError, RuntimeError) as error:  # The latter is for the home of an unknown user.
         raise ValueError(f"the folder {path} cannot be a store: {error}") from None
 
 
