@@ -49,8 +49,6 @@ class BackendInfo:
     """0 for a model without recurrent layers, which needs no snapshots."""
     mtp: bool = False
     """Pages and snapshots hold the MTP module's state too, and a chunk may ask for drafts."""
-    keeps_sampled_tokens: bool = False
-    """A chunk may set `follows_sample`."""
     cheap_rows: int = 16
     """About the batch size, in tokens, up to which a step is bound by reading the weights and not by compute."""
     paced_tokens: int | None = None
@@ -132,6 +130,7 @@ class ScheduledChunk:
 
     So a step can be queued before the results of the last one are taken. That chunk must have had no drafts, and this
     one no penalty or mask that depends on the token. If none could be sampled, this chunk's result is meaningless.
+    It needs a single rank without MTP.
     """
 
 

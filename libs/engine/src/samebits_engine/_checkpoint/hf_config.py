@@ -9,7 +9,7 @@ import attrs
 from .._api.validators import Check, InvalidValueError, instance, integer, number, one_of
 from .files import CheckpointError, read_json
 
-_LARGEST_SIZE = 1 << 24
+LARGEST_SIZE = 1 << 24
 _MOST_LAYERS = 4096
 _OLDER_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
 
@@ -45,7 +45,7 @@ class HfConfig:
         """A positive number."""
         return float(self.get(name, number(1e-30, 1e30), default))
 
-    def size(self, name: str, default: int | None = None, *, multiple: int = 1, most: int = _LARGEST_SIZE) -> int:
+    def size(self, name: str, default: int | None = None, *, multiple: int = 1, most: int = LARGEST_SIZE) -> int:
         value: int = self.get(name, integer(1, most), default)
         if value % multiple:
             raise self.error(f"{name} must be a multiple of {multiple}, not {value}")

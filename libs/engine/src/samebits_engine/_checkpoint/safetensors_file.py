@@ -2,8 +2,8 @@
 
 The fingerprint is made from these digests, so a digest of other bytes would poison every store that the engine writes.
 The file is therefore opened once, and read and hashed through that descriptor: renaming another file over it changes
-neither. A file that is rewritten in place is refused. It is never mapped, since truncating a mapped file kills the
-process that reads it.
+neither. A file that is rewritten in place is refused. Tensors are read and not mapped, since truncating a mapped file
+kills the process that reads it.
 """
 
 import hashlib

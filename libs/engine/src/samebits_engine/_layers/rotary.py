@@ -15,14 +15,13 @@ import torch
 from samebits_row_kernels import rotary_frequencies
 
 from .._api.validators import instance, one_of
-from .._checkpoint.hf_config import HfConfig
+from .._checkpoint.hf_config import LARGEST_SIZE, HfConfig
 from .device import Device
 from .forward_batch import ForwardBatch
 
 _log = logging.getLogger(__package__)
 
 _DEFAULT_THETA = 10_000
-_LONGEST_CONTEXT = 1 << 24
 _ALSO_AT_TOP_LEVEL = "rope_theta", "partial_rotary_factor"
 
 
@@ -82,8 +81,8 @@ class RopeConfig:
             return attrs.evolve(plain, factor=hf.number("factor"), scaling=Llama3Scaling(short=short, long=long))
         # Qwen's instructions add YaRN and leave max_position_embeddings as it is, so the factor sets the context.
         factor = hf.number("factor", context / original)
-        if (extended := int(original * factor)) > _LONGEST_CONTEXT:
-            raise hf.error(f"YaRN's factor of {factor:g} makes a context above the limit of {_LONGEST_CONTEXT} tokens")
+        if (extended := int(original * factor)) > LARGEST_SIZE:
+            raise hf.error(f"YaRN's factor of {factor:g} makes a context above the limit of {LARGEST_SIZE} tokens")
         scaling = _read_yarn(hf, plain, original, factor)
         return attrs.evolve(plain, factor=factor, scaling=scaling, max_positions=max(context, extended))
 

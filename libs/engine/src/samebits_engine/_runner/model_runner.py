@@ -70,7 +70,6 @@ class ModelRunner(abc.ABC):
             page_bytes=self.cache_layout.page_bytes,
             snapshot_bytes=self.cache_layout.state_bytes,
             mtp=self.shard.mtp,
-            keeps_sampled_tokens=self.shard.pp_size == 1 and not self.shard.mtp,
             cheap_rows=self.cheap_rows,
         )
         with contextlib.nullcontext(weights) if weights else contextlib.closing(SafetensorsWeights(folder)) as source:
