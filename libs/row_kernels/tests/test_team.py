@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -66,3 +68,23 @@ def test_flush_to_zero_on_the_calling_thread_changes_no_result():
 def test_a_team_needs_a_thread():
     with pytest.raises(ValueError, match="not 0"):
         Team(0)
+
+
+@pytest.mark.slow
+def test_open_teams_stop_before_python_ends_their_threads_but_not_in_a_forked_child():
+    script = """
+import atexit, os, signal, sys, threading
+atexit.register(lambda: print(threading.active_count(), flush=True))  # The first to be registered runs last.
+import torch
+from samebits_row_kernels import Team, rms_norm
+
+rms_norm(torch.ones(1, 16), torch.ones(16), 0)
+team = Team(4)
+team._lock.acquire()  # As when another thread is running a kernel.
+if os.fork() == 0:
+    signal.alarm(30)
+    sys.exit(3)
+team._lock.release()
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1", "3", "1"]

@@ -4,10 +4,13 @@ Other threads reach the scheduler only through commands, which run in order betw
 its `Finished` event, even if the engine is closed or its thread dies, so no caller waits for ever.
 """
 
+import atexit
 import contextlib
 import logging
+import os
 import threading
 import time
+import weakref
 from collections import abc, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -28,6 +31,7 @@ Listener = Callable[[abc.Sequence[Event]], None]
 
 _FAILURES_UNTIL_UNHEALTHY = 3
 _SECONDS_UNTIL_HUNG = 300
+_SECONDS_TO_CLOSE_AT_EXIT = 30
 _POLL_SECONDS = 0.002
 
 
@@ -72,6 +76,7 @@ class EngineCore:
         """Makes sure that nothing joins `_jobs` or `_flushes` once `_open` is false."""
         self._thread = threading.Thread(target=self._run, name="samebits-engine", daemon=True)
         self._thread.start()
+        _cores.add(self)
 
     @property
     def healthy(self) -> bool:
@@ -120,12 +125,12 @@ class EngineCore:
 
         self._commands.put(command)
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         with self._lock:
             self._open = False
         self._commands.put(lambda: None)
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._thread.join(timeout)
 
     def refuse_own_thread(self, call: str) -> None:
         if threading.current_thread() is self._thread:
@@ -189,3 +194,17 @@ class EngineCore:
             for done in self._flushes:
                 done.set_result(outcome)
             self._backend.close()
+
+
+_cores = weakref.WeakSet[EngineCore]()
+os.register_at_fork(after_in_child=_cores.clear)  # The child has no engine thread, and may inherit a lock that is held.
+
+
+@atexit.register
+def _close_engines() -> None:
+    """Python ends daemon threads wherever they are when it exits. If one is inside torch, the process aborts.
+
+    The wait is limited, since a listener may be blocked on a thread that has already ended.
+    """
+    for core in list(_cores):
+        core.close(_SECONDS_TO_CLOSE_AT_EXIT)

@@ -4,12 +4,14 @@ Threads claim a launch's tasks from an atomic counter, and start on the next lau
 for tasks and never for threads, so a worker that wakes late, or not at all, only makes the run slower.
 """
 
+import atexit
 import ctypes
 import functools
 import os
 import queue
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -129,6 +131,7 @@ class Team:
         self._avoided_core = -1
         for worker in self._workers:
             worker.start()
+        _teams.add(self)
 
     def close(self) -> None:
         """Stop the workers. Kernels that are submitted later run on the calling thread."""
@@ -178,6 +181,17 @@ class Team:
             failed = self._work(job[0], self._scratch.data_ptr(), job[1])
         if failed:
             raise IndexError(f"{launches[failed - 1].kernel.name}: an index tensor holds a value that is out of range")
+
+
+_teams = weakref.WeakSet[Team]()
+os.register_at_fork(after_in_child=_teams.clear)  # The child has no workers, and may inherit a lock that is held.
+
+
+@atexit.register
+def _close_teams() -> None:
+    """Python ends daemon threads wherever they are when it exits. If one is inside torch, the process aborts."""
+    for team in list(_teams):
+        team.close()
 
 
 class Graph:
