@@ -166,7 +166,7 @@ class FakeBackend:
         if not tokens:
             return StepOutput(scores, error=ErrorInfo(ErrorKind.NO_TOKEN_ALLOWED, "the mask allows no token"))
         noise = (sample.seed, sample.choice) if sample.sampling.temperature else ()
-        penalties = (len(sample.prompt), *sample.output) if sample.sampling.presence_penalty else ()
+        penalties = (len(sample.prompt), *sample.output, *sample.drafts) if sample.sampling.presence_penalty else ()
         return StepOutput(scores, _scored(hidden, tokens[hash((hidden, noise, penalties)) % len(tokens)]))
 
 

@@ -129,7 +129,7 @@ def run_model(config, batches):
         loader = Loader(source=RandomWeights(META), method_for=choose_methods(None), device=device, **sizes)
         model, memory = Transformer(config, loader), MemoryPool(CacheLayout(config, shard), pools, device)
         model.bind(memory.layers)
-        steps = GraphRunner(config, pools, memory.states, device)
+        steps = GraphRunner(config, pools, memory.states, device.zeros((1,)), device)
         for batch in batches:
             pages = range(pools.pages)
             steps.load(

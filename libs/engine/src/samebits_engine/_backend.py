@@ -94,8 +94,15 @@ class SamplingInput:
     choice: int
     prompt: Sequence[int]
     output: Sequence[int]
+    """Between two calls of `begin` for a slot, it only grows."""
+    drafts: Sequence[int] = ()
+    """Up to 31 tokens that follow `output`, and that may yet be rejected."""
     allowed: NDArray[np.int32] | None = None
     """The constraint's token bitmask."""
+
+    @property
+    def position(self) -> int:
+        return len(self.prompt) + len(self.output) + len(self.drafts)
 
 
 @attrs.frozen(kw_only=True)

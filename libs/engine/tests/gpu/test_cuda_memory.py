@@ -14,7 +14,7 @@ from samebits_engine import Sampling
 from samebits_engine._backend import SamplingInput
 from samebits_engine._runner.cuda import penalties, transfer
 from samebits_engine._runner.cuda.pinned import PinnedBlocks
-from samebits_hicache import Move
+from samebits_hicache import Move, TierOptions
 
 PAGE_BYTES = 3 * 2 * 8 * 4
 
@@ -38,7 +38,7 @@ def small_staging(monkeypatch):
 def test_copies_take_effect_in_order_with_compute(small_staging):
     pool = normal(3, 2, 7, 8)
     before = pool.clone()
-    copy, buffers = shuffle_pages(pool, torch.device(DEVICE), PinnedBlocks(pin=not INTERPRETED))
+    copy, buffers = shuffle_pages(pool, torch.device(DEVICE), PinnedBlocks(TierOptions(), pin=not INTERPRETED))
     copy.wait()
     assert copy.done()
     assert pool.equal(-before.flip(2))
@@ -51,7 +51,7 @@ def test_the_order_holds_whichever_stream_runs_ahead(small_staging, monkeypatch,
     before = pool.clone()
     monkeypatch.setattr("torch.get_device_module", lambda where: streams)
     with streams:
-        copy, _ = shuffle_pages(pool, pool.device, PinnedBlocks(pin=False))
+        copy, _ = shuffle_pages(pool, pool.device, PinnedBlocks(TierOptions(), pin=False))
     assert (copy.done(), pool.equal(before)) == (False, True)
     streams.drain(getattr(streams, ahead))
     assert copy.done()
@@ -62,7 +62,7 @@ def test_a_pinned_block_is_reused_only_after_its_last_view_is_gone():
     def address(data):
         return np.frombuffer(data, np.uint8).ctypes.data
 
-    blocks = PinnedBlocks(pin=not INTERPRETED)
+    blocks = PinnedBlocks(TierOptions(), pin=not INTERPRETED)
     view = blocks.take(2**20 + 64)[64:]
     first, other = address(view) - 64, blocks.take(2**20 + 64)
     assert abs(address(other) - first) >= len(other) == 2**20 + 64

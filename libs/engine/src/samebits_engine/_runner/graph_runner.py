@@ -27,15 +27,15 @@ Pass = Callable[[ForwardBatch], torch.Tensor]
 
 
 class GraphRunner:
-    def __init__(self, config: ModelConfig, pools: PoolSizes, states: StatePool, device: Device) -> None:
-        self._states, self._device = states, device
+    def __init__(
+        self, config: ModelConfig, pools: PoolSizes, states: StatePool, sampled_tokens: torch.Tensor, device: Device
+    ) -> None:
+        self._states, self._sampled_tokens, self._device = states, sampled_tokens, device
         rows, sequences = device.bucket(pools.step_tokens), device.bucket(pools.running)
         self._buffers = Buffers(device, rows)
         self.residual, self.previous = (
             self._buffers.get(name, rows, config.hidden_size) for name in ("residual", "previous")
         )
-        self.sampled_tokens = device.zeros((pools.running,), torch.int32)
-        """The last token that was sampled for each running slot."""
         self._by_row = device.table(3, rows)
         """Tokens, positions and snapshot slots."""
         self._by_sequence = device.table(4, sequences + 1)
@@ -53,7 +53,7 @@ class GraphRunner:
         device.send(self._pages, slice(len(chunks)), slice(widest))
         if following := [index for index, chunk in enumerate(chunks) if chunk.follows_sample]:
             slots, first_rows = [chunks[index].slot for index in following], self._by_sequence.host[0, following]
-            device.copy(self.sampled_tokens, slots, self._by_row.device[0], first_rows.tolist())
+            device.copy(self._sampled_tokens, slots, self._by_row.device[0], first_rows.tolist())
 
         width = 1 << (max(widest, _NARROWEST_TABLE) - 1).bit_length()
         self._shape = device.bucket(rows), device.bucket(len(chunks)), width

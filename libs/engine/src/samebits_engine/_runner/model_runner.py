@@ -36,6 +36,7 @@ _VERSIONED = samebits_row_kernels, samebits_gdn_kernels, _layers
 
 
 class ModelRunner(abc.ABC):
+    sampler_class: type[Sampler]
     cheap_rows = 16
     skips_unread_rows = False
     """Whether a step that neither samples nor scores gets a shorter graph of its own."""
@@ -71,6 +72,7 @@ class ModelRunner(abc.ABC):
             snapshot_bytes=self.cache_layout.state_bytes,
             mtp=self.shard.mtp,
             cheap_rows=self.cheap_rows,
+            running_extra_bytes=self.sampler_class.slot_bytes(self.config),
         )
         with contextlib.nullcontext(weights) if weights else contextlib.closing(SafetensorsWeights(folder)) as source:
             self.load_weights(source)
@@ -120,13 +122,15 @@ class ModelRunner(abc.ABC):
         """Join the model to the pools. Graphs hold the addresses of both, so they are recorded anew."""
         device, mtp, states = self.device, self._model.mtp, self.memory.states
         self._model.bind(self.memory.layers)
-        self._graph_runner = GraphRunner(self.config, pools, states, device)
-        self._sampler = Sampler(self._model, device, self._graph_runner.sampled_tokens)
+        self._sampler = self.sampler_class(self._model, device, pools)
+        self._graph_runner = GraphRunner(self.config, pools, states, self._sampler.sampled_tokens, device)
         self._drafter = mtp and MtpDrafter(mtp, self._graph_runner, states, self._sampler, device)
         self._warm_up()
 
     def _warm_up(self) -> None:
         """Compile or load every kernel now rather than in the first request."""
+        if self.shard.is_last_stage:
+            self._sampler.warm_up()
         sample = SamplingInput(sampling=Sampling(), seed=0, choice=0, prompt=[0], output=[])
         chunks = [ScheduledChunk(slot=0, start=0, tokens=[0], pages=[0], sample=sample, top_logprobs=1, next_drafts=1)]
         hidden = self.hidden_states(chunks)
@@ -135,6 +139,7 @@ class ModelRunner(abc.ABC):
 
     def begin(self, slot: int, snapshot: int | None) -> None:
         self.memory.states.begin(slot, snapshot)
+        self._sampler.begin(slot)
 
     def forward(self, chunks: Sequence[ScheduledChunk]) -> Iterable[StepOutput]:
         try:

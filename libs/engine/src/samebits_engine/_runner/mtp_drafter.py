@@ -62,12 +62,12 @@ def _next(chunk: ScheduledChunk, output: StepOutput) -> ScheduledChunk | None:
     if not chunk.next_drafts or chunk.sample is None or output.sampled is None:
         return None
     first = chunk.verify[0] if chunk.verify else chunk.sample
-    tokens = [*first.output, *(token.id for token in (*output.accepted, output.sampled))]
+    tokens = [*first.drafts, *(token.id for token in (*output.accepted, output.sampled))]
     return ScheduledChunk(
         slot=chunk.slot,
         start=chunk.start + len(chunk.tokens) - len(chunk.verify) + len(output.accepted),
         tokens=tokens[-1:],
         pages=chunk.pages,
-        sample=attrs.evolve(first, output=tokens, allowed=None),
+        sample=attrs.evolve(first, drafts=tokens, allowed=None),
         next_drafts=chunk.next_drafts - 1,
     )

@@ -16,9 +16,10 @@ import torch
 from samebits_row_kernels import Sampler as RowSampler
 
 from .._api.events import ErrorInfo, ErrorKind, Token
-from .._backend import SamplingInput, ScheduledChunk, StepOutput
+from .._backend import PoolSizes, SamplingInput, ScheduledChunk, StepOutput
 from .._layers.device import Device
 from .._layers.kernels import Kernels
+from .._models.config import ModelConfig
 from .._models.transformer import Transformer
 
 _NOT_FINITE = ErrorInfo(ErrorKind.NOT_FINITE, "the model's logits are not finite")
@@ -39,14 +40,26 @@ class _Row:
 
 
 class Sampler:
-    def __init__(self, model: Transformer, device: Device, sampled_tokens: torch.Tensor) -> None:
-        """Each chunk's sampled token is also left in `sampled_tokens`, at its running slot."""
-        self._model, self._device, self._sampled_tokens = model, device, sampled_tokens
+    def __init__(self, model: Transformer, device: Device, pools: PoolSizes) -> None:
+        self._model, self._device = model, device
+        self.sampled_tokens = device.zeros((pools.running,), torch.int32)
+        """For each running slot, the token that its last chunk without drafts sampled, or 0 if it could sample none."""
         self._hidden = device.zeros((device.logits_rows, model.config.hidden_size))
         self._logits = device.zeros((device.logits_rows, model.config.vocab_size))
         self._logprobs = device.zeros((device.logits_rows, model.config.vocab_size))
         self._tokens = device.table(device.logits_rows)
         self._graphs: dict[int, Callable[[], None]] = {}
+
+    @classmethod
+    def slot_bytes(cls, config: ModelConfig) -> int:
+        """The device memory that it keeps for each running slot."""
+        return 0
+
+    def begin(self, slot: int) -> None:
+        """A running slot gets a new sequence."""
+
+    def warm_up(self) -> None:
+        """Compile every kernel and record every graph that `launch` may need, with the most scratch memory."""
 
     def launch(self, chunks: Sequence[ScheduledChunk], hidden: torch.Tensor) -> Iterator[StepOutput]:
         """Queue all the work at once. Iterating waits for it."""
@@ -80,7 +93,7 @@ class Sampler:
             (index, chunks[row.chunk]) for index, row in enumerate(rows) if isinstance(row.wanted, SamplingInput)
         ]
         if slots := {index: chunk.slot for index, chunk in sampled if not chunk.verify}:
-            device.copy(tokens, [*slots], self._sampled_tokens, [*slots.values()])
+            device.copy(tokens, [*slots], self.sampled_tokens, [*slots.values()])
         return _results(rows, fetches)
 
     def _choose_tokens(self, rows: Sequence[_Row]) -> torch.Tensor:
@@ -150,5 +163,5 @@ def _row_sampler(sample: SamplingInput) -> RowSampler:
         min_p=sampling.min_p,
         seed=sample.seed,
         stream=sample.choice,
-        position=len(sample.prompt) + len(sample.output),
+        position=sample.position,
     )

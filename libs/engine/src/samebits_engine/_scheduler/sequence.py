@@ -90,7 +90,8 @@ class Sequence:
             seed=self.seed % 2**64,
             choice=self.index,
             prompt=self.request.prompt,
-            output=[*self.output, *drafts] if drafts else self.output,
+            output=self.output,
+            drafts=tuple(drafts),
             allowed=None if allowed is None else _padded_mask(allowed, vocabulary),
         )
 

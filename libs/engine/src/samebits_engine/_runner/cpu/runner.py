@@ -13,6 +13,7 @@ from ..._layers.quantization import choose_methods
 from ..._layers.shard import Shard
 from ..model_runner import ModelRunner
 from .device import CpuDevice
+from .sampler import CpuSampler
 from .transfer import Transfers
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -20,6 +21,7 @@ _PACED_TOKENS_PER_THREAD = 64
 
 
 class CpuRunner(Transfers, ModelRunner):
+    sampler_class = CpuSampler
     skips_unread_rows = True
 
     def __init__(

@@ -11,13 +11,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from samebits_hicache import TierOptions
+
 _SMALLEST_SLAB = 64 << 20
 _FEWEST_BLOCKS = 4
 _ALIGNMENT = 256
 
 
 class PinnedBlocks:
-    def __init__(self, *, pin: bool) -> None:
+    def __init__(self, tiers: TierOptions, *, pin: bool) -> None:
         self._pin = pin
         self._free: dict[int, collections.deque[NDArray[np.uint8]]] = {}
 

@@ -16,15 +16,16 @@ from samebits_hicache import Copy, Move
 from ..._api.options import EngineOptions
 from ..._backend import PoolSizes, ScheduledChunk
 from ..._checkpoint.weight_source import WeightSource
-from ..._layers.gated_delta_net import GdnConfig
 from ..._layers.quantization import choose_methods
 from ..._layers.shard import Shard
 from ..model_runner import ModelRunner
 from .accuracy import check_accuracy
+from .delta_rule import declare_chunked
 from .device import CudaDevice
 from .flashinfer import SPLIT_TOKENS, FlashInfer
 from .kernels import TritonKernels
 from .pinned import PinnedBlocks
+from .sampler import CudaSampler
 from .transfer import Transfers
 
 _log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ _INTERPRETED_SELF_TEST, _SELF_TEST = 66, 1090  # Just past a chunk; on a GPU als
 
 
 class CudaRunner(ModelRunner):
+    sampler_class = CudaSampler
     cheap_rows = 64
 
     def __init__(
@@ -58,7 +60,7 @@ class CudaRunner(ModelRunner):
             super().__init__(folder, device, arithmetic, choose_methods(None), shard, weights)
         except torch.OutOfMemoryError as error:
             raise ValueError(f"the weights do not fit the GPU's free memory: {error}") from error
-        self._pinned = PinnedBlocks(pin=not self._interpreted)
+        self._pinned = PinnedBlocks(options.tiers, pin=not self._interpreted)
         self._declare(options)
 
     def _captures(self) -> bool:
@@ -67,13 +69,8 @@ class CudaRunner(ModelRunner):
     def _declare(self, options: EngineOptions) -> None:
         tested = _INTERPRETED_SELF_TEST if self._interpreted else _SELF_TEST
         self.info = attrs.evolve(self.info, memory_fraction=0.85, default_max_running=256, self_test_tokens=tested)
-        if options.gdn == "chunked" and (config := self.config.find(GdnConfig)):
-            layers = sum(
-                self.config.layers[number].mixer == config for number in self.shard.layers(len(self.config.layers))
-            )
-            open_chunks = gdn.OpenChunks.empty(1, *config.sharded(self.shard).head_sizes, device="meta")
-            with_scratch = open_chunks.nbytes * (layers + 3)
-            self.info = attrs.evolve(self.info, snapshot_grid=gdn.CHUNK_TOKENS, running_extra_bytes=with_scratch)
+        if options.gdn == "chunked":
+            self.info = declare_chunked(self.info, self.config, self.shard)
         if options.attention == "flashinfer":
             self.info = attrs.evolve(
                 self.info, cut_grid=SPLIT_TOKENS, decode_equals_prefill=False, batch_invariant=False

@@ -1,0 +1,7 @@
+"""Sampling on a CPU."""
+
+from ..sampler import Sampler
+
+
+class CpuSampler(Sampler):
+    pass

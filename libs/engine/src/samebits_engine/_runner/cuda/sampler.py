@@ -1,0 +1,7 @@
+"""Sampling on a GPU."""
+
+from ..sampler import Sampler
+
+
+class CudaSampler(Sampler):
+    pass
