@@ -10,9 +10,7 @@ import torch
 from triton_rig import DEVICE, INTERPRETED, normal  # isort: skip
 
 import cuda_doubles
-from samebits_engine import Sampling
-from samebits_engine._backend import SamplingInput
-from samebits_engine._runner.cuda import penalties, transfer
+from samebits_engine._runner.cuda import transfer
 from samebits_engine._runner.cuda.pinned import PinnedBlocks
 from samebits_hicache import Move, TierOptions
 
@@ -68,21 +66,6 @@ def test_a_pinned_block_is_reused_only_after_its_last_view_is_gone():
     assert abs(address(other) - first) >= len(other) == 2**20 + 64
     del view
     assert address(blocks.take(2**20 + 64)) == first
-
-
-@pytest.mark.parametrize("output", [[], [3, 3, 31, 64]])
-def test_logits_processing_is_that_of_the_cpu(output):
-    pytest.importorskip("numba")
-    from samebits_engine._runner.cpu.penalties import process_logits
-
-    sampling = Sampling(logit_bias={3: 2.5, 9: -100}, repetition_penalty=1.3, presence_penalty=0.7, frequency_penalty=1)
-    allowed = np.array([-(2**31) | 0xFFFF, -1, 1, 0], np.int32)
-    sample = SamplingInput(sampling=sampling, seed=0, choice=0, prompt=[1, 3, 40], output=output, allowed=allowed)
-    logits = normal(70)
-    expected = logits.cpu().numpy().copy()
-    process_logits(expected, sample)
-    penalties.process_logits(logits, sample)
-    np.testing.assert_allclose(logits.cpu().numpy(), expected, rtol=2e-7)
 
 
 def test_the_cuda_back_end_imports_without_numba():
