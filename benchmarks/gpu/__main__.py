@@ -1,4 +1,4 @@
-"""Every GPU test and benchmark: `python benchmarks/gpu.py`, with the libraries on PYTHONPATH.
+"""Every GPU test and benchmark: `python benchmarks/gpu`, with the libraries on PYTHONPATH.
 
 Weights are random. Rows that need pytest, transformers or FLA are skipped without them. The exit status is 1 if a test
 fails; a missed target is only reported. TRITON_INTERPRET=1 rehearses the script on tiny shapes, and times nothing.
@@ -19,7 +19,7 @@ import torch
 import triton
 import triton.testing
 
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 
 import samebits_gdn_kernels.triton as gdn
 import samebits_row_kernels.triton as row
@@ -29,7 +29,7 @@ from samebits_engine._backend import PoolSizes, SamplingInput, ScheduledChunk
 from samebits_engine._runner.cuda.runner import CudaRunner
 from samebits_engine._runner.self_test import check_invariance
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 REHEARSAL = triton.knobs.runtime.interpret
 DEVICE = "cpu" if REHEARSAL else "cuda"
 TEST_SECONDS = 300
