@@ -7,7 +7,7 @@ through `aligned`, or as `AnyPointer` and pass it through `strided`. A kernel st
 
 - Defining: Kernel, inline, and the annotations AlignedPointer, AnyPointer and Block.
 - Checking arguments: check, aligned, strided, output.
-- Sizing a launch: cdiv, block_size, max_tiles.
+- Sizing a launch: cdiv, block_size, max_tiles, and TileTable for parameters that a sweep may tune.
 - Inside a kernel: locate_tile, row, store, to_bf16, dot, sigmoid. They also work under TRITON_INTERPRET=1.
 """
 
@@ -28,12 +28,14 @@ from ._triton.language import (
     store,
     to_bf16,
 )
+from ._triton.tiles import TileTable
 
 __all__ = [
     "AlignedPointer",
     "AnyPointer",
     "Block",
     "Kernel",
+    "TileTable",
     "aligned",
     "block_size",
     "cdiv",

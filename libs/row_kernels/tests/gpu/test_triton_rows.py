@@ -42,15 +42,13 @@ def test_swiglu_and_its_rounding_to_bfloat16(outputs, inputs):
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), LINEAR[:4])
-def test_a_row_has_the_same_bits_in_every_tile(monkeypatch, outputs, inputs):
+def test_a_row_has_the_same_bits_in_every_tile(outputs, inputs):
     x, weight = normal(600, inputs), Weight.pack(normal(outputs, inputs), device=DEVICE)
     whole = linear(x, weight)
     assert same_bits(linear(x[599:], weight), whole[599:])
-    monkeypatch.setattr(tiles, "_ENOUGH_PROGRAMS", 1)
-    assert tiles.choose_tile(130, outputs).rows == 128
-    assert same_bits(linear(x[3:133], weight), whole[3:133])
-    monkeypatch.setattr(tiles, "_WIDE", tiles._SQUARE)
-    assert same_bits(linear(x[3:133], weight), whole[3:133])
+    for tile in (tiles._SQUARE, tiles._WIDE):
+        with tiles.TILES.forced(tile):
+            assert same_bits(linear(x[3:133], weight), whole[3:133])
 
 
 @pytest.mark.parametrize("width", [37, 1030])

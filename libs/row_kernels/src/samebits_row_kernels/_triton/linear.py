@@ -8,11 +8,11 @@ import math
 
 import attrs
 import torch
-import triton
 import triton.language as tl
 
 from .checks import BF16, aligned, check, output
-from .language import INTERPRETED, AlignedPointer, Block, Kernel, cdiv, dot, inline, row, sigmoid, store
+from .language import AlignedPointer, Block, Kernel, block_size, cdiv, dot, inline, row, sigmoid, store
+from .tiles import TileTable
 from .weight import Weight
 
 _BLOCK_K = tl.constexpr(64)
@@ -32,13 +32,15 @@ class Tile:
 _NARROW, _SQUARE, _WIDE = Tile(64, 32, 4, 8), Tile(128, 128, 8, 3), Tile(128, 256, 8, 3)
 
 
-def choose_tile(rows: int, columns: int) -> Tile:
+def _default_tile(architecture: int, rows: int, columns: int, inputs: int) -> Tile:
     """The largest tile that still gives nearly every SM a program."""
-    large_shared_memory = INTERPRETED or triton.runtime.driver.active.get_current_target().arch in _LARGE_SHARED_MEMORY
-    for tile in (_WIDE, _SQUARE) if large_shared_memory else (_SQUARE,):
+    for tile in (_WIDE, _SQUARE) if architecture in _LARGE_SHARED_MEMORY else (_SQUARE,):
         if rows > _NARROW.rows and cdiv(rows, tile.rows) * cdiv(columns, tile.columns) >= _ENOUGH_PROGRAMS:
             return tile
     return _NARROW
+
+
+TILES = TileTable("linear", _default_tile)
 
 
 def linear(x: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = None, add: bool = False) -> torch.Tensor:
@@ -47,7 +49,7 @@ def linear(x: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = None, 
     if add and (out is None or weight._gated):
         raise ValueError("add needs an `out` to add to, and a weight that is not gated")
     rows, columns = len(x), len(weight._matrix)
-    out, tile = output(out, x, rows, weight.outputs), choose_tile(rows, columns)
+    out, tile = output(out, x, rows, weight.outputs), TILES(block_size(rows), columns, weight.inputs)
     check("out", out, rows, weight.outputs)
     unit = math.gcd(out.stride(0), 8)  # `out` may have any alignment, which affects the stores but no sum.
     _linear[cdiv(rows, tile.rows) * cdiv(columns, tile.columns)](
