@@ -31,8 +31,8 @@ from samebits_engine._models.registry import FAMILIES
 from samebits_engine._models.transformer import Transformer
 from samebits_engine._runner.cache_layout import CacheLayout
 from samebits_engine._runner.cuda.device import CudaDevice
+from samebits_engine._runner.cuda.graph_runner import CudaGraphRunner
 from samebits_engine._runner.cuda.kernels import TritonKernels
-from samebits_engine._runner.graph_runner import GraphRunner
 from samebits_engine._runner.memory_pool import MemoryPool
 from samebits_row_kernels import Sampler
 
@@ -129,7 +129,7 @@ def run_model(config, batches):
         loader = Loader(source=RandomWeights(META), method_for=choose_methods(None), device=device, **sizes)
         model, memory = Transformer(config, loader), MemoryPool(CacheLayout(config, shard), pools, device)
         model.bind(memory.layers)
-        steps = GraphRunner(config, pools, memory.states, device.zeros((1,)), device)
+        steps = CudaGraphRunner(config, pools, memory.states, device.zeros((1,)), device)
         for batch in batches:
             pages = range(pools.pages)
             steps.load(

@@ -140,6 +140,10 @@ class ScheduledChunk:
     It needs a single rank without MTP.
     """
 
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
 
 @attrs.frozen
 class StepOutput:

@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Self
 
-import attrs
-
 from ._api.completion import Completion, gather
 from ._api.events import Event, Finished
 from ._api.handoff import Prefiller, ask_safely
@@ -19,7 +17,7 @@ from ._config import resolve_config
 from ._distributed.backend import DistributedBackend
 from ._hub import fetch_checkpoint
 from ._layers.shard import Shard
-from ._runner.devices import choose_device, load_runner
+from ._runner.devices import load_runner, resolve_defaults
 from ._runner.self_test import check_invariance
 from ._scheduler.engine_core import EngineCore, Job
 from ._scheduler.sequence import make_sequences
@@ -34,7 +32,9 @@ class Engine:
 
     def __init__(self, model: str | os.PathLike[str], options: EngineOptions | None = None) -> None:
         options = options or EngineOptions()
-        backend = self._load(model, options)
+        resolved = resolve_defaults(options)  # Refuses before anything is downloaded.
+        options = resolved if resolved.device == "cuda" else options
+        backend = self._load(model, resolved)
         try:
             self._config = resolve_config(backend.info, options, backend.free_bytes())
             backend.allocate(self._config.pools)
@@ -48,7 +48,6 @@ class Engine:
             backend.failure.add_done_callback(lambda failure: self._core.stop(failure.result().error()))
 
     def _load(self, model: str | os.PathLike[str], options: EngineOptions) -> Backend:
-        options = attrs.evolve(options, device=choose_device(options))  # Refuses before anything is downloaded.
         folder = fetch_checkpoint(model, revision=options.revision)
         if options.ranks > 1 or options.torchrun:
             return DistributedBackend(folder, options)
@@ -56,6 +55,7 @@ class Engine:
 
     @property
     def options(self) -> EngineOptions:
+        """On a GPU, with its defaults for `chunk_tokens` and `gdn`."""
         return self._config.options
 
     @property

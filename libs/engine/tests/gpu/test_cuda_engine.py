@@ -35,7 +35,7 @@ SMALLER = {
     "eos_token_id": 0,
 }
 SHAPE = {"head_dim": 64} | (SMALLER if INTERPRETED else {})
-POOLS = {"device": "cuda", "kv_tokens": 4096, "snapshots": 8, "max_running": 4}
+POOLS = {"device": "cuda", "kv_tokens": 4096, "snapshots": 8, "max_running": 4, "chunk_tokens": 64}
 SAMPLED = {"temperature": 0.9, "top_k": 50, "seed": 7, "top_logprobs": 2, "repetition_penalty": 1.3}
 SYSTEM = text(1, 64)
 FIRST, SECOND = request([*SYSTEM, 5, 6], 3, sampling=SAMPLED), request([*SYSTEM[:62], 7], 4)
@@ -88,7 +88,7 @@ def test_batches_cuts_hits_graphs_and_drafts_change_no_bit(start, gdn):
     cold = start(gdn=gdn, cuda_graphs=False, prefix_cache=False, max_running=1)
     expected = bits(cold.run(FIRST, SECOND))
     drafts = {"speculate": "mtp", "draft_tokens": 2, "adaptive_drafts": False}
-    engine = start(gdn=gdn, chunk_tokens=64, **drafts)
+    engine = start(gdn=gdn, **drafts)
     unrelated = request(text(2, 3), 2)
     _, *completions = engine.run(unrelated, FIRST, SECOND)
     assert bits(completions) == expected
@@ -141,7 +141,7 @@ def test_biases_yarn_and_experts_without_a_shared_one_match_transformers(start, 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (lambda step: step.paged.starts[2] > step.paged.starts[1], "failed: batched, token 0"),
+        (lambda step: step.live > step.paged.starts[1], "failed: batched, token 0"),
         (lambda step: step.paged.starts[1] == 1, "failed: cut and then decoded, token 2"),
     ],
     ids=["batch", "decode"],
@@ -167,7 +167,7 @@ def test_flashinfer_declares_what_it_keeps(start, model, monkeypatch, caplog, tm
     else:
         pytest.importorskip("flashinfer")
     caplog.set_level("INFO")
-    engine = start(attention="flashinfer")
+    engine = start(attention="flashinfer", chunk_tokens=512)
     assert "With FlashInfer, answers can change with the batch" in caplog.text
     assert (engine.config.grid.step, engine.backend.info.decode_equals_prefill) == (512, False)
     prompts = SYSTEM[:16], text(2, 19)
@@ -180,7 +180,7 @@ def test_flashinfer_declares_what_it_keeps(start, model, monkeypatch, caplog, tm
     check_invariance(engine.backend, engine.config.pools)
     assert caplog.messages[-1].endswith("the same bits when repeated")
     with pytest.raises(ValueError, match="a store needs kernels whose bits do not depend on the batch"):
-        start(attention="flashinfer", store=tmp_path)
+        start(attention="flashinfer", chunk_tokens=512, store=tmp_path)
 
 
 def test_flashinfer_is_an_extra(folder, monkeypatch):

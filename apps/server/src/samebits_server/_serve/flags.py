@@ -68,10 +68,14 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         choices=["triton", "flashinfer"],
         help="the GPU attention back end; flashinfer is not batch-invariant",
     )
-    flag(
-        "--gdn", choices=["recurrent", "chunked"], help="the GPU kernel for Gated DeltaNet layers (default: recurrent)"
-    )
+    flag("--gdn", choices=["recurrent", "chunked"], help="the GPU kernel for Gated DeltaNet layers (default: chunked)")
     flag("--enforce-eager", dest="cuda_graphs", action="store_false", help="on a GPU, capture no CUDA graphs")
+    flag(
+        "--no-async-scheduling",
+        dest="async_scheduling",
+        action="store_false",
+        help="on a GPU, wait for a step's tokens before queuing the next step",
+    )
     flag("--quantize", choices=["int8"], help="quantise the weights as they load; this changes the fingerprint")
     flag("--threads", type=int, metavar="N", help="threads for the CPU kernels")
     flag("--chunk-tokens", type=int, metavar="N", help="the token budget of one step of chunked prefill")

@@ -1,16 +1,33 @@
 """Settings of an engine."""
 
 import os
+from typing import Any
 
 import attrs
 
 from samebits_hicache import Store, TierOptions
 
-from .validators import checked, instance, integer, number, one_of, optional
+from .validators import Check, checked, instance, integer, number, one_of, optional
 
 _DEFAULT_DRAFTS = {"mtp": 3, "ngram": 11}
 _MOST_RANKS = 256
 _MOST_DRAFTS = 15  # With the token before them they fill one page, so they cross at most one grid point.
+
+
+class _CpuDefault:
+    """Marks a value that the caller did not choose. It reads as the CPU's default, and a GPU replaces it."""
+
+
+class _DefaultInt(_CpuDefault, int):
+    pass
+
+
+class _DefaultStr(_CpuDefault, str):
+    __slots__ = ()
+
+
+def _unless_default(check: Check) -> Check:
+    return lambda value, name: value if isinstance(value, _CpuDefault) else check(value, name)
 
 
 @attrs.frozen(kw_only=True)
@@ -20,8 +37,8 @@ class EngineOptions:
     device: str | None = None
     """`cpu` or `cuda`. By default the GPU, if there is one that can be used."""
     threads: int | None = None
-    chunk_tokens: int = 512
-    """The token budget of one step, for chunked prefill and decode together."""
+    chunk_tokens: int = _DefaultInt(512)
+    """The token budget of one step, for prefill and decode. If not given, a GPU takes 2,048, or 8,192 from 60 GiB."""
     paced_tokens: int | None = None
     """The most prompt tokens in a step that also decodes. By default 64 for each thread, and no limit on a GPU."""
     max_running: int | None = None
@@ -36,9 +53,11 @@ class EngineOptions:
     """`int8` converts the weights as they are loaded. That changes the answers, and so the fingerprint."""
     attention: str = "triton"
     """On a GPU. With `flashinfer`, bits depend on the batch."""
-    gdn: str = "recurrent"
-    """On a GPU, the form of the delta rule. `chunked` has a parallel prefill, and snapshots on a grid of 64."""
+    gdn: str = _DefaultStr("recurrent")
+    """The form of the delta rule. If not given, a GPU takes `chunked`, which runs on tensor cores."""
     cuda_graphs: bool = True
+    async_scheduling: bool = True
+    """On a GPU, queue each step before the last one's tokens reach the host. No answer changes."""
     speculate: str | None = None
     """Speculative decoding, with the checkpoint's `mtp` module or by `ngram` prompt lookup. No answer changes."""
     draft_tokens: int | None = None
@@ -71,16 +90,17 @@ class EngineOptions:
             device=one_of("cpu", "cuda", None),
             quantize=one_of("int8", None),
             attention=one_of("triton", "flashinfer"),
-            gdn=one_of("recurrent", "chunked"),
+            gdn=_unless_default(one_of("recurrent", "chunked")),
             speculate=one_of(*_DEFAULT_DRAFTS, None),
             threads=optional(integer(1)),
-            chunk_tokens=integer(1),
+            chunk_tokens=_unless_default(integer(1)),
             paced_tokens=optional(integer(1)),
             max_running=optional(integer(1)),
             kv_tokens=optional(integer(1)),
             snapshots=optional(integer(0)),
             prefix_cache=instance(bool),
             cuda_graphs=instance(bool),
+            async_scheduling=instance(bool),
             fork_token=optional(integer(0)),
             draft_tokens=optional(integer(1, _MOST_DRAFTS)),
             adaptive_drafts=instance(bool),
@@ -122,3 +142,9 @@ class EngineOptions:
     @property
     def most_drafts(self) -> int:
         return 0 if self.speculate is None else self.draft_tokens or _DEFAULT_DRAFTS[self.speculate]
+
+
+def with_defaults(options: EngineOptions, **defaults: Any) -> EngineOptions:
+    """Replace those of the named options that the caller did not choose."""
+    unchosen = {name: value for name, value in defaults.items() if isinstance(getattr(options, name), _CpuDefault)}
+    return attrs.evolve(options, **unchosen)

@@ -12,6 +12,7 @@ The lower tiers hear of every prefix that enters or leaves the tree.
 """
 
 import logging
+from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
@@ -36,7 +37,7 @@ class Lease:
     _salt: str
     _node: Node
     """Locked. The pages up to its end are the tree's, and the rest are private."""
-    _pages: list[int]
+    _pages: "array[int]"
     _write_through: WriteThrough | None
     _computed: int
     """How many tokens have their KV in the pages."""
@@ -49,7 +50,7 @@ class Lease:
 
     @property
     def pages(self) -> Sequence[int]:
-        """The page table."""
+        """The page table. It is an array, since a long list would be slow to copy to the device at every step."""
         return self._pages
 
 
@@ -85,7 +86,7 @@ class PrefixCache:
             self._tree.unlock(node)
             return None
         write_through = WriteThrough(self._tiers, salt) if self._config.tiered else None
-        lease = Lease(salt, node, self._pages.table(node), write_through, computed=node.end)
+        lease = Lease(salt, node, array("i", self._pages.table(node)), write_through, computed=node.end)
         self.grow(lease, tokens)
         return lease
 
@@ -108,7 +109,7 @@ class PrefixCache:
             evicted = self._tree.evict((missing - self._page_slots.free) * self._page_tokens)
             self._counters.counts["pages_evicted"] += evicted // self._page_tokens
             self._counters.counts["snapshots_evicted"] += snapshots - len(self._snapshots)
-        lease._pages += [self._page_slots.take() for _ in range(missing)]
+        lease._pages.extend(self._page_slots.take() for _ in range(missing))
         return True
 
     def resume(self, lease: Lease) -> int | None:
@@ -222,7 +223,7 @@ class PrefixCache:
 
         locks = Counter(node for lease in leases for node in lease._node.path())
         locked_tokens = sum(node.end - node.start for node in locks)
-        tables = [(lease._pages, self._pages.table(lease._node)) for lease in leases]
+        tables = [(lease._pages.tolist(), self._pages.table(lease._node)) for lease in leases]
         cached = len(self._snapshots) + len(reserved)
         offered = self._tree.tokens // self._page_tokens + len(self._snapshots) if self._config.tiered else 0
         invariants = {
@@ -242,7 +243,8 @@ class PrefixCache:
         _require(position <= lease._computed, "only computed pages are published")
         node = self._tree.insert(tokens(start, position), lease._salt, after=lease._node)
         self._tree.lock(node, instead_of=lease._node)
-        self._pages.attach(node, lease._pages)
+        self._pages.attach(node, table := lease._pages.tolist())
+        lease._pages[:] = array("i", table)
         lease._node = node
         if lease._write_through is not None:
             lease._write_through.offer_pages(tokens, start, position, lease._pages, restored=restored)

@@ -34,6 +34,10 @@ class Device(Protocol):
         """The type in which `linear` prefers its inputs. It rounds them to bfloat16 either way."""
 
     @property
+    def captures(self) -> bool:
+        """Whether `record` makes graphs. If not, what it returns launches each kernel anew."""
+
+    @property
     def logits_rows(self) -> int:
         """How many rows of logits to compute at a time."""
 

@@ -5,15 +5,18 @@ import logging
 import os
 from pathlib import Path
 
+import attrs
 import torch
 
-from .._api.options import EngineOptions
+from .._api.options import EngineOptions, with_defaults
 from .._layers.shard import Shard
 from .model_runner import ModelRunner
 
 _log = logging.getLogger(__package__)
 
 _OLDEST_GPU = (8, 0)
+_LARGE_GPU_BYTES = 60 << 30
+_STEP_TOKENS, _STEP_TOKENS_ON_A_LARGE_GPU = 2048, 8192
 
 
 def choose_device(options: EngineOptions) -> str:
@@ -28,6 +31,15 @@ def choose_device(options: EngineOptions) -> str:
     if obstacle and torch.cuda.is_available():
         _log.warning("Running on the CPU, because %s", obstacle)
     return "cpu" if obstacle else "cuda"
+
+
+def resolve_defaults(options: EngineOptions) -> EngineOptions:
+    """Fill in the device and its defaults. A larger step is faster, but its activations take memory from the pools."""
+    if choose_device(options) == "cpu":
+        return attrs.evolve(options, device="cpu")
+    large = torch.cuda.is_available() and torch.cuda.get_device_properties().total_memory >= _LARGE_GPU_BYTES
+    step_tokens = _STEP_TOKENS_ON_A_LARGE_GPU if large else _STEP_TOKENS
+    return with_defaults(attrs.evolve(options, device="cuda"), chunk_tokens=step_tokens, gdn="chunked")
 
 
 def _obstacle() -> str | None:

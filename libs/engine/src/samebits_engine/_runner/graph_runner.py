@@ -5,10 +5,12 @@ fills those in and replays it. Where the device rounds shapes up, the sequences 
 rows that pad it belong to no sequence.
 """
 
-import collections
+import abc
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from samebits_row_kernels import PAGE_TOKENS
@@ -20,75 +22,83 @@ from .._layers.kernels import Kernels
 from .._models.config import ModelConfig
 from .state_pool import StatePool
 
-_GRAPHS_KEPT = 96
-_NARROWEST_TABLE = 16
-
 Pass = Callable[[ForwardBatch], torch.Tensor]
 
 
-class GraphRunner:
+class Shape(NamedTuple):
+    rows: int
+    sequences: int
+    pages: int
+    """The width of the page table."""
+
+
+class GraphRunner(abc.ABC):
     def __init__(
         self, config: ModelConfig, pools: PoolSizes, states: StatePool, sampled_tokens: torch.Tensor, device: Device
     ) -> None:
         self._states, self._sampled_tokens, self._device = states, sampled_tokens, device
-        rows, sequences = device.bucket(pools.step_tokens), device.bucket(pools.running)
+        rows = device.bucket(pools.step_tokens)
         self._buffers = Buffers(device, rows)
         self.residual, self.previous = (
             self._buffers.get(name, rows, config.hidden_size) for name in ("residual", "previous")
         )
         self._by_row = device.table(3, rows)
         """Tokens, positions and snapshot slots."""
-        self._by_sequence = device.table(4, sequences + 1)
+        self._by_sequence = device.table(4, pools.running + 1)
         """First rows, first positions, rows of the state pool, and running slots."""
-        self._pages = device.table(sequences, -(-config.rope.max_positions // PAGE_TOKENS))
-        self._graphs = collections.OrderedDict[tuple[Pass, int, int, int], Callable[[], torch.Tensor]]()
-        self._shape = 0, 0, 0
+        self._pages = device.table(pools.running, -(-config.rope.max_positions // PAGE_TOKENS))
+        self._graphs: dict[tuple[Pass, Shape], Callable[[], torch.Tensor]] = {}
+        self._shape = Shape(0, 0, 0)
+
+    def warm_up(self, compute: Pass, most_rows: int) -> None:  # noqa: B027 (a CPU records a graph in no time)
+        """Prepare a pass for every batch of up to `most_rows`."""
 
     def load(self, chunks: Sequence[ScheduledChunk]) -> None:
         """Make these chunks the batch on which passes run."""
-        rows, widest = self._fill_tables(chunks)
-        device = self._device
+        device, rows = self._device, self._fill_tables(chunks)
         device.send(self._by_row)
         device.send(self._by_sequence)
-        device.send(self._pages, slice(len(chunks)), slice(widest))
+        self._write_pages(chunks)
         if following := [index for index, chunk in enumerate(chunks) if chunk.follows_sample]:
             slots, first_rows = [chunks[index].slot for index in following], self._by_sequence.host[0, following]
             device.copy(self._sampled_tokens, slots, self._by_row.device[0], first_rows.tolist())
+        self._shape = self._shape_of(chunks, rows)
 
-        width = 1 << (max(widest, _NARROWEST_TABLE) - 1).bit_length()
-        self._shape = device.bucket(rows), device.bucket(len(chunks)), width
-
+    @abc.abstractmethod
     def run(self, compute: Pass) -> torch.Tensor:
         """A row for each token of the batch, valid until the same pass runs again."""
-        key = compute, *self._shape
-        replay = self._graphs.pop(key, None) or self._device.record(functools.partial(self._launch, *key))
-        self._graphs[key] = replay
-        if len(self._graphs) > _GRAPHS_KEPT:
-            self._graphs.popitem(last=False)
-        return replay()
 
-    def _fill_tables(self, chunks: Sequence[ScheduledChunk]) -> tuple[int, int]:
-        """Returns the number of rows, and the most pages that a sequence has."""
+    @abc.abstractmethod
+    def _shape_of(self, chunks: Sequence[ScheduledChunk], rows: int) -> Shape: ...
+
+    @abc.abstractmethod
+    def _write_pages(self, chunks: Sequence[ScheduledChunk]) -> None:
+        """Put each chunk's page table where the kernels read it."""
+
+    def _fill_tables(self, chunks: Sequence[ScheduledChunk]) -> int:
+        """Returns the number of rows."""
         tokens, positions, snapshots = self._by_row.host
         starts, first_positions, slots, running = self._by_sequence.host
-        rows = widest = 0
+        count, rows = len(chunks), 0
         snapshots[:] = -1
         for index, chunk in enumerate(chunks):
             first, rows = rows, rows + len(chunk.tokens)
-            end = chunk.start + len(chunk.tokens)
-            pages = -(-end // PAGE_TOKENS)
-            widest = max(widest, pages)
+            starts[index] = first
             tokens[first:rows] = chunk.tokens
-            positions[first:rows] = range(chunk.start, end)
             for row, place in self._states.intermediate_states(chunk):
                 snapshots[first:rows][row] = place
-            starts[index], first_positions[index], slots[index] = first, chunk.start, self._states.row_of(chunk.slot)
-            running[index] = chunk.slot
-            self._pages.host[index, :pages] = chunk.pages[:pages]
-        starts[len(chunks) :] = rows
-        return rows, widest
+        starts[count:] = rows
+        first_positions[:count] = [chunk.start for chunk in chunks]
+        slots[:count] = [self._states.row_of(chunk.slot) for chunk in chunks]
+        running[:count] = [chunk.slot for chunk in chunks]
+        positions[:rows] = np.arange(rows) + (first_positions - starts).repeat(np.diff(starts, append=rows))
+        return rows
 
-    def _launch(self, compute: Pass, rows: int, sequences: int, width: int, kernels: Kernels) -> torch.Tensor:
+    def _record(self, compute: Pass, shape: Shape) -> Callable[[], torch.Tensor]:
+        return self._device.record(functools.partial(self._launch, compute, shape))
+
+    def _launch(self, compute: Pass, shape: Shape, kernels: Kernels) -> torch.Tensor:
+        rows, sequences, width = shape
         tokens, positions, snapshots = self._by_row.device[:, :rows]
         starts = self._by_sequence.device[0, : sequences + 1]
         first_positions, slots, running = self._by_sequence.device[1:, :sequences]
@@ -104,3 +114,8 @@ class GraphRunner:
             kernels=kernels,
         )
         return compute(batch)
+
+
+def pages_of(chunk: ScheduledChunk) -> Sequence[int]:
+    """The pages that a chunk reads or writes."""
+    return chunk.pages[: -(-chunk.end // PAGE_TOKENS)]

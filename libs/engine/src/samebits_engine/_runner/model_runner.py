@@ -36,6 +36,7 @@ _VERSIONED = samebits_row_kernels, samebits_gdn_kernels, _layers
 
 
 class ModelRunner(abc.ABC):
+    graph_runner_class: type[GraphRunner]
     sampler_class: type[Sampler]
     cheap_rows = 16
     skips_unread_rows = False
@@ -115,20 +116,28 @@ class ModelRunner(abc.ABC):
     def copy_in(self, moves: Sequence[Move]) -> Copy: ...
 
     def allocate(self, pools: PoolSizes) -> None:
-        self._pool_sizes, self.memory = pools, MemoryPool(self.cache_layout, pools, self.device)
+        self._pool_sizes = pools
+        self._make_pools(pools)
         self._bind(pools)
+
+    def _make_pools(self, pools: PoolSizes) -> None:
+        self.memory = MemoryPool(self.cache_layout, pools, self.device)
 
     def _bind(self, pools: PoolSizes) -> None:
         """Join the model to the pools. Graphs hold the addresses of both, so they are recorded anew."""
         device, mtp, states = self.device, self._model.mtp, self.memory.states
         self._model.bind(self.memory.layers)
         self._sampler = self.sampler_class(self._model, device, pools)
-        self._graph_runner = GraphRunner(self.config, pools, states, self._sampler.sampled_tokens, device)
+        self._graph_runner = self.graph_runner_class(self.config, pools, states, self._sampler.sampled_tokens, device)
         self._drafter = mtp and MtpDrafter(mtp, self._graph_runner, states, self._sampler, device)
-        self._warm_up()
+        self._warm_up(pools)
 
-    def _warm_up(self) -> None:
-        """Compile or load every kernel now rather than in the first request."""
+    def _warm_up(self, pools: PoolSizes) -> None:
+        """Compile or load every kernel, and capture every CUDA graph, now rather than in a request."""
+        self._graph_runner.warm_up(self._model.forward, pools.step_tokens)
+        if mtp := self._model.mtp:
+            self._graph_runner.warm_up(mtp.fill_cache, pools.step_tokens)
+            self._graph_runner.warm_up(mtp.forward, min(pools.running, pools.step_tokens))
         if self.shard.is_last_stage:
             self._sampler.warm_up()
         sample = SamplingInput(sampling=Sampling(), seed=0, choice=0, prompt=[0], output=[])

@@ -20,6 +20,7 @@ from .penalties import process_logits
 
 class CpuDevice:
     operand = torch.float32
+    captures = True
     logits_rows = 24
 
     def __init__(self, team: row.Team) -> None:

@@ -13,6 +13,7 @@ from ..._layers.quantization import choose_methods
 from ..._layers.shard import Shard
 from ..model_runner import ModelRunner
 from .device import CpuDevice
+from .graph_runner import CpuGraphRunner
 from .sampler import CpuSampler
 from .transfer import Transfers
 
@@ -21,6 +22,7 @@ _PACED_TOKENS_PER_THREAD = 64
 
 
 class CpuRunner(Transfers, ModelRunner):
+    graph_runner_class = CpuGraphRunner
     sampler_class = CpuSampler
     skips_unread_rows = True
 

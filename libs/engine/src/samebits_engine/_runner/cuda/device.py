@@ -1,7 +1,7 @@
 """A GPU's memory and CUDA graphs. All work is queued on the current stream.
 
-Small tables are sent from pageable memory, which CUDA has read by the time that the call returns. So the host may
-overwrite them at once, however far it is ahead of the GPU.
+A copy from pageable memory can make the host wait for the stream. So tables go through pinned buffers, which torch
+reuses only once their copy is done, and the host may overwrite a table at once, however far it is ahead of the GPU.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +10,8 @@ from typing import Any, Generic
 
 import numpy as np
 import torch
+import triton
+from numpy.typing import ArrayLike, NDArray
 
 from ..._backend import SamplingInput
 from ..._layers.device import Result, Table
@@ -48,8 +50,17 @@ class CudaDevice:
 
     def __init__(self, where: torch.device, kernels: Kernels, *, graphs: bool) -> None:
         self._where, self.kernels = where, kernels
-        self._pool = torch.cuda.graph_pool_handle() if graphs else None
-        """Graphs run one at a time and leave no result in their own memory, so they can share it."""
+        self.captures = graphs
+        self.warms_up = graphs or not triton.knobs.runtime.interpret
+        """Whether there is anything to compile or capture."""
+        self.new_graph_pool()
+
+    def new_graph_pool(self) -> None:
+        """Graphs run one at a time and leave no result in their own memory, so they can share it.
+
+        A pool cannot be used again once all its graphs are gone.
+        """
+        self._pool = torch.cuda.graph_pool_handle() if self.captures else None
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self._where)
@@ -61,7 +72,12 @@ class CudaDevice:
         return Table(np.zeros(shape, np.int32), self.zeros(shape, torch.int32))
 
     def send(self, table: Table, *region: slice) -> None:
-        table.device[region].copy_(torch.from_numpy(table.host[region]), non_blocking=True)
+        table.device[region].copy_(self._pinned(table.host[region]), non_blocking=True)
+
+    def send_cells(self, table: Table, cells: NDArray[np.intp]) -> None:
+        """Send some values of a table, given by their indices in the flattened table."""
+        places, values = self._indices([cells, table.host.take(cells)])
+        table.device.view(-1).index_copy_(0, places, values.int())
 
     def fetch(self, tensor: torch.Tensor) -> Callable[[], list[Any]]:
         host = tensor.to("cpu", non_blocking=True, copy=True)  # Into pinned memory.
@@ -105,5 +121,12 @@ class CudaDevice:
         for index, sample in enumerate(samples):
             process_logits(logits[index], sample)
 
-    def _indices(self, lists: Sequence[Sequence[int]]) -> torch.Tensor:
-        return torch.from_numpy(np.array(lists, np.int64)).to(self._where, non_blocking=True)
+    def _indices(self, lists: ArrayLike) -> torch.Tensor:
+        return self._pinned(np.array(lists, np.int64)).to(self._where, non_blocking=True)
+
+    def _pinned(self, values: NDArray[Any]) -> torch.Tensor:
+        """Filled by numpy, since torch would wake a pool of threads for a large copy."""
+        dtype = torch.from_numpy(values).dtype
+        buffer = torch.empty(values.shape, dtype=dtype, pin_memory=self._where.type == "cuda")
+        buffer.numpy()[...] = values
+        return buffer

@@ -23,6 +23,7 @@ from .accuracy import check_accuracy
 from .delta_rule import declare_chunked
 from .device import CudaDevice
 from .flashinfer import SPLIT_TOKENS, FlashInfer
+from .graph_runner import CudaGraphRunner
 from .kernels import TritonKernels
 from .pinned import PinnedBlocks
 from .sampler import CudaSampler
@@ -30,14 +31,14 @@ from .transfer import Transfers
 
 _log = logging.getLogger(__name__)
 
-# Kept back from the pools for logits, staging, graphs and scratch, and for each row's activations.
-_RESERVED_BYTES = 3 << 29
-_BYTES_PER_ROW_AND_HIDDEN = 256
+_RESERVED_BYTES = 512 << 20  # For the gaps in torch's allocator, and the buffers that NCCL makes on first use.
 _INTERPRETED_BYTES = 64 << 20
 _INTERPRETED_SELF_TEST, _SELF_TEST = 66, 1090  # Just past a chunk; on a GPU also past a split of attention's keys.
 
 
 class CudaRunner(ModelRunner):
+    device: CudaDevice
+    graph_runner_class = CudaGraphRunner
     sampler_class = CudaSampler
     cheap_rows = 64
 
@@ -45,7 +46,7 @@ class CudaRunner(ModelRunner):
         self, folder: Path, options: EngineOptions, shard: Shard | None = None, weights: WeightSource | None = None
     ) -> None:
         """Runs on the calling thread's current GPU."""
-        self._interpreted, self._chunk_tokens = bool(triton.knobs.runtime.interpret), options.chunk_tokens
+        self._interpreted, self._options = bool(triton.knobs.runtime.interpret), options
         self._where = torch.device("cpu") if self._interpreted else torch.device("cuda", torch.cuda.current_device())
         card = "interpreter" if self._interpreted else "sm_{}{}".format(*torch.cuda.get_device_capability())
         arithmetic = ["cuda", card, "triton", triton.__version__, row.ARITHMETIC_VERSION, gdn.ARITHMETIC_VERSION]
@@ -87,16 +88,40 @@ class CudaRunner(ModelRunner):
         check_accuracy(self.device.kernels, self.config, self._where)
 
     def free_bytes(self) -> int:
-        if self._interpreted:
-            return _INTERPRETED_BYTES
-        torch.cuda.empty_cache()
-        free, _ = torch.cuda.mem_get_info(self._where)
-        activations = self._chunk_tokens * self.config.hidden_size * _BYTES_PER_ROW_AND_HIDDEN
-        return max(0, free - _RESERVED_BYTES - activations)
+        return _INTERPRETED_BYTES if self._interpreted else self._measure_free_bytes()
 
-    def allocate(self, pools: PoolSizes) -> None:
-        super().allocate(pools)
+    def _measure_free_bytes(self) -> int:
+        """Set up everything but the pools, run the largest steps, and ask the driver what is left.
+
+        So the figure allows for activations, scratch, logits, graphs, workspaces, staging and the kernels' own code.
+        """
+        step_tokens, running = self._options.chunk_tokens, self._options.max_running or self.info.default_max_running
+        smallest = PoolSizes(pages=1, running=1, snapshots=0, step_tokens=step_tokens)
+        largest = attrs.evolve(smallest, running=running)
+        try:
+            self._make_pools(smallest)
+            self._bind(largest)
+            torch.cuda.empty_cache()
+            self._warm_up(largest)  # Again: a capture empties torch's cache, which is to hold the eager steps' scratch.
+            free, _ = torch.cuda.mem_get_info(self._where)
+        except torch.OutOfMemoryError as error:
+            raise ValueError(
+                f"a step of {step_tokens} tokens for {running} sequences does not fit the GPU's memory beside the "
+                "weights: lower chunk_tokens or max_running"
+            ) from error
+        finally:
+            self._unbind()
+        counted_with_the_pools = running * self.sampler_class.slot_bytes(self.config)
+        return max(0, free + counted_with_the_pools - _RESERVED_BYTES)
+
+    def _make_pools(self, pools: PoolSizes) -> None:
+        super()._make_pools(pools)
         self._transfers = Transfers(self.memory.blocks, self._where)
+
+    def _bind(self, pools: PoolSizes) -> None:
+        self._drop_graphs()
+        self.device.new_graph_pool()
+        super()._bind(pools)
 
     def hidden_states(self, chunks: Sequence[ScheduledChunk]) -> torch.Tensor:
         """The current GPU is a setting of each thread, and the engine's thread is not the one that loaded the model."""
@@ -113,8 +138,18 @@ class CudaRunner(ModelRunner):
         return self._transfers.copy_in(moves)
 
     def close(self) -> None:
+        super().close()
+        self._unbind()
+
+    def _unbind(self) -> None:
+        """Give back all memory but the weights'."""
         if transfers := vars(self).pop("_transfers", None):
             transfers.close()
-        super().close()
-        gc.collect()  # Graphs and the steps that they run refer to each other.
+        vars(self).pop("memory", None)
+        self._drop_graphs()
         torch.cuda.empty_cache()
+
+    def _drop_graphs(self) -> None:
+        """They are in cycles of references, and one that was collected in the middle of a capture would break it."""
+        vars(self).update(dict.fromkeys(("_graph_runner", "_sampler", "_drafter")))
+        gc.collect()
