@@ -3,6 +3,7 @@
 from ._backends.store import Store, StoreError, StoreFullError
 from ._backends.urls import open_store
 from ._device import Copied, Copy, Device, Move
+from ._format import HEADER_BYTES
 from ._keys import Block, Chain, Component, Schema
 from ._options import TierOptions
 from ._prefetch import Fetch, Restored
@@ -11,6 +12,7 @@ from ._storage_writer import Receipt
 from ._tiers import Tiers
 
 __all__ = [
+    "HEADER_BYTES",
     "Block",
     "Chain",
     "Component",

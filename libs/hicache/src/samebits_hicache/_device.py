@@ -3,9 +3,13 @@
 Copies may be asynchronous, but they take effect in the order in which they and the caller's own work were issued, as
 on one CUDA stream or on two that are joined by events. So a device slot may be reused as soon as its copy is issued.
 A host buffer is neither read nor freed until its copy has completed.
+
+Blocks of several sizes fragment a fixed pool, such as one of pinned memory. So a device may lend a block in pieces. A
+store takes whole values, so such a block passes through one `host_buffer` on the I/O queue's thread.
 """
 
 import contextlib
+import ctypes
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -22,6 +26,8 @@ class Move:
     component: str
     slot: int
     data: memoryview
+    rest: Sequence[memoryview] = ()
+    """The pieces that follow `data`. Only a device with `host_pieces` gets any."""
 
 
 class Copy(Protocol):
@@ -43,6 +49,12 @@ class Copied:
 
 
 class Device(Protocol):
+    """It may also have `host_pieces(size) -> Sequence[memoryview]`, which then supplies the memory of all blocks.
+
+    That is like `host_buffer`, but the bytes may lie in several pieces. The first begins with the whole header, of
+    `HEADER_BYTES`. A header is written after its block's `copy_out` has completed, so that copy may overwrite it.
+    """
+
     def host_buffer(self, size: int) -> memoryview:
         """A writable buffer for copies, such as pinned memory, freed with its last view. Called from any thread."""
 
@@ -60,10 +72,28 @@ class Buffer:
     data: memoryview
     copy: Copy = attrs.field(factory=Copied)
     """The latest copy to or from it."""
+    rest: Sequence[memoryview] = ()
+    """The pieces that follow `data`."""
 
     @property
     def payload(self) -> memoryview:
         return self.data[HEADER_BYTES:]
+
+    def gather(self, whole: memoryview) -> None:
+        """Copy the block to what `DeviceTier.contiguous` returned for it."""
+        for piece, part in self._pairs(whole):
+            _copy_bytes(piece, part)
+
+    def scatter(self, whole: memoryview) -> None:
+        """The reverse of `gather`."""
+        for piece, part in self._pairs(whole):
+            _copy_bytes(part, piece)
+
+    def _pairs(self, whole: memoryview) -> Iterator[tuple[memoryview, memoryview]]:
+        if whole is not self.data:
+            for piece in (self.data, *self.rest):
+                yield piece, whole[: len(piece)]
+                whole = whole[len(piece) :]
 
 
 class DeviceTier:
@@ -108,7 +138,14 @@ class DeviceTier:
                 del self._slots[block]
 
     def buffer(self, block: Block) -> Buffer:
-        return Buffer(self._device.host_buffer(stored_size(block)))
+        if (host_pieces := getattr(self._device, "host_pieces", None)) is None:
+            return Buffer(self._device.host_buffer(stored_size(block)))
+        first, *rest = host_pieces(stored_size(block))
+        return Buffer(first, rest=rest)
+
+    def contiguous(self, block: Block, buffer: Buffer) -> memoryview:
+        """Room for the block in one piece: the buffer's own memory, if that is one."""
+        return self._device.host_buffer(stored_size(block)) if buffer.rest else buffer.data
 
     def copy_out(self, blocks: Sequence[Block]) -> list[Buffer]:
         buffers = [self.buffer(block) for block in blocks]
@@ -123,7 +160,13 @@ class DeviceTier:
 
 def _moves(blocks: Sequence[Block], slots: Sequence[int], buffers: Sequence[Buffer]) -> list[Move]:
     triples = zip(blocks, slots, buffers, strict=True)
-    return [Move(block.component.name, slot, buffer.payload) for block, slot, buffer in triples]
+    return [Move(block.component.name, slot, buffer.payload, buffer.rest) for block, slot, buffer in triples]
+
+
+def _copy_bytes(source: memoryview, target: memoryview) -> None:
+    """Assigning to a slice would hold the GIL, and so stop the thread that feeds the device."""
+    start, place = (ctypes.byref(ctypes.c_char.from_buffer(each)) for each in (source, target))
+    ctypes.memmove(place, start, len(source))
 
 
 def _attach_copy(buffers: Sequence[Buffer], copy: Copy) -> Copy:

@@ -114,6 +114,7 @@ def _execute(op: Operation[T], work: Callable[[], T]) -> None:
         try:
             op.future.set_result(work())
         except Exception as error:
+            error.__cause__ = error.__context__ = None  # Their tracebacks would keep the operation's buffers alive.
             op.future.set_exception(error.with_traceback(None))
 
 

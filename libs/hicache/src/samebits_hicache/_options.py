@@ -6,6 +6,9 @@ from typing import Any, Literal
 import attrs
 from attrs.validators import ge, gt, in_, instance_of, lt, optional
 
+from ._format import HEADER_BYTES
+
+_DEFAULT_STAGING = 512 * 2**20
 _COUNT = [instance_of(int), ge(0)]
 _AMOUNT: list[Any] = [instance_of((int, float)), gt(0), lt(math.inf)]
 
@@ -26,3 +29,9 @@ class TierOptions:
     """The most lookups in the store per second."""
     prefetch_timeout: float = attrs.field(default=3.0, validator=_AMOUNT)
     """The deadline of a search or a read. Both timeouts grow by 1 s for each 32 MiB and each 1,000 keys."""
+
+    def staging_bytes(self, largest_component: int) -> int:
+        """`staging`, or its default for blocks whose payloads have at most that many bytes."""
+        if self.staging is not None:
+            return self.staging
+        return max(_DEFAULT_STAGING, 4 * (HEADER_BYTES + largest_component))

@@ -80,13 +80,15 @@ class StorageReader:
 
     def _read(self, blocks: Sequence[Block]) -> ReadResult:
         buffers = [self._device.buffer(block) for block in blocks]
-        lengths = self.store.read([block.key for block in blocks], [buffer.data for buffer in buffers])
-        for index, (block, buffer, length) in enumerate(zip(blocks, buffers, lengths, strict=True)):
+        values = list(map(self._device.contiguous, blocks, buffers))
+        lengths = self.store.read([block.key for block in blocks], values)
+        for index, (block, value, length) in enumerate(zip(blocks, values, lengths, strict=True)):
             name = f"the {block.component.name} block {block.key.hex()} at position {block.position}"
             if length is None:
                 return ReadResult(buffers[:index], Prefetch.VANISHED, f"{name} is gone")
-            if (problem := find_corruption(block, buffer.data, length)) is not None:
+            if (problem := find_corruption(block, value, length)) is not None:
                 with contextlib.suppress(StoreError):
                     self.store.delete([block.key])
                 return ReadResult(buffers[:index], Prefetch.CORRUPT, f"{name}: {problem}")
+            buffers[index].scatter(value)
         return ReadResult(buffers)

@@ -105,7 +105,7 @@ class StorageWriter:
     def _send(self, blocks: list[Block], buffers: list[Buffer]) -> None:
         self._unqueue(blocks)
         self._in_flight.update(blocks)
-        work = functools.partial(_write, self._store, blocks, buffers)
+        work = functools.partial(_write, self._store, self._device, blocks, buffers)
         self._operations[self._io.submit(work, size=size_of(blocks), keys=len(blocks))] = blocks
 
     def _unqueue(self, blocks: Sequence[Block]) -> None:
@@ -203,12 +203,14 @@ class StorageWriter:
         return next((self.failed_writes[block] for block in blocks if block in self.failed_writes), None)
 
 
-def _write(store: Store, blocks: list[Block], buffers: list[Buffer]) -> None:
+def _write(store: Store, device: DeviceTier, blocks: list[Block], buffers: list[Buffer]) -> None:
     """Runs on the I/O queue's thread."""
     try:
-        for block, buffer in zip(blocks, buffers, strict=True):
+        values = list(map(device.contiguous, blocks, buffers))
+        for block, buffer, value in zip(blocks, buffers, values, strict=True):
             buffer.copy.wait()
-            write_header(block, buffer.data)
-        store.write([block.key for block in blocks], [buffer.data for buffer in buffers])
+            buffer.gather(value)
+            write_header(block, value)
+        store.write([block.key for block in blocks], values)
     finally:
         buffers.clear()  # Their room in the staging area is free as soon as this returns.

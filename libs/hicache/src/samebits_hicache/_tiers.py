@@ -23,7 +23,6 @@ from ._storage_writer import Receipt, StorageWriter
 
 _log = logging.getLogger(__package__)
 
-_DEFAULT_STAGING = 512 * 2**20
 _READING_THREADS = 2
 
 
@@ -36,7 +35,7 @@ class Tiers:
         options = options or TierOptions()
         largest = max(schema.components, key=lambda component: component.size)
         size = HEADER_BYTES + largest.size
-        staging = max(_DEFAULT_STAGING, 4 * size) if options.staging is None else options.staging
+        staging = options.staging_bytes(largest.size)
         if staging < 2 * size:
             raise ValueError(f"staging is {staging} bytes, but needs {2 * size} for a {largest.name} block each way")
         if 0 < options.host_cache < size:
