@@ -13,6 +13,7 @@ import torch
 from triton_rig import INTERPRETED  # isort: skip
 
 import cuda_doubles
+import flashinfer_double
 from checkpoints import hybrid_model, moe_model, tiny_model
 from mtp_oracle import PlainMtp, add_mtp
 from samebits_engine import Engine, EngineOptions, SelfTestError, TierOptions
@@ -163,7 +164,7 @@ def test_an_engine_with_a_wrong_kernel_does_not_start(folder, monkeypatch):
 
 def test_flashinfer_declares_what_it_keeps(start, model, monkeypatch, caplog, tmp_path):
     if INTERPRETED:
-        monkeypatch.setitem(sys.modules, "flashinfer", cuda_doubles.FLASHINFER)
+        monkeypatch.setitem(sys.modules, "flashinfer", flashinfer_double.FLASHINFER)
     else:
         pytest.importorskip("flashinfer")
     caplog.set_level("INFO")

@@ -1,8 +1,11 @@
 """FlashInfer's paged attention (FA2) in place of ours, on the same pages.
 
-Keys are split at fixed positions. But FlashInfer picks its tile of queries from the batch's mean length, so a row's
-bits depend on the batch, on where the prompt was cut, and on whether it is decoded. It plans each step on the host,
-which rules out CUDA graphs.
+FlashInfer picks its tile of queries from the batch's mean length, so a row's bits depend on the batch, on where the
+prompt was cut, and on whether it is decoded. It plans each step on the host, which rules out CUDA graphs, and makes
+each step wait for the one before.
+
+Each split of the keys leaves partial sums in a workspace, whose size is fixed. A step takes the shortest split that
+fits; an unsplit step needs no workspace. The choice depends on the step alone, so identical steps repeat their bits.
 """
 
 import importlib
@@ -13,9 +16,10 @@ import torch
 from samebits_row_kernels.triton import PAGE_TOKENS, PagedBatch
 
 SPLIT_TOKENS = 512
+"""The shortest split. The others are its doubles."""
+WORKSPACE_BYTES = 384 << 20
+"""FlashInfer adds 8 MiB for plans, and 16 MiB of pinned memory. A plan whose sums fit the workspace fits those."""
 _HEAD_SIZES = (64, 128, 256)
-_LARGEST_TILE = 128
-_WORKSPACE_BYTES = 128 << 20
 
 
 class FlashInfer:
@@ -25,14 +29,11 @@ class FlashInfer:
         except ImportError as error:
             raise ValueError(f"attention 'flashinfer' needs the package flashinfer-python: {error}") from error
         self.version: str = library.__version__
-        self._where, self._library = where, library
+        self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=where)
+        self._wrapper: Any = library.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND", backend="fa2")
+        self._indices = torch.empty(0, dtype=torch.int32, device=where)
         self._planned: PagedBatch | None = None
         self._rows = 0
-        self._make_wrapper(_WORKSPACE_BYTES)
-
-    def _make_wrapper(self, size: int) -> None:
-        self._workspace = torch.zeros(size, dtype=torch.uint8, device=self._where)
-        self._wrapper: Any = self._library.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND", backend="fa2")
 
     def attend(
         self,
@@ -52,37 +53,49 @@ class FlashInfer:
         if batch is not self._planned:  # The layers of one step share a batch.
             self._plan(batch, heads, cache.shape[1], size)
         keys, values = cache.unflatten(3, (PAGE_TOKENS, size)).transpose(1, 2)  # Each [pages, heads, tokens, size].
-        mixed = self._wrapper.run(q[: self._rows].to(torch.bfloat16).contiguous(), (keys, values))
-        out[: self._rows] = mixed if gate is None else mixed * gate[: self._rows].sigmoid()
+
+        # Scratch covers the padding rows too, so a run on an empty batch shows how much a shape needs.
+        queries = q.to(torch.bfloat16).contiguous()
+        mixed, rows = torch.zeros_like(queries), self._rows
+        if rows:
+            self._wrapper.run(queries[:rows], (keys, values), out=mixed[:rows])
+        out[:rows] = (mixed if gate is None else mixed * gate.sigmoid())[:rows]
         return out
 
     def _plan(self, batch: PagedBatch, heads: int, kv_heads: int, size: int) -> None:
-        """Reading the tables back waits for the last step, so its plan is no longer in use."""
-        counts = batch.starts.diff().cpu()
-        present = counts > 0
-        counts, table = counts[present], batch.pages.cpu()[present]
-        lengths = batch.positions.cpu()[present] + counts
-        pages = (lengths + PAGE_TOKENS - 1) // PAGE_TOKENS
+        """Only the lengths are read back. The page numbers stay on the device."""
+        if len(self._indices) < batch.pages.numel():
+            self._indices = self._indices.new_empty(batch.pages.numel())
+        starts, positions = torch.cat([batch.starts, batch.positions]).cpu().split([len(batch) + 1, len(batch)])
+        if rows := int(starts[-1]):
+            (present,) = starts.diff().nonzero(as_tuple=True)
+            counts = starts.diff()[present]
+            lengths = positions[present] + counts
+            pages = (lengths + PAGE_TOKENS - 1) // PAGE_TOKENS
+            tables = [batch.pages[row, :count] for row, count in zip(present.tolist(), pages.tolist(), strict=True)]
+            step = {
+                "qo_indptr": _offsets(counts),
+                "paged_kv_indptr": _offsets(pages),
+                "paged_kv_indices": torch.cat(tables, out=self._indices[: int(pages.sum())]),
+                "paged_kv_last_page_len": (lengths - 1) % PAGE_TOKENS + 1,
+                "num_qo_heads": heads,
+                "num_kv_heads": kv_heads,
+                "head_dim_qk": size,
+                "page_size": PAGE_TOKENS,
+                "causal": True,
+                "q_data_type": torch.bfloat16,
+            }
+            self._wrapper.plan(**step, fixed_split_size=self._split_pages(step, int(pages.max())))
+        self._planned, self._rows = batch, rows
 
-        # Each split of each tile of queries leaves FP32 partial sums in the workspace.
-        queries = counts.long() * (heads // kv_heads) + _LARGEST_TILE
-        needed = int((queries * (lengths // SPLIT_TOKENS + 1)).sum()) * kv_heads * (size + 2) * 4
-        if needed > len(self._workspace):
-            self._make_wrapper(needed * 3 // 2)
-        self._wrapper.plan(
-            qo_indptr=_offsets(counts),
-            paged_kv_indptr=_offsets(pages),
-            paged_kv_indices=table[torch.arange(table.shape[1]) < pages[:, None]].to(self._where),
-            paged_kv_last_page_len=(lengths - 1) % PAGE_TOKENS + 1,
-            num_qo_heads=heads,
-            num_kv_heads=kv_heads,
-            head_dim_qk=size,
-            page_size=PAGE_TOKENS,
-            causal=True,
-            q_data_type=torch.bfloat16,
-            fixed_split_size=SPLIT_TOKENS // PAGE_TOKENS,
-        )
-        self._planned, self._rows = batch, int(counts.sum())
+    def _split_pages(self, step: dict[str, Any], longest: int) -> int:
+        split = SPLIT_TOKENS // PAGE_TOKENS
+        while split < longest:
+            sums, _ = self._wrapper.workspace_size(**step, fixed_split_size=split)
+            if sums <= len(self._workspace):
+                break
+            split *= 2
+        return split
 
 
 def _offsets(counts: torch.Tensor) -> torch.Tensor:
