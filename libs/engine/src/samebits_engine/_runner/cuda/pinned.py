@@ -1,41 +1,165 @@
-"""Page-locked blocks for the host tier.
+"""Page-locked memory for the blocks of the host tier, and for those on their way to or from a store.
 
-torch rounds each pinned allocation up to a power of two, and a block with its header is just over one. So blocks are
-cut from larger slabs, and a freed block waits for the next of its size. Any thread may take or drop one.
+Pinning stalls the GPU, so there is one arena, pinned at start-up. It is divided into equal cells, about one page each.
+A block takes any free cells, and is lent as one piece for each run of them. So pages and snapshots share the whole
+arena, and it cannot become too fragmented for either. Any thread may take or drop a block. Whoever issues a copy keeps
+the block until that has completed, as `Tiers` does.
 """
 
 import collections
+import contextlib
+import math
+import mmap
+import threading
 import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from samebits_hicache import TierOptions
+from samebits_hicache import HEADER_BYTES, Move, TierOptions
 
-_SMALLEST_SLAB = 64 << 20
-_FEWEST_BLOCKS = 4
-_ALIGNMENT = 256
+from ..host_memory import free_memory
+
+MOST_PADDING = 0.02
+"""The share by which whole cells may exceed a block, unless it is so small that alignment adds more."""
+_ALIGNMENT = 64
+_TAKEN, _FREE = b"\0", b"\1"
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU.
+
+
+class _Piece(np.ndarray[Any, np.dtype[np.uint8]]):
+    """Keeps a run of cells taken for as long as any view of it lives."""
+
+    owner: "PinnedBlocks"
+    span: tuple[int, int]
+
+    def __del__(self) -> None:
+        """The garbage collector may call this on a thread that holds the owner's lock, so it takes none."""
+        if "owner" in vars(self):  # Slices of a piece have none.
+            self.owner._dropped.append(self.span)
 
 
 class PinnedBlocks:
-    def __init__(self, tiers: TierOptions, *, pin: bool) -> None:
-        self._pin = pin
-        self._free: dict[int, collections.deque[NDArray[np.uint8]]] = {}
+    def __init__(self, payloads: Sequence[int], budget: int, *, pin: bool) -> None:
+        """Room for any mix of blocks with payloads of these sizes, up to `budget` bytes with their headers."""
+        sizes = [HEADER_BYTES + payload for payload in payloads if payload] or [HEADER_BYTES]
+        self._cell = _choose_cell(sizes)
+        cells = max(math.ceil(budget * self.padded(size) / size / self._cell) for size in sizes)
+        self.memory = _allocate(cells * self._cell)
+        self._cells = bytearray(_FREE) * cells
+        self._free, self._next = cells, 0
+        self._dropped = collections.deque[tuple[int, int]]()
+        self._lock = threading.Lock()
+        self._unpin: Callable[[], object] = lambda: None
+        if pin and cells:
+            _pin(self.memory)
+            self._unpin = finalizer = weakref.finalize(self, _unpin, self.memory)
+            finalizer.atexit = False
 
-    def take(self, size: int) -> memoryview:
-        free = self._free.setdefault(size, collections.deque())
-        try:
-            block = free.pop()
-        except IndexError:
-            block, *others = self._cut_slab(size)
-            free.extend(others)
-        lent = block[:size]
-        weakref.finalize(lent, free.append, block)
-        return lent.data
+    def padded(self, size: int) -> int:
+        """The bytes of the whole cells that a block of this size takes."""
+        return size + -size % self._cell
 
-    def _cut_slab(self, size: int) -> list[NDArray[np.uint8]]:
-        stride = size + -size % _ALIGNMENT
-        length = max(_SMALLEST_SLAB, 1 << (_FEWEST_BLOCKS * stride - 1).bit_length())
-        slab = torch.empty(length, dtype=torch.uint8, pin_memory=self._pin).numpy()
-        return [slab[first : first + stride] for first in range(0, length - stride + 1, stride)]
+    def take(self, size: int) -> list[memoryview]:
+        """Pieces that together have `size` bytes.
+
+        An I/O thread may hold its blocks for a moment after their room in the budget has gone to others. If the arena
+        is full for that reason, the block is ordinary memory, whose copies are slower but the same.
+        """
+        with self._lock:
+            spans = self._claim(self.padded(size) // self._cell)
+        pieces = []
+        for start, stop in spans:
+            piece = self.memory[start : min(stop, start + size)].view(_Piece)
+            piece.owner, piece.span, size = self, (start, stop), size - len(piece)
+            pieces.append(piece.data)
+        return pieces or [np.empty(size, np.uint8).data]
+
+    def spans(self, move: Move) -> list[tuple[int, int]] | None:
+        """Where the cells of a move's block start and stop in `memory`, or None if it is not a block from here."""
+        spans, skipped = [], HEADER_BYTES
+        for view in (move.data, *move.rest):
+            piece = view.obj
+            if not isinstance(piece, _Piece) or piece.owner is not self or len(piece) != skipped + len(view):
+                return None
+            spans.append(piece.span)
+            skipped = 0
+        return spans
+
+    def close(self) -> None:
+        """No copy may be in flight. Blocks that are still held stay readable, and the memory goes with the last."""
+        self._unpin()
+        with self._lock:
+            self.memory, self._cells, self._free = _allocate(0), bytearray(), 0
+
+    def _claim(self, count: int) -> list[tuple[int, int]]:
+        """The search goes on from where the last one ended, so blocks that are taken together tend to be adjacent."""
+        cells, cell, spans = self._cells, self._cell, list[tuple[int, int]]()
+        while cells and self._dropped:
+            start, stop = (offset // cell for offset in self._dropped.popleft())
+            cells[start:stop] = _FREE * (stop - start)
+            self._free += stop - start
+        if count > self._free:
+            return spans
+        self._free -= count
+        if count > 1 and (run := self._find(_FREE * count)) >= 0:
+            self._next = run
+        while count:
+            start = self._find(_FREE)
+            if (stop := cells.find(_TAKEN, start, start + count)) < 0:
+                stop = min(start + count, len(cells))
+            cells[start:stop] = _TAKEN * (stop - start)
+            spans.append((start * cell, stop * cell))
+            self._next, count = stop, count - (stop - start)
+        return spans
+
+    def _find(self, run: bytes) -> int:
+        found = self._cells.find(run, self._next)
+        return found if found >= 0 else self._cells.find(run)
+
+
+def host_budget(tiers: TierOptions, payloads: Sequence[int], *, store: bool) -> int:
+    """The most bytes of blocks that the tiers hold at once. Raises `ValueError` if the host has fewer."""
+    staging = tiers.staging_bytes(max(payloads)) if store else 0
+    if (budget := tiers.host_cache + staging) and (needed := budget * (1 + MOST_PADDING)) > (free := free_memory()):
+        raise ValueError(
+            f"the host cache of {tiers.host_cache / 2**20:,.0f} MiB and the staging buffer of {staging / 2**20:,.0f} "
+            f"MiB need up to {needed / 2**20:,.0f} MiB, but only {free / 2**20:,.0f} MiB of the host's memory are free"
+        )
+    return budget
+
+
+def _choose_cell(sizes: Sequence[int]) -> int:
+    """The smallest block, or else the largest whole fraction of it, that leaves little padding in every block."""
+    parts = 0
+    while True:
+        parts += 1
+        cell = -(-min(sizes) // (parts * _ALIGNMENT)) * _ALIGNMENT
+        if cell == _ALIGNMENT or all(-size % cell <= MOST_PADDING * size for size in sizes):
+            return cell
+
+
+def _allocate(size: int) -> NDArray[np.uint8]:
+    """torch would round a pinned allocation up to a power of two, and never give it back."""
+    if not size:
+        return np.empty(0, np.uint8)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # Huge pages are faster to pin, where the system has them.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+def _pin(memory: NDArray[np.uint8]) -> None:
+    runtime = torch.cuda.cudart()
+    if int(error := runtime.cudaHostRegister(memory.ctypes.data, len(memory), _PORTABLE)):
+        raise ValueError(
+            f"CUDA cannot pin {len(memory) / 2**20:,.0f} MiB for the host cache and the staging buffer: "
+            f"{runtime.cudaGetErrorString(error)}"
+        )
+
+
+def _unpin(memory: NDArray[np.uint8]) -> None:
+    torch.cuda.cudart().cudaHostUnregister(memory.ctypes.data)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
+import numpy as np
 import torch
 import triton
 
@@ -25,7 +26,7 @@ from .device import CudaDevice
 from .flashinfer import SPLIT_TOKENS, FlashInfer
 from .graph_runner import CudaGraphRunner
 from .kernels import TritonKernels
-from .pinned import PinnedBlocks
+from .pinned import PinnedBlocks, host_budget
 from .sampler import CudaSampler
 from .transfer import Transfers
 
@@ -61,7 +62,11 @@ class CudaRunner(ModelRunner):
             super().__init__(folder, device, arithmetic, choose_methods(None), shard, weights)
         except torch.OutOfMemoryError as error:
             raise ValueError(f"the weights do not fit the GPU's free memory: {error}") from error
-        self._pinned = PinnedBlocks(options.tiers, pin=not self._interpreted)
+        payloads = self.info.page_bytes, self.info.snapshot_bytes
+        budget = host_budget(options.tiers, payloads, store=options.store is not None)
+        self._pinned = PinnedBlocks(payloads, budget, pin=not self._interpreted)
+        # The leader keeps the tiers, in ordinary memory, and does not tell the ranks whether there are any.
+        self._tiered = options.store is not None or options.tiers.host_cache > 0 or options.ranks > 1
         self._declare(options)
 
     def _captures(self) -> bool:
@@ -115,8 +120,14 @@ class CudaRunner(ModelRunner):
         return max(0, free + counted_with_the_pools - _RESERVED_BYTES)
 
     def _make_pools(self, pools: PoolSizes) -> None:
+        self._close_transfers()
         super()._make_pools(pools)
-        self._transfers = Transfers(self.memory.blocks, self._where)
+        if self._tiered:
+            self._transfers = Transfers(self.memory.blocks, self._pinned, self._where)
+
+    def _close_transfers(self) -> None:
+        if transfers := vars(self).pop("_transfers", None):
+            transfers.close()
 
     def _bind(self, pools: PoolSizes) -> None:
         self._drop_graphs()
@@ -129,6 +140,9 @@ class CudaRunner(ModelRunner):
         return super().hidden_states(chunks)
 
     def host_buffer(self, size: int) -> memoryview:
+        return np.empty(size, np.uint8).data
+
+    def host_pieces(self, size: int) -> list[memoryview]:
         return self._pinned.take(size)
 
     def copy_out(self, moves: Sequence[Move]) -> Copy:
@@ -140,11 +154,11 @@ class CudaRunner(ModelRunner):
     def close(self) -> None:
         super().close()
         self._unbind()
+        self._pinned.close()
 
     def _unbind(self) -> None:
         """Give back all memory but the weights'."""
-        if transfers := vars(self).pop("_transfers", None):
-            transfers.close()
+        self._close_transfers()
         vars(self).pop("memory", None)
         self._drop_graphs()
         torch.cuda.empty_cache()
