@@ -31,11 +31,13 @@ class FakeBackend:
         self.info = attrs.evolve(INFO, **info)
         self.before_forward = lambda chunks: None
         self.closed = False
+        self.queued_ahead = 0
         self._free_bytes = free_bytes
         self._in_flight = []
         self._kv = {}
         self._states = {}
         self._snapshots = {}
+        self._sampled = {}
         self._stream = Stream()
         self._last_copy_in = Copied()
 
@@ -47,7 +49,8 @@ class FakeBackend:
 
     def begin(self, slot, snapshot):
         assert 0 <= slot < self.pools.running
-        assert all(chunk.slot != slot for batch in self._in_flight for chunk in batch)
+        assert all(chunk.slot != slot or not chunk.sample for batch in self._in_flight for chunk in batch)
+        assert self.info.asynchronous or all(chunk.slot != slot for batch in self._in_flight for chunk in batch)
         self._last_copy_in.wait()
         self._states[slot] = 0 if snapshot is None else self._snapshots[snapshot]
 
@@ -56,6 +59,32 @@ class FakeBackend:
         self._check(chunks)
         self._last_copy_in.wait()
         return self._in_order([self._verify(chunk) for chunk in chunks], chunks)
+
+    def hidden_states(self, chunks):
+        """Chunks with drafts are left to `outputs`, since it takes the sampled tokens to verify them."""
+        assert self.info.asynchronous
+        self.before_forward(chunks)
+        self._check(chunks)
+        self._last_copy_in.wait()
+        self.queued_ahead += bool(self._in_flight)
+        hidden = []
+        for chunk in chunks:
+            assert not (chunk.follows_sample and (chunk.snapshots or chunk.sample or chunk.verify))
+            tokens = [self._sampled[chunk.slot]] if chunk.follows_sample else chunk.tokens
+            hidden.append(None if chunk.verify else self._layers(attrs.evolve(chunk, tokens=tokens)))
+        return chunks, hidden
+
+    def outputs(self, chunks, hidden):
+        outcomes = []
+        for chunk, queued, rows in zip(chunks, *hidden, strict=True):
+            assert (chunk.slot, chunk.start, chunk.end) == (queued.slot, queued.start, queued.end)
+            assert chunk.follows_sample or chunk.snapshots == queued.snapshots
+            assert chunk.end + chunk.next_drafts <= len(chunk.pages) * self.info.page_tokens
+            for position, slot in chunk.snapshots if chunk.follows_sample else ():
+                assert position == chunk.end
+                self._snapshots[slot] = self._states[chunk.slot]
+            outcomes.append(self._verify(chunk, rows))
+        return self._in_order(outcomes, chunks)
 
     def _in_order(self, outcomes, chunks):
         """With several stages, the results are taken later."""
@@ -121,7 +150,7 @@ class FakeBackend:
             written = set(chunk.pages[chunk.start // size :])
             assert all(written.isdisjoint(other.pages) for other in chunks if other is not chunk)
 
-    def _verify(self, chunk):
+    def _verify(self, chunk, hidden=None):
         """Drafts are taken one at a time, and leave rubbish in the KV of the rows that are not reached."""
         size, accepted = self.info.page_tokens, []
         first = len(chunk.tokens) - len(chunk.verify)
@@ -129,15 +158,17 @@ class FakeBackend:
             self._kv[chunk.pages[position // size], position % size] = -1
         part = attrs.evolve(chunk, tokens=chunk.tokens[:first])
         for sample, draft in zip([*chunk.verify, chunk.sample], [*chunk.tokens[first:], None], strict=True):
-            outcome = self._compute(attrs.evolve(part, sample=sample))
+            outcome = self._outcome(attrs.evolve(part, sample=sample), hidden or self._layers(part))
             if outcome.sampled is None or outcome.sampled.id != draft:
                 break
             accepted.append(outcome.sampled)
             part = attrs.evolve(chunk, start=part.start + len(part.tokens), tokens=[draft])
+        plain = outcome.sampled and not chunk.verify and not chunk.next_drafts
+        self._sampled[chunk.slot] = outcome.sampled.id if plain else -1
         next_drafts = [1 + (chunk.start + depth) % 2 for depth in range(chunk.next_drafts)]
         return attrs.evolve(outcome, accepted=accepted, next_drafts=next_drafts)
 
-    def _compute(self, chunk):
+    def _layers(self, chunk):
         size = self.info.page_tokens
         arithmetic = chunk.decode and not self.info.decode_equals_prefill
         attended = 0
@@ -155,7 +186,9 @@ class FakeBackend:
             if position + 1 in snapshots:
                 self._snapshots[snapshots[position + 1]] = state
         self._states[chunk.slot] = state
+        return hidden
 
+    def _outcome(self, chunk, hidden):
         scores = [_scored(row, target) for row, target in zip(hidden, chunk.targets, strict=False)]
         return StepOutput(scores) if chunk.sample is None else self._draw(chunk.sample, hidden[-1], scores)
 

@@ -76,7 +76,7 @@ def simulate(seed, requests=40):
     stepper.drain()
 
     for ticket in tickets:
-        _check(ticket, Stepper(FakeBackend(**info), prefix_cache=False, max_running=1))
+        _check(ticket, Stepper(FakeBackend(**info), prefix_cache=False, max_running=1, async_scheduling=False))
     stats = stepper.stats
     stepper.flush()
     assert (stepper.stats.pages_used, stepper.stats.snapshots_used) == (0, 0)
@@ -87,8 +87,9 @@ def simulate(seed, requests=40):
 
 
 def _speculation(chance, info):
-    """Some runs have a pipeline, and some have drafts, with a vocabulary so small that many are right."""
-    info = info | {"stages": chance.choice([1, 1, 2, 3])}
+    """Some runs have a pipeline or async scheduling. Some have drafts, and so few tokens that many are right."""
+    stages = chance.choice([1, 1, 1, 1, 2, 3])
+    info = info | {"stages": stages, "asynchronous": stages == 1 and chance.random() < 0.6}
     if chance.random() < 0.65:
         return info, {}
     method = chance.choice(["ngram", "mtp"] if info["snapshot_bytes"] else ["ngram"])

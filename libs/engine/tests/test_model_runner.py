@@ -1,15 +1,13 @@
-"""What the model runner offers beyond serving one checkpoint: new weights, mixed formats, new state, queued steps."""
+"""What the model runner offers beyond serving one checkpoint: new weights, mixed formats and new state."""
 
 import contextlib
 
-import attrs
 import pytest
 import torch
 
 from checkpoints import hybrid_model, tiny_model, write_checkpoint
 from oracle import engine_scores
-from samebits_engine import CheckpointError, Sampling
-from samebits_engine._backend import PoolSizes, SamplingInput, ScheduledChunk
+from samebits_engine import CheckpointError
 from samebits_engine._checkpoint.weights import SafetensorsWeights
 from samebits_engine._layers.attention import AttentionConfig
 from samebits_engine._layers.cache_spec import CacheSpec, Scope
@@ -94,34 +92,3 @@ def test_state_that_a_layer_declares_is_pooled_and_snapshotted(load, tmp_path, m
     engine.backend.begin(0, 3)
     assert states[0].tolist() == [[7] * 8]
     assert bits(engine.run(ASKED, ASKED)) == bits(plain.run(ASKED, ASKED))
-
-
-def test_steps_can_be_queued_before_the_sampled_tokens_are_taken(first, load):
-    prompts, sampling = [text(1, 5), text(2, 9)], Sampling(temperature=1)
-
-    def decode(queued):
-        runner = load(first)
-        runner.allocate(PoolSizes(pages=2, running=2, snapshots=0, step_tokens=16))
-        chunks, steps = [], []
-        for slot, prompt in enumerate(prompts):
-            runner.begin(slot, None)
-            sample = SamplingInput(sampling=sampling, seed=slot, choice=0, prompt=prompt, output=[])
-            chunks.append(ScheduledChunk(slot=slot, start=0, tokens=prompt, pages=[slot], sample=sample))
-        for step in range(5):
-            steps.append(runner.forward(chunks) if queued else list(runner.forward(chunks)))
-            tokens = [0, 0] if queued else [output.sampled.id for output in steps[-1]]
-            chunks = [  # In the other order at each step, so that a token must follow its slot and not its row.
-                attrs.evolve(
-                    chunk,
-                    start=chunk.start + len(chunk.tokens),
-                    tokens=[token],
-                    follows_sample=queued,
-                    sample=attrs.evolve(chunk.sample, output=[0] * (step + 1)),
-                )
-                for chunk, token in zip(chunks, tokens, strict=True)
-            ][::-1]
-        return [output.sampled for outputs in steps for output in outputs]
-
-    expected = decode(queued=False)
-    assert len({token.id for token in expected}) > 5
-    assert decode(queued=True) == expected

@@ -8,7 +8,7 @@ position p is the state after tokens [0, p).
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
@@ -55,6 +55,8 @@ class BackendInfo:
     """The default limit on prompt tokens in a step that also decodes."""
     stages: int = 1
     """Pipeline stages, and so how many batches can be in flight."""
+    asynchronous: bool = False
+    """It is an `AsyncBackend`, with one stage."""
     batch_invariant: bool = True
     """False if bits may change with the batch or the chunking. Such state must never outlive the process."""
     self_test_tokens: int = 0
@@ -135,9 +137,7 @@ class ScheduledChunk:
     follows_sample: bool = False
     """The first token is a placeholder for the one that this slot's last chunk sampled, which is still on the device.
 
-    So a step can be queued before the results of the last one are taken. That chunk must have had no drafts, and this
-    one no penalty or mask that depends on the token. If none could be sampled, this chunk's result is meaningless.
-    It needs a single rank without MTP.
+    That chunk verified no drafts, none were drafted after it, and this one is a single token. See `AsyncBackend`.
     """
 
     @property
@@ -181,3 +181,16 @@ class Backend(Device, Protocol):
 
     def close(self) -> None:
         """Release threads and memory."""
+
+
+class AsyncBackend(Backend, Protocol):
+    """A back end that queues its work, and whose `forward` comes in two halves. The host can work between them."""
+
+    def hidden_states(self, chunks: Sequence[ScheduledChunk]) -> Any:
+        """Queue the layers. A chunk may continue one whose results have not been taken yet."""
+
+    def outputs(self, chunks: Sequence[ScheduledChunk], hidden: Any) -> Iterable[StepOutput]:
+        """Queue the scoring and sampling, for the same chunks and the result of `hidden_states`.
+
+        A chunk may have gained `sample` and `next_drafts`, and one that `follows_sample` gets its `snapshots` here.
+        """

@@ -5,6 +5,7 @@ for the KV cache, a quarter for cached snapshots and a quarter for the states of
 adds up to an eighth.
 """
 
+import functools
 import logging
 
 import attrs
@@ -42,6 +43,10 @@ class EngineConfig:
     @property
     def context_limit(self) -> int:
         return min(self.max_model_len, self.pools.pages * self.info.page_tokens)
+
+    @functools.cached_property
+    def async_scheduling(self) -> bool:
+        return self.options.async_scheduling and self.info.asynchronous
 
     @property
     def tiered(self) -> bool:

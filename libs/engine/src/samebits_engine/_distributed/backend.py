@@ -82,6 +82,7 @@ class DistributedBackend:
             paced_tokens=first.paced_tokens and len(info) * first.paced_tokens,
             running_extra_bytes=len(info) * max(each.running_extra_bytes for each in info),
             stages=stages,
+            asynchronous=False,
         )
 
     def free_bytes(self) -> int:

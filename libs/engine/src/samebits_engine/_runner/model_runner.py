@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import attrs
@@ -151,11 +151,7 @@ class ModelRunner(abc.ABC):
         self._sampler.begin(slot)
 
     def forward(self, chunks: Sequence[ScheduledChunk]) -> Iterable[StepOutput]:
-        try:
-            return self.outputs(chunks, self.hidden_states(chunks)) if chunks else []
-        except BaseException:
-            self.memory.states.abandon(chunks)
-            raise
+        return self.outputs(chunks, self.hidden_states(chunks)) if chunks else []
 
     @property
     def incoming(self) -> torch.Tensor:
@@ -164,22 +160,40 @@ class ModelRunner(abc.ABC):
 
     def hidden_states(self, chunks: Sequence[ScheduledChunk]) -> torch.Tensor:
         """The first half of `forward`: this rank's layers."""
-        self._graph_runner.load(chunks)
         read = self._drafter or not self.shard.is_last_stage or any(chunk.sample or chunk.targets for chunk in chunks)
-        return self._graph_runner.run(
-            self._model.forward if read or not self.skips_unread_rows else self._model.fill_cache
-        )
+        with self._abandoning(chunks):
+            self._graph_runner.load(chunks)
+            return self._graph_runner.run(
+                self._model.forward if read or not self.skips_unread_rows else self._model.fill_cache
+            )
 
     def outputs(self, chunks: Sequence[ScheduledChunk], hidden: torch.Tensor) -> Iterable[StepOutput]:
-        """The second half, on the last stage. Only speculative decoding makes it wait for the device."""
-        if self._drafter:
-            self._drafter.fill_cache(chunks, hidden)
-        pending = self._sampler.launch(chunks, hidden)
-        if not self._drafter and not any(chunk.verify for chunk in chunks):
-            return pending
-        outputs = list(pending)
-        self.roll_back(chunks, [len(output.accepted) for output in outputs])
-        return self._drafter.propose(chunks, outputs) if self._drafter else outputs
+        """The second half, on the last stage. Only drafts make it wait for the device."""
+        with self._abandoning(chunks):
+            if self._drafter:
+                self._drafter.fill_cache(chunks, hidden)
+            pending = self._sampler.launch(chunks, hidden)
+            for chunk in chunks:
+                if chunk.follows_sample and chunk.snapshots:
+                    ((_, snapshot),) = chunk.snapshots
+                    self._save(chunk.slot, snapshot)
+            if not any(chunk.verify or chunk.next_drafts for chunk in chunks):
+                return pending
+            outputs = list(pending)
+            self.roll_back(chunks, [len(output.accepted) for output in outputs])
+            return self._drafter.propose(chunks, outputs, wait=not self.info.asynchronous) if self._drafter else outputs
+
+    def _save(self, slot: int, snapshot: int) -> None:
+        states = self.memory.states
+        self.device.assign(self.memory.blocks["snapshot"][0][snapshot], states.pool[states.row_of(slot)])
+
+    @contextlib.contextmanager
+    def _abandoning(self, chunks: Sequence[ScheduledChunk]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.memory.states.abandon(chunks)
+            raise
 
     def roll_back(self, chunks: Sequence[ScheduledChunk], accepted: Sequence[int]) -> None:
         """Roll back the drafts that were not accepted."""

@@ -5,11 +5,12 @@ the noise and the penalties that its position will have. So if the module predic
 temperature.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import attrs
 import torch
 
+from .._api.events import Token
 from .._backend import ScheduledChunk, StepOutput
 from .._layers.device import Device
 from .._layers.mtp import MtpModule
@@ -39,35 +40,54 @@ class MtpDrafter:
         device.copy(hidden, [row for row, _ in kept], self._mtp.last_hidden, [place for _, place in kept])
         self._graph_runner.run(self._mtp.fill_cache)
 
-    def propose(self, chunks: Sequence[ScheduledChunk], outputs: Sequence[StepOutput]) -> list[StepOutput]:
-        """The outputs, with the drafts that their chunks asked for. Rejected drafts must have been rolled back."""
-        next_drafts: list[list[int]] = [[] for _ in chunks]
-        chains = {index: _next(chunk, outputs[index]) for index, chunk in enumerate(chunks) if chunk.next_drafts}
+    def propose(
+        self, chunks: Sequence[ScheduledChunk], outputs: Sequence[StepOutput], *, wait: bool
+    ) -> list[StepOutput]:
+        """The outputs, with the drafts that their chunks asked for. Rejected drafts must have been rolled back.
+
+        Each pass reads its token from the device. Unless the host is to `wait` for that too, all passes are queued at
+        once, and a draft's penalties overlook the drafts just before it. That can cost a draft, but changes no answer.
+        """
+        chains = {
+            index: _first_link(chunk, output.accepted, output.sampled)
+            for index, (chunk, output) in enumerate(zip(chunks, outputs, strict=True))
+            if chunk.next_drafts and output.sampled is not None
+        }
         source, rows = self._mtp.last_hidden, {index: self._states.row_of(chunks[index].slot) for index in chains}
-        while batch := {index: chunk for index, chunk in chains.items() if chunk is not None}:
-            self._device.copy(source, [rows[index] for index in batch], self._graph_runner.previous[: len(batch)])
-            self._graph_runner.load(list(batch.values()))
-            source, rows = self._graph_runner.run(self._mtp.forward), {index: row for row, index in enumerate(batch)}
-            chains = {}
-            for (index, chunk), drafted in zip(
-                batch.items(), self._sampler.launch([*batch.values()], source), strict=True
-            ):
-                next_drafts[index] += [] if drafted.sampled is None else [drafted.sampled.id]
-                chains[index] = _next(chunk, drafted)
-        return [attrs.evolve(output, next_drafts=own) for output, own in zip(outputs, next_drafts, strict=True)]
+        passes: list[tuple[list[int], Iterable[StepOutput]]] = []
+        while batch := list(chains.values()):
+            self._device.copy(source, [rows[index] for index in chains], self._graph_runner.previous[: len(batch)])
+            self._graph_runner.load(batch)
+            source, rows = self._graph_runner.run(self._mtp.forward), {index: row for row, index in enumerate(chains)}
+            pending = self._sampler.launch(batch, source)
+            known = dict(zip(chains, pending, strict=True)) if wait else {}
+            passes.append((list(chains), known.values() or pending))
+            chains = {index: _next_link(link, known.get(index)) for index, link in chains.items() if link.next_drafts}
+
+        drafts: list[list[int]] = [[] for _ in chunks]
+        for depth, (indices, drafted) in enumerate(passes):
+            for index, output in zip(indices, drafted, strict=True):
+                if output.sampled is not None and len(drafts[index]) == depth:
+                    drafts[index].append(output.sampled.id)
+        return [attrs.evolve(output, next_drafts=own) for output, own in zip(outputs, drafts, strict=True)]
 
 
-def _next(chunk: ScheduledChunk, output: StepOutput) -> ScheduledChunk | None:
-    """The module's input for the token that a chunk has sampled, if another draft is wanted."""
-    if not chunk.next_drafts or chunk.sample is None or output.sampled is None:
-        return None
-    first = chunk.verify[0] if chunk.verify else chunk.sample
-    tokens = [*first.drafts, *(token.id for token in (*output.accepted, output.sampled))]
+def _first_link(chunk: ScheduledChunk, accepted: Sequence[Token], sampled: Token) -> ScheduledChunk:
+    """The module's input for the token that a chunk has sampled."""
+    assert chunk.sample is not None
     return ScheduledChunk(
         slot=chunk.slot,
-        start=chunk.start + len(chunk.tokens) - len(chunk.verify) + len(output.accepted),
-        tokens=tokens[-1:],
+        start=chunk.end - len(chunk.verify) + len(accepted),
+        tokens=[sampled.id],
         pages=chunk.pages,
-        sample=attrs.evolve(first, drafts=tokens, allowed=None),
+        sample=attrs.evolve(chunk.sample, drafts=[token.id for token in (*accepted, sampled)], allowed=None),
         next_drafts=chunk.next_drafts - 1,
     )
+
+
+def _next_link(link: ScheduledChunk, known: StepOutput | None) -> ScheduledChunk:
+    """The module's input for the token that it has drafted. If that is not known, the penalties see a repeat."""
+    assert link.sample is not None
+    token = known.sampled.id if known and known.sampled else link.sample.drafts[-1]
+    sample = attrs.evolve(link.sample, drafts=[*link.sample.drafts, token])
+    return attrs.evolve(link, start=link.end, follows_sample=True, sample=sample, next_drafts=link.next_drafts - 1)

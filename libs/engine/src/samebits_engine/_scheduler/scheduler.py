@@ -7,26 +7,32 @@ the length of a context or the size of the radix tree.
 
 With pipeline parallelism, one batch is in flight for each stage. A sequence is in at most one of them, and is not
 stopped until that batch's results are in.
+
+With async scheduling, the layers of step N + 1 are queued before the tokens of step N are taken, and its sampling
+after. So the device is busy while the host commits and plans, and masks and penalties still see every token. A sequence
+that ends in step N leaves a row in step N + 1, which writes only to its own slot and to a page that is never published.
+Both can be reused at once, since the device works in order.
 """
 
+import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import cast
 
-import attrs
-
-from samebits_chunking import Anchor, rolling_anchor
+from samebits_chunking import Anchor
 from samebits_hicache import Receipt, Write
 
 from .._api.events import ErrorInfo, ErrorKind, Event, Finished, FinishReason, Generated, Published, Started, Token
 from .._api.requests import RequestError
 from .._api.stats import Counters, Stats
-from .._backend import Backend, ScheduledChunk, StepOutput
+from .._backend import AsyncBackend, Backend, ScheduledChunk, StepOutput
 from .._cache.allocator import SlotAllocator
 from .._cache.prefix_cache import PrefixCache
 from .._cache.write_through import open_tiers
 from .._config import EngineConfig
 from .admission import Admission
+from .planner import Batch, Planner
 from .prefetcher import Prefetcher
 from .sequence import RunningState, Sequence
 from .speculation.speculator import Speculator
@@ -47,7 +53,8 @@ class Scheduler:
         self.prefetcher = Prefetcher(config, self._cache, self._tiers, self._counters)
         self._admission = Admission(config, self._cache, self.prefetcher, self._slots, self._counters)
         self._speculator = Speculator(config, self._cache, self._counters) if config.options.speculate else None
-        self._in_flight: deque[tuple[dict[Sequence, ScheduledChunk], Iterable[StepOutput]]] = deque()
+        self._planner = Planner(config, self._cache, self._speculator, self._constraint_failed)
+        self._in_flight: deque[tuple[Batch, Iterable[StepOutput]]] = deque()
         self._receipts: dict[Receipt, Callable[[Write], None]] = {}
         self._running: dict[Sequence, RunningState] = {}
         self._events: list[tuple[Sequence, Event]] = []
@@ -103,14 +110,13 @@ class Scheduler:
         self.poll()
         while self._in_flight and self._must_collect():
             self._collect_oldest()
-        self._grow()
+        if not self._in_flight:
+            self._grow()
         self._admit()
-        if not self._running:
-            return
-        if batch := self._plan():
+        drafts = sum(len(chunk.verify) for chunk in self._chunks_in_flight()) if self._speculator else 0
+        if batch := self._planner.plan(self._running, self._counters.counts["steps"], drafts):
             self._launch(batch)
-        full = len(self._in_flight) == self._config.info.stages
-        if self._in_flight and (full or not batch or all(state.in_flight for state in self._running.values())):
+        if self._in_flight and not (batch and self._can_run_ahead()):
             self._collect_oldest()
 
     def take_events(self) -> list[tuple[Sequence, Event]]:
@@ -152,15 +158,47 @@ class Scheduler:
 
         self._when_written(self._tiers.publish(chain.path(0, cut) + chain.state(cut) if cut else []), end)
 
-    def _launch(self, batch: dict[Sequence, ScheduledChunk]) -> None:
+    def _launch(self, batch: Batch) -> None:
         self._counters.counts["steps"] += 1
         try:
-            self._in_flight.append((batch, self._backend.forward(list(batch.values()))))
+            if self._config.async_scheduling and self._in_flight:
+                batch, pending = self._launch_behind(batch)
+            else:
+                pending = self._backend.forward(list(batch.values()))
         except Exception as error:
-            self._fail(list(batch), error)
+            while self._config.async_scheduling and self._in_flight:
+                self._collect_oldest()
+            self._fail([seq for seq in batch if seq in self._running], error)
             return
-        for seq in batch:
-            self._running[seq].in_flight = True
+        self._in_flight.append((batch, pending))
+        for seq, chunk in batch.items():
+            state = self._running[seq]
+            state.in_flight, state.last_step = chunk, self._counters.counts["steps"]
+
+    def _launch_behind(self, batch: Batch) -> tuple[Batch, Iterable[StepOutput]]:
+        """Queue a batch behind the one in flight, and commit that. Returns those that go on, and their results."""
+        backend = cast(AsyncBackend, self._backend)
+        incomplete = [seq for seq in batch if self._running[seq].in_flight]
+        hidden = backend.hidden_states(list(batch.values()))
+        self._collect_oldest()
+        for seq in incomplete:
+            if seq in self._running:
+                batch[seq] = self._planner.complete(seq, self._running[seq], batch[seq]) or batch[seq]
+        live = [seq in self._running for seq in batch]
+        pending = backend.outputs(list(batch.values()), hidden)
+        return dict(itertools.compress(batch.items(), live)), itertools.compress(pending, live)
+
+    def _can_run_ahead(self) -> bool:
+        """Whether the next step can be planned without the results of those in flight."""
+        if not self._config.async_scheduling:
+            if len(self._in_flight) == self._config.info.stages:
+                return False
+        elif self._speculator and any(map(self._speculator.expects_drafts, self._running.values())):
+            return False
+        return any(itertools.starmap(self._planner.is_ready, self._running.items()))
+
+    def _chunks_in_flight(self) -> list[ScheduledChunk]:
+        return [chunk for batch, _ in self._in_flight for chunk in batch.values()]
 
     def _collect_oldest(self) -> None:
         """Wait for the oldest batch, and commit it."""
@@ -170,7 +208,8 @@ class Scheduler:
         except Exception as error:
             self._fail(list(batch), error)
             return
-        self.failures_in_a_row = 0
+        if batch:
+            self.failures_in_a_row = 0
         for (seq, chunk), output in zip(batch.items(), outputs, strict=True):
             self._commit(seq, chunk, output)
 
@@ -185,17 +224,21 @@ class Scheduler:
         """Whether a batch in flight must finish first.
 
         It must before a preemption, and before a new sequence can ask a running prefill for a snapshot in its next
-        chunk.
+        chunk. The snapshots that it writes cannot be evicted yet, so it also must if the next ones might find no slot.
         """
-        prefills = (not chunk.decode for batch, _ in self._in_flight for chunk in batch.values())
-        if self._admission.waiting and self._admission.needs_review and any(prefills):
-            return True
-        return not all(self._cache.grow(state.lease, seq.length) for seq, state in self._running.items())
+        if prefills := [chunk for chunk in self._chunks_in_flight() if not chunk.decode]:
+            if self._admission.waiting and self._admission.needs_review:
+                return True
+            if self._config.async_scheduling and any(chunk.snapshots for chunk in prefills):
+                pinned_or_wanted = sum(1 + len(state.anchors) for state in self._running.values())
+                if pinned_or_wanted > self._config.cached_snapshots:
+                    return True
+        return not all(itertools.starmap(self._planner.grow, self._running.items()))
 
     def _grow(self) -> None:
         """Give each running sequence, oldest first, a page for its newest token. Preempt others if need be."""
         for seq, state in list(self._running.items()):
-            while seq in self._running and not self._cache.grow(state.lease, seq.length):
+            while seq in self._running and not self._planner.grow(seq, state):
                 if self.prefetcher.yield_pages():
                     self._admission.wake()
                 else:
@@ -208,68 +251,10 @@ class Scheduler:
         self._counters.counts["preemptions"] += 1
         self._counters.log_sampled(logging.WARNING, "A request was preempted: the KV pool is full")
 
-    def _plan(self) -> dict[Sequence, ScheduledChunk]:
-        turn = self._counters.counts["steps"]
-        ready = [(seq, state) for seq, state in self._running.items() if not state.in_flight]
-        decoding = [(seq, state) for seq, state in ready if state.computed >= state.prefill_end]
-        prefilling = [(seq, state) for seq, state in ready if state.computed < state.prefill_end]
-        decodes = min(len(decoding), -(-len(self._running) // self._config.info.stages))
-        shares = self._config.budget.divide(turn, decodes, [(r.computed, r.prefill_end) for _, r in prefilling])
-        if shares.decodes < len(decoding):
-            decoding.sort(key=lambda decoder: decoder[1].last_step)
-
-        stops = {seq: state.computed + 1 for seq, state in decoding[: shares.decodes]}
-        for (seq, state), stop in zip(prefilling, shares.stops, strict=True):
-            if stop > state.computed:
-                stops[seq] = stop
-        if self._speculator is not None:
-            rows = sum(stop - self._running[seq].computed for seq, stop in stops.items())
-            drafts = sum(len(chunk.verify) for batch, _ in self._in_flight for chunk in batch.values())
-            self._speculator.begin_step(rows, drafts)
-        return {seq: chunk for seq, stop in stops.items() if (chunk := self._chunk(seq, stop))}
-
-    def _chunk(self, seq: Sequence, stop: int) -> ScheduledChunk | None:
-        state = self._running[seq]
-        start = state.computed
-        try:
-            sample = seq.sampling_input(self._config.info.vocabulary) if stop == seq.length and seq.max_tokens else None
-        except BaseException as error:
-            self._constraint_failed(seq, error)
-            return None
-        chunk = ScheduledChunk(
-            slot=state.slot,
-            start=start,
-            tokens=seq.tokens(start, stop),
-            pages=state.lease.pages,
-            snapshots=self._snapshots(seq, state, stop),
-            targets=seq.prompt[start + 1 : stop + 1] if seq.scoring else (),
-            sample=sample,
-            top_logprobs=seq.request.sampling.top_logprobs,
-            decode=start >= state.prefill_end,
-        )
-        if self._speculator is not None and (chunk := self._speculator.extend(seq, state, chunk)).verify:
-            return attrs.evolve(chunk, snapshots=self._snapshots(seq, state, stop + len(chunk.verify)))
-        return chunk
-
-    def _snapshots(self, seq: Sequence, state: RunningState, stop: int) -> list[tuple[int, int]]:
-        """Reserve slots for the anchors that a chunk passes, the most useful first, and for its rolling snapshot."""
-        passed = [position for position in sorted(state.anchors, key=state.anchors.__getitem__) if position <= stop]
-        slots = {position: self._cache.reserve(state.lease, position) for position in passed}
-        rolling = rolling_anchor(
-            self._config.grid,
-            len(seq.prompt),
-            state.computed,
-            stop,
-            decode_equals_prefill=self._config.info.decode_equals_prefill,
-        )
-        if rolling is not None and rolling not in state.anchors:
-            slots[rolling] = self._cache.rolling_slot(state.lease)
-        return sorted((position, slot) for position, slot in slots.items() if slot is not None)
-
     def _commit(self, seq: Sequence, chunk: ScheduledChunk, output: StepOutput) -> None:
         state = self._running[seq]
         state.computed += len(chunk.tokens) - len(chunk.verify) + len(output.accepted)
-        state.last_step, state.in_flight = self._counters.counts["steps"], False
+        state.in_flight = None
         self._cache.commit(state.lease, state.computed, chunk.snapshots)
         self._counters.counts["computed_tokens"] += len(chunk.tokens)
         if len(output.scores) == len(chunk.targets) > 0:

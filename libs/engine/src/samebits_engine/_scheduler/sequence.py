@@ -16,7 +16,7 @@ from samebits_chunking import Anchor, fork_before
 
 from .._api.events import CacheReport, FinishReason, Token
 from .._api.requests import Constraint, PromptTooLongError, Request, RequestError
-from .._backend import SamplingInput
+from .._backend import SamplingInput, ScheduledChunk
 from .._cache.prefix_cache import Lease
 from .._config import EngineConfig
 
@@ -36,8 +36,13 @@ class RunningState:
     anchors: dict[int, Anchor]
     """Positions where a snapshot is wanted and that the prefill has not reached yet."""
     last_step: int = 0
-    in_flight: bool = False
-    """It is in a batch whose results have not been taken yet."""
+    in_flight: ScheduledChunk | None = None
+    """Its chunk in a batch whose results have not been taken yet."""
+
+    @property
+    def scheduled(self) -> int:
+        """The position at which its next chunk starts."""
+        return self.computed if self.in_flight is None else self.in_flight.end
 
 
 @attrs.define(eq=False, repr=False, kw_only=True)

@@ -74,7 +74,9 @@ class CudaRunner(ModelRunner):
 
     def _declare(self, options: EngineOptions) -> None:
         tested = _INTERPRETED_SELF_TEST if self._interpreted else _SELF_TEST
-        self.info = attrs.evolve(self.info, memory_fraction=0.85, default_max_running=256, self_test_tokens=tested)
+        self.info = attrs.evolve(
+            self.info, memory_fraction=0.85, default_max_running=256, asynchronous=True, self_test_tokens=tested
+        )
         if options.gdn == "chunked":
             self.info = declare_chunked(self.info, self.config, self.shard)
         if options.attention == "flashinfer":

@@ -59,6 +59,8 @@ class Speculator:
             drafting.history += seq.tokens(len(drafting.history), seq.length)
             drafting.proposal = propose_ngram(drafting.history, self._most)
         wanted = min(self._profitable_length(drafting, self._row_cost), self._spare_rows, left, len(drafting.proposal))
+        if chunk.follows_sample:  # Its rows have been queued already.
+            wanted = 0
         drafts = drafting.proposal[: self._room(state, seq.length, wanted)]
         drafts, samples = self._allowed(seq, drafting, drafts, chunk.sample)
         self._spare_rows -= len(drafts)
@@ -70,6 +72,18 @@ class Speculator:
         return attrs.evolve(
             chunk, tokens=[*chunk.tokens, *drafts], verify=samples[:-1], sample=samples[-1], next_drafts=next_drafts
         )
+
+    def expects_drafts(self, state: RunningState) -> bool:
+        """Whether a sequence's chunk in flight has drafts, or its next one probably will. Then that must wait for it.
+
+        Drafts follow the newest token, and the number accepted decides where the next chunk starts.
+        """
+        if (chunk := state.in_flight) is None or chunk.sample is None:
+            return False
+        if chunk.verify or self._config.info.mtp:
+            return bool(chunk.verify or chunk.next_drafts)
+        drafting = self._draft_state(state)
+        return bool(drafting.proposal and self._profitable_length(drafting, self._row_cost))
 
     def end_step(self, seq: Sequence, state: RunningState, chunk: ScheduledChunk, output: StepOutput) -> None:
         """Update the acceptance rate, and roll the constraint back to the last accepted draft."""
