@@ -1,4 +1,4 @@
-"""The Gated DeltaNet kernels for NVIDIA GPUs, and a chunkwise-parallel delta rule. Needs the `triton` extra.
+"""The Gated DeltaNet kernels for NVIDIA GPUs, and a delta rule on tensor cores. Needs the `triton` extra.
 
 They run on the current stream and never synchronise, so they can be captured in a CUDA graph. Their bits differ from
 the CPU's, and may differ between GPU architectures and versions of Triton.
@@ -11,7 +11,7 @@ from ._triton.delta import gated_delta_rule
 from ._triton.fla import chunk_gated_delta_rule
 from ._triton.gates import gates
 
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 """Raised whenever the bits of any result change."""
 
 __all__ = [

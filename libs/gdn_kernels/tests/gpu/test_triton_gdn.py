@@ -9,6 +9,7 @@ import torch
 from triton_rig import DEVICE, ints, nans, normal, on_gpu, shapes  # isort: skip
 
 from samebits_gdn_kernels import reference
+from samebits_gdn_kernels._triton.chunked import TILES, Tile
 from samebits_gdn_kernels.triton import (
     OpenChunks,
     StateBatch,
@@ -25,6 +26,7 @@ SMALL = 1, 2, 16, 24
 SHAPES = shapes([SMALL], [(16, 32, 128, 128), (2, 6, 48, 80)])
 TOLERANCE = {False: 1e-5, True: 6e-3}
 forms = pytest.mark.parametrize("chunked", [False, True], ids=["recurrent", "chunked"])
+modes = pytest.mark.parametrize("deferred", [False, True], ids=["eager", "deferred"])
 
 
 def delta_inputs(rows, shape, seed=0):
@@ -44,20 +46,21 @@ def state_batch(lengths, slots, snapshots):
 class Pool:
     """Runs either form. A piece is (inputs, start, stop, slot); the n-th piece of a call has index n in OpenChunks."""
 
-    def __init__(self, shape, chunked, initial, slots=8):
+    def __init__(self, shape, chunked, initial, slots=8, deferred=False):
         self.states = nans(slots, *shape[1:])
         self.states[:2] = initial
-        self.chunks = OpenChunks.empty(3, *shape, device=DEVICE) if chunked else None
+        self.chunks = OpenChunks.empty(3, *shape, device=DEVICE, deferred=deferred) if chunked else None
         for part in attrs.astuple(self.chunks) if chunked else ():
             part.fill_(torch.nan)
 
-    def run(self, *pieces, snapshots=None):
+    def run(self, *pieces, snapshots=None, **options):
         inputs = [torch.cat([each[part][start:stop] for each, start, stop, _ in pieces]) for part in range(5)]
         _, starts, stops, slots = zip(*pieces, strict=True)
         batch = state_batch((ints(stops) - ints(starts)).tolist(), slots, snapshots or {})
         if self.chunks is None:
             return gated_delta_rule(*inputs, self.states, batch)
-        return chunked_delta_rule(*inputs, self.states, batch, self.chunks, ints(starts), ints(range(len(pieces))))
+        places = ints(range(len(pieces)))
+        return chunked_delta_rule(*inputs, self.states, batch, self.chunks, ints(starts), places, **options)
 
 
 @forms
@@ -81,33 +84,126 @@ def test_the_delta_rule_has_the_same_bits_however_it_is_cut(shape, chunked):
     assert same_bits(resumed.run((inputs, 128, 134, 1)), expected[128:134])
 
 
-@pytest.mark.parametrize("drafted", [3, 64])
-def test_the_chunked_form_can_roll_back_rejected_drafts_across_a_boundary(drafted):
-    inputs, wrong = delta_inputs(130, SMALL), delta_inputs(130, SMALL, seed=1)
-    straight, rolled_back = (Pool(SMALL, True, 0) for _ in range(2))
-    expected = straight.run((inputs, 0, 67, 0))
-    rolled_back.run((inputs, 0, 62, 0), snapshots={61: 2})
-    rolled_back.run((wrong, 62, 62 + drafted, 0))
-    assert same_bits(rolled_back.run((inputs, 62, 67, 2)), expected[62:])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_deferred_states_are_those_at_the_last_multiple_of_16_and_the_outputs_are_the_same(shape):
+    inputs, initial = [each.bfloat16() for each in delta_inputs(100, shape)], normal(*shape[1:])
+    eager, deferred = Pool(shape, True, initial), Pool(shape, True, initial, deferred=True)
+    expected = eager.run((inputs, 0, 100, 0), snapshots={15: 2, 47: 3, 63: 4, 95: 5})
+    for start, stop in itertools.pairwise([0, 14, 15, 16, 17, 18, 99, 100]):
+        asked = {r - start: slot for slot, r in enumerate([16, 47, 78], 2) if start <= r < stop}
+        assert same_bits(deferred.run((inputs, start, stop, 0), snapshots=asked), expected[start:stop])
+    assert same_bits(deferred.states[[2, 3, 4, 0]], eager.states[2:6])
+    assert deferred.states[5:].isnan().all()
+    assert deferred.chunks.nbytes < eager.chunks.nbytes / 4
+
+    resumed = Pool(shape, True, deferred.states[3], deferred=True)
+    assert same_bits(resumed.run((inputs, 48, 66, 1)), expected[48:66])
 
 
-def test_a_chunk_of_equal_keys_and_a_decay_of_zero():
-    """The worst case for chunk arithmetic: 64 updates, each rounded to bfloat16, that nearly cancel."""
-    q, k, v, g, beta = delta_inputs(64, SMALL)
-    g[:, 0], g[20, 1] = 0, -torch.inf
-    inputs = q, k[:1].expand_as(k), v, g, torch.ones_like(beta)
+@pytest.mark.parametrize(
+    ("deferred", "kept", "rejected"), [(False, 14, 3), (False, 15, 64), (False, 16, 64), (True, 15, 16), (True, 16, 16)]
+)
+def test_a_sequence_can_roll_back_as_far_as_promised(deferred, kept, rejected):
+    inputs, wrong = delta_inputs(80, SMALL), delta_inputs(80, SMALL, seed=1)
+    straight, rolled_back = (Pool(SMALL, True, 0, deferred=deferred) for _ in range(2))
+    expected = straight.run((inputs, 0, 20, 0))
+    rolled_back.run((inputs, 0, kept, 0), snapshots={kept - 1: 2})
+    rolled_back.run((wrong, kept, kept + rejected, 0))
+    assert same_bits(rolled_back.run((inputs, kept, 20, 2)), expected[kept:])
+
+
+@modes
+@pytest.mark.parametrize("shape", shapes([(1, 1, 16, 16)], [(16, 32, 128, 128)]))
+def test_steps_of_15_drafts_have_the_bits_of_a_prefill_whichever_are_accepted(shape, deferred):
+    inputs, wrong = delta_inputs(70, shape), delta_inputs(70, shape, seed=1)
+    straight, pool = (Pool(shape, True, normal(*shape[1:]), slots=16, deferred=deferred) for _ in range(2))
+    expected, position, slots = straight.run((inputs, 0, 70, 0)), 0, list(range(16))
+    for accepted in [6, 7, 0, 15, 2, 14, 0]:
+        end = position + 1 + accepted
+        drafted = [torch.cat([right[:end], other[end:]]) for right, other in zip(inputs, wrong, strict=True)]
+        got = pool.run((drafted, position, position + 16, slots[0]), snapshots=dict(enumerate(slots[1:])))
+        assert same_bits(got[: 1 + accepted], expected[position:end])
+        position, slots = end, slots[accepted + 1 :] + slots[: accepted + 1]
+
+
+@modes
+def test_empty_sequences_and_padding_rows_touch_nothing(deferred):
+    inputs, pool, out = delta_inputs(40, SMALL), Pool(SMALL, True, 1, deferred=deferred), nans(40, *SMALL[1::2])
+    for starts in [0, 0, 0, 0], [0, 0, 3, 3]:
+        batch = StateBatch(ints(starts), ints([0, 1, 0]), ints([-1] * starts[-1] + [2] * (40 - starts[-1])))
+        chunked_delta_rule(*inputs, pool.states, batch, pool.chunks, ints([7, 0, 15]), ints([0, 1, 0]), out=out)
+        assert out.isnan().flatten(1).all(1).tolist() == [r >= starts[-1] for r in range(40)]
+        assert (pool.states[0] == 1).all()
+        assert pool.states[2:].isnan().all()
+        assert all(part[[0, 2]].isnan().all() for part in attrs.astuple(pool.chunks))
+
+
+@pytest.mark.parametrize("shape", shapes([(2, 2, 24, 40)], [(16, 32, 128, 128)]))
+def test_the_tile_changes_no_bit(shape):
+    inputs, results = delta_inputs(70, shape), []
+    for tile in None, Tile(16, 1, 2), Tile(32, 2, 4):
+        pool = Pool(shape, True, normal(*shape[1:]), deferred=True)
+        with TILES.forced(tile):
+            results.append([pool.run((inputs, 0, 60, 0)), pool.run((inputs, 60, 70, 0)), pool.states[0]])
+    assert all(same_bits(*pair) for other in results[1:] for pair in zip(results[0], other, strict=True))
+
+
+def test_a_snapshot_far_into_a_prefill():
+    shape = 1, 1, 16, 16
+    inputs, whole, cut = delta_inputs(640, shape), Pool(shape, True, 0), Pool(shape, True, 0)
+    whole.run((inputs, 0, 640, 0), snapshots={520: 2})
+    cut.run((inputs, 0, 521, 0))
+    assert same_bits(whole.states[2], cut.states[0])
+
+
+@pytest.mark.parametrize(("shape", "rows"), shapes([((1, 2, 32, 16), 512)], [((1, 2, 128, 128), 2048)]))
+@pytest.mark.parametrize(("keys", "strength"), [(1, 1), (3, 1), (None, 1), (None, 1.9)])
+def test_errors_do_not_grow_along_a_sequence(shape, rows, keys, strength):
+    """Head 0 forgets nothing, and head 1 slowly. With few distinct keys, a chunk's updates nearly cancel."""
+    q, k, v, g, beta = delta_inputs(rows, shape)
+    g[:, 0] = 0
+    k = k[torch.arange(rows) % (keys or rows)]
+    inputs = [each.bfloat16().float() for each in (q, k, v, g / 10, strength * (1 - beta / 10))]
+    pool = Pool(shape, True, 0, deferred=True)
+    outputs, states = reference.gated_delta_rule(*inputs, pool.states[0])
+    got = pool.run((inputs, 0, rows, 0))
+    assert error(got[-64:], outputs[-64:]) < 0.02
+    assert error(pool.states[0], states[-1]) < 0.02
+
+
+def test_a_decay_of_zero_forgets_the_state():
+    inputs = delta_inputs(40, SMALL)
+    inputs[3][20] = -torch.inf
+    pool = Pool(SMALL, True, 1e4)
+    outputs, states = reference.gated_delta_rule(*inputs, pool.states[0])
+    assert error(pool.run((inputs, 0, 40, 0))[20:], outputs[20:]) < TOLERANCE[True]
+    assert error(pool.states[0], states[-1]) < TOLERANCE[True]
+
+
+def test_gates_inside_the_kernel_have_the_bits_of_their_own_kernel():
+    (q, k, v, a, b), weights = delta_inputs(20, SMALL), (normal(2) - 3, normal(2, seed=1))
+    expected = Pool(SMALL, True, 1).run(((q, k, v, *gates(a, b, *weights)), 0, 20, 0))
     pool = Pool(SMALL, True, 1)
-    pool.run((inputs, 0, 64, 0))
-    assert error(pool.states[0], reference.gated_delta_rule(*inputs, pool.states[1])[1][-1]) < 5e-2
+    for start, stop in (0, 5), (5, 20):
+        assert same_bits(pool.run(((q, k, v, a, b), start, stop, 0), gate_weights=weights), expected[start:stop])
+    with pytest.raises(ValueError, match=r"dt_bias must have the shape \[2\], not \[3\]"):
+        pool.run(((q, k, v, a, b), 0, 1, 0), gate_weights=(normal(2), normal(3)))
+
+
+def test_open_chunks_of_another_shape_are_refused():
+    pool = Pool(SMALL, True, 0)
+    pool.chunks = OpenChunks.empty(1, 1, 2, 16, 32, device=DEVICE)
+    with pytest.raises(ValueError, match="the values of chunks must have the shape"):
+        pool.run((delta_inputs(1, SMALL), 0, 1, 0))
 
 
 @forms
 def test_a_state_that_is_wider_than_one_tile(chunked):
-    shape = 2, 2, 128, 48
+    shape = 2, 2, 128, 80
     inputs, pool = delta_inputs(4, shape), Pool(shape, chunked, normal(*shape[1:]))
     outputs, states = reference.gated_delta_rule(*inputs, pool.states[0])
-    assert error(pool.run((inputs, 0, 4, 0)), outputs) < 1e-5
-    assert error(pool.states[0], states[-1]) < 1e-5
+    assert error(pool.run((inputs, 0, 4, 0)), outputs) < TOLERANCE[chunked]
+    assert error(pool.states[0], states[-1]) < TOLERANCE[chunked]
 
 
 @on_gpu

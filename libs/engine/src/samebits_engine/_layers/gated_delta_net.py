@@ -18,6 +18,7 @@ from .shard import Shard
 
 CONV_WIDTH = 4
 _DECAY = "A_log", "dt_bias"
+_BFLOAT16_ALIGNMENT = 8  # A GPU's kernels need k to start at a multiple of 16 bytes.
 
 
 @attrs.frozen(kw_only=True)
@@ -100,22 +101,20 @@ class GatedDeltaNet:
 
     def forward(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
         config, shard, kernels = self._config, self._shard, batch.kernels
-        projected = self._in_proj.forward(x, batch.buffer("projected", self._in_proj.outputs), kernels)
+        projected = self._in_proj.forward(x, batch.operand("projected", self._in_proj.outputs), kernels)
         qkv, z, a, b = projected.split(self._widths, dim=1)
-        convolved = batch.buffer("convolved", qkv.shape[1])
+        buffer = batch.buffer if config.qkv_sizes[0] % _BFLOAT16_ALIGNMENT else batch.operand
+        convolved = buffer("convolved", qkv.shape[1])
         kernels.causal_conv(qkv, self._conv, self._conv_state, batch.recurrent, out=convolved)
         q, k, v = convolved.split(config.qkv_sizes, dim=1)
         q, k = (each.unflatten(1, (config.num_key_heads, config.key_dim)) for each in (q, k))
         v = v.unflatten(1, (config.num_value_heads, config.value_dim))
-        g, beta = kernels.gates(a, b, self._a_log, self._dt_bias, out=(a, b))
 
-        mixed = shard.own(batch.buffer("mixed", self._out_proj.inputs))
-        kernels.gated_delta_rule(
-            (q, k, v, g, beta), self._recurrent_state, batch.recurrent, self._open_chunks, out=mixed.view(v.shape)
-        )
-        normed = batch.operand("mixed", self._out_proj.inputs)
-        kernels.rms_norm(mixed, self._norm, self._eps, gate=z, activation=config.output_gate, out=shard.own(normed))
-        self._out_proj.forward(shard.gather(normed, kernels), residual, kernels, add=True)
+        mixed = batch.operand("mixed", self._out_proj.inputs)
+        own, states = shard.own(mixed), (self._recurrent_state, batch.recurrent, self._open_chunks)
+        kernels.gated_delta_rule((q, k, v, a, b), (self._a_log, self._dt_bias), *states, out=own.view(v.shape))
+        kernels.rms_norm(own, self._norm, self._eps, gate=z, activation=config.output_gate, out=own)
+        self._out_proj.forward(shard.gather(mixed, kernels), residual, kernels, add=True)
 
 
 def _input_projection(wanted: str, config: GdnConfig, load: Loader) -> TensorSlice:

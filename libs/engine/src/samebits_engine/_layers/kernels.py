@@ -100,13 +100,10 @@ class Kernels(Protocol):
         self, x: Tensor, weight: Tensor, states: Tensor, batch: StateBatch, /, *, out: Tensor | None = None
     ) -> Tensor: ...
 
-    def gates(
-        self, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor, /, *, out: tuple[Tensor, Tensor] | None = None
-    ) -> tuple[Tensor, Tensor]: ...
-
     def gated_delta_rule(
         self,
         inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor],
+        gate_weights: tuple[Tensor, Tensor],
         states: Tensor,
         batch: StateBatch,
         open_chunks: OpenChunks | None,
@@ -114,7 +111,10 @@ class Kernels(Protocol):
         *,
         out: Tensor | None = None,
     ) -> Tensor:
-        """`inputs` is (q, k, v, g, beta)."""
+        """`inputs` is (q, k, v, a, b) and `gate_weights` is (a_log, dt_bias), as for `gates`. May overwrite a and b.
+
+        With `open_chunks`, a state inside a chunk is complete only together with them.
+        """
 
     def log_softmax(self, logits: Tensor, /, *, out: Tensor | None = None) -> Tensor: ...
 

@@ -1,7 +1,7 @@
 """Depthwise causal conv1d, then SiLU. Taps are added oldest first. The state is the last three inputs, in FP32.
 
-No sum crosses threads, so the tile shape may depend on the batch. A second kernel updates the running states, after all
-rows have read them.
+No sum crosses threads, so the tile shape may depend on the batch. A tile has at least three rows, so only a
+sequence's first tile reads its state, and that tile also updates it.
 """
 
 import torch
@@ -26,7 +26,7 @@ from samebits_row_kernels.triton_primitives import (
 from .batch import StateBatch, state_arguments
 
 _STATE_ROWS = tl.constexpr(3)
-_DECODE_TILE, _PREFILL_TILE = (1, 1024), (16, 128)
+_DECODE_TILE, _PREFILL_TILE = (4, 256), (16, 128)
 
 
 def causal_conv(
@@ -39,11 +39,10 @@ def causal_conv(
     out = output(out, x, rows, channels)
     if out.data_ptr() == x.data_ptr() != 0:
         raise ValueError("the convolution cannot run in place")
-    height, width = _DECODE_TILE if rows <= len(batch) else _PREFILL_TILE
+    height, width = _DECODE_TILE if rows <= _DECODE_TILE[0] * len(batch) else _PREFILL_TILE
     _convolve[max_tiles(rows, len(batch), height), cdiv(channels, width)](
         *source, *taps, *aligned("out", out, rows, channels), *state_args, len(batch), channels, height, width
     )
-    _update_conv_state[len(batch), cdiv(channels, _DECODE_TILE[1])](*source, *state_args, channels, _DECODE_TILE[1])
     return out
 
 
@@ -89,25 +88,9 @@ def _convolve(
             pointers = row(states, states_stride, snapshot) + (tap - 1) * CHANNELS + column
             tl.store(pointers, value, inside & (snapshot >= 0))
     store(row(out, out_stride, r) + column, total * sigmoid(total), inside)
-
-
-@Kernel
-def _update_conv_state(
-    x: AlignedPointer,
-    x_stride: tl.int64,
-    states: AlignedPointer,
-    states_stride: tl.int64,
-    starts: AnyPointer,
-    slots: AnyPointer,
-    snapshots: AnyPointer,
-    CHANNELS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    sequence = tl.program_id(0)
-    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-    tap, column = tl.arange(0, _STATE_ROWS + 1)[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (tap < _STATE_ROWS) & (column < CHANNELS) & (start < end)
-    state = row(states, states_stride, tl.load(slots + sequence)) + column
-    latest = _input(x + column, x_stride, end - _STATE_ROWS + tap, start, state, inside, CHANNELS)
-    tl.debug_barrier()  # Old rows shift within the state, so one thread may overwrite what another reads.
-    tl.store(state + tap * CHANNELS, latest, inside)
+    if tile == 0:
+        age = tl.arange(0, _STATE_ROWS + 1)[:, None]
+        kept = (age < _STATE_ROWS) & (column < CHANNELS)
+        latest = _input(x + column, x_stride, end - _STATE_ROWS + age, start, state, kept, CHANNELS)
+        tl.debug_barrier()  # One thread may overwrite what another reads.
+        tl.store(state + age * CHANNELS, latest, kept)

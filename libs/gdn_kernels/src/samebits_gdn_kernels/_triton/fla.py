@@ -37,8 +37,8 @@ def chunk_gated_delta_rule(
     q and k are [B, T, key heads, K], v is [B, T, heads, V], and g and beta are [B, T, heads]. A snapshot position p
     counts along the B * T packed tokens, and names the state of the sequence that holds token p - 1, just after it.
 
-    A sequence may be cut anywhere and continued from its state with the same bits. With `chunked`, whose prefill is
-    parallel, that holds for cuts at multiples of 64 only. `cu_seqlens_cpu` is accepted and not needed.
+    A sequence may be cut anywhere and continued from its state with the same bits. With `chunked`, which runs on
+    tensor cores, that holds for cuts at multiples of 16 only. `cu_seqlens_cpu` is accepted and not needed.
     """
     if v.ndim != 4 or q.ndim != 4:
         raise ValueError(f"q and v must be [B, T, heads, size], not {list(q.shape)} and {list(v.shape)}")

@@ -48,6 +48,13 @@ def _softplus(x: Block) -> Block:
     return tl.maximum(x, 0.0) + tl.where(rounded == 0, small, tl.log(1 + small) * (small / tl.maximum(rounded, 1e-30)))
 
 
+@inline
+def activate(a: Block, b: Block, a_log: Block, dt_bias: Block) -> tuple[Block, Block]:
+    """g and beta. `a_log` and `dt_bias` are pointers."""
+    dt = a.to(tl.float32) + tl.load(dt_bias).to(tl.float32)
+    return -tl.exp(tl.load(a_log).to(tl.float32)) * _softplus(dt), sigmoid(b.to(tl.float32))
+
+
 @Kernel
 def _gates(
     a: AnyPointer,
@@ -66,7 +73,7 @@ def _gates(
 ) -> None:
     item = tl.program_id(0) * TILE + tl.arange(0, TILE)
     r, head = item // HEADS, item % HEADS
-    dt = tl.load(a + r * a_stride + head, r < rows, 0.0).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32)
-    beta_logit = tl.load(b + r * b_stride + head, r < rows, 0.0).to(tl.float32)
-    tl.store(g + r * g_stride + head, -tl.exp(tl.load(a_log + head).to(tl.float32)) * _softplus(dt), r < rows)
-    tl.store(beta + r * beta_stride + head, sigmoid(beta_logit), r < rows)
+    raw_a, raw_b = tl.load(a + r * a_stride + head, r < rows, 0.0), tl.load(b + r * b_stride + head, r < rows, 0.0)
+    g_t, beta_t = activate(raw_a, raw_b, a_log + head, dt_bias + head)
+    tl.store(g + r * g_stride + head, g_t, r < rows)
+    tl.store(beta + r * beta_stride + head, beta_t, r < rows)

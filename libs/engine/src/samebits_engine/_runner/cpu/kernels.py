@@ -41,7 +41,6 @@ class CpuKernels:
         self.expert_linear = bound(row.expert_linear)
         self.add_experts = bound(row.add_experts)
         self.causal_conv = bound(gdn.causal_conv)
-        self.gates = bound(gdn.gates)
         self.log_softmax = bound(row.log_softmax)
         self.top_tokens = bound(row.top_tokens)
         self.sample = bound(row.sample)
@@ -57,10 +56,13 @@ class CpuKernels:
     def gated_delta_rule(
         self,
         inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor],
+        gate_weights: tuple[Tensor, Tensor],
         states: Tensor,
         batch: gdn.StateBatch,
         open_chunks: None,
         *,
         out: Tensor | None = None,
     ) -> Tensor:
-        return gdn.gated_delta_rule(*inputs, states, batch, out=out, on=self._on)
+        q, k, v, a, b = inputs
+        g, beta = gdn.gates(a, b, *gate_weights, out=(a, b), on=self._on)
+        return gdn.gated_delta_rule(q, k, v, g, beta, states, batch, out=out, on=self._on)

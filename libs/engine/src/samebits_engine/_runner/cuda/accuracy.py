@@ -14,6 +14,7 @@ from ..._models.config import ModelConfig
 from ..self_test import SelfTestError
 
 _ROWS = 70  # More than a tile of rows, a block of keys and a chunk.
+_SNAPSHOT_ROW = 63  # The end of a chunk.
 _OUTPUTS = 96
 _TOLERANCE = 0.01
 
@@ -72,21 +73,23 @@ class _Trial:
 
     def gated_delta_net(self, config: GdnConfig) -> _Comparisons:
         kernels, heads = self._kernels, config.num_value_heads
-        batch = kernels.state_batch(self._starts, self._zero, self._ints(*[-1] * _ROWS), self._zero, self._zero)
-        x, taps, recent = (self._normal(*rows, sum(config.qkv_sizes)) for rows in ([_ROWS], [4], [1, 3]))
+        snapshots = self._ints(*(1 if index == _SNAPSHOT_ROW else -1 for index in range(_ROWS)))
+        batch = kernels.state_batch(self._starts, self._zero, snapshots, self._zero, self._zero)
+        x, taps, recent = (self._normal(*rows, sum(config.qkv_sizes)) for rows in ([_ROWS], [4], [2, 3]))
         exact, _ = gdn.causal_conv(x, taps, recent[0])
         yield "causal_conv", kernels.causal_conv(x, taps, recent, batch), exact
 
-        raw = *self._normal(2, _ROWS, heads), self._normal(heads) - 4, self._normal(heads)
-        g, beta = kernels.gates(*raw)
-        yield "gates", torch.stack([g, beta]), torch.stack(gdn.gates(*raw))
-
+        (a, b), gate_weights = self._normal(2, _ROWS, heads), (self._normal(heads) - 4, self._normal(heads))
         q, k = self._normal(2, _ROWS, config.num_key_heads, config.key_dim)
         v, states = (
             self._normal(_ROWS, heads, config.value_dim),
-            self._normal(1, heads, config.key_dim, config.value_dim),
+            self._normal(2, heads, config.key_dim, config.value_dim),
         )
-        exact, history = gdn.gated_delta_rule(q, k, v, g, beta, states[0])
+        exact, history = gdn.gated_delta_rule(q, k, v, *gdn.gates(a, b, *gate_weights), states[0])
         open_chunks = kernels.open_chunks(1, *config.head_sizes)
-        yield "gated_delta_rule", kernels.gated_delta_rule((q, k, v, g, beta), states, batch, open_chunks), exact
-        yield "gated_delta_rule, in its state,", states[0], history[-1]
+        yield (
+            "gated_delta_rule",
+            kernels.gated_delta_rule((q, k, v, a, b), gate_weights, states, batch, open_chunks),
+            exact,
+        )
+        yield "gated_delta_rule, in its snapshot,", states[1], history[_SNAPSHOT_ROW]

@@ -41,7 +41,6 @@ class TritonKernels:
         self.expert_linear = row.expert_linear
         self.add_experts = row.add_experts
         self.causal_conv = gdn.causal_conv
-        self.gates = gdn.gates
         self.log_softmax = row.log_softmax
         self.top_tokens = row.top_tokens
         self.sample = row.sample
@@ -64,11 +63,12 @@ class TritonKernels:
         self, running: int, key_heads: int, value_heads: int, key_size: int, value_size: int
     ) -> gdn.OpenChunks | None:
         sizes = key_heads, value_heads, key_size, value_size
-        return gdn.OpenChunks.empty(running, *sizes, device=self._where) if self._chunked else None
+        return gdn.OpenChunks.empty(running, *sizes, device=self._where, deferred=True) if self._chunked else None
 
     def gated_delta_rule(
         self,
         inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor],
+        gate_weights: tuple[Tensor, Tensor],
         states: Tensor,
         batch: _StateBatch,
         open_chunks: gdn.OpenChunks | None,
@@ -76,8 +76,11 @@ class TritonKernels:
         out: Tensor | None = None,
     ) -> Tensor:
         if open_chunks is None:
-            return gdn.gated_delta_rule(*inputs, states, batch, out=out)
-        return gdn.chunked_delta_rule(*inputs, states, batch, open_chunks, batch.positions, batch.running, out=out)
+            q, k, v, a, b = inputs
+            return gdn.gated_delta_rule(q, k, v, *gdn.gates(a, b, *gate_weights), states, batch, out=out)
+        return gdn.chunked_delta_rule(
+            *inputs, states, batch, open_chunks, batch.positions, batch.running, gate_weights=gate_weights, out=out
+        )
 
 
 def _check_dtype(dtype: torch.dtype) -> None:
