@@ -5,6 +5,7 @@ import gc
 import random
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -102,22 +103,19 @@ def test_a_block_may_be_dropped_while_another_is_being_taken():
 
 def test_threads_share_the_arena():
     blocks = arena(4 * (SNAPSHOT + PAGE))
+    find = blocks._find
+    blocks._find = lambda run: (find(run), time.sleep(1e-4))[0]  # Lets another thread find the same cells.
 
     def work(colour):
-        for _ in range(300):
+        for _ in range(30):
             pieces = blocks.take(PAGE) + blocks.take(SNAPSHOT)
             paint(pieces, colour)
             assert is_pinned(blocks, pieces)
             assert colours(pieces) == {colour}
             del pieces
 
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    try:
-        with ThreadPoolExecutor(4) as threads:
-            list(threads.map(work, range(4)))
-    finally:
-        sys.setswitchinterval(interval)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
 
 
 @pytest.fixture
