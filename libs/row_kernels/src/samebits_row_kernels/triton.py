@@ -9,14 +9,15 @@ from ._triton.attention import attend
 from ._triton.bias import add_bias
 from ._triton.experts import ExpertWeights, expert_linear
 from ._triton.linear import linear
+from ._triton.logits import log_softmax, top_tokens
 from ._triton.norm import rms_norm
 from ._triton.pages import PagedBatch, store_kv
 from ._triton.rotary import rotary_angles, rotate
 from ._triton.routing import add_experts, route
-from ._triton.sampling import log_softmax, sample, top_tokens
+from ._triton.sampling import pack_sampler, sample, sample_and_score
 from ._triton.weight import Weight, embed
 
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 """Raised whenever the bits of any result change."""
 
 __all__ = [
@@ -33,12 +34,14 @@ __all__ = [
     "expert_linear",
     "linear",
     "log_softmax",
+    "pack_sampler",
     "rms_norm",
     "rotary_angles",
     "rotary_frequencies",
     "rotate",
     "route",
     "sample",
+    "sample_and_score",
     "store_kv",
     "top_tokens",
 ]

@@ -1,6 +1,12 @@
-"""Log-probabilities and sampling. One program takes a whole row, in blocks whose size depends on its width alone.
+"""Sampling and scoring a batch, in a number of launches that does not depend on it.
 
-Sampling is the CPU kernels' Gumbel-max trick, with the same noise.
+Sampling is the CPU kernels' Gumbel-max trick, with the same noise. A token's weight is exp((logit - peak) /
+temperature), and each filter keeps the weights at or above a threshold. Weights are at most 1, so they have 30 bits,
+which order them. Top-k and then top-p find their threshold by radix select, 10 bits at a time: all programs of a row
+add counts or weights to one histogram, and one program then picks the bin.
+
+Only the first pass reads all logits. The others skip each group whose maximum is below the threshold so far, which for
+top-k starts near the k-th largest of those maxima.
 """
 
 from collections.abc import Sequence
@@ -9,126 +15,154 @@ import torch
 import triton.language as tl
 
 from .._shared import Sampler
-from .checks import FP32, output, strided
-from .language import AnyPointer, Block, Kernel, block_size, inline
+from .checks import FP32, INT32, check, strided
+from .language import AlignedPointer, AnyPointer, Block, Kernel, inline
+from .logits import (
+    BLOCK_GROUPS,
+    GROUP,
+    Summary,
+    block_groups,
+    key_token,
+    load_block,
+    load_maxima,
+    next_ranked,
+    normalizer,
+    rank_key,
+    start_ranking,
+    store_maxima,
+    summarize,
+    to_fixed,
+)
 
-_ONE_BITS = tl.constexpr(0x3F800000)
-_MAX_BLOCK = 8192
-_VALUES_PER_WARP = 512
+# The columns of a row of `tasks`. The first six are the bytes of a `Sampler`.
+_INVERSE_TEMPERATURE, _TOP_P, _MIN_P, _TOP_K, _KEY, _SECOND_KEY = map(tl.constexpr, range(6))
+_COUNTER, _TARGET, _RESULTS, _PROCESSED = map(tl.constexpr, range(6, 10))
+_COLUMNS = 10
 
+# A row's state between launches, in int64.
+_PEAK = tl.constexpr(0)  # The bits of the largest logit.
+_THRESHOLD = tl.constexpr(1)  # The bits of the smallest weight that is kept, or 0 if the row needs no draw.
+_WANTED = tl.constexpr(2)  # The count or mass that is still to be found in the threshold's bin.
+_WINNER = tl.constexpr(3)  # The `rank_key` of the best token so far.
+_STATE = tl.constexpr(4)
 
-def _blocking(width: int) -> dict[str, int]:
-    block = min(block_size(width), _MAX_BLOCK)
-    return {"WIDTH": width, "BLOCK": block, "num_warps": max(1, block // _VALUES_PER_WARP)}
-
-
-def log_softmax(logits: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
-    """The log-softmax of each row. `out` may be `logits`."""
-    source = strided("logits", logits, None, None, dtypes=FP32)
-    out = output(out, logits, *logits.shape)
-    _log_softmax[len(logits)](*source, *strided("out", out, *logits.shape, dtypes=FP32), **_blocking(logits.shape[1]))
-    return out
-
-
-def top_tokens(scores: torch.Tensor, count: int) -> torch.Tensor:
-    """[rows, count] int32: the columns of each row's largest scores, best first, the lower column first in a tie."""
-    source, width = strided("scores", scores, None, None, dtypes=FP32), scores.shape[1]
-    if not 0 < count <= width:
-        raise ValueError(f"count must be from 1 to {width}, not {count}")
-    out = scores.new_empty((len(scores), count), dtype=torch.int32)
-    _top_tokens[len(scores)](*source, out, count, **_blocking(width))
-    return out
+_WEIGHT_BITS, _DIGIT_BITS, _BINS = tl.constexpr(30), tl.constexpr(10), tl.constexpr(1024)
+_BOUND_BITS = tl.constexpr(14)  # Of top-k's first threshold, which is then within 1% of a group's maximum.
+# Most programs of the later passes end at once, so their time depends on how many fit an SM. To need few registers,
+# they take this many groups at a time.
+_PART = tl.constexpr(4)
 
 
 def sample(logits: torch.Tensor, samplers: Sequence[Sampler]) -> torch.Tensor:
     """An int32 token for each row, or -1 where the largest logit is not finite. A logit of -inf is never sampled."""
-    source = strided("logits", logits, len(samplers), None, dtypes=FP32)
-    out = logits.new_empty(len(logits), dtype=torch.int32)
+    check("logits", logits, len(samplers), None, dtypes=FP32)
+    out = logits.new_empty((1, 2, len(logits)), dtype=torch.float64)
     if samplers:
-        packed = torch.frombuffer(bytearray().join(sampler._pack() for sampler in samplers), dtype=torch.int32)
-        settings = packed.view(len(samplers), -1).to(logits.device)
-        work = logits.new_empty(logits.shape)
-        _sample[len(logits)](*source, settings, settings.shape[1], work, out, **_blocking(logits.shape[1]))
-    return out
+        tasks = torch.tensor([(*pack_sampler(each), 0, -1, 1, 0) for each in samplers], dtype=torch.int32, device="cpu")
+        truncate = any(each.top_k or each.top_p < 1 for each in samplers)
+        sample_and_score(logits, tasks.to(logits.device, non_blocking=True), out, truncate=truncate)
+    return out[0, 0].int()
 
 
-@inline
-def _next_largest(values: Block, score: Block, token: Block, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Block:
-    """The value and the column that rank next after (score, token). NaN counts as -inf."""
-    best, best_column = tl.full((BLOCK,), float("-inf"), tl.float32), tl.full((BLOCK,), WIDTH, tl.int32)
-    for first in range(0, WIDTH, BLOCK):
-        column = first + tl.arange(0, BLOCK)
-        value = tl.load(values + column, column < WIDTH, 0.0)
-        value = tl.where(value == value, value, float("-inf"))
-        later = (column < WIDTH) & ((value < score) | ((value == score) & (column > token)))
-        better = later & ((value > best) | (best_column == WIDTH))
-        best, best_column = tl.where(better, value, best), tl.where(better, column, best_column)
-    max_value = tl.max(best)
-    return max_value, tl.min(tl.where(best == max_value, best_column, WIDTH))
+def pack_sampler(sampler: Sampler) -> tuple[int, ...]:
+    """The first six columns of a task for `sample_and_score`."""
+    return tuple(memoryview(sampler._pack()).cast("i"))
 
 
-@Kernel
-def _log_softmax(
-    logits: AnyPointer,
-    logits_stride: tl.int64,
-    out: AnyPointer,
-    out_stride: tl.int64,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+def sample_and_score(
+    logits: torch.Tensor,
+    tasks: torch.Tensor,
+    out: torch.Tensor,
+    *,
+    processed: torch.Tensor | None = None,
+    truncate: bool = True,
 ) -> None:
-    logits += tl.program_id(0) * logits_stride
-    out += tl.program_id(0) * out_stride
-    max_logit, _ = _next_largest(logits, float("inf"), -1, WIDTH, BLOCK)
-    sums = tl.full((BLOCK,), 0, tl.float32)
-    for first in range(0, WIDTH, BLOCK):
-        column = first + tl.arange(0, BLOCK)
-        sums += tl.exp(tl.load(logits + column, column < WIDTH, float("-inf")) - max_logit)
-    log_sum = tl.log(tl.sum(sums))
-    for first in range(0, WIDTH, BLOCK):
-        column = first + tl.arange(0, BLOCK)
-        tl.store(out + column, tl.load(logits + column, column < WIDTH, 0.0) - max_logit - log_sum, column < WIDTH)
+    """Sample or score a token in each row, and list the likeliest. It can be captured in a CUDA graph.
 
+    `tasks` is int32, [rows, 10]. Its columns are:
 
-@Kernel
-def _top_tokens(
-    scores: AnyPointer,
-    scores_stride: tl.int64,
-    out: AnyPointer,
-    count: tl.int32,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    r = tl.program_id(0).to(tl.int64)
-    score, token = tl.full((), float("inf"), tl.float32), tl.full((), -1, tl.int32)
-    for place in range(count):
-        score, token = _next_largest(scores + r * scores_stride, score, token, WIDTH, BLOCK)
-        tl.store(out + r * count + place, token)
+    - 0 to 5: `pack_sampler`'s.
+    - 6: a counter, such as the position. Each value gives other noise, and 0 gives that of `sample`.
+    - 7: the token to score, or -1 to sample one.
+    - 8: the number of results: 1 for that token, and one more for each of the likeliest. 0 skips the row.
+    - 9: 1 to sample from the row of `processed`, such as the logits after penalties, and otherwise 0.
+
+    `out` is float64, [results, 2, rows], and gets each result's token and its `log_softmax` of `logits`. Where no
+    token can be sampled, that is -1 with the log-probability of token 0. With `truncate=False`, top_k and top_p are
+    ignored, which saves 12 launches.
+    """
+    summary = Summary.empty("logits", logits)
+    rows, constants = len(logits), summary.constants
+    table = strided("tasks", tasks, rows, _COLUMNS, dtypes=INT32)
+    check("out", out, None, 2, rows, dtypes=(torch.float64,))
+    if processed is None:
+        processed = logits
+    check("processed", processed, *logits.shape, dtypes=FP32)
+    if rows > 1 and processed.stride(0) != logits.stride(0):
+        raise ValueError(f"processed must have the row stride of logits, {logits.stride(0)}, not {processed.stride(0)}")
+
+    processed_maxima = torch.empty_like(summary.maxima)
+    states = logits.new_empty((rows, _STATE.value), dtype=torch.int64)
+    histograms = logits.new_empty((rows, _BINS.value), dtype=torch.int64)
+    inputs = *table, *summary.logits, processed, summary.maxima, processed_maxima
+    _summarize_tasks[summary.grid](*inputs, summary.sums, **constants)
+    _start_search[rows](*inputs, states, histograms, int(truncate), **constants)
+    for by_mass in (0, 1) if truncate else ():
+        for shift in reversed(range(0, _WEIGHT_BITS.value, _DIGIT_BITS.value)):
+            _fill_histogram[summary.grid](*inputs, states, histograms, shift, by_mass, **constants)
+            _pick_bin[rows](*table, states, histograms, shift, by_mass, constants["WIDTH"])
+    _sample[summary.grid](*inputs, states, **constants)
+    results = out, len(out), out.stride(0)
+    _score[rows](*table, *summary.logits, summary.maxima, summary.sums, states, *results, **constants)
 
 
 @inline
-def _mass(weights: Block, threshold: Block, COUNTING: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> Block:
-    """The sum, or the number, of the weights at or above a threshold, which is given as the bits of an FP32 number."""
-    sums = tl.full((BLOCK,), 0, tl.float32)
-    for first in range(0, WIDTH, BLOCK):
-        column = first + tl.arange(0, BLOCK)
-        weight = tl.load(weights + column, column < WIDTH, 0.0)
-        sums += tl.where(weight.to(tl.int32, bitcast=True) >= threshold, 1.0 if COUNTING else weight, 0.0)
-    return tl.sum(sums)
+def _load_float(pointer: Block) -> Block:
+    return tl.load(pointer).to(tl.int32).to(tl.float32, bitcast=True)
 
 
 @inline
-def _find_threshold(
-    weights: Block, low: Block, wanted: Block, COUNTING: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> Block:
-    """The highest threshold whose `_mass` reaches `wanted`. Bisects on the bits, which order positive floats."""
-    high = tl.full((), _ONE_BITS, tl.int32)
-    while low < high:
-        middle = (low + high + 1) // 2
-        mass = _mass(weights, middle, COUNTING, WIDTH, BLOCK)
-        low, high = tl.where(mass >= wanted, middle, low), tl.where(mass >= wanted, high, middle - 1)
-        if COUNTING:
-            high = tl.where(mass == wanted, low, high)
-    return low
+def _source(task: Block, raw: Block, processed: Block) -> Block:
+    """Whichever of two pointers the row samples from."""
+    if tl.load(task + _PROCESSED) != 0:
+        raw = processed
+    return raw
+
+
+@inline
+def _weight_bits(logit: Block, peak: Block, task: Block) -> Block:
+    weight = tl.exp((logit - peak) * _load_float(task + _INVERSE_TEMPERATURE))
+    return tl.where(weight > 0, weight, 0.0).to(tl.int32, bitcast=True)
+
+
+@inline
+def _truncates(task: Block, by_mass: Block, WIDTH: tl.constexpr) -> Block:
+    """Whether top-p, or else top-k, may drop a token."""
+    top_k = tl.load(task + _TOP_K)
+    return tl.where(by_mass != 0, _load_float(task + _TOP_P) < 1, (top_k > 0) & (top_k < WIDTH))
+
+
+@inline
+def _reaches(task: Block, maxima: Block, peak: Block, threshold: Block) -> Block:
+    """Whether this program's block has a weight at or above a threshold."""
+    return tl.max(_weight_bits(tl.load(maxima + block_groups()), peak, task)) >= threshold
+
+
+@inline
+def _load_part(
+    task: Block, values: Block, maxima: Block, first: Block, peak: Block, threshold: Block, WIDTH: tl.constexpr
+) -> tuple[Block, Block]:
+    """The tokens and the weights' bits of some of the block's groups. Those below the threshold are not read."""
+    group = tl.program_id(1) * BLOCK_GROUPS + first + tl.arange(0, _PART)[:, None]
+    token = group * GROUP + tl.arange(0, GROUP)[None, :]
+    wanted = (_weight_bits(tl.load(maxima + group), peak, task) >= threshold) & (token < WIDTH)
+    return token, _weight_bits(tl.load(values + token, wanted, float("-inf")), peak, task)
+
+
+@inline
+def _own_groups(WIDTH: tl.constexpr) -> Block:
+    """How many of the block's groups hold tokens."""
+    return tl.minimum(BLOCK_GROUPS, -tl.program_id(1) * BLOCK_GROUPS + (WIDTH + GROUP - 1) // GROUP)
 
 
 @inline
@@ -140,6 +174,18 @@ def _fmix32(x: Block) -> Block:
 
 
 @inline
+def _noise_keys(task: Block) -> tuple[Block, Block]:
+    """The sampler's keys, changed by SplitMix64's output for the counter. That is 0 for 0."""
+    x = tl.load(task + _COUNTER).to(tl.uint64) * 0x9E3779B97F4A7C15
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    x ^= x >> 31
+    key = tl.load(task + _KEY).to(tl.uint32, bitcast=True)
+    second_key = tl.load(task + _SECOND_KEY).to(tl.uint32, bitcast=True)
+    return key ^ x.to(tl.uint32), second_key ^ (x >> 32).to(tl.uint32)
+
+
+@inline
 def _exponential_noise(tokens: Block, key: Block, second_key: Block) -> Block:
     """Exp(1) noise, as -log(1 - u). Rare tokens win only with u near 0, where 1 - u rounds, so a series is used."""
     bits = _fmix32(_fmix32(tokens.to(tl.uint32) ^ key) + second_key)
@@ -148,46 +194,212 @@ def _exponential_noise(tokens: Block, key: Block, second_key: Block) -> Block:
 
 
 @Kernel
-def _sample(
-    logits: AnyPointer,
-    logits_stride: tl.int64,
-    settings: AnyPointer,
-    SETTINGS: tl.constexpr,
-    work: AnyPointer,
-    out: AnyPointer,
+def _summarize_tasks(
+    tasks: AnyPointer,
+    tasks_stride: tl.int64,
+    logits: AlignedPointer,
+    stride: tl.int64,
+    processed: AlignedPointer,
+    maxima: AlignedPointer,
+    processed_maxima: AlignedPointer,
+    sums: AlignedPointer,
+    UNIT: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> None:
     r = tl.program_id(0).to(tl.int64)
-    logits, settings, weights = logits + r * logits_stride, settings + r * SETTINGS, work + r * WIDTH
-    inverse_temperature = tl.load(settings).to(tl.float32, bitcast=True)
-    top_p = tl.load(settings + 1).to(tl.float32, bitcast=True)
-    min_p_bits, top_k = tl.load(settings + 2), tl.load(settings + 3)
-    key = tl.load(settings + 4).to(tl.uint32, bitcast=True)
-    second_key = tl.load(settings + 5).to(tl.uint32, bitcast=True)
-    max_logit, token = _next_largest(logits, float("inf"), -1, WIDTH, BLOCK)
-    if tl.abs(max_logit) == float("inf"):
-        token = -1
-    elif inverse_temperature != float("inf"):
-        for first in range(0, WIDTH, BLOCK):
-            column = first + tl.arange(0, BLOCK)
-            logit = tl.load(logits + column, column < WIDTH, 0.0)
-            weight = tl.where(logit > float("-inf"), tl.exp((logit - max_logit) * inverse_temperature), 0.0)
-            tl.store(weights + column, weight, column < WIDTH)
-        tl.debug_barrier()
-        threshold = tl.full((), 1, tl.int32)
-        if (top_k > 0) & (top_k < WIDTH):
-            threshold = _find_threshold(weights, threshold, top_k.to(tl.float32), True, WIDTH, BLOCK)
-        if top_p < 1:
-            wanted = top_p * _mass(weights, threshold, False, WIDTH, BLOCK)
-            threshold = _find_threshold(weights, threshold, wanted, False, WIDTH, BLOCK)
-        tl.debug_barrier()
-        for first in range(0, WIDTH, BLOCK):
-            column = first + tl.arange(0, BLOCK)
-            weight = tl.load(weights + column, column < WIDTH, 0.0)
-            kept = weight.to(tl.int32, bitcast=True) >= tl.maximum(threshold, min_p_bits)
-            score = tl.where(kept, weight / _exponential_noise(column, key, second_key), 0.0)
-            tl.store(weights + column, score, column < WIDTH)
-        tl.debug_barrier()
-        max_logit, token = _next_largest(weights, float("inf"), -1, WIDTH, BLOCK)
-    tl.store(out + r, token)
+    task = tasks + r * tasks_stride
+    if tl.load(task + _RESULTS) > 0:
+        summarize(logits + r * stride * UNIT, maxima, sums, r, WIDTH, BLOCKS)
+        if tl.load(task + _PROCESSED) != 0:
+            store_maxima(load_block(processed + r * stride * UNIT, WIDTH), processed_maxima, r, BLOCKS)
+
+
+@Kernel
+def _start_search(
+    tasks: AnyPointer,
+    tasks_stride: tl.int64,
+    logits: AlignedPointer,
+    stride: tl.int64,
+    processed: AlignedPointer,
+    maxima: AlignedPointer,
+    processed_maxima: AlignedPointer,
+    states: AlignedPointer,
+    histograms: AlignedPointer,
+    truncate: tl.int32,
+    UNIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """Write a row's first state. That settles the token of every row that needs no draw."""
+    r = tl.program_id(0).to(tl.int64)
+    task, state = tasks + r * tasks_stride, states + r * _STATE
+    threshold = tl.full((), 0, tl.int32)
+    if tl.load(task + _RESULTS) > 0:
+        token = tl.load(task + _TARGET)
+        if token < 0:
+            group, largest = load_maxima(_source(task, maxima, processed_maxima), r, WIDTH, BLOCKS)
+            peak = tl.max(largest)
+            if tl.abs(peak) == float("inf"):
+                token = tl.full((), -1, tl.int32)
+            elif _load_float(task + _INVERSE_TEMPERATURE) == float("inf"):
+                tokens = tl.min(tl.where(largest == peak, group * GROUP, WIDTH)) + tl.arange(0, GROUP)
+                values = tl.load(_source(task, logits, processed) + r * stride * UNIT + tokens, tokens < WIDTH, 0.0)
+                token = tl.min(tl.where(values == peak, tokens, WIDTH))
+            else:
+                top_k = tl.load(task + _TOP_K)
+                if (truncate != 0) & (top_k > 0) & (top_k <= WIDTH // GROUP):
+                    # If k groups reach a threshold, so do k tokens.
+                    weights = _weight_bits(largest, peak, task)
+                    for place in range(_BOUND_BITS):
+                        higher = threshold | (tl.full((), 1, tl.int32) << (_WEIGHT_BITS - 1) >> place)
+                        threshold = tl.where(tl.sum((weights >= higher).to(tl.int32)) >= top_k, higher, threshold)
+                threshold = tl.maximum(threshold, 1)
+                tl.store(state + _PEAK, peak.to(tl.int32, bitcast=True))
+                tl.store(histograms + r * _BINS + tl.arange(0, _BINS), 0)
+        tl.store(state + _WINNER, rank_key(tl.full((), 0, tl.float32), token))
+    tl.store(state + _THRESHOLD, threshold)
+
+
+@Kernel
+def _fill_histogram(
+    tasks: AnyPointer,
+    tasks_stride: tl.int64,
+    logits: AlignedPointer,
+    stride: tl.int64,
+    processed: AlignedPointer,
+    maxima: AlignedPointer,
+    processed_maxima: AlignedPointer,
+    states: AlignedPointer,
+    histograms: AlignedPointer,
+    shift: tl.int32,
+    by_mass: tl.int32,
+    UNIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """Count or sum the kept weights whose higher digits are the threshold's, by their digit at `shift`."""
+    r = tl.program_id(0).to(tl.int64)
+    task, state = tasks + r * tasks_stride, states + r * _STATE
+    threshold = tl.load(state + _THRESHOLD).to(tl.int32)
+    if threshold == 0:
+        return
+    if _truncates(task, by_mass, WIDTH):
+        peak, histogram = _load_float(state + _PEAK), histograms + r * _BINS
+        row_maxima = _source(task, maxima, processed_maxima) + r * (BLOCKS * BLOCK_GROUPS)
+        if _reaches(task, row_maxima, peak, threshold):
+            values = _source(task, logits, processed) + r * stride * UNIT
+            # Weights this small cannot add up to what top-p drops. Only their total matters, which goes to bin 0.
+            negligible = ((1 - _load_float(task + _TOP_P)) * (0.5 / WIDTH)).to(tl.int32, bitcast=True)
+            has_tail = (by_mass != 0) & (shift == _WEIGHT_BITS - _DIGIT_BITS)
+            first_digit, tail = tl.where(has_tail, negligible >> shift, 0), tl.full((_PART, GROUP), 0, tl.int64)
+            for first in range(0, _own_groups(WIDTH), _PART):
+                _, bits = _load_part(task, values, row_maxima, first, peak, threshold, WIDTH)
+                inside = (bits >= threshold) & (bits >> shift >> _DIGIT_BITS == threshold >> shift >> _DIGIT_BITS)
+                digit = (bits >> shift) & (_BINS - 1)
+                amounts = tl.where(by_mass != 0, to_fixed(bits.to(tl.float32, bitcast=True), BLOCKS), 1)
+                tl.atomic_add(histogram + digit, amounts, inside & (digit >= first_digit), sem="relaxed")
+                tail += tl.where(inside & (digit < first_digit), amounts, 0)
+            if has_tail:
+                tl.atomic_add(histogram, tl.sum(tail), sem="relaxed")
+
+
+@Kernel
+def _pick_bin(
+    tasks: AnyPointer,
+    tasks_stride: tl.int64,
+    states: AlignedPointer,
+    histograms: AlignedPointer,
+    shift: tl.int32,
+    by_mass: tl.int32,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Raise the threshold to the highest bin that reaches what is wanted with those above, and empty the histogram."""
+    r = tl.program_id(0).to(tl.int64)
+    task, state = tasks + r * tasks_stride, states + r * _STATE
+    threshold = tl.load(state + _THRESHOLD).to(tl.int32)
+    if threshold == 0:
+        return
+    if _truncates(task, by_mass, WIDTH):
+        digit = tl.arange(0, _BINS)
+        amounts = tl.load(histograms + r * _BINS + digit)
+        total = tl.sum(amounts)
+        if shift < _WEIGHT_BITS - _DIGIT_BITS:
+            wanted = tl.load(state + _WANTED)
+        elif by_mass != 0:
+            wanted = tl.ceil(_load_float(task + _TOP_P).to(tl.float64) * total.to(tl.float64)).to(tl.int64)
+            wanted = tl.maximum(wanted, 1)
+        else:
+            wanted = tl.load(task + _TOP_K).to(tl.int64)
+        picked = tl.max(tl.where(total - tl.cumsum(amounts, 0) + amounts >= wanted, digit, 0))
+        wanted -= tl.sum(tl.where(digit > picked, amounts, 0))
+        tl.debug_barrier()  # Every thread has read what is now overwritten.
+        higher_digits = threshold >> shift >> _DIGIT_BITS << _DIGIT_BITS
+        tl.store(state + _THRESHOLD, tl.maximum(threshold, (higher_digits | picked) << shift))
+        tl.store(state + _WANTED, wanted)
+        tl.store(histograms + r * _BINS + digit, 0)
+
+
+@Kernel
+def _sample(
+    tasks: AnyPointer,
+    tasks_stride: tl.int64,
+    logits: AlignedPointer,
+    stride: tl.int64,
+    processed: AlignedPointer,
+    maxima: AlignedPointer,
+    processed_maxima: AlignedPointer,
+    states: AlignedPointer,
+    UNIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """The kept token with the largest weight / noise wins."""
+    r = tl.program_id(0).to(tl.int64)
+    task, state = tasks + r * tasks_stride, states + r * _STATE
+    threshold = tl.load(state + _THRESHOLD).to(tl.int32)
+    if threshold == 0:
+        return
+    threshold, peak = tl.maximum(threshold, tl.load(task + _MIN_P)), _load_float(state + _PEAK)
+    row_maxima = _source(task, maxima, processed_maxima) + r * (BLOCKS * BLOCK_GROUPS)
+    if _reaches(task, row_maxima, peak, threshold):
+        values, best = _source(task, logits, processed) + r * stride * UNIT, tl.full((_PART, GROUP), 0, tl.int64)
+        key, second_key = _noise_keys(task)
+        for first in range(0, _own_groups(WIDTH), _PART):
+            token, bits = _load_part(task, values, row_maxima, first, peak, threshold, WIDTH)
+            scores = bits.to(tl.float32, bitcast=True) / _exponential_noise(token, key, second_key)
+            best = tl.maximum(best, rank_key(tl.where(bits >= threshold, scores, 0.0), token))
+        tl.atomic_max(state + _WINNER, tl.max(best), sem="relaxed")
+
+
+@Kernel
+def _score(
+    tasks: AnyPointer,
+    tasks_stride: tl.int64,
+    logits: AlignedPointer,
+    stride: tl.int64,
+    maxima: AlignedPointer,
+    sums: AlignedPointer,
+    states: AlignedPointer,
+    out: AnyPointer,
+    most_results: tl.int32,
+    out_stride: tl.int64,
+    UNIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """Write a row's results."""
+    r, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    results = tl.minimum(tl.load(tasks + r * tasks_stride + _RESULTS), tl.minimum(most_results, WIDTH + 1))
+    if results > 0:
+        values, token = logits + r * stride * UNIT, key_token(tl.load(states + r * _STATE + _WINNER))
+        peak, log_sum = normalizer(sums, r, WIDTH, BLOCKS)
+        tl.store(out + r, token)
+        tl.store(out + r + rows, tl.load(values + tl.maximum(token, 0)) - peak - log_sum)
+        if results > 1:
+            group, largest = load_maxima(maxima, r, WIDTH, BLOCKS)
+            group_keys, key = start_ranking(group, largest - peak - log_sum, WIDTH)
+            for place in range(1, results):
+                group_keys, key = next_ranked(group_keys, key, values, peak, log_sum, WIDTH)
+                tl.store(out + place * out_stride + r, key_token(key))
+                tl.store(out + place * out_stride + r + rows, tl.load(values + key_token(key)) - peak - log_sum)

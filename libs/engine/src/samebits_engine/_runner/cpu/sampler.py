@@ -1,7 +1,64 @@
-"""Sampling on a CPU."""
+"""Sampling on a CPU. The LM head and the log-softmax are a graph; numpy moves the data around them."""
 
-from ..sampler import Sampler
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..._api.events import Token
+from ..._backend import PoolSizes, SamplingInput, ScheduledChunk
+from ..._layers.device import Device
+from ..._layers.kernels import Kernels
+from ..._models.transformer import Transformer
+from ..sampler import Row, Sampler, row_sampler
+from .penalties import process_logits
 
 
 class CpuSampler(Sampler):
-    pass
+    tile_rows = 24
+
+    def __init__(self, model: Transformer, device: Device, pools: PoolSizes) -> None:
+        super().__init__(model, device, pools)
+        self._hidden = device.zeros((self.tile_rows, model.config.hidden_size))
+        self._logits = device.zeros((self.tile_rows, model.config.vocab_size))
+        self._logprobs = device.zeros((self.tile_rows, model.config.vocab_size))
+        self._graphs: dict[int, Callable[[], None]] = {}
+
+    def _launch_tile(self, rows: Sequence[Row], chunks: Sequence[ScheduledChunk], hidden: torch.Tensor) -> list[Token]:
+        count = len(rows)
+        self._device.copy(hidden, [row.number for row in rows], self._hidden[:count])
+        if count not in self._graphs:
+            self._graphs[count] = self._device.record(functools.partial(self._launch_lm_head, count))
+        self._graphs[count]()
+
+        tokens = self._sample([row.wanted for row in rows if isinstance(row.wanted, SamplingInput)])
+        for row, token in zip(rows, tokens, strict=False):
+            if not chunks[row.chunk].verify:
+                self.sampled_tokens.numpy()[chunks[row.chunk].slot] = max(token, 0)
+        tokens += [row.wanted for row in rows if not isinstance(row.wanted, SamplingInput)]
+
+        logprobs, best = self._logprobs[:count], np.empty((count, 0), np.int32)
+        if top := max(row.top for row in rows):
+            best = self._device.kernels.top_tokens(logprobs, top).numpy()
+        return [
+            _scored(token, values, ranked[: row.top])
+            for row, token, values, ranked in zip(rows, tokens, logprobs.numpy(), best, strict=True)
+        ]
+
+    def _launch_lm_head(self, rows: int, kernels: Kernels) -> None:
+        self._model.logits(self._hidden[:rows], self._logits[:rows], kernels)
+        kernels.log_softmax(self._logits[:rows], out=self._logprobs[:rows])
+
+    def _sample(self, samples: Sequence[SamplingInput]) -> list[int]:
+        if not samples:
+            return []
+        logits = self._logits[: len(samples)]
+        for values, sample in zip(logits.numpy(), samples, strict=True):
+            process_logits(values, sample)
+        return self._device.kernels.sample(logits, [row_sampler(each, each.position) for each in samples]).tolist()
+
+
+def _scored(token: int, logprobs: NDArray[np.float32], best: NDArray[np.int32]) -> Token:
+    return Token(token, float(logprobs[max(token, 0)]), tuple(zip(best.tolist(), logprobs[best].tolist(), strict=True)))
