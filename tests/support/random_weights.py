@@ -1,23 +1,48 @@
 """A `WeightSource` for models that are too large to write to disk first."""
 
+import math
+import zlib
+
 import torch
+
+_BLOCK_VALUES = 1 << 22
 
 
 class RandomWeights:
-    """Has whatever tensor is asked for, as fresh noise on `device`. On the meta device it takes no memory."""
+    """Has whatever tensor is asked for, and an MTP module. On the meta device it takes no memory.
+
+    Values are drawn on `device`. They depend on the tensor's name, and not on the order or the pieces in which it is
+    read, so two engines have the same model.
+    """
 
     def __init__(self, device="cpu"):
-        self.device, self.sizes, self.bytes_read = device, {}, {}
+        self._device = torch.device(device)
+        self._generator = None if self._device.type == "meta" else torch.Generator(device)
+        self.sizes = {"mtp.fc.weight": 0}  # The loader looks here for an MTP module.
 
     def check(self, part):
         pass
 
     def read(self, part):
-        noise = torch.randn((len(part.rows), *part.row_shape), dtype=torch.bfloat16, device=self.device)
-        self.bytes_read[part.name] = self.bytes_read.get(part.name, 0) + noise.nbytes
-        if part.name.endswith("dt_bias"):
-            return noise - 5  # Slow decays, or a wrong state would soon be forgotten.
-        return noise * (part.shape[-1] ** -0.5 if part.row_shape else 0.3)
+        rows, size = part.rows, max(1, _BLOCK_VALUES // math.prod(part.row_shape))
+        if self._generator is None:
+            return torch.empty((len(rows), *part.row_shape), dtype=torch.bfloat16, device=self._device)
+        first, last = (rows[0], rows[-1]) if isinstance(rows, range) else (min(rows), max(rows))
+        starts = range(first - first % size, last + 1, size)
+        blocks = [self._block(part, start, size) for start in starts]
+        values = (torch.cat(blocks) if len(blocks) > 1 else blocks[0])[first - starts[0] : last + 1 - starts[0]]
+        return values if rows == range(first, last + 1) else values[[row - first for row in rows]]
 
     def finish(self, skipped):
-        return []
+        return ["random"]
+
+    def close(self):
+        pass
+
+    def _block(self, part, start, size):
+        rows = min(size, part.shape[0 if part.expert is None else 1] - start)
+        mean = -5 if part.name.endswith("dt_bias") else 0  # Slow decays, or a wrong state would soon be forgotten.
+        deviation = part.shape[-1] ** -0.5 if part.row_shape else 0.3
+        self._generator.manual_seed(zlib.crc32(f"{part.name} {part.expert} {start}".encode()))
+        block = torch.empty((rows, *part.row_shape), dtype=torch.bfloat16, device=self._device)
+        return block.normal_(mean, deviation, generator=self._generator)

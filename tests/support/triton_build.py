@@ -1,79 +1,34 @@
-"""Compiles the kernels of a model for a GPU that is not there. `python tests/support/triton_build.py` prints a table.
+"""Compiles the kernels of published models for GPUs that are not there, and prints what they use.
 
-With an architecture as its argument, such as 90, it prints that one's kernels as JSON.
-
-The real layers run on meta tensors, and each launch stops once Triton has compiled it. So what is compiled is what
-a server would compile, with the same specialisation.
+The real engine starts and serves requests on meta tensors, and each distinct launch is compiled. So what is compiled
+is what a server would compile, with the same specialisation, and a server finds it in Triton's cache.
 """
 
+import argparse
 import contextlib
 import json
+import multiprocessing
 import re
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import attrs
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from random_weights import RandomWeights
-from samebits_engine._backend import PoolSizes, ScheduledChunk
-from samebits_engine._checkpoint.hf_config import HfConfig
-from samebits_engine._layers.loader import Loader
-from samebits_engine._layers.quantization import choose_methods
-from samebits_engine._layers.shard import Shard
-from samebits_engine._models.registry import FAMILIES
-from samebits_engine._models.transformer import Transformer
-from samebits_engine._runner.cache_layout import CacheLayout
-from samebits_engine._runner.cuda.device import CudaDevice
-from samebits_engine._runner.cuda.graph_runner import CudaGraphRunner
-from samebits_engine._runner.cuda.kernels import TritonKernels
-from samebits_engine._runner.memory_pool import MemoryPool
-from samebits_row_kernels import Sampler
+from meta_engine import meta_engine, serve_varied_requests
+from published_shapes import SHAPES, shortened
 
-ARCHITECTURES = 80, 90
-META = torch.device("meta")
-
-
-def published(model_type, hidden, heads, kv_heads, **settings):
-    """With one layer of each kind."""
-    sizes = {"hidden_size": hidden, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
-    common = {"vocab_size": 248320, "max_position_embeddings": 262144, "num_hidden_layers": 1}
-    return FAMILIES[model_type](HfConfig(Path(model_type), common | sizes | settings))
-
-
-def gdn(value_heads):
-    return {
-        "num_hidden_layers": 2,
-        "full_attention_interval": 2,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": value_heads,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-    }
-
-
-def experts(count, size):
-    sizes = dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], size)
-    return {"num_experts": count, "num_experts_per_tok": 8} | sizes
-
-
-YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}
-MODELS = {
-    "0.8B": published("qwen3_5", 1024, 8, 2, intermediate_size=3584, **gdn(16)),
-    "9B": published("qwen3_5", 4096, 16, 4, intermediate_size=12288, **gdn(32)),
-    "27B": published("qwen3_5", 5120, 24, 4, intermediate_size=17408, **gdn(48)),
-    "35B-A3B": published("qwen3_5_moe", 2048, 16, 2, **gdn(32), **experts(256, 512)),
-    # Qwen3-30B-A3B, but with a bias and YaRN, which covers the kernels that only attention-only families use.
-    "30B-A3B": published(
-        "qwen3_moe", 2048, 32, 4, head_dim=128, attention_bias=True, rope_parameters=YARN, **experts(128, 768)
-    ),
-}
+ARCHITECTURES = 80, 89, 90, 100
+_OPTIONS = {"0.8B": {"gdn": "recurrent"}, "35B-A3B": {"speculate": "mtp"}}
+"""So that all shapes together launch all kernels."""
+_LONGEST_POLL = 8
+_RUN = triton.JITFunction.run
+_forked_launches = []
+"""What `compile_all` leaves for its processes to inherit, since a launch cannot be pickled."""
 
 
 @attrs.frozen
@@ -83,94 +38,157 @@ class Built:
     stack_bytes: int
     shared_bytes: int
     tensor_instructions: list[str]
-    in_decode: bool = False
+    """The families of its matrix instructions, each with the depth that one instruction sums."""
+    spills_in_loops: int
+    """Loads and stores of local memory in its innermost loops."""
+    constants: str
 
 
-@contextlib.contextmanager
-def compiling(architecture):
-    """Gives a dictionary that fills with a `Built` for each distinct kernel that is launched."""
-    built, run = {}, triton.JITFunction.run
+@attrs.frozen
+class Launch:
+    architecture: int
+    function: triton.JITFunction
+    arguments: tuple
+    options: dict
+
+    @property
+    def name(self):
+        return self.function.__name__.lstrip("_")
+
+    def compile(self):
+        with _target(self.architecture):
+            kernel = _RUN(self.function, *self.arguments, grid=None, warmup=True, **self.options)
+        given = dict(zip(self.function.arg_names, self.arguments, strict=False)) | self.options
+        constants = [f"{name}={value}" for name, value in given.items() if name.isupper() or name.startswith("num_")]
+        return _describe(self.name, kernel, " ".join(constants))
+
+
+def _target(architecture):
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{architecture}",
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
+    return mock.patch.object(triton.runtime.driver, "_active", driver)
 
-    def compile_only(function, *arguments, grid, warmup, **options):
+
+@contextlib.contextmanager
+def recording(architecture):
+    """Gives a dictionary that fills with a `Launch` for each specialisation of a kernel. Nothing is compiled or run."""
+    launches = {}
+
+    def record(function, *arguments, grid, warmup, **options):
         assert grid[0] < 2**31
         assert all(size < 2**16 for size in grid[1:])
-        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
-        if kernel.hash not in built:
-            built[kernel.hash] = _describe(kernel)
+        *_, bind = function.device_caches[f"sm_{architecture}"]
+        _, specialisation, settings = bind(*arguments, **options)
+        key = function.__module__, function.__name__, str(specialisation), str(settings)
+        launches.setdefault(key, Launch(architecture, function, arguments, options))
 
-    with (
-        mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(triton.JITFunction, "run", compile_only),
-    ):
+    with _target(architecture), mock.patch.object(triton.JITFunction, "run", record):
+        yield launches
+
+
+@contextlib.contextmanager
+def compiling(architecture):
+    """Gives a dictionary that, once the block has ended, has a `Built` for each distinct kernel that it launched."""
+    built = {}
+    with recording(architecture) as launches:
         yield built
+    built.update((key, launch.compile()) for key, launch in launches.items())
 
 
-def _describe(kernel):
+def _describe(name, kernel, constants):
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    products = {" ".join(each) for each in re.findall(r"\b(wgmma|mma)\.\S*?m\d+n\d+(k\d+)", kernel.asm["ptx"])}
-    return Built(kernel.name.lstrip("_"), registers, stack, kernel.metadata.shared, sorted(products))
+        dump = [triton.knobs.nvidia.cuobjdump.path, cubin]
+        usage = subprocess.check_output([*dump, "-res-usage"], text=True)
+        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+        spills = 0
+        if stack:
+            sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True)
+            spills = spills_in_loops(sass)
+    products = tensor_instructions(kernel.asm["ptx"])
+    return Built(name, registers, stack, kernel.metadata.shared, products, spills, constants)
 
 
-def run_model(config, batches):
-    """Launch a model's kernels in both forms of the delta rule. A batch is a list of (start, length)."""
-    pools, shard = PoolSizes(pages=20_000, running=256, snapshots=1, step_tokens=4096), Shard()
-    for chunked in (False, True):
-        device = CudaDevice(META, kernels := TritonKernels(META, chunked=chunked), graphs=False)
-        sizes = {"shard": shard, "hidden_size": config.hidden_size, "norm": config.norm}
-        loader = Loader(source=RandomWeights(META), method_for=choose_methods(None), device=device, **sizes)
-        model, memory = Transformer(config, loader), MemoryPool(CacheLayout(config, shard), pools, device)
-        model.bind(memory.layers)
-        steps = CudaGraphRunner(config, pools, memory.states, device.zeros((1,)), device)
-        for batch in batches:
-            pages = range(pools.pages)
-            steps.load(
-                [ScheduledChunk(slot=n, start=at, tokens=[0] * rows, pages=pages) for n, (at, rows) in enumerate(batch)]
-            )
-            steps.run(model.forward)
-            count = min(len(batch), device.logits_rows)
-            logits = device.zeros((count, config.vocab_size))
-            model.logits(device.zeros((count, config.hidden_size)), logits, kernels)
-            kernels.top_tokens(kernels.log_softmax(logits), count)
-            kernels.sample(logits, [Sampler()] * count)
+def tensor_instructions(ptx):
+    found = {" ".join(each) for each in re.findall(r"\b(wgmma|mma)\.\S*?m\d+n\d+(k\d+)", ptx)}
+    return sorted(found | {f"tcgen05 {kind}" for kind in re.findall(r"\btcgen05\.mma\S*?kind::(\w+)", ptx)})
 
 
-def table(built):
+def spills_in_loops(sass):
+    """A loop runs from a label to a branch back to it. Those that only poll a barrier do not count."""
+    lines, labels, loops = sass.splitlines(), {}, []
+    for number, line in enumerate(lines):
+        if label := re.match(r"(\.L\w+):", line):
+            labels[label[1]] = number
+        branch = re.search(r"\bBRA\b.*`\((\.L\w+)\)", line)
+        if branch and number - labels.get(branch[1], number) > _LONGEST_POLL:
+            loops.append({*range(labels[branch[1]], number)})
+    innermost = [loop for loop in loops if not any(other < loop for other in loops)]
+    return sum(bool(re.search(r"\b(LDL|STL)\b", lines[number])) for number in set().union(*innermost))
+
+
+def launches_of(config, architecture, **options):
+    """All of an engine's launches, and the names of the kernels that only requests made it launch."""
+    with recording(architecture) as launches, meta_engine(shortened(config), architecture, **options) as engine:
+        at_start = {*launches}
+        serve_varied_requests(engine)
+    return launches, {launch.name for key, launch in launches.items() if key not in at_start}
+
+
+def compile_all(launches, jobs):
+    if jobs == 1:
+        return [launch.compile() for launch in launches]
+    _forked_launches[:] = launches
+    first = launches[0].compile()  # Triton hashes its own files on first use, which the processes then inherit.
+    with multiprocessing.get_context("fork").Pool(jobs) as pool:
+        return [first, *pool.map(_compile_inherited, range(1, len(launches)), chunksize=1)]
+
+
+def _compile_inherited(number):
+    return _forked_launches[number].compile()
+
+
+def build(architecture, shapes, jobs):
+    launches, late = {}, set()
+    for shape in shapes:
+        own, own_late = launches_of(SHAPES[shape], architecture, **_OPTIONS.get(shape, {}))
+        launches, late = launches | own, late | own_late
+    kernels = [attrs.asdict(each) for each in compile_all([*launches.values()], jobs)]
+    return {"triton": triton.__version__, "late": sorted(late), "kernels": kernels}
+
+
+def table(builds):
     """The worst of each kernel's variants."""
-    names = sorted({each.name for kernels in built.values() for each in kernels})
-    lines = [["Kernel", *(f"sm_{architecture}" for architecture in built)], ["---"] * (len(built) + 1)]
+    names = sorted({each["name"] for build in builds.values() for each in build["kernels"]})
+    lines = [["Kernel", *(f"sm_{architecture}" for architecture in builds)], ["---"] * (len(builds) + 1)]
     for name in names:
         cells = []
-        for kernels in built.values():
-            variants = [(each.registers, each.stack_bytes, each.shared_bytes) for each in kernels if each.name == name]
-            registers, stack, shared = map(max, zip(*variants, strict=True))
-            cells.append(f"{registers} / {stack} / {-(-shared // 1024)}")
+        for build in builds.values():
+            variants = [each for each in build["kernels"] if each["name"] == name]
+            registers, stack, spills, shared = (
+                max((each[key] for each in variants), default=0)
+                for key in ("registers", "stack_bytes", "spills_in_loops", "shared_bytes")
+            )
+            cells.append(f"{registers} / {stack} / {spills} / {-(-shared // 1024)}")
         lines.append([f"`{name}`", *cells])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    legend = "Registers / bytes of stack / spill instructions in innermost loops / KiB of shared memory"
+    return "\n".join([legend, "", *(f"| {' | '.join(line)} |" for line in lines)])
 
 
-def build(architecture):
-    """The kernels of all models. A lone decode comes first, to show which of them other batches compile anew."""
-    with compiling(architecture) as built:
-        for config in MODELS.values():
-            run_model(config, [[(5000, 1)]])
-        decode = set(built)
-        for config in MODELS.values():
-            run_model(config, [[(0, 512)], [(7, 30)] * 128, [(16, 1)] * 17])
-    return [attrs.evolve(each, in_decode=key in decode) for key, each in built.items()]
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("architectures", nargs="*", type=int, default=ARCHITECTURES, help="such as 90")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES])
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--json", action="store_true", help="print every variant")
+    given = parser.parse_args()
+    builds = {architecture: build(architecture, given.shapes, given.jobs) for architecture in given.architectures}
+    print(json.dumps(builds) if given.json else table(builds))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        print(json.dumps([attrs.asdict(each) for each in build(int(sys.argv[1]))]))
-    else:
-        print("Registers / bytes of stack, which hold any spills / KiB of shared memory\n")
-        print(table({architecture: build(architecture) for architecture in ARCHITECTURES}))
+    main()

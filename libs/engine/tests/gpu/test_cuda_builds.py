@@ -1,46 +1,87 @@
-"""Every kernel compiles for sm_80 and sm_90 at the shapes of published models. No GPU is needed."""
+"""The engine's kernels compile for four architectures, with the oldest and the newest Triton. No GPU is needed.
+
+TRITONS names the folder that `triton_versions.py` has filled. Each pair of a Triton and an architecture compiles a
+published shape or two, or with ALL_SHAPES=1 every one, on all cores.
+"""
 
 import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import tomllib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
-import triton_rig
+import triton_versions
+from published_shapes import SHAPES
 
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
-"""sm_80 has 163 KiB, but sm_86 and sm_89 run the same tiles with less."""
-TILED_BY_BATCH = {"linear", "convolve", "expert_linear"}
+pytestmark = pytest.mark.skipif("TRITONS" not in os.environ, reason="run by `hatch run test:builds`")
+
+OLDEST, NEWEST = triton_versions.VERSIONS
+MATRIX = {
+    (OLDEST, 80): ["30B-A3B"],
+    (OLDEST, 89): ["9B"],
+    (OLDEST, 90): ["9B", "35B-A3B"],
+    (OLDEST, 100): ["0.8B"],
+    (NEWEST, 80): ["0.8B"],
+    (NEWEST, 89): ["35B-A3B"],
+    (NEWEST, 90): ["27B"],
+    (NEWEST, 100): ["35B-A3B"],
+}
+SHARED_KIB = {80: 99, 89: 99, 90: 227, 100: 227}
+"""sm_80 has 163 KiB, but sm_86 runs the same tiles with less."""
+MOST_STACK_BYTES = 512
+"""Room for registers that are spilled outside the inner loops."""
+WITH_AN_ARRAY = {"rotary_angles"}
+"""libdevice's sine keeps one on the stack, for the reduction of large angles."""
 
 
-def build(architecture):
-    """In a process of its own, since one compiles or interprets, never both."""
-    command = [sys.executable, Path(triton_rig.__file__).with_name("triton_build.py"), str(architecture)]
-    return json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
+@pytest.fixture(scope="module", params=MATRIX, ids=lambda cell: "triton_{}-sm_{}".format(*cell))
+def build(request):
+    """In a process of its own, since a process has one Triton, which either compiles or interprets."""
+    version, architecture = request.param
+    shapes, jobs = (SHAPES, os.cpu_count()) if os.environ.get("ALL_SHAPES") == "1" else (MATRIX[request.param], 1)
+    script = Path(triton_versions.__file__).with_name("triton_build.py")
+    path = [str(triton_versions.folder_of(version, os.environ["TRITONS"])), os.environ.get("PYTHONPATH")]
+    output = subprocess.check_output(
+        [sys.executable, script, str(architecture), "--json", f"--jobs={jobs}", "--shapes", *shapes],
+        env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(filter(None, path))},
+    )
+    (build,) = json.loads(output).values()
+    assert build["triton"] == version
+    assert len({each["name"] for each in build["kernels"]}) > 10
+    return build | {"architecture": architecture}
 
 
-@pytest.fixture(scope="module")
-def builds():
-    with ThreadPoolExecutor() as threads:
-        return dict(zip(SHARED_MEMORY, threads.map(build, SHARED_MEMORY), strict=True))
+def test_the_oldest_triton_is_the_one_that_the_package_asks_for():
+    extras = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert f"triton>={OLDEST.removesuffix('.0')}" in extras["cuda"]
 
 
-@pytest.mark.parametrize("architecture", SHARED_MEMORY)
-def test_kernels_fit_and_do_not_depend_on_the_batch(builds, architecture):
-    built = builds[architecture]
-    assert {each["name"] for each in built} >= {
-        "linear",
-        "attend",
-        "sample",
-        "recurrent",
-        "prepare_wy",
-        "scan_chunks",
-        "route",
-    }
-    assert [each for each in built if each["shared_bytes"] > SHARED_MEMORY[architecture]] == []
-    assert {each["name"] for each in built if not each["in_decode"]} <= TILED_BY_BATCH
-    instructions = {name for each in built if each["name"] == "linear" for name in each["tensor_instructions"]}
-    assert instructions == {"wgmma k16" if architecture == 90 else "mma k16"}
+def test_kernels_fit_the_shared_memory(build):
+    assert [each for each in build["kernels"] if each["shared_bytes"] > 1024 * SHARED_KIB[build["architecture"]]] == []
+
+
+def test_no_inner_loop_spills(build):
+    assert [
+        each for each in build["kernels"] if each["spills_in_loops"] or each["stack_bytes"] > MOST_STACK_BYTES
+    ] == []
+
+
+def test_requests_need_no_kernel_that_start_up_has_not_compiled(build):
+    assert build["late"] == []
+
+
+def test_all_variants_of_a_kernel_use_the_same_tensor_core_instructions(build):
+    """The batch chooses the variant, and two families of instructions need not round a sum alike."""
+    families = defaultdict(set)
+    for each in build["kernels"]:
+        families[each["name"]].add(tuple(each["tensor_instructions"]))
+    assert {name: found for name, found in families.items() if len(found) > 1} == {}
+    expected = {90: "wgmma k16", 100: "tcgen05 f16"}.get(build["architecture"], "mma k16")
+    assert families["linear"] == {(expected,)}
+    assert families["expert_linear"] <= families["linear"]
