@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 from types import SimpleNamespace
 
 import attrs
@@ -58,6 +59,8 @@ class Rig:
 def graphs(monkeypatch):
     if INTERPRETED:
         cuda_doubles.use_graphs(monkeypatch)
+    else:
+        gc.collect()  # An earlier test's graph must not be collected in the middle of a capture.
 
 
 def given(sampling, prompt=(1, 3, 40, 40), output=(), **fields):
@@ -137,8 +140,7 @@ def test_tiles_graphs_and_neighbours_change_no_bit(monkeypatch):
     assert len(set(tokens)) > 1
 
     monkeypatch.setattr(cuda_sampler, "_MOST_RESULTS", 1000)
-    for tile_rows, top in [(8, 3), (16, vocabulary)]:
-        rig = Rig(vocabulary, tile_rows)
+    for rig, top in [(Rig(vocabulary, tile_rows=8), 3), (Rig(vocabulary, tile_rows=16), vocabulary)]:
         chunks = [
             decode(0, given(Sampling(temperature=0), drafts=(1,) * 5)),
             decode(1, attrs.evolve(sample, output=[4, 4], drafts=tokens[:3]), top_logprobs=3),
