@@ -19,6 +19,7 @@ CHUNK_TOKENS: int = 64
 """How far a sequence can roll back. It is a multiple of the 16 tokens of a chunk, and so a valid grid for snapshots."""
 
 _CHUNK: int = CHUNK.value
+_HOPPER = 90
 
 
 @attrs.frozen
@@ -31,8 +32,11 @@ class Tile:
 
 
 def _default_tile(architecture: int, heads: int, key_size: int, value_size: int) -> Tile:
-    """A warp holds 16 columns, the height of a tensor-core product."""
-    columns = min(64, block_size(value_size))
+    """A warp holds 16 columns, the height of a tensor-core product.
+
+    Four warps suit only Hopper's `wgmma`. Elsewhere Triton repeats products in them, or goes through tensor memory.
+    """
+    columns = min(64 if architecture == _HOPPER else 32, block_size(value_size))
     return Tile(columns, columns // 16, 3)
 
 

@@ -1,9 +1,10 @@
 """Depthwise causal conv1d, then SiLU. Taps are added oldest first. The state is the last three inputs, in FP32.
 
-No sum crosses threads, so the tile shape may depend on the batch. A tile has at least three rows, so only a
-sequence's first tile reads its state, and that tile also updates it.
+A program slides a window down some rows of a sequence, so no sum crosses threads. A tile has at least three rows. So
+only a sequence's first tile reads its state, and that tile also updates it.
 """
 
+import attrs
 import torch
 import triton.language as tl
 
@@ -12,6 +13,7 @@ from samebits_row_kernels.triton_primitives import (
     AnyPointer,
     Block,
     Kernel,
+    TileTable,
     aligned,
     cdiv,
     inline,
@@ -26,7 +28,21 @@ from samebits_row_kernels.triton_primitives import (
 from .batch import StateBatch, state_arguments
 
 _STATE_ROWS = tl.constexpr(3)
-_DECODE_TILE, _PREFILL_TILE = (4, 256), (16, 128)
+
+
+@attrs.frozen
+class Tile:
+    rows: int = attrs.field(validator=attrs.validators.ge(_STATE_ROWS.value))
+    columns: int
+    warps: int
+
+
+def _default_tile(architecture: int, channels: int) -> Tile:
+    """Four columns for a thread, so that FP32 states and bfloat16 rows are spread over the threads alike."""
+    return Tile(16, 512, 4)
+
+
+TILES = TileTable("convolve", _default_tile)
 
 
 def causal_conv(
@@ -39,9 +55,11 @@ def causal_conv(
     out = output(out, x, rows, channels)
     if out.data_ptr() == x.data_ptr() != 0:
         raise ValueError("the convolution cannot run in place")
-    height, width = _DECODE_TILE if rows <= _DECODE_TILE[0] * len(batch) else _PREFILL_TILE
-    _convolve[max_tiles(rows, len(batch), height), cdiv(channels, width)](
-        *source, *taps, *aligned("out", out, rows, channels), *state_args, len(batch), channels, height, width
+    tile = TILES(channels)
+    _convolve[max_tiles(rows, len(batch), tile.rows) if len(batch) else 0, cdiv(channels, tile.columns)](
+        *(*source, *taps, *aligned("out", out, rows, channels), *state_args),
+        *(len(batch), channels, tile.rows, tile.columns),
+        num_warps=tile.warps,
     )
     return out
 
@@ -51,6 +69,28 @@ def _input(x: Block, x_stride: Block, r: Block, start: Block, state: Block, insi
     """Input row r of the sequence at row `start`; earlier rows come from its state. Pointers include the column."""
     new = tl.load(row(x, x_stride, r), inside & (r >= start), 0.0).to(tl.float32)
     return tl.where(r >= start, new, tl.load(state + (_STATE_ROWS + r - start) * CHANNELS, inside & (r < start), 0.0))
+
+
+@inline
+def _window(
+    x: Block, x_stride: Block, r: Block, start: Block, state: Block, inside: Block, CHANNELS: Block
+) -> tuple[Block, Block, Block]:
+    """The three inputs before row r."""
+    oldest = _input(x, x_stride, r - 3, start, state, inside, CHANNELS)
+    middle = _input(x, x_stride, r - 2, start, state, inside, CHANNELS)
+    return oldest, middle, _input(x, x_stride, r - 1, start, state, inside, CHANNELS)
+
+
+@inline
+def _store_window(state: Block, oldest: Block, middle: Block, newest: Block, inside: Block, CHANNELS: Block) -> None:
+    tl.store(state, oldest, inside)
+    tl.store(state + CHANNELS, middle, inside)
+    tl.store(state + 2 * CHANNELS, newest, inside)
+
+
+@inline
+def _tap(weight: Block, weight_stride: Block, tap: tl.constexpr, inside: Block) -> Block:
+    return tl.load(row(weight, weight_stride, tl.full((), tap, tl.int32)), inside, 0.0).to(tl.float32)
 
 
 @Kernel
@@ -73,24 +113,24 @@ def _convolve(
 ) -> None:
     sequence, tile = locate_tile(starts, sequences, 1, ROWS)
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-    if start + tile * ROWS >= end:
+    first, running = start + tile * ROWS, tl.load(slots + sequence)
+    if first >= end:
         return
-    r = start + tile * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside, snapshot = (r < end) & (column < CHANNELS), tl.load(snapshots + r, r < end, -1)
-    state = row(states, states_stride, tl.load(slots + sequence)) + column
-    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
-    for tap in tl.static_range(_STATE_ROWS + 1):
-        value = _input(x + column, x_stride, r - _STATE_ROWS + tap, start, state, inside, CHANNELS)
-        factor = tl.load(row(weight, weight_stride, tl.full((), tap, tl.int32)) + column, column < CHANNELS, 0.0)
-        total = tl.fma(value, tl.broadcast_to(factor.to(tl.float32), (ROWS, COLUMNS)), total)
-        if tap > 0:
-            pointers = row(states, states_stride, snapshot) + (tap - 1) * CHANNELS + column
-            tl.store(pointers, value, inside & (snapshot >= 0))
-    store(row(out, out_stride, r) + column, total * sigmoid(total), inside)
+    column, last = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.minimum(first + ROWS, end)
+    inside, state = column < CHANNELS, row(states, states_stride, running) + column
+    w0, w1 = _tap(weight + column, weight_stride, 0, inside), _tap(weight + column, weight_stride, 1, inside)
+    w2, w3 = _tap(weight + column, weight_stride, 2, inside), _tap(weight + column, weight_stride, 3, inside)
+    x0, x1, x2 = _window(x + column, x_stride, first, start, state, inside, CHANNELS)
+    for step in range(last - first):
+        r = first + step
+        x3 = tl.load(row(x, x_stride, r) + column, inside, 0.0).to(tl.float32)
+        snapshot, total = tl.load(snapshots + r), tl.fma(x3, w3, tl.fma(x2, w2, tl.fma(x1, w1, x0 * w0)))
+        store(row(out, out_stride, r) + column, total * sigmoid(total), inside)
+        x0, x1, x2 = x1, x2, x3
+        if snapshot >= 0:
+            _store_window(row(states, states_stride, snapshot) + column, x0, x1, x2, inside, CHANNELS)
     if tile == 0:
-        age = tl.arange(0, _STATE_ROWS + 1)[:, None]
-        kept = (age < _STATE_ROWS) & (column < CHANNELS)
-        latest = _input(x + column, x_stride, end - _STATE_ROWS + age, start, state, kept, CHANNELS)
-        tl.debug_barrier()  # One thread may overwrite what another reads.
-        tl.store(state + age * CHANNELS, latest, kept)
+        if last < end:
+            x0, x1, x2 = _window(x + column, x_stride, end, start, state, inside, CHANNELS)
+        tl.debug_barrier()  # One thread may overwrite what another has read.
+        _store_window(state, x0, x1, x2, inside, CHANNELS)
