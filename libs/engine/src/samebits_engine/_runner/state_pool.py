@@ -3,6 +3,9 @@
 A recurrent state cannot be rewound, so the forward pass also writes the state before each draft token to a spare row.
 Rolling back swaps that row with the running slot's, and copies nothing. A snapshot that falls among draft tokens is
 copied afterwards, if the tokens before it were accepted.
+
+With a chunked delta rule, a row holds that rule's state at the last multiple of 16 tokens. The tokens since are in the
+running slot's open chunks, which need no rolling back: the next step overwrites the rejected ones.
 """
 
 from collections.abc import Sequence
