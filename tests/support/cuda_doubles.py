@@ -1,19 +1,17 @@
-"""Stand-ins for CUDA graphs, CUDA streams and FlashInfer, which follow their documented rules on a CPU.
+"""Stand-ins for CUDA graphs and for a card's memory, which follow their documented rules on a CPU.
 
 They test the code around those, and say nothing of the real ones.
 """
 
-import collections
 import contextlib
 import functools
-from types import SimpleNamespace
+import weakref
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
-
-from samebits_row_kernels import reference
 
 
 class Graph(TorchDispatchMode):
@@ -57,66 +55,28 @@ def use_graphs(monkeypatch):
     monkeypatch.setattr("samebits_engine._runner.cuda.runner.CudaRunner._captures", lambda backend: True)
 
 
-class Streams(TorchDispatchMode):
-    """A `torch.cuda` whose copies wait in queues until `drain`, where one stream runs ahead as far as events allow."""
+class Memory(TorchDispatchMode):
+    """A card that holds every tensor made on this thread. Like torch's allocator, it keeps freed memory until asked."""
 
-    def __init__(self):
+    def __init__(self, monkeypatch, capacity):
         super().__init__()
-        self.compute = self._current = collections.deque()
-        self.bus = collections.deque()
+        self.capacity, self.reserved, self._sizes = capacity, 0, {}
+        monkeypatch.setattr("torch.cuda.mem_get_info", lambda where: (self.capacity - self.reserved, self.capacity))
+        monkeypatch.setattr("torch.cuda.empty_cache", lambda: setattr(self, "reserved", self.allocated))
+        runner = "samebits_engine._runner.cuda.runner.CudaRunner"
+        monkeypatch.setattr(f"{runner}.free_bytes", lambda backend: backend._measure_free_bytes())
+
+    @property
+    def allocated(self):
+        return sum(self._sizes.values())
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        run = functools.partial(operation, *arguments, **options or {})
-        if not operation._schema.is_mutable:
-            return run()
-        self._current.append(lambda: run() is not None)
-        return arguments[0]
-
-    def Stream(self):
-        return self.bus
-
-    def Event(self):
-        reached = []
-        return SimpleNamespace(
-            record=lambda stream: stream.append(lambda: not reached.append(True)),
-            wait=lambda stream: stream.append(lambda: bool(reached)),
-            query=lambda: bool(reached),
-        )
-
-    def current_stream(self, device):
-        return self.compute
-
-    @contextlib.contextmanager
-    def stream(self, stream):
-        self._current = stream
-        yield
-        self._current = self.compute
-
-    def drain(self, favourite):
-        while self.compute or self.bus:
-            next(queue for queue in (favourite, self.compute, self.bus) if queue and queue[0]()).popleft()
-
-
-class PagedPrefill:
-    """FlashInfer's `BatchPrefillWithPagedKVCacheWrapper`."""
-
-    def __init__(self, float_workspace_buffer, kv_layout, *, backend):
-        assert (kv_layout, backend) == ("HND", "fa2")
-
-    def plan(self, **plan):
-        assert {each.dtype for each in plan.values() if torch.is_tensor(each)} == {torch.int32}
-        assert plan["causal"]
-        self._plan = SimpleNamespace(**plan)
-
-    def run(self, q, paged_kv_cache):
-        plan, outputs = self._plan, []
-        assert (q.shape, q.dtype) == ((plan.qo_indptr[-1], plan.num_qo_heads, plan.head_dim_qk), plan.q_data_type)
-        for n, last in enumerate(plan.paged_kv_last_page_len):
-            pages = plan.paged_kv_indices[plan.paged_kv_indptr[n] : plan.paged_kv_indptr[n + 1]]
-            length = (len(pages) - 1) * plan.page_size + last
-            k, v = (half[pages].transpose(1, 2).flatten(0, 1)[:length] for half in paged_kv_cache)
-            outputs.append(reference.attend(q[plan.qo_indptr[n] : plan.qo_indptr[n + 1]], k, v))
-        return torch.cat(outputs).to(q.dtype)
-
-
-FLASHINFER = SimpleNamespace(__version__="0.0", BatchPrefillWithPagedKVCacheWrapper=PagedPrefill)
+        result = operation(*arguments, **options or {})
+        for storage in (each.untyped_storage() for each in tree_leaves(result) if torch.is_tensor(each)):
+            if storage.resizable() and storage.device.type == "cpu" and id(storage) not in self._sizes:
+                self._sizes[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self._sizes.pop, id(storage))
+                self.reserved = max(self.reserved, self.allocated)
+                if self.allocated > self.capacity:
+                    raise torch.OutOfMemoryError("out of memory")
+        return result

@@ -1,0 +1,157 @@
+"""What a GPU settles before it serves: its defaults, its graphs, and how much memory the pools may take.
+
+No kernel runs here, so the steps can have their real sizes.
+"""
+
+import contextlib
+import random
+from types import SimpleNamespace
+
+import attrs
+import pytest
+import torch
+
+from triton_rig import INTERPRETED  # isort: skip
+
+from triton.runtime.interpreter import InterpretedFunction
+
+import cuda_doubles
+from checkpoints import hybrid_model
+from mtp_oracle import PlainMtp, add_mtp
+from samebits_engine import EngineOptions, Sampling, TierOptions
+from samebits_engine._backend import PoolSizes, SamplingInput, ScheduledChunk
+from samebits_engine._config import resolve_config
+from samebits_engine._layers.shard import Shard
+from samebits_engine._runner import devices
+from samebits_engine._runner.cuda.runner import CudaRunner
+
+pytestmark = pytest.mark.skipif(not INTERPRETED, reason="`hatch run test:gpu` checks a real card")
+
+SAMPLING = Sampling(top_k=20, top_p=0.8, presence_penalty=1.5)
+MIB = 2**20
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model = hybrid_model(**layers, max_position_embeddings=8192).bfloat16()
+    model.save_pretrained(path := tmp_path_factory.mktemp("model"))
+    return add_mtp(path, PlainMtp(model))
+
+
+@pytest.fixture
+def start(folder, monkeypatch):
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *arguments, **options: None)
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+
+    def make(**settings):
+        options = devices.resolve_defaults(EngineOptions(device="cuda", **settings))
+        runner = CudaRunner(folder, options, Shard(mtp=options.speculate == "mtp"))
+        stack.enter_context(contextlib.closing(runner)).device.warms_up = True
+        pools = resolve_config(runner.info, options, runner.free_bytes()).pools
+        runner.allocate(pools)
+        return runner, pools
+
+    with contextlib.ExitStack() as stack:
+        yield make
+
+
+def batch(lengths, *, score=False):
+    sample = SamplingInput(sampling=SAMPLING, seed=0, choice=0, prompt=[1], output=[2])
+    return [
+        ScheduledChunk(slot=n, start=0, tokens=[1] * rows, pages=[0] * 512, sample=sample, targets=[1] * rows * score)
+        for n, rows in enumerate(lengths)
+    ]
+
+
+def mixes(pools, count):
+    """The lengths of a step's chunks: the extremes, and then random ones."""
+    chance, running, rows = random.Random(0), pools.running, pools.step_tokens
+    yield from ([1], [rows], [1] * running, [1] * (running - 1) + [rows - running + 1])
+    for _ in range(count):
+        decodes = chance.randrange(chance.choice([3, 20, running]))
+        yield [1] * decodes + [chance.randint(1, chance.choice([1, 30, 300, rows - decodes]))]
+
+
+@pytest.mark.parametrize(("gibibytes", "step_tokens"), [(24, 2048), (80, 8192)])
+def test_a_gpu_has_its_own_defaults_and_keeps_what_was_asked_for(monkeypatch, gibibytes, step_tokens):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (8, 9))
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda: SimpleNamespace(total_memory=gibibytes << 30))
+
+    def resolved(options):
+        options = devices.resolve_defaults(options)
+        return options.device, options.chunk_tokens, options.gdn
+
+    assert resolved(EngineOptions()) == ("cuda", step_tokens, "chunked")
+    assert resolved(attrs.evolve(EngineOptions(), max_running=3)) == ("cuda", step_tokens, "chunked")
+    assert resolved(EngineOptions(chunk_tokens=512, gdn="recurrent")) == ("cuda", 512, "recurrent")
+    assert (
+        resolved(EngineOptions(device="cpu")) == resolved(EngineOptions(quantize="int8")) == ("cpu", 512, "recurrent")
+    )
+
+
+def test_every_graph_is_captured_before_the_first_request(start, monkeypatch):
+    cuda_doubles.use_graphs(monkeypatch)
+    graphs = []
+    monkeypatch.setattr("torch.cuda.CUDAGraph", lambda: graphs.append(cuda_doubles.Graph()) or graphs[-1])
+    runner, pools = start(chunk_tokens=2500, max_running=100, kv_tokens=1024, snapshots=0, speculate="mtp")
+    captured, layers = len(graphs), runner._graph_runner
+    for lengths in mixes(pools, 40):
+        before = sum(graph.replays for graph in graphs)
+        hidden = runner.hidden_states(chunks := batch(lengths))
+        assert sum(graph.replays for graph in graphs) - before == (sum(lengths) <= 2048)
+        assert sum(lengths) <= len(hidden) < sum(lengths) + 128
+        runner.outputs(chunks, hidden)
+
+        layers.load(batch([1] * len(lengths)))
+        before = sum(graph.replays for graph in graphs)
+        layers.run(runner._model.mtp.forward)
+        assert sum(graph.replays for graph in graphs) == before + 1
+    assert len(graphs) == captured
+
+
+def test_the_warm_up_launches_every_variant_of_every_kernel(start, monkeypatch):
+    """A variant is a kernel with its compile-time arguments. A GPU would compile a new one while a request waits."""
+    seen = set()
+
+    def note(function, *arguments, grid, warmup, **options):
+        given = dict(zip(function.arg_names, arguments, strict=False)) | options
+        fixed = {name: repr(value) for name, value in given.items() if name.isupper() or name.startswith("num_")}
+        types = tuple(each.dtype for each in given.values() if torch.is_tensor(each))
+        seen.add((function.fn.__qualname__, types, *sorted(fixed.items())))
+
+    monkeypatch.setattr(InterpretedFunction, "run", note)
+    runner, pools = start(chunk_tokens=5000, max_running=200, kv_tokens=1024, snapshots=0, speculate="mtp")
+    warmed = seen.copy()
+    assert len(warmed) > 20
+    for number, lengths in enumerate(mixes(pools, 60)):
+        runner.forward([attrs.evolve(chunk, top_logprobs=number % 21) for chunk in batch(lengths, score=number == 1)])
+    assert seen - warmed == set()
+
+
+@pytest.fixture
+def card(monkeypatch):
+    monkeypatch.setattr("samebits_engine._runner.cuda.runner._RESERVED_BYTES", MIB)
+    return lambda mebibytes: cuda_doubles.Memory(monkeypatch, mebibytes * MIB)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"speculate": "mtp", "tiers": TierOptions(host_cache=MIB)}], ids=["plain", "drafts and tiers"]
+)
+def test_pools_that_take_all_free_memory_leave_room_for_every_step(folder, start, card, settings):
+    options = devices.resolve_defaults(EngineOptions(device="cuda", chunk_tokens=4096, max_running=64, **settings))
+    with card(500) as memory, contextlib.closing(CudaRunner(folder, options, Shard(mtp=bool(settings)))) as runner:
+        runner.device.warms_up = True
+        free, info = runner.free_bytes(), runner.info
+        pools = PoolSizes(pages=0, running=64, snapshots=0, step_tokens=4096)
+        pages = (free - pools.running * (info.snapshot_bytes + info.running_extra_bytes)) // info.page_bytes
+        runner.allocate(attrs.evolve(pools, pages=pages))
+        for number, lengths in enumerate(mixes(pools, 20)):
+            runner.forward(batch(lengths, score=number == 1))
+        assert 0 <= memory.capacity - memory.reserved < 3 * MIB
+
+
+def test_a_step_that_cannot_fit_is_refused_with_the_remedy(start, card):
+    with card(10), pytest.raises(ValueError, match=r"a step of 8192 tokens .* lower chunk_tokens or max_running"):
+        start(chunk_tokens=8192)
