@@ -24,7 +24,7 @@ def folder(tmp_path_factory, model):
 
 @pytest.fixture
 def set_free(monkeypatch):
-    return lambda size: monkeypatch.setattr("samebits_engine._runner.cpu.runner._free_memory", lambda: size)
+    return lambda size: monkeypatch.setattr("samebits_engine._runner.cpu.runner.free_memory", lambda: size)
 
 
 def values(*modules):

@@ -23,6 +23,7 @@ from .._layers.cache_spec import Scope
 from .._models.fingerprint import config_numerics
 from .._models.registry import read_config
 from .._runner.cache_layout import Bytes, CacheLayout
+from .._runner.host_memory import free_memory
 from .micro_batches import MicroBatch, merge_outputs, split_batch
 from .sharding import check_divisible, shard_of
 from .worker_group import WorkerGroup
@@ -52,6 +53,11 @@ class DistributedBackend:
     def __init__(self, folder: Path, options: EngineOptions) -> None:
         config = read_config(folder)
         check_divisible(config, options)
+        if (host_cache := options.tiers.host_cache) > (free := free_memory()):
+            raise ValueError(
+                f"the host cache needs {host_cache / 2**20:,.0f} MiB, but only {free / 2**20:,.0f} MiB are free"
+            )
+        self._kept_from_pools = 0 if options.device == "cuda" else host_cache
         self._ranks = range(options.ranks)
         self._cache_layouts = [CacheLayout(config, shard_of(rank, options)) for rank in self._ranks]
         self._first_of_last_stage = options.ranks - options.tensor_parallel
@@ -91,7 +97,7 @@ class DistributedBackend:
         for free, own in zip(self._ask_all("free_bytes"), self._cache_layouts, strict=True):
             parts = (own.page_bytes, whole.page_bytes), (own.state_bytes, whole.state_bytes)
             limits += [free * total // part for part, total in parts if part]
-        return int(min(limits))
+        return max(0, int(min(limits)) - self._kept_from_pools)
 
     def allocate(self, pools: PoolSizes) -> None:
         self._ask_all("allocate", pools)

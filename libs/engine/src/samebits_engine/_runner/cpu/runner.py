@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import attrs
-import psutil
 
 from samebits_row_kernels import Team
 
@@ -11,13 +10,13 @@ from ..._backend import PoolSizes
 from ..._checkpoint.weight_source import WeightSource
 from ..._layers.quantization import choose_methods
 from ..._layers.shard import Shard
+from ..host_memory import free_memory
 from ..model_runner import ModelRunner
 from .device import CpuDevice
 from .graph_runner import CpuGraphRunner
 from .sampler import CpuSampler
 from .transfer import Transfers
 
-_CGROUP = Path("/sys/fs/cgroup")
 _PACED_TOKENS_PER_THREAD = 64
 
 
@@ -47,7 +46,7 @@ class CpuRunner(Transfers, ModelRunner):
 
     def _check_room(self, weight_bytes: int) -> None:
         """The system grants any amount of memory, and kills the process that then writes to too much of it."""
-        if weight_bytes + self._host_cache > (free := _free_memory()):
+        if weight_bytes + self._host_cache > (free := free_memory()):
             beside = f" and the host cache {self._host_cache / 2**20:,.0f} MiB" if self._host_cache else ""
             raise ValueError(
                 f"the weights need {weight_bytes / 2**20:,.0f} MiB{beside}, "
@@ -55,7 +54,7 @@ class CpuRunner(Transfers, ModelRunner):
             )
 
     def free_bytes(self) -> int:
-        return max(0, _free_memory() - self._host_cache)
+        return max(0, free_memory() - self._host_cache)
 
     def allocate(self, pools: PoolSizes) -> None:
         super().allocate(pools)
@@ -65,11 +64,3 @@ class CpuRunner(Transfers, ModelRunner):
         self.attach({})
         self._team.close()
         super().close()
-
-
-def _free_memory() -> int:
-    """In a container, the machine's free memory says nothing of what this process may take."""
-    free, limit = psutil.virtual_memory().available, _CGROUP / "memory.max"
-    if limit.exists() and (most := limit.read_text().strip()).isdigit():
-        return max(0, min(free, int(most) - psutil.Process().memory_info().rss))
-    return free

@@ -121,7 +121,7 @@ class CudaDevice:
         for index, sample in enumerate(samples):
             process_logits(logits[index], sample)
 
-    def _indices(self, lists: ArrayLike) -> torch.Tensor:
+    def _indices(self, lists: Sequence[ArrayLike]) -> torch.Tensor:
         return self._pinned(np.array(lists, np.int64)).to(self._where, non_blocking=True)
 
     def _pinned(self, values: NDArray[Any]) -> torch.Tensor:
