@@ -61,3 +61,10 @@ def test_the_pools_leave_room_for_the_host_cache(folder, set_free):
     assert pages(64, 40) == pages(24, 0) < pages(64, 0)
     with pytest.raises(ValueError, match="and the host cache 64 MiB, but only 64 MiB"):
         pages(64, 64)
+
+
+def test_the_host_cache_counts_with_several_ranks_too(folder, monkeypatch):
+    options = EngineOptions(device="cpu", pipeline_parallel=2, threads=1, tiers=TierOptions(host_cache=64 * MIB))
+    monkeypatch.setattr("samebits_engine._distributed.backend.free_memory", lambda: 63 * MIB)
+    with pytest.raises(ValueError, match="the host cache needs 64 MiB, but only 63 MiB are free"):
+        Engine(folder, options)
