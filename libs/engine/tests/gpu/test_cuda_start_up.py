@@ -65,9 +65,10 @@ def batch(lengths, *, score=False):
 
 
 def mixes(pools, count):
-    """The lengths of a step's chunks: the extremes, and then random ones."""
+    """The lengths of a step's chunks: the extremes, every large bucket, and then random ones."""
     chance, running, rows = random.Random(0), pools.running, pools.step_tokens
     yield from ([1], [rows], [1] * running, [1] * (running - 1) + [rows - running + 1])
+    yield from ([length] for length in range(128, rows, 128))
     for _ in range(count):
         decodes = chance.randrange(chance.choice([3, 20, running]))
         yield [1] * decodes + [chance.randint(1, chance.choice([1, 30, 300, rows - decodes]))]

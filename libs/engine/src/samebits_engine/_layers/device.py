@@ -1,14 +1,13 @@
 """What layers and the runner need of a device, beside its kernels: memory, graphs and small copies."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import attrs
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._backend import SamplingInput
 from .kernels import Kernels
 
 Result = TypeVar("Result")
@@ -23,7 +22,7 @@ class Table:
 
 
 class Device(Protocol):
-    """All work takes effect in the order of the calls. Only the function that `fetch` returns waits for it."""
+    """All work takes effect in the order of the calls, and may be queued: no call waits for it."""
 
     @property
     def kernels(self) -> Kernels:
@@ -33,14 +32,6 @@ class Device(Protocol):
     def operand(self) -> torch.dtype:
         """The type in which `linear` prefers its inputs. It rounds them to bfloat16 either way."""
 
-    @property
-    def captures(self) -> bool:
-        """Whether `record` makes graphs. If not, what it returns launches each kernel anew."""
-
-    @property
-    def logits_rows(self) -> int:
-        """How many rows of logits to compute at a time."""
-
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = ...) -> torch.Tensor: ...
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -49,9 +40,6 @@ class Device(Protocol):
     def table(self, *shape: int) -> Table: ...
 
     def send(self, table: Table, *region: slice) -> None: ...
-
-    def fetch(self, tensor: torch.Tensor) -> Callable[[], list[Any]]:
-        """Begin to copy a tensor's present values to the host. The function waits for them."""
 
     def bucket(self, count: int) -> int:
         """The number of rows or sequences to record a graph for. Those past `count` are padding."""
@@ -66,11 +54,3 @@ class Device(Protocol):
 
     def assign(self, target: torch.Tensor, source: torch.Tensor | None) -> None:
         """Copy a tensor of the same shape, or write zeros."""
-
-    def zero_negatives(self, tensor: torch.Tensor) -> None: ...
-
-    def gather(self, values: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-        """result[i, j] = values[i, columns[i, j]]"""
-
-    def process_logits(self, logits: torch.Tensor, samples: Sequence[SamplingInput]) -> None:
-        """Apply each input's logit bias, penalties and token mask to its row."""

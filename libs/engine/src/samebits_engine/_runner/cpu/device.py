@@ -4,24 +4,18 @@ Data is moved with numpy, not torch, whose own thread pool would compete with th
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numpy as np
 import torch
 
 import samebits_row_kernels as row
 
-from ..._backend import SamplingInput
 from ..._layers.device import Result, Table
 from ..._layers.kernels import Kernels
 from .kernels import CpuKernels
-from .penalties import process_logits
 
 
 class CpuDevice:
     operand = torch.float32
-    captures = True
-    logits_rows = 24
 
     def __init__(self, team: row.Team) -> None:
         self._team, self.kernels = team, CpuKernels(team)
@@ -38,10 +32,6 @@ class CpuDevice:
 
     def send(self, table: Table, *region: slice) -> None:
         """Both sides of a table are the same memory."""
-
-    def fetch(self, tensor: torch.Tensor) -> Callable[[], list[Any]]:
-        values = tensor.tolist()
-        return lambda: values
 
     def bucket(self, count: int) -> int:
         return count
@@ -65,13 +55,3 @@ class CpuDevice:
 
     def assign(self, target: torch.Tensor, source: torch.Tensor | None) -> None:
         target.numpy()[...] = 0 if source is None else source.numpy()
-
-    def zero_negatives(self, tensor: torch.Tensor) -> None:
-        np.maximum(tensor.numpy(), 0, out=tensor.numpy())
-
-    def gather(self, values: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(np.take_along_axis(values.numpy(), columns.numpy(), axis=1))
-
-    def process_logits(self, logits: torch.Tensor, samples: Sequence[SamplingInput]) -> None:
-        for values, sample in zip(logits.numpy(), samples, strict=True):
-            process_logits(values, sample)

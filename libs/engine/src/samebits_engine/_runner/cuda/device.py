@@ -13,10 +13,8 @@ import torch
 import triton
 from numpy.typing import ArrayLike, NDArray
 
-from ..._backend import SamplingInput
 from ..._layers.device import Result, Table
 from ..._layers.kernels import Kernels
-from .penalties import process_logits
 
 _SMALLEST_BUCKET, _BUCKET_STEP = 8, 128
 
@@ -46,7 +44,6 @@ class _Graph(Generic[Result]):
 
 class CudaDevice:
     operand = torch.bfloat16
-    logits_rows = 128
 
     def __init__(self, where: torch.device, kernels: Kernels, *, graphs: bool) -> None:
         self._where, self.kernels = where, kernels
@@ -80,6 +77,7 @@ class CudaDevice:
         table.device.view(-1).index_copy_(0, places, values.int())
 
     def fetch(self, tensor: torch.Tensor) -> Callable[[], list[Any]]:
+        """Begin to copy a tensor's present values to the host. The function waits for them."""
         host = tensor.to("cpu", non_blocking=True, copy=True)  # Into pinned memory.
         copied = torch.get_device_module(self._where).Event()
         copied.record()
@@ -110,16 +108,6 @@ class CudaDevice:
             target.zero_()
         else:
             target.copy_(source)
-
-    def zero_negatives(self, tensor: torch.Tensor) -> None:
-        tensor.clamp_(min=0)
-
-    def gather(self, values: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-        return values.gather(1, columns.long())
-
-    def process_logits(self, logits: torch.Tensor, samples: Sequence[SamplingInput]) -> None:
-        for index, sample in enumerate(samples):
-            process_logits(logits[index], sample)
 
     def _indices(self, lists: Sequence[ArrayLike]) -> torch.Tensor:
         return self._pinned(np.array(lists, np.int64)).to(self._where, non_blocking=True)

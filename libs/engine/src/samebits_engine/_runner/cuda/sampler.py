@@ -12,7 +12,6 @@ from typing import Any
 import attrs
 import numpy as np
 import torch
-import triton
 from numpy.typing import ArrayLike, NDArray
 
 from samebits_row_kernels.triton import pack_sampler, sample_and_score
@@ -26,10 +25,11 @@ from ..._models.config import ModelConfig
 from ..._models.transformer import Transformer
 from ..sampler import Row, Sampler, row_sampler
 from . import sampling_rows
+from .device import CudaDevice
 from .sampling_rows import ROW, TASK_COLUMNS
 
 _COLUMNS, _PLANES, _MOST_NEW = sampling_rows.COLUMNS.value, sampling_rows.PLANES.value, sampling_rows.MOST_NEW.value
-_MOST_DRAFTS = 64  # The MTP module's drafts follow those that were accepted.
+_MOST_DRAFTS = 32  # The MTP module's drafts follow those that were accepted.
 _GRAPH_TOP = 20  # The `top_logprobs` that a graph has room for, which is the HTTP APIs' limit. More run eagerly.
 _MOST_RESULTS = 1 << 21  # A tile is halved if it would list more tokens than this, which take 32 MiB.
 _ENTRIES = 1 << 16  # Prompts and biases are uploaded this many tokens at a time.
@@ -52,6 +52,7 @@ class _Sequence:
 
 
 class CudaSampler(Sampler):
+    _device: CudaDevice
     tile_rows = 256
     """Up to about here, an H100 takes no longer to multiply by the LM head than to read it."""
 
@@ -83,7 +84,7 @@ class CudaSampler(Sampler):
 
     def warm_up(self) -> None:
         """A table of zeros is all padding, and changes no state."""
-        if triton.knobs.runtime.interpret and not self._device.captures:
+        if not self._device.warms_up:
             return
         self._table.host[:] = 0
         self._device.send(self._table)
