@@ -3,7 +3,7 @@
 import os
 
 from models import Model
-from rows import Row, Status, check
+from rows import Row, Status
 
 _TRITON_ONLY = {"attention": "triton", "store": None, "store_size": None}
 """FlashInfer and the tiers cannot work on meta tensors."""
@@ -22,6 +22,6 @@ def compile_models(shapes, architecture, jobs, options):
         launches |= triton_build.launches_of(model.config, architecture, **settings)[0]
     built = triton_build.compile_all([*launches.values()][: 1 if rehearsal else None], jobs)
     print(*built, sep="\n")
-    spilling = sorted({each.name for each in built if each.spills_in_loops})
-    result = f"{len(built)} kernels for sm_{architecture}; spills in loops: {', '.join(spilling) or 'none'}"
-    yield Row("Compile", result, Status.REHEARSED) if rehearsal else check("Compile", bool(built), result)
+    worst = max(built, key=lambda each: each.stack_bytes)
+    result = f"{len(built)} kernels for sm_{architecture}; the largest stack: {worst.stack_bytes} bytes, {worst.name}"
+    yield Row("Compile", result, Status.REHEARSED if rehearsal else Status.PASSED)

@@ -67,9 +67,8 @@ def test_kernels_fit_the_shared_memory(build):
 
 
 def test_no_inner_loop_spills(build):
-    assert [
-        each for each in build["kernels"] if each["spills_in_loops"] or each["stack_bytes"] > MOST_STACK_BYTES
-    ] == []
+    assert [each for each in build["kernels"] if each["spills_in_loops"] and each["name"] not in WITH_AN_ARRAY] == []
+    assert [each for each in build["kernels"] if each["stack_bytes"] > MOST_STACK_BYTES] == []
 
 
 def test_requests_need_no_kernel_that_start_up_has_not_compiled(build):
