@@ -47,7 +47,7 @@ class Started:
         if late != Work():
             return check(name, False, f"{late.graphs} graphs, {len(late.kernels)} kernels {sorted({*late.kernels})}")
         result = f"{len(early.kernels)} kernels and {early.graphs} graphs, all at start-up"
-        return check(name, early != Work(), result)
+        return check(name, bool(early.kernels), result)
 
 
 @contextlib.contextmanager

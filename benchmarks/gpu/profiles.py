@@ -14,9 +14,12 @@ _LISTED = 7
 
 def profile(name, run_workload):
     """Covers the steps that the workload times. The profiler slows the host, so the idle share is an upper bound."""
+    activity = size(ProfilerActivity.CUDA, ProfilerActivity.CPU)
+    if activity not in torch.profiler.supported_activities():
+        return Row(name, "torch's profiler cannot trace this GPU", Status.SKIPPED)
     # A rehearsal follows torch's operations on the CPU, which are in the engine's thread.
     threads = {"experimental_config": torch.profiler._ExperimentalConfig(profile_all_threads=True)} if REHEARSAL else {}
-    with torch.profiler.profile(activities=[size(ProfilerActivity.CUDA, ProfilerActivity.CPU)], **threads) as trace:
+    with torch.profiler.profile(activities=[activity], **threads) as trace:
         run = run_workload()
     if run is None:
         return Row(name, "the pools do not hold all requests at once", Status.SKIPPED)
