@@ -176,16 +176,12 @@ class ModelRunner(abc.ABC):
             for chunk in chunks:
                 if chunk.follows_sample and chunk.snapshots:
                     ((_, snapshot),) = chunk.snapshots
-                    self._save(chunk.slot, snapshot)
+                    self.memory.states.save(chunk.slot, snapshot)
             if not any(chunk.verify or chunk.next_drafts for chunk in chunks):
                 return pending
             outputs = list(pending)
             self.roll_back(chunks, [len(output.accepted) for output in outputs])
             return self._drafter.propose(chunks, outputs, wait=not self.info.asynchronous) if self._drafter else outputs
-
-    def _save(self, slot: int, snapshot: int) -> None:
-        states = self.memory.states
-        self.device.assign(self.memory.blocks["snapshot"][0][snapshot], states.pool[states.row_of(slot)])
 
     @contextlib.contextmanager
     def _abandoning(self, chunks: Sequence[ScheduledChunk]) -> Iterator[None]:

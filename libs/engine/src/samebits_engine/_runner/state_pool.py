@@ -33,6 +33,9 @@ class StatePool:
         source = None if snapshot is None else self.pool[self._first_snapshot + snapshot]
         self._device.assign(self.pool[self._rows[slot]], source)
 
+    def save(self, slot: int, snapshot: int) -> None:
+        self._device.assign(self.pool[self._first_snapshot + snapshot], self.pool[self._rows[slot]])
+
     def abandon(self, chunks: Sequence[ScheduledChunk]) -> None:
         """Take back the spares of a step that failed."""
         for chunk in chunks:
