@@ -32,7 +32,8 @@ class Linear:
         """Write `out`, or with `add` add to it. If it is wider than this rank's outputs, all ranks' are gathered."""
         gathers = out.shape[1] != self.outputs
         own = self.shard.own(out) if gathers else out
-        for weight, columns in zip(self.weights, own.split([each.outputs for each in self.weights], 1), strict=True):
+        parts = own.split([each.outputs for each in self.weights], 1) if len(self.weights) > 1 else (own,)
+        for weight, columns in zip(self.weights, parts, strict=True):
             kernels.linear(x, weight, out=columns, add=add)
         if self.bias is not None:
             kernels.add_bias(own, self.bias)

@@ -86,7 +86,7 @@ class Moe:
             batch.operand("expanded by experts", top_k * size).unflatten(1, (top_k, -1))
             for size in (self._gate_up_proj.outputs, config.intermediate_size)
         )
-        products = batch.buffer("products", top_k * width).unflatten(1, (top_k, -1))
+        products = batch.operand("products", top_k * width).unflatten(1, (top_k, -1))
         kernels.expert_linear(x, self._gate_up_proj, ids, out=own)
         self._shard.gather(expanded, kernels, own)  # [rows, top_k, intermediate_size]
         kernels.expert_linear(expanded, self._down_proj, ids, out=products)  # [rows, top_k, this rank's hidden size]
