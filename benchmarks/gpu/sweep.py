@@ -28,7 +28,8 @@ import triton
 from tile_case import REHEARSAL
 
 from samebits_row_kernels import available_cores
-from samebits_row_kernels._triton.tiles import architecture, read_table, section_name, shape_name
+from samebits_row_kernels._triton.hardware import current_architecture
+from samebits_row_kernels._triton.tiles import read_table, section_name, shape_name
 
 DEVICE = torch.device("cpu" if REHEARSAL else "cuda")
 MIN_GAIN = 1.02  # Anything less may be noise.
@@ -72,7 +73,7 @@ def compile_candidate(target, case_number, tile):
 
 def compiled_cases(numbers, deadline):
     """Yields each case once the workers have been through its candidates. A failure to compile shows when it is run."""
-    cases = all_cases(architecture())
+    cases = all_cases(current_architecture())
     if REHEARSAL:
         yield from (cases[number] for number in numbers)
         return
@@ -178,7 +179,7 @@ def main():
     deadline = time.monotonic() + options.seconds
     if not (REHEARSAL or torch.cuda.is_available()):
         parser.error("there is no GPU; TRITON_INTERPRET=1 rehearses without one")
-    kernels = [case.table.kernel for case in all_cases(architecture())]
+    kernels = [case.table.kernel for case in all_cases(current_architecture())]
     if unknown := set(options.kernels) - set(kernels):
         parser.error(f"no kernel is called {min(unknown)}; choose from {', '.join(sorted(set(kernels)))}")
     try:

@@ -17,7 +17,7 @@ from ._triton.routing import add_experts, route
 from ._triton.sampling import pack_sampler, sample, sample_and_score
 from ._triton.weight import Weight, embed
 
-ARITHMETIC_VERSION = 2
+ARITHMETIC_VERSION = 3
 """Raised whenever the bits of any result change."""
 
 __all__ = [

@@ -5,10 +5,12 @@ import itertools
 import pytest
 import torch
 
-from triton_rig import DEVICE, ints, nans, normal, on_gpu, rounded, shapes  # isort: skip
+from triton_rig import DEVICE, INTERPRETED, ints, nans, normal, on_gpu, rounded, shapes  # isort: skip
 
 from samebits_row_kernels import reference
-from samebits_row_kernels._triton import attention
+from samebits_row_kernels._triton import attention, attention_plan
+from samebits_row_kernels._triton.attention import TILES, Tile
+from samebits_row_kernels._triton.hardware import current_architecture
 from samebits_row_kernels.triton import PAGE_TOKENS, PagedBatch, attend, store_kv
 from tensors import error, same_bits
 
@@ -56,21 +58,91 @@ def test_decode_and_chunked_prefill_have_the_bits_of_a_whole_prefill(shape):
         assert same_bits(cut.attend(*pieces)[1:], expected[start:stop])
 
 
-@pytest.mark.parametrize("shape", shapes([(2, 1, 16)], [(16, 4, 256)]))
-def test_split_kv_has_the_bits_of_a_single_pass(monkeypatch, shape):
-    sequences = Sequences([2052, 3], *shape)
-    sequences.store((0, 0, 2052), (1, 0, 3))
-    pieces = (1, 0, 3), (0, 2044, 2052)
+@pytest.fixture
+def unit(monkeypatch):
+    """The tokens of the shortest split. The interpreter gets shorter ones, so that it reaches the longest."""
+    if INTERPRETED:
+        monkeypatch.setattr(attention_plan, "_UNIT", type(attention_plan._UNIT)(64))
+    return attention_plan._UNIT.value
+
+
+@pytest.mark.parametrize(("units", "shape"), shapes([(2, (6, 2, 144)), (68, (1, 1, 16))], [(68, (16, 4, 256))]))
+def test_split_kv_has_the_bits_of_a_single_pass(monkeypatch, unit, units, shape):
+    edge = units * unit
+    sequences = Sequences([edge + 4, 3], *shape)
+    sequences.store((0, 0, edge + 4), (1, 0, 3))
+    pieces = (1, 0, 3), (0, edge - 4, edge + 4)
     split_kv = sequences.attend(*pieces)
-    assert error(split_kv[3:], sequences.exact(0, 2044, 2052)) < 3e-3
-    assert same_bits(sequences.attend((0, 2047, 2048)), split_kv[6:7])
-    monkeypatch.setattr(attention, "_MAX_PARTIALS", 0)
+    assert error(split_kv[3:], sequences.exact(0, edge - 4, edge + 4)) < 3e-3
+    monkeypatch.setattr(attention, "_SLOT_BYTES", 0)
     assert same_bits(sequences.attend(*pieces), split_kv)
 
 
-def test_more_sequences_than_locate_tile_searches_in_one_block():
+@pytest.mark.parametrize("shape", shapes([(2, 1, 16)], [(16, 2, 256)]))
+def test_sequences_that_find_no_slots_keep_their_bits(monkeypatch, unit, shape):
+    """They want 40, 2, 6 and 3 slots. The prefill comes last in line, and its tiles end in different splits."""
+    sequences = Sequences([2 * unit + 1], *shape)
+    sequences.store((0, 0, 2 * unit + 1))
+    pieces = (0, unit - 10, unit + 10), (0, unit, unit + 1), (0, unit, unit + 3), (0, 2 * unit, 2 * unit + 1)
+    expected = torch.cat([sequences.attend(piece) for piece in pieces])
+    for slots in (51, 8):
+        monkeypatch.setattr(attention, "_SLOT_BYTES", slots * 4 * shape[0] * shape[2])
+        with TILES.forced(Tile(16, 16, 4, 3) if INTERPRETED else None):
+            assert same_bits(sequences.attend(*pieces), expected)
+
+
+@pytest.mark.parametrize(
+    ("slots", "spread"),
+    [(5000, [20, 0, 0, 1, 4, 0]), (103, [0, 0, 0, 1, 4, 0]), (72, [20, 0, 0, 0, 4, 0]), (0, [0] * 6)],
+)
+def test_the_plan_spreads_long_sequences_with_few_rows_and_decodes_first(slots, spread):
+    """They want 40 slots, none, none, 73, 12 and none. 255 empty sequences come between the first two."""
+    rows, positions = [20, *[0] * 255, 1, 1900, 1, 4, 0], [1500, *[0] * 255, 1023, 5000, 200_000, 3000, 9000]
+    plan, starts = ints([-1] * (4 * 261 + 1)), ints([0, *itertools.accumulate(rows)])
+    attention_plan.plan_attention[1](plan, starts, ints(positions), 261, slots, 16, 4, 64)
+    counts = plan[:-1].view(4, -1).diff(prepend=ints([[0]] * 4))[:, [0, *range(256, 261)]].tolist()
+    whole_items, spread_items, spread_rows, _ = counts
+    assert spread_rows == spread
+    assert whole_items == [items * (not rows) for items, rows in zip([8, 4, 476, 4, 4, 0], spread, strict=True)]
+    assert spread_items == [items * bool(rows) for items, rows in zip([16, 0, 0, 292, 12, 0], spread, strict=True)]
+    assert attention_plan.most_splits(200_001) == 73
+
+
+@pytest.mark.parametrize(
+    "tile", [Tile(16, 64, 4, 3, 2), Tile(32, 16, 2, 3), Tile(64, 128, 4, 3), Tile(128, 256, 8, 3)], ids=str
+)
+@pytest.mark.parametrize("shape", shapes([(3, 1, 48)], [(32, 4, 128), (16, 4, 256)]))
+def test_every_kind_of_tile_gives_the_same_bits(unit, shape, tile):
+    if tile.queries * shape[2] > 64 * 256 and current_architecture() != 90:
+        pytest.skip("fits only Hopper")
+    sequences = Sequences([unit + 1, 50], *shape)
+    sequences.store((0, 0, unit + 1), (1, 0, 50))
+    pieces = (0, unit, unit + 1), (1, 0, 50)
+    expected = sequences.attend(*pieces)
+    with TILES.forced(tile):
+        assert same_bits(sequences.attend(*pieces), expected)
+
+
+@on_gpu
+def test_decodes_have_the_bits_of_a_long_prefill_in_one_graph():
+    sequences = Sequences([8192], 16, 4, 256)
+    sequences.store((0, 0, 8192))
+    expected = sequences.attend((0, 0, 8192))
+    batch, q, gate = sequences.pack([(0, 0, 1)] * 8, sequences.q, sequences.gate)
+    out, graph = attend(q, sequences.cache, batch, gate=gate), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        attend(q, sequences.cache, batch, gate=gate, out=out)
+    for positions in ([0, 63, 64, 1023, 1024, 2047, 5000, 8191], [8191, 1, 2, 3, 4, 5, 6, 4096]):
+        batch.positions.copy_(ints(positions))
+        q.copy_(sequences.q[0][positions])
+        gate.copy_(sequences.gate[0][positions])
+        graph.replay()
+        assert same_bits(out, expected[positions])
+
+
+def test_more_sequences_than_one_block_of_a_search():
     sequences = Sequences([3], 1, 1, 16)
-    pieces = [(0, 0, 0)] * 129 + [(0, 0, 3)]
+    pieces = [(0, 0, 0)] * 257 + [(0, 0, 3)]
     sequences.store(*pieces)
     assert error(sequences.attend(*pieces), sequences.exact(0, 0, 3)) < 3e-3
 
@@ -85,10 +157,12 @@ def test_rows_past_the_last_sequence_are_left_alone():
 
 
 def test_the_first_token_can_be_skipped():
-    sequences = Sequences([6], 2, 1, 16)
-    sequences.store((0, 0, 6))
-    exact = torch.cat([sequences.exact(0, 0, 1), sequences.exact(0, 1, 6, first=1)])
-    assert error(sequences.attend((0, 0, 6), skip_first=True), exact) < 3e-3
+    sequences = Sequences([70], 2, 1, 16)
+    sequences.store((0, 0, 70))
+    exact = torch.cat([sequences.exact(0, 0, 1), sequences.exact(0, 1, 70, first=1)])
+    whole = sequences.attend((0, 0, 70), skip_first=True)
+    assert error(whole, exact) < 3e-3
+    assert same_bits(sequences.attend((0, 69, 70), skip_first=True), whole[69:])
 
 
 @on_gpu

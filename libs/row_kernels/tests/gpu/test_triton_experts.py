@@ -6,7 +6,8 @@ import torch
 from triton_rig import DEVICE, ints, nans, normal, on_gpu, rounded, shapes  # isort: skip
 
 from samebits_row_kernels import reference
-from samebits_row_kernels._triton.experts import choose_tile
+from samebits_row_kernels._triton.experts import TILES
+from samebits_row_kernels._triton.gemm import Tile
 from samebits_row_kernels.triton import ExpertWeights, Weight, add_experts, expert_linear, linear, route
 from tensors import error, same_bits
 
@@ -65,14 +66,27 @@ def test_a_product_has_the_bits_of_linear_in_every_tile(outputs, inputs, gated):
     plain = Weight.pack_swiglu if gated else Weight.pack
     by_expert = torch.stack([linear(x, plain(*matrices, device=DEVICE)) for matrices in zip(*stacks, strict=True)], 1)
     expected = by_expert[torch.arange(350, device=DEVICE)[:, None], chosen]
-    assert len({choose_tile(3 * rows, 5) for rows in (1, 70, 350)}) == 3
-    for rows in (slice(0, 0), slice(4, 5), slice(3, 73), slice(0, 350)):
-        assert same_bits(expert_linear(x[rows], weights, chosen[rows]), expected[rows])
+    with TILES.forced(None) as lookups:
+        for rows in (slice(0, 0), slice(4, 5), slice(4, 20), slice(3, 73), slice(0, 350)):
+            assert same_bits(expert_linear(x[rows], weights, chosen[rows]), expected[rows])
+    assert len({tile for _, tile in lookups}) == 3
+    for tile in (Tile(16, 64, 32, 4, 3), Tile(32, 64, 128, 4, 3, swapped=True)):
+        with TILES.forced(tile):
+            for rows in (slice(4, 9), slice(3, 23)):
+                assert same_bits(expert_linear(x[rows], weights, chosen[rows]), expected[rows])
 
 
-def test_an_expert_that_does_not_exist_writes_nothing():
-    out = expert_linear(normal(1, 16), pack(normal(4, 8, 16)), ints([[-1, 3, 4, 0, 99]]), out=nans(1, 5, 8))
-    assert out[0].isfinite().sum(1).tolist() == [0, 8, 0, 8, 0]
+def test_more_pairs_than_are_grouped_in_one_block():
+    x, matrices, chosen = rounded(normal(2100, 16)), rounded(normal(3, 4, 16)), skewed(2100, 2, 3)
+    out = expert_linear(x, pack(matrices), chosen, out=nans(2100, 2, 4))
+    assert error(out, reference.expert_linear(x, matrices, chosen)) < 1e-4
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_an_expert_that_does_not_exist_writes_nothing_and_one_may_be_chosen_twice(rows):
+    chosen = ints([[-1, 3, 4, 0, 99, 3]] * rows)
+    out = expert_linear(normal(rows, 16), pack(normal(4, 8, 16)), chosen, out=nans(rows, 6, 8))
+    assert out.isfinite().sum(2).tolist() == [[0, 8, 0, 8, 0, 8]] * rows
 
 
 def test_add_experts_agrees_with_float64_and_leaves_other_columns():

@@ -6,7 +6,9 @@ import torch
 from triton_rig import DEVICE, ints, nans, normal, rounded, shapes  # isort: skip
 
 from samebits_row_kernels import reference
-from samebits_row_kernels._triton import linear as tiles
+from samebits_row_kernels._triton.gemm import Tile
+from samebits_row_kernels._triton.hardware import current_architecture, has_warpgroups
+from samebits_row_kernels._triton.linear import TILES
 from samebits_row_kernels.triton import (
     Weight,
     add_bias,
@@ -41,14 +43,48 @@ def test_swiglu_and_its_rounding_to_bfloat16(outputs, inputs):
     assert linear(x.bfloat16(), weight, out=nans(5, outputs, dtype=torch.bfloat16)).equal(full.bfloat16())
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), LINEAR[:4])
-def test_a_row_has_the_same_bits_in_every_tile(outputs, inputs):
-    x, weight = normal(600, inputs), Weight.pack(normal(outputs, inputs), device=DEVICE)
+@pytest.mark.parametrize(("outputs", "inputs"), shapes([(75, 80)], [(12288, 4096), (4096, 12288), (2048, 4096)]))
+def test_a_row_has_the_same_bits_in_the_tile_of_every_batch_size(outputs, inputs):
+    counts = shapes([1, 17, 70, 600], [33, 129, 300, 2000, 4000, 8192])
+    x, weight = normal(max(counts), inputs), Weight.pack(normal(outputs, inputs), device=DEVICE)
     whole = linear(x, weight)
-    assert same_bits(linear(x[599:], weight), whole[599:])
-    for tile in (tiles._SQUARE, tiles._WIDE):
-        with tiles.TILES.forced(tile):
-            assert same_bits(linear(x[3:133], weight), whole[3:133])
+    for count in counts[:-1]:
+        assert same_bits(linear(x[-count:], weight), whole[-count:])
+
+
+TILE_KINDS = {
+    "deep": Tile(64, 16, 256, 4, 2),
+    "shallow": Tile(64, 64, 32, 4, 4),
+    "low": Tile(16, 64, 128, 4, 3),
+    "swapped": Tile(16, 64, 128, 4, 3, swapped=True),
+    "stored in parts": Tile(128, 128, 64, 8, 2),
+    "tma": Tile(64, 32, 64, 4, 3, tma=True),
+    "tma, stored in parts": Tile(128, 256, 64, 8, 3, tma=True),
+}
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("kind", TILE_KINDS)
+@pytest.mark.parametrize(("outputs", "inputs"), shapes([(150, 144)], [(4100, 4112)]))
+def test_every_kind_of_tile_gives_the_same_bits(outputs, inputs, kind, gated):
+    if TILE_KINDS[kind].tma and not has_warpgroups(current_architecture()):
+        pytest.skip("needs TMA")
+    rows, matrices = shapes([70], [1100])[-1], [normal(outputs, inputs, seed=n) / 8 for n in range(1 + gated)]
+    x, weight = normal(rows, inputs), (Weight.pack_swiglu if gated else Weight.pack)(*matrices, device=DEVICE)
+    expected, frame = (normal(rows + 2, outputs + 3) for _ in range(2))
+    linear(x, weight, out=expected[1:-1, 1:-2], add=not gated)
+    with TILES.forced(TILE_KINDS[kind]):
+        linear(x, weight, out=frame[1:-1, 1:-2], add=not gated)
+    assert same_bits(frame, expected)
+
+
+def test_a_tma_tile_takes_rows_that_no_descriptor_can_describe():
+    x, weight = normal(1, 20).bfloat16()[:, :16], Weight.pack(normal(5, 16), device=DEVICE)
+    expected = linear(x, weight)
+    with TILES.forced(TILE_KINDS["tma"]):
+        assert linear(x[:0], weight).shape == (0, 5)
+        assert same_bits(linear(x, weight), expected)
+        assert same_bits(linear(x.expand(3, 16), weight), expected.repeat(3, 1))
 
 
 @pytest.mark.parametrize("width", [37, 1030])
@@ -110,6 +146,9 @@ def test_an_empty_batch_gives_an_empty_result():
         (lambda: rms_norm(normal(2, 16), normal(12), 1e-6), "no multiple of the 12 of scale"),
         (lambda: linear(normal(2, 32), Weight.empty(4, 16, device=DEVICE)), r"\[any, 16\], not \[2, 32\]"),
         (lambda: linear(normal(2, 16), Weight.empty(4, 16, device=DEVICE), add=True), "add needs an `out`"),
+        (lambda: linear(normal(2, 16).double(), Weight.empty(4, 16, device=DEVICE)), "not torch.float64"),
+        (lambda: rms_norm(normal(2, 16), normal(32)[::2], 1e-6), "scale must have contiguous rows"),
+        (lambda: Tile(64, 48, 64, 4, 3), "columns must be a power of two from 16 up, not 48"),
         (lambda: Weight.empty(4, 20, device=DEVICE), "a multiple of 16"),
         (lambda: Weight.empty(4, 16, device=DEVICE).fill(3, normal(2, 16)), "do not fit"),
         (lambda: add_bias(normal(2, 16), normal(15)), r"bias must have the shape \[16\], not \[15\]"),

@@ -1,22 +1,36 @@
-"""Causal paged attention, with one kernel and one tile shape for prefill and decode.
+"""Causal paged attention, with one kernel for prefill and decode.
 
-The KV sequence is cut into *splits* of 1,024 tokens, and those into blocks, at fixed absolute positions. Online softmax
-over a split's blocks gives a *partial* result: its maximum score, the sum of its weights, and its weighted sum of
-values. Partials are merged in ascending order. Queries and weights are rounded to bfloat16, and a masked key has
-exactly the weight 0.
+The KV sequence is cut into splits, and those into blocks, at fixed absolute positions. Online softmax over a split's
+blocks gives a *partial* result: its maximum score, the sum of its weights, and its weighted sum of values. Partials are
+merged in ascending order. Queries and weights are rounded to bfloat16, and a masked key has exactly the weight 0.
 
-In a large batch one program goes through all splits and merges as it goes. In a small one each split has its own
-program (split-KV), and `_merge_splits` merges them. Either way the merge is the same element-wise operations, and
-merging an empty partial changes nothing, so the bits are the same.
+Persistent programs take the items of `attention_plan` from a queue. One that goes through all splits merges as it goes;
+otherwise `_merge_splits` does. Either way the merge is the same element-wise operations, and merging an empty partial
+changes nothing, so the bits are the same.
 """
 
 import math
 
+import attrs
 import torch
 import triton.language as tl
 
 from .._shared import PAGE_TOKENS
-from .checks import aligned, output
+from .attention_plan import (
+    FIRST_SLOTS,
+    PLAN_ROWS,
+    SPREAD_ITEMS,
+    SPREAD_ROWS,
+    WHOLE_ITEMS,
+    find_sequence,
+    most_splits,
+    plan_attention,
+    split_of,
+    split_start,
+)
+from .checks import aligned, aligned_bf16, output
+from .gemm import new_accumulator
+from .hardware import current_architecture, has_warpgroups, sms
 from .language import (
     LOWEST,
     AlignedPointer,
@@ -25,21 +39,52 @@ from .language import (
     Kernel,
     block_size,
     cdiv,
+    column_halves,
     dot,
     inline,
-    locate_tile,
     max_tiles,
     row,
     sigmoid,
     store,
     to_bf16,
 )
-from .pages import PagedBatch, paged_arguments, token_offsets
+from .pages import PagedBatch, block_offsets, paged_arguments
+from .tiles import TileTable, power_of_two
 
-_SPLIT_TOKENS = tl.constexpr(1024)
-_BLOCK_QUERIES = tl.constexpr(64)  # Rows times the query heads that share one KV head.
-_MERGE_TILE = 2048
-_MAX_PARTIALS = 1 << 16
+_SLOT_BYTES = 256 << 20  # For all slots together.
+_MERGE_TILE, _MERGE_PROGRAMS_PER_SM = 512, 8
+_MERGE_LOADS = tl.constexpr(8)  # Partials whose loads are in flight together.
+_END_COLUMNS = tl.constexpr(64)
+_LARGEST_CLASS = 2048
+
+
+@attrs.frozen
+class Tile:
+    queries: int = attrs.field(validator=power_of_two(16))
+    """Rows times the query heads that share one KV head."""
+    piece: int = attrs.field(validator=power_of_two(16))
+    """The columns of a head in one product. Narrow pieces need fewer registers, and wide ones fewer barriers."""
+    warps: int = attrs.field(validator=power_of_two(1))
+    stages: int
+    """Page numbers and the keys in those pages share them: 3 stages load keys one block ahead, and 5 two."""
+    programs_per_sm: int = 1
+
+
+def _default_tile(architecture: int, rows: int, heads: int, kv_heads: int, size: int) -> Tile:
+    if not has_warpgroups(architecture):
+        return Tile(16, 64, 4, 3, 2) if rows <= 128 else Tile(64, 64, 4, 3)
+    if architecture != 90:
+        return Tile(64, 256, 8, 3)  # On Blackwell, more queries or fewer warps spill.
+    return Tile(64, 128, 4, 5) if rows * heads <= 128 * 128 else Tile(128, 256, 8, 3 if size > 128 else 5)
+
+
+TILES = TileTable("attend", _default_tile)
+"""By rows, heads, KV heads and a head's size."""
+
+
+def _block_keys(block: int) -> int:
+    """This orders the sums, so it is fixed for each architecture and is no part of a tile."""
+    return 64 if block <= 128 or has_warpgroups(current_architecture()) else 32
 
 
 def attend(
@@ -55,58 +100,186 @@ def attend(
     """Causal attention of q [rows, heads, size] over the KV cache. Call `store_kv` for these rows first.
 
     `scale` is the softmax scale, by default 1 / sqrt(size). The result is multiplied by sigmoid(gate) if `gate` is
-    given. With `skip_first`, token 0 is masked for every query but its own.
+    given. With `skip_first`, token 0 is masked for every query but its own. `q` is copied to bfloat16 if it has another
+    type.
     """
-    queries = aligned("q", q, None, None, None)
+    queries = aligned_bf16("q", q, None, None, None)
     rows, heads, size = q.shape
     paged, kv_heads = paged_arguments(cache, None, size, batch), cache.shape[1]
     if not kv_heads or heads % kv_heads:
         raise ValueError(f"{heads} query heads do not form equal groups on {kv_heads} KV heads")
     out = output(out, q, rows, heads, size)
     gate_and_out = *(queries if gate is None else aligned("gate", gate, *q.shape)), *aligned("out", out, *q.shape)
+    sequences, block, group = len(batch), block_size(size), heads // kv_heads
+    if not (rows and heads and sequences):
+        return out
 
-    splits = cdiv(batch.pages.shape[1] * PAGE_TOKENS, _SPLIT_TOKENS.value)
-    parts = splits if rows * heads * splits <= _MAX_PARTIALS else 1
-    accumulators = q.new_empty((rows, heads, parts, size), dtype=torch.float32)
-    maxima, sums = (q.new_empty((rows, heads, parts), dtype=torch.float32) for _ in range(2))
-    partials, block, group = (maxima, sums, accumulators, parts), block_size(size), heads // kv_heads
-    softmax_scale = (size**-0.5 if scale is None else scale) * math.log2(math.e)
-    block_keys, merge_queries = 32 if block > 128 else 64, _MERGE_TILE // block
+    tile = TILES(min(block_size(rows), _LARGEST_CLASS), heads, kv_heads, size)
+    splits = most_splits(batch.pages.shape[1] * PAGE_TOKENS)
+    slots = min(rows * splits, _SLOT_BYTES // (4 * heads * size)) if splits > 1 else 0
+    most_items = max_tiles(rows * group, sequences, tile.queries) * kv_heads * splits
+    programs = min(most_items, tile.programs_per_sm * sms(q.device))
+    count = slots * heads + programs * tile.queries  # After the slots, each program has room for one tile's partials.
+    partials = q.new_empty((count, 2), dtype=torch.float32), q.new_empty((count, size), dtype=torch.float32)
+    plan = batch.starts.new_empty(PLAN_ROWS.value * sequences + 1)
+    model = heads, size, gate is not None
 
-    _attend[max_tiles(rows * group, len(batch), _BLOCK_QUERIES.value), kv_heads, parts](
-        *queries, *paged, *partials, softmax_scale, heads, group, size, block, block_keys, skip_first, num_stages=2
+    plan_attention[1](plan, batch.starts, batch.positions, sequences, slots, heads, group, tile.queries, num_warps=1)
+    _attend[programs](
+        *queries,
+        *gate_and_out,
+        *paged,
+        plan,
+        *partials,
+        slots,
+        (size**-0.5 if scale is None else scale) * math.log2(math.e),
+        *model,
+        min(block, tile.piece),
+        group,
+        skip_first,
+        _block_keys(block),
+        tile.queries,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
-    sequences = batch.starts, batch.positions, len(batch)
-    _merge_splits[max_tiles(rows * heads, len(batch), merge_queries)](
-        *gate_and_out, *sequences, *partials, heads, size, block, gate is not None, merge_queries
+    merge_heads = _MERGE_TILE // block
+    _merge_splits[min(min(rows, slots) * cdiv(heads, merge_heads), _MERGE_PROGRAMS_PER_SM * sms(q.device))](
+        *gate_and_out, batch.starts, batch.positions, sequences, plan, *partials, *model, block, merge_heads
     )
     return out
 
 
 @inline
-def _merge(first: Block, second: Block) -> tuple[Block, Block, Block]:
-    new_max = tl.maximum(first[0], second[0])
-    first_rescale, second_rescale = tl.exp2(first[0] - new_max), tl.exp2(second[0] - new_max)
-    return (
-        new_max,
-        tl.fma(first[1], first_rescale, second[1] * second_rescale),
-        tl.fma(first[2], first_rescale[:, None], second[2] * second_rescale[:, None]),
-    )
+def _no_statistics(QUERIES: tl.constexpr) -> tuple[Block, Block]:
+    """The empty partial's maximum and sum."""
+    return tl.full((QUERIES,), LOWEST, tl.float32), tl.full((QUERIES,), 0, tl.float32)
 
 
 @inline
-def _load_partial(partials: Block, index: Block, present: Block, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> Block:
-    """(maximum, sum, accumulator), or the empty partial where `present` is false."""
-    maxima, sums, accumulators = partials
-    i = tl.arange(0, BLOCK)[None, :]
-    values = tl.load(accumulators + index[:, None] * SIZE + i, present[:, None] & (i < SIZE), 0.0)
-    return tl.load(maxima + index, present, LOWEST), tl.load(sums + index, present, 0.0), values
+def _merge_statistics(first: Block, second: Block) -> tuple[Block, Block]:
+    """Of two partials' (maximum, sum), the merged pair, and the factors for `_merge_values`."""
+    new_max = tl.maximum(first[0], second[0])
+    rescales = tl.exp2(first[0] - new_max), tl.exp2(second[0] - new_max)
+    return (new_max, tl.fma(first[1], rescales[0], second[1] * rescales[1])), rescales
+
+
+@inline
+def _merge_values(first: Block, second: Block, rescales: Block) -> Block:
+    return tl.fma(first, rescales[0][:, None], second * rescales[1][:, None])
+
+
+@inline
+def _load_statistics(pointers: Block, present: Block) -> tuple[Block, Block]:
+    """Those of the empty partial where `present` is false."""
+    return tl.load(pointers, present, LOWEST), tl.load(pointers + 1, present, 0.0)
+
+
+@inline
+def _finish(values: Block, sums: Block, gates: Block, outs: Block, inside: Block, GATED: tl.constexpr) -> None:
+    result = values * (1 / sums)[:, None] + 0.0  # Merging an empty partial can turn -0 into 0. This always does.
+    if GATED:
+        result *= sigmoid(tl.load(gates, inside, 0.0).to(tl.float32))
+    store(outs, result, inside)
+
+
+@inline
+def _end_split(
+    values: Block,
+    factors: Block,
+    targets: Block,
+    present: Block,
+    merges: Block,
+    finishes: Block,
+    FIRST: tl.constexpr,
+    SIZE: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    """Merge a split's weighted values with those that wait in the scratch, and then store or finish them.
+
+    It takes a few columns at a time, from FIRST on, since the accumulator leaves few registers free.
+    """
+    HALF: tl.constexpr = values.shape[1] // 2
+    if 2 * HALF > _END_COLUMNS:
+        left, right = column_halves(values)
+        _end_split(left, factors, targets, present, merges, finishes, FIRST, SIZE, GATED)
+        _end_split(right, factors, targets, present, merges, finishes, FIRST + HALF, SIZE, GATED)
+    else:
+        rescales, sums = factors
+        scratch, gates, outs = targets
+        i = FIRST + tl.arange(0, 2 * HALF)[None, :]
+        inside = present[:, None] & (i < SIZE)
+        if merges:
+            values = _merge_values(tl.load(scratch[:, None] + i, inside, 0.0), values, rescales)
+            tl.debug_barrier()
+        if finishes:
+            _finish(values, sums, gates[:, None] + i, outs[:, None] + i, inside, GATED)
+        else:
+            tl.store(scratch[:, None] + i, values, inside)
+
+
+@inline
+def _row_sums(x: Block) -> Block:
+    """Adds halves until one column is left. The order of `tl.sum` would depend on how a tile is laid out over warps."""
+    if x.shape[1] > 2:
+        return _row_sums(tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1))
+    return tl.sum(x, 1)
+
+
+@inline
+def _attend_split(
+    query: Block,
+    query_position: Block,
+    lowest_position: Block,
+    cache: Block,
+    start: Block,
+    stop: Block,
+    softmax_scale: Block,
+    SIZE: tl.constexpr,
+    SKIP_FIRST: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[Block, Block]:
+    """The partial of the tokens from `start` to `stop`. Queries and weighted values are tuples of pieces."""
+    QUERIES: tl.constexpr = query[0].shape[0]
+    PIECE: tl.constexpr = query[0].shape[1]
+    keys, values, pages = cache
+    i = tl.arange(0, PIECE)[None, :]
+    running_max, running_sum = _no_statistics(QUERIES)
+    weighted: Block = ()
+    for _ in tl.static_range(len(query)):
+        weighted += (tl.full((QUERIES, PIECE), 0, tl.float32),)
+    for first in range(start, stop, KEYS):
+        token = first + tl.arange(0, KEYS)
+        offsets, stored = block_offsets(pages, first, token < stop, SIZE)[:, None] + i, (token < stop)[:, None]
+        scores = new_accumulator(QUERIES, KEYS)
+        for piece in tl.static_range(len(query)):
+            key = tl.load(keys + offsets + piece * PIECE, stored & (i < SIZE - piece * PIECE), 0.0)
+            scores = dot(query[piece], tl.trans(key), scores)
+        scores = scores.to(tl.float32) * softmax_scale
+        if (first + KEYS - 1 > lowest_position) | (SKIP_FIRST & (first == 0)):  # Otherwise every query sees every key.
+            visible = token[None, :] <= query_position[:, None]
+            if SKIP_FIRST:
+                visible &= (token[None, :] > 0) | (query_position[:, None] == 0)
+            scores = tl.where(visible, scores, float("-inf"))
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
+        running_max, running_sum = new_max, tl.fma(running_sum, rescale, _row_sums(weights))
+        rounded = to_bf16(weights)
+        updated: Block = ()
+        for piece in tl.static_range(len(query)):
+            value = tl.load(values + offsets + piece * PIECE, stored & (i < SIZE - piece * PIECE), 0.0)
+            updated += (dot(rounded, value, weighted[piece] * rescale[:, None]),)
+        weighted = updated
+    return (running_max, running_sum), weighted
 
 
 @Kernel
 def _attend(
     q: AlignedPointer,
     q_stride: tl.int64,
+    gate: AlignedPointer,
+    gate_stride: tl.int64,
+    out: AlignedPointer,
+    out_stride: tl.int64,
     keys: AlignedPointer,
     values: AlignedPointer,
     head_stride: tl.int64,
@@ -115,61 +288,73 @@ def _attend(
     sequences: tl.int32,
     pages: AnyPointer,
     pages_stride: tl.int64,
-    maxima: AnyPointer,
-    sums: AnyPointer,
+    plan: AnyPointer,
+    statistics: AnyPointer,
     accumulators: AlignedPointer,
-    parts: tl.int32,
+    slots: tl.int32,
     softmax_scale: tl.float32,
     HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
     SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
+    GATED: tl.constexpr,
+    PIECE: tl.constexpr,
+    GROUP: tl.constexpr,
     SKIP_FIRST: tl.constexpr,
+    KEYS: tl.constexpr,
+    QUERIES: tl.constexpr,
 ) -> None:
-    sequence, tile = locate_tile(starts, sequences, GROUP, _BLOCK_QUERIES)
-    kv_head, part = tl.program_id(1), tl.program_id(2)
-    start, position = tl.load(starts + sequence), tl.load(positions + sequence)
-    items = (tl.load(starts + sequence + 1) - start) * GROUP
-    end = position + (tl.minimum(items, (tile + 1) * _BLOCK_QUERIES) + GROUP - 1) // GROUP
-    if (tile * _BLOCK_QUERIES >= items) | (part * _SPLIT_TOKENS >= end):
-        return
-    item, i = tile * _BLOCK_QUERIES + tl.arange(0, _BLOCK_QUERIES), tl.arange(0, BLOCK)[None, :]
-    r, head, query_position = start + item // GROUP, kv_head * GROUP + item % GROUP, position + item // GROUP
-    present, inside = item < items, (item < items)[:, None] & (i < SIZE)
-    query = to_bf16(tl.load((row(q, q_stride, r) + head * SIZE)[:, None] + i, inside, 0.0))
-    keys, values = row(keys, head_stride, kv_head), row(values, head_stride, kv_head)
-    pages += sequence * pages_stride
-    index = (r.to(tl.int64) * HEADS + head) * parts + part
+    """Long items come first, so that the programs end together: whole ones, and in a sequence the later ones."""
+    KV_HEADS: tl.constexpr = HEADS // GROUP
+    queue = plan + PLAN_ROWS * sequences
+    whole_items = tl.load(plan + (WHOLE_ITEMS + 1) * sequences - 1)
+    items = whole_items + tl.load(plan + (SPREAD_ITEMS + 1) * sequences - 1)
+    item = tl.atomic_add(queue, 1, sem="relaxed")
+    while item < items:
+        spread = item >= whole_items
+        totals = plan + tl.where(spread, SPREAD_ITEMS, WHOLE_ITEMS) * sequences
+        sequence, within = find_sequence(totals, sequences, tl.where(spread, item - whole_items, item))
+        start, position = tl.load(starts + sequence), tl.load(positions + sequence)
+        rows, first_slot = tl.load(starts + sequence + 1) - start, tl.load(plan + FIRST_SLOTS * sequences + sequence)
+        tiles = (rows * GROUP + QUERIES - 1) // QUERIES
+        kv_head, first_query = within % KV_HEADS, (tiles - 1 - within // KV_HEADS % tiles) * QUERIES
+        end = position + tl.minimum(rows, (first_query + QUERIES + GROUP - 1) // GROUP)
+        last_split = tl.where(spread, split_of(position + rows - 1) - within // KV_HEADS // tiles, split_of(end - 1))
+        first_split = tl.where(spread, last_split, 0)
 
-    for split_start in range(part * _SPLIT_TOKENS, end, parts * _SPLIT_TOKENS):
-        running_max = tl.full((_BLOCK_QUERIES,), LOWEST, tl.float32)
-        running_sum = tl.full((_BLOCK_QUERIES,), 0, tl.float32)
-        accumulator = tl.full((_BLOCK_QUERIES, BLOCK), 0, tl.float32)
-        for first in range(split_start, tl.minimum(split_start + _SPLIT_TOKENS, end), BLOCK_KEYS):
-            token = first + tl.arange(0, BLOCK_KEYS)
-            offsets = token_offsets(pages, token, token < end, SIZE)[:, None] + i
-            stored = (token < end)[:, None] & (i < SIZE)
-            key = tl.trans(tl.load(keys + offsets, stored, 0.0))
-            scores = dot(query, key, tl.full((_BLOCK_QUERIES, BLOCK_KEYS), 0, tl.float32)) * softmax_scale
-            visible = token[None, :] <= query_position[:, None]
-            if SKIP_FIRST:
-                visible &= (token[None, :] > 0) | (query_position[:, None] == 0)
-            scores = tl.where(visible, scores, float("-inf"))
-            new_max = tl.maximum(running_max, tl.max(scores, 1))
-            weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
-            running_max, running_sum = new_max, tl.fma(running_sum, rescale, tl.sum(weights, 1))
-            accumulator = dot(to_bf16(weights), tl.load(values + offsets, stored, 0.0), accumulator * rescale[:, None])
+        each, i = tl.arange(0, QUERIES), tl.arange(0, PIECE)[None, :]
+        r, head = (first_query + each) // GROUP, kv_head * GROUP + (first_query + each) % GROUP
+        present, heads = r < rows, (row(q, q_stride, start + r) + head * SIZE)[:, None]
+        query: Block = ()
+        for column in tl.static_range(0, SIZE, PIECE):
+            query += (tl.load(heads + column + i, present[:, None] & (i < SIZE - column), 0.0),)
+        cache = row(keys, head_stride, kv_head), row(values, head_stride, kv_head), pages + sequence * pages_stride
+        # Registers cannot hold a second accumulator, so the merged partial waits in the program's own scratch, in L2.
+        own = slots * HEADS + tl.program_id(0) * QUERIES + each
+        index = tl.where(spread, (first_slot + last_split * rows + r) * HEADS + head, own)
 
-        earlier = _load_partial(
-            (maxima, sums, accumulators), index, present & (split_start > part * _SPLIT_TOKENS), SIZE, BLOCK
-        )
-        running_max, running_sum, accumulator = _merge(earlier, (running_max, running_sum, accumulator))
-        tl.debug_barrier()  # A value may be read by one thread and written by another.
-        tl.store(maxima + index, running_max, present)
-        tl.store(sums + index, running_sum, present)
-        tl.store(accumulators + index[:, None] * SIZE + i, accumulator, inside)
-        tl.debug_barrier()
+        for split in tl.range(first_split, last_split + 1, disable_licm=True):
+            latest, weighted = _attend_split(
+                query,
+                position + r,
+                position + first_query // GROUP,
+                cache,
+                split_start(split),
+                tl.minimum(split_start(split + 1), end),
+                softmax_scale,
+                SIZE,
+                SKIP_FIRST,
+                KEYS,
+            )
+            merges, finishes = split > first_split, (split == last_split) & (item < whole_items)
+            tl.debug_barrier()  # Around each read of the scratch: one thread may read what another writes.
+            merged, rescales = _merge_statistics(_load_statistics(statistics + 2 * index, present & merges), latest)
+            tl.debug_barrier()
+            tl.store(statistics + 2 * index, merged[0], present)
+            tl.store(statistics + 2 * index + 1, merged[1], present)
+            gates, outs = row(gate, gate_stride, start + r) + head * SIZE, row(out, out_stride, start + r) + head * SIZE
+            factors, targets = (rescales, merged[1]), (accumulators + index * SIZE, gates, outs)
+            for piece in tl.static_range(len(weighted)):
+                _end_split(weighted[piece], factors, targets, present, merges, finishes, piece * PIECE, SIZE, GATED)
+        item = tl.atomic_add(queue, 1, sem="relaxed")
 
 
 @Kernel
@@ -181,31 +366,30 @@ def _merge_splits(
     starts: AnyPointer,
     positions: AnyPointer,
     sequences: tl.int32,
-    maxima: AnyPointer,
-    sums: AnyPointer,
+    plan: AnyPointer,
+    statistics: AnyPointer,
     accumulators: AlignedPointer,
-    parts: tl.int32,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
     GATED: tl.constexpr,
-    QUERIES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
 ) -> None:
-    sequence, tile = locate_tile(starts, sequences, HEADS, QUERIES)
-    item, i = tile * QUERIES + tl.arange(0, QUERIES), tl.arange(0, BLOCK)[None, :]
-    r, head = tl.load(starts + sequence) + item // HEADS, item % HEADS
-    present = r < tl.load(starts + sequence + 1)
-    written = tl.where(
-        present, tl.minimum((tl.load(positions + sequence) + item // HEADS) // _SPLIT_TOKENS + 1, parts), 0
-    )
-    index = (r.to(tl.int64) * HEADS + head) * parts
-    running_max, running_sum, accumulator = _load_partial((maxima, sums, accumulators), index, present, SIZE, BLOCK)
-    for part in range(1, tl.max(written)):
-        later = _load_partial((maxima, sums, accumulators), index + part, part < written, SIZE, BLOCK)
-        running_max, running_sum, accumulator = _merge((running_max, running_sum, accumulator), later)
-
-    column, inside = head[:, None] * SIZE + i, present[:, None] & (i < SIZE)
-    result = accumulator / tl.where(present, running_sum, 1.0)[:, None]
-    if GATED:
-        result *= sigmoid(tl.load(row(gate, gate_stride, r)[:, None] + column, inside, 0.0).to(tl.float32))
-    store(row(out, out_stride, r)[:, None] + column, result, inside)
+    """An item is some heads of one row of a spread sequence."""
+    PER_ROW: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
+    totals, i = plan + SPREAD_ROWS * sequences, tl.arange(0, BLOCK)[None, :]
+    for item in range(tl.program_id(0), tl.load(totals + sequences - 1) * PER_ROW, tl.num_programs(0)):
+        sequence, r = find_sequence(totals, sequences, item // PER_ROW)
+        start, head = tl.load(starts + sequence), item % PER_ROW * TILE_HEADS + tl.arange(0, TILE_HEADS)
+        rows, splits = tl.load(starts + sequence + 1) - start, split_of(tl.load(positions + sequence) + r) + 1
+        index = (tl.load(plan + FIRST_SLOTS * sequences + sequence) + r) * HEADS + head
+        merged, values = _no_statistics(TILE_HEADS), tl.full((TILE_HEADS, BLOCK), 0, tl.float32)
+        for first in range(0, splits, _MERGE_LOADS):
+            for ahead in tl.static_range(_MERGE_LOADS):
+                place, present = index + (first + ahead) * rows * HEADS, (head < HEADS) & (first + ahead < splits)
+                later = tl.load(accumulators + place[:, None] * SIZE + i, present[:, None] & (i < SIZE), 0.0)
+                merged, rescales = _merge_statistics(merged, _load_statistics(statistics + 2 * place, present))
+                values = _merge_values(values, later, rescales)
+        column, inside = head[:, None] * SIZE + i, (head < HEADS)[:, None] & (i < SIZE)
+        gates, outs = row(gate, gate_stride, start + r) + column, row(out, out_stride, start + r) + column
+        _finish(values, merged[1], gates, outs, inside, GATED)

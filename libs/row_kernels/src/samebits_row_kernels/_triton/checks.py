@@ -15,13 +15,32 @@ def check(name: str, tensor: torch.Tensor, *shape: int | None, dtypes: tuple[tor
 
     The first of several dimensions may have any stride; the rest must be contiguous.
     """
-    sizes = list(tensor.shape)
-    if len(sizes) != len(shape) or any(wanted not in (None, size) for wanted, size in zip(shape, sizes, strict=True)):
-        raise ValueError(f"{name} must have the shape {list(shape)}, not {sizes}".replace("None", "any"))
+    sizes = tensor.shape
+    if sizes != shape and not _matches(sizes, shape):
+        raise ValueError(f"{name} must have the shape {list(shape)}, not {list(sizes)}".replace("None", "any"))
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
-    if not (tensor[:1] if len(sizes) > 1 else tensor).is_contiguous():
+    if not (tensor.is_contiguous() or _has_contiguous_rows(sizes, tensor.stride())):
         raise ValueError(f"{name} must have contiguous rows, but has the strides {list(tensor.stride())}")
+
+
+def _matches(sizes: tuple[int, ...], shape: tuple[int | None, ...]) -> bool:
+    if len(sizes) != len(shape):
+        return False
+    for size, wanted in zip(sizes, shape, strict=True):  # noqa: SIM110 (a generator is slower)
+        if wanted is not None and wanted != size:
+            return False
+    return True
+
+
+def _has_contiguous_rows(sizes: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Without making a view, which would cost more than all other checks together."""
+    expected = 1
+    for dimension in range(len(sizes) - 1, 0, -1):
+        if sizes[dimension] > 1 and strides[dimension] != expected:
+            return False
+        expected *= sizes[dimension]
+    return len(sizes) > 1
 
 
 def aligned(
@@ -33,6 +52,14 @@ def aligned(
     if tensor.data_ptr() % _ALIGNMENT or (rest and len(tensor) > 1):
         raise ValueError(f"each row of {name} must start at a multiple of {_ALIGNMENT} bytes")
     return tensor, units
+
+
+def aligned_bf16(name: str, tensor: torch.Tensor, *shape: int | None) -> tuple[torch.Tensor, int]:
+    """`aligned`, after a copy to bfloat16 if the tensor has another floating-point type."""
+    if tensor.dtype != torch.bfloat16:
+        check(name, tensor, *shape)
+        tensor = tensor.to(torch.bfloat16)
+    return aligned(name, tensor, *shape)
 
 
 def strided(

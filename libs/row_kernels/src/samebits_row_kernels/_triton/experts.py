@@ -1,7 +1,8 @@
 """The grouped GEMM of a mixture of experts. Each product has the bits that `linear` gives with that expert's matrix.
 
-The (row, expert) pairs are sorted by expert on the GPU, and the grid covers the most tiles that they could fill, so one
-CUDA graph serves any routing. The weights of an expert that no row chose are never read.
+The (row, expert) pairs are grouped by expert on the GPU, and persistent programs share the tiles that they fill, so one
+CUDA graph serves any routing. The weights of an expert that no row chose are never read. Pairs that all fit one tile
+need no grouping: each chosen expert takes that tile, with the other experts' pairs masked.
 """
 
 import attrs
@@ -9,14 +10,17 @@ import torch
 import triton.language as tl
 
 from .._shared import MAX_EXPERTS
-from .checks import BF16, INT32, aligned, check, output, strided
-from .language import AlignedPointer, AnyPointer, Block, Kernel, block_size, cdiv, inline, row, store
-from .linear import Tile, gemm_tile
+from .checks import INT32, aligned, aligned_bf16, output, strided
+from .gemm import Tile, multiply, pipelined, write_tile
+from .hardware import has_warpgroups, sms
+from .language import AlignedPointer, AnyPointer, Block, Kernel, block_size, cdiv, inline, row
+from .tiles import TileTable
 from .weight import Weight
 
-_SCAN_BLOCK = tl.constexpr(1024)
-_NARROW, _MIDDLE, _SQUARE = Tile(64, 32, 4, 6), Tile(64, 128, 4, 3), Tile(128, 128, 8, 3)
-_FEW_PAIRS = 32
+_SCAN_BLOCK = tl.constexpr(4096)
+_PROGRAMS_PER_SM = 2  # If both fit, one multiplies while the other stores or looks for its next tile.
+_FEW_PAIRS = 64
+_LARGEST_CLASS = 8192
 
 
 @attrs.frozen(eq=False)
@@ -48,11 +52,18 @@ class ExpertWeights:
             self._matrices[expert, :, number] = matrix
 
 
-def choose_tile(pairs: int, experts: int) -> Tile:
+def _default_tile(architecture: int, rows: int, top: int, experts: int, columns: int, inputs: int) -> Tile:
     """Narrow tiles spread a few experts over all SMs. Tall ones pay off once the average expert fills them."""
-    if pairs <= _FEW_PAIRS:
-        return _NARROW
-    return _SQUARE if pairs >= experts * _SQUARE.rows else _MIDDLE
+    per_sm, pairs = _PROGRAMS_PER_SM if has_warpgroups(architecture) else 1, rows * top
+    if pairs <= _FEW_PAIRS:  # A lone row's experts should still give about 256 tiles.
+        return pipelined(architecture, _FEW_PAIRS, 32 if top * columns <= 256 * 32 else 64, per_sm)
+    if pairs < 128 * experts:
+        return pipelined(architecture, 64, 128, per_sm)
+    return pipelined(architecture, 128, 256 if has_warpgroups(architecture) else 128, 1)
+
+
+TILES = TileTable("expert_linear", _default_tile)
+"""By rows, experts per row, experts, the rows of an expert's weight, and inputs."""
 
 
 def expert_linear(
@@ -65,29 +76,42 @@ def expert_linear(
     """
     choices = strided("chosen", chosen, None, None, dtypes=INT32)
     (rows, top), (experts, outputs, parts, inputs) = chosen.shape, weights._matrices.shape
-    shape = (rows, top, inputs) if x.ndim == 3 else (rows, inputs)
-    check("x", x, *shape)
+    source = aligned_bf16("x", x, *((rows, top, inputs) if x.ndim == 3 else (rows, inputs)))
     out, pairs = output(out, x, rows, top, outputs), rows * top
+    target = aligned("out", out, rows, top, outputs)
 
-    sorted_pairs, offsets = chosen.new_empty(pairs), chosen.new_empty(experts + 1)
-    _group_by_expert[experts + 1 if pairs else 0](*choices, pairs, sorted_pairs, offsets, top, experts)
-    tile = choose_tile(pairs, experts)
-    _expert_linear[min(pairs, pairs // tile.rows + experts) * cdiv(parts * outputs, tile.columns)](
-        *aligned("x", x.to(torch.bfloat16), *shape, dtypes=BF16),
-        sorted_pairs,
-        offsets,
+    row_class = 8 if rows <= 8 else min(block_size(rows), _LARGEST_CLASS)
+    tile, groups = TILES(row_class, top, experts, parts * outputs, inputs), chosen
+    if grouped := max(rows, row_class) * top > tile.rows:
+        groups = chosen.new_empty(experts + 1 + pairs)
+        _group_by_expert[experts + 1 if pairs else 0](*choices, pairs, groups, top, experts, num_warps=8)
+    most_tiles = min(pairs, pairs // tile.rows + experts) * cdiv(parts * outputs, tile.columns)
+    _expert_linear[min(most_tiles, _PROGRAMS_PER_SM * sms(x.device))](
+        *source,
+        *choices,
+        pairs,
+        groups,
         weights._matrices,
-        *aligned("out", out, rows, top, outputs),
+        *target,
         top,
         inputs if x.ndim == 3 else 0,
         *weights._matrices.shape,
+        grouped,
         block_size(experts),
         tile.rows,
         tile.columns,
+        tile.depth,
+        tile.swapped,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     return out
+
+
+@inline
+def _experts_of(chosen: Block, chosen_stride: Block, pair: Block, pairs: Block, TOP: tl.constexpr) -> Block:
+    """Pairs that do not exist get a number above every expert's."""
+    return tl.load(chosen + pair // TOP * chosen_stride + pair % TOP, pair < pairs, 2**31 - 1)
 
 
 @Kernel
@@ -95,43 +119,38 @@ def _group_by_expert(
     chosen: AnyPointer,
     chosen_stride: tl.int64,
     pairs: tl.int32,
-    sorted_pairs: AnyPointer,
-    offsets: AnyPointer,
+    groups: AnyPointer,
     TOP: tl.constexpr,
     EXPERTS: tl.constexpr,
 ) -> None:
-    """Program e lists its expert's pairs in ascending order from offsets[e] on. One more writes the last offset."""
-    expert, index = tl.program_id(0), 0
-    for first in range(0, pairs, _SCAN_BLOCK):
-        pair = first + tl.arange(0, _SCAN_BLOCK)
-        pair_expert = tl.load(chosen + pair // TOP * chosen_stride + pair % TOP, pair < pairs, EXPERTS)
-        index += tl.sum((pair_expert < expert).to(tl.int32))
-    tl.store(offsets + expert, index)
-    for first in range(0, pairs, _SCAN_BLOCK):
-        pair = first + tl.arange(0, _SCAN_BLOCK)
-        owned = tl.load(chosen + pair // TOP * chosen_stride + pair % TOP, pair < pairs, -1) == expert
-        tl.store(sorted_pairs + index + tl.cumsum(owned.to(tl.int32), 0) - 1, pair, owned)
-        index += tl.sum(owned.to(tl.int32))
+    """`groups` gets EXPERTS + 1 offsets, and then a list of the pairs in which program e's start at offset e.
 
-
-@inline
-def _expert_of_tile(
-    offsets: Block, tile: Block, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
-) -> tuple[Block, Block]:
-    """A tile's expert, which is at least EXPERTS past the last tile, and its number among that expert's tiles."""
-    each = tl.arange(0, BLOCK)
-    pairs = tl.load(offsets + each + 1, each < EXPERTS, 0) - tl.load(offsets + each, each < EXPERTS, 0)
-    tiles = (pairs + ROWS - 1) // ROWS
-    earlier = tl.cumsum(tiles, 0) <= tile
-    return tl.sum(earlier.to(tl.int32)), tile - tl.sum(tl.where(earlier, tiles, 0))
+    Their order within a group affects no bit. So each lane counts its own pairs and then writes them side by side,
+    and threads never communicate inside a loop.
+    """
+    expert, lane = tl.program_id(0), tl.arange(0, _SCAN_BLOCK)
+    lower, own = tl.full((_SCAN_BLOCK,), 0, tl.int32), tl.full((_SCAN_BLOCK,), 0, tl.int32)
+    for first in range(0, pairs, _SCAN_BLOCK):
+        experts = _experts_of(chosen, chosen_stride, first + lane, pairs, TOP)
+        lower += (experts < expert).to(tl.int32)
+        own += (experts == expert).to(tl.int32)
+    offset = tl.sum(lower)
+    tl.store(groups + expert, offset)
+    index = EXPERTS + 1 + offset + tl.cumsum(own, 0) - own
+    for first in range(0, pairs, _SCAN_BLOCK):
+        owned = _experts_of(chosen, chosen_stride, first + lane, pairs, TOP) == expert
+        tl.store(groups + index, first + lane, owned)
+        index += owned.to(tl.int32)
 
 
 @Kernel
 def _expert_linear(
     x: AlignedPointer,
     x_stride: tl.int64,
-    sorted_pairs: AnyPointer,
-    offsets: AnyPointer,
+    chosen: AnyPointer,
+    chosen_stride: tl.int64,
+    pairs: tl.int32,
+    groups: AnyPointer,
     matrices: AlignedPointer,
     out: AlignedPointer,
     out_stride: tl.int64,
@@ -141,20 +160,39 @@ def _expert_linear(
     OUTPUTS: tl.constexpr,
     PARTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    GROUPED: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SWAPPED: tl.constexpr,
 ) -> None:
+    """A strip is up to ROWS pairs of one expert, and has a tile for each panel of that expert's weight."""
     WEIGHT_ROWS: tl.constexpr = PARTS * OUTPUTS
     PANELS: tl.constexpr = (WEIGHT_ROWS + COLUMNS - 1) // COLUMNS
-    expert, tile = _expert_of_tile(offsets, tl.program_id(0) // PANELS, EXPERTS, BLOCK, ROWS)
-    if expert < EXPERTS:
-        index = tl.load(offsets + expert) + tile * ROWS + tl.arange(0, ROWS)[:, None]
-        present, panel = index < tl.load(offsets + expert + 1), tl.program_id(0) % PANELS
-        pair = tl.load(sorted_pairs + index, present, 0)
+    i, each = tl.arange(0, ROWS), tl.arange(0, BLOCK)
+    if GROUPED:
+        counts = tl.load(groups + each + 1, each < EXPERTS, 0) - tl.load(groups + each, each < EXPERTS, 0)
+        strips = (counts + ROWS - 1) // ROWS
+    else:  # The first pair that chose an expert has that expert's strip.
+        experts = _experts_of(chosen, chosen_stride, i, pairs, TOP)
+        first_pairs = tl.min(tl.where(experts[:, None] == experts[None, :], i[None, :], ROWS), 1)
+        strips = ((first_pairs == i) & (experts >= 0) & (experts < EXPERTS)).to(tl.int32)
+    strip_ends = tl.cumsum(strips, 0)
+
+    for tile in range(tl.program_id(0), tl.sum(strips) * PANELS, tl.num_programs(0)):
+        strip, first = tile // PANELS, tile % PANELS * COLUMNS
+        owner = tl.sum((strip_ends <= strip).to(tl.int32))
+        if GROUPED:
+            expert, earlier = owner, tl.sum(tl.where(each < owner, strips, 0))
+            index = tl.load(groups + expert) + (strip - earlier) * ROWS + i
+            present = index < tl.load(groups + expert + 1)
+            pair = tl.load(groups + EXPERTS + 1 + index, present, 0)
+        else:
+            expert = _experts_of(chosen, chosen_stride, owner, pairs, TOP)
+            pair, present = i, experts == expert
         r, rank = pair // TOP, pair % TOP
-        weight_row = expert * WEIGHT_ROWS + tl.minimum(panel * COLUMNS + tl.arange(0, COLUMNS), WEIGHT_ROWS - 1)
-        weight_rows = matrices + weight_row.to(tl.int64)[None, :] * INPUTS
-        accumulator = gemm_tile(row(x, x_stride, r) + rank * RANK_STRIDE, present, weight_rows, INPUTS, PARTS == 2)
-        column = panel * accumulator.shape[1] + tl.arange(0, accumulator.shape[1])[None, :]
-        store(row(out, out_stride, r) + rank * OUTPUTS + column, accumulator, present & (column < OUTPUTS))
+        weight_row = expert.to(tl.int64) * WEIGHT_ROWS + tl.minimum(first + tl.arange(0, COLUMNS), WEIGHT_ROWS - 1)
+        x_rows = row(x, x_stride, r) + rank * RANK_STRIDE
+        product = multiply(x_rows, present, matrices + weight_row * INPUTS, INPUTS, DEPTH, SWAPPED)
+        write_tile(product, row(out, out_stride, r) + rank * OUTPUTS, present, first, WEIGHT_ROWS, PARTS == 2, False)

@@ -113,10 +113,17 @@ def dot(a: Block, b: Block, accumulator: Block) -> Block:
     """accumulator + a @ b, for bfloat16 factors and an FP32 accumulator."""
     if INTERPRETED:  # In FP64, because numpy's order of FP32 sums depends on the shape of the tile.
         product = tl.dot(a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
-        accumulator += product.to(tl.float32)
+        accumulator += product.to(accumulator.dtype)
     else:
         accumulator = tl.dot(a, b, accumulator)
     return accumulator
+
+
+@inline
+def column_halves(x: Block) -> tuple[Block, Block]:
+    """The left and the right half of a matrix. In an accumulator's layout this moves no data."""
+    left, right = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+    return left, right
 
 
 @inline

@@ -1,103 +1,92 @@
-"""Linear layers. Inputs are rounded to bfloat16, and one accumulator sums an output's products in ascending order.
-
-There is no split-K. The batch size picks only a tile's rows and columns, and every tile has at least 64 rows, so that
-all of them use the same tensor-core instruction.
-"""
+"""Linear layers. Inputs are rounded to bfloat16, and the batch size picks only the tile, which changes no bit."""
 
 import math
 
 import attrs
 import torch
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .checks import BF16, aligned, check, output
-from .language import AlignedPointer, Block, Kernel, block_size, cdiv, dot, inline, row, sigmoid, store
+from .checks import aligned_bf16, check, output
+from .gemm import Tile, multiply, new_accumulator, pipelined, write_tile
+from .hardware import has_warpgroups, sms, typical_sms
+from .language import AlignedPointer, Block, Kernel, block_size, cdiv, dot, inline, row
 from .tiles import TileTable
 from .weight import Weight
 
-_BLOCK_K = tl.constexpr(64)
 _GROUP_M = tl.constexpr(8)  # Neighbouring programs cover this many row tiles, and so share weights in L2.
-_LARGE_SHARED_MEMORY = (90, 100)
-_ENOUGH_PROGRAMS = 120
-
-
-@attrs.frozen
-class Tile:
-    rows: int
-    columns: int
-    warps: int
-    stages: int
-
-
-_NARROW, _SQUARE, _WIDE = Tile(64, 32, 4, 8), Tile(128, 128, 8, 3), Tile(128, 256, 8, 3)
+_DECODE_ROWS = 64
+_LARGEST_CLASS = 8192
 
 
 def _default_tile(architecture: int, rows: int, columns: int, inputs: int) -> Tile:
-    """The largest tile that still gives nearly every SM a program."""
-    for tile in (_WIDE, _SQUARE) if architecture in _LARGE_SHARED_MEMORY else (_SQUARE,):
-        if rows > _NARROW.rows and cdiv(rows, tile.rows) * cdiv(columns, tile.columns) >= _ENOUGH_PROGRAMS:
-            return tile
-    return _NARROW
+    count, warpgroups = typical_sms(architecture), has_warpgroups(architecture)
+    if rows <= _DECODE_ROWS:  # Bound by the weights: the widest tile that gives nearly every SM some to read.
+        width = next((each for each in (128, 64, 32) if cdiv(columns, each) >= 0.9 * count), 16)
+        shares_sm = warpgroups and cdiv(columns, width) > count
+        return pipelined(architecture, _DECODE_ROWS if warpgroups else rows, width, 2 if shares_sm else 1)
+
+    def programs(shape: tuple[int, int]) -> int:
+        return cdiv(rows, shape[0]) * cdiv(columns, shape[1])
+
+    # Bound by what the busiest SM loads from L2.
+    shapes = [(128, 256)] * warpgroups + [(128, 128), (64, 128), (64, 64), (64, 32)]
+    shape = min(shapes, key=lambda shape: cdiv(programs(shape), count) * sum(shape))
+    tile = pipelined(architecture, *shape, 1)
+    if architecture == 90 and programs(shape) > count:  # The stores need room beside the next tile's loads.
+        return attrs.evolve(tile, stages=min(tile.stages, 4), tma=True)
+    return tile
 
 
 TILES = TileTable("linear", _default_tile)
+"""By rows, the weight's rows, and inputs."""
 
 
 def linear(x: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = None, add: bool = False) -> torch.Tensor:
     """x @ weight.T for x of [rows, inputs], cast to bfloat16 first. With `add`, the product is added to `out`."""
-    check("x", x, None, weight.inputs)
+    matrix, (x, x_stride) = weight._matrix, aligned_bf16("x", x, None, weight.inputs)
     if add and (out is None or weight._gated):
         raise ValueError("add needs an `out` to add to, and a weight that is not gated")
-    rows, columns = len(x), len(weight._matrix)
-    out, tile = output(out, x, rows, weight.outputs), TILES(block_size(rows), columns, weight.inputs)
+    rows, (columns, inputs) = x.shape[0], matrix.shape
+    out, tile = output(out, x, rows, weight.outputs), TILES(min(block_size(rows), _LARGEST_CLASS), columns, inputs)
     check("out", out, rows, weight.outputs)
     unit = math.gcd(out.stride(0), 8)  # `out` may have any alignment, which affects the stores but no sum.
-    _linear[cdiv(rows, tile.rows) * cdiv(columns, tile.columns)](
-        *aligned("x", x.to(torch.bfloat16), rows, weight.inputs, dtypes=BF16),
-        rows,
-        weight._matrix,
-        out,
-        out.stride(0) // unit,
-        unit,
-        *weight._matrix.shape,
-        weight._gated,
-        add,
-        tile.rows,
-        tile.columns,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
+    common = rows, out, out.stride(0) // unit, unit, columns, inputs, weight._gated, add
+    shape, programs = (tile.rows, tile.columns, tile.depth), cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
+    if tile.tma and rows > 1 and x.stride(0) >= inputs:  # A descriptor needs a true stride.
+        _linear_tma[min(programs, sms(x.device))](
+            TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
+            TensorDescriptor.from_tensor(matrix, [tile.columns, tile.depth]),
+            *common,
+            *shape,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+    else:
+        _linear[programs](
+            x, x_stride, matrix, *common, *shape, tile.swapped, num_warps=tile.warps, num_stages=tile.stages
+        )
     return out
 
 
 @inline
-def gemm_tile(x_rows: Block, present: Block, weight_rows: Block, INPUTS: tl.constexpr, GATED: tl.constexpr) -> Block:
-    """One tile of the product, from pointers to rows of x, [rows, 1], and to rows of the weight, [1, columns]."""
-    k = tl.arange(0, _BLOCK_K)
-    left, right = x_rows + k[None, :], weight_rows + k[:, None]
-    accumulator = tl.full((x_rows.shape[0], weight_rows.shape[1]), 0, tl.float32)
-    for first in range(0, INPUTS, _BLOCK_K):
-        if INPUTS // _BLOCK_K * _BLOCK_K == INPUTS:
-            accumulator = dot(tl.load(left, present, 0.0), tl.load(right), accumulator)
-        else:
-            inside = k < INPUTS - first
-            accumulator = dot(
-                tl.load(left, present & inside[None, :], 0.0), tl.load(right, inside[:, None], 0.0), accumulator
-            )
-        left += _BLOCK_K
-        right += _BLOCK_K
-    if GATED:
-        gate, up = tl.split(tl.reshape(accumulator, (x_rows.shape[0], weight_rows.shape[1] // 2, 2)))
-        accumulator = gate * sigmoid(gate) * up
-    return accumulator
+def _tile_origin(
+    tile: Block, rows: Block, WEIGHT_ROWS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[Block, Block]:
+    """A tile's first row of x and first row of the weight."""
+    PER_GROUP: tl.constexpr = _GROUP_M * ((WEIGHT_ROWS + COLUMNS - 1) // COLUMNS)
+    group = tile // PER_GROUP
+    within = tile - group * PER_GROUP
+    group_tiles = tl.minimum((rows + ROWS - 1) // ROWS - group * _GROUP_M, _GROUP_M)
+    return (group * _GROUP_M + within % group_tiles) * ROWS, within // group_tiles * COLUMNS
 
 
 @Kernel
 def _linear(
     x: AlignedPointer,
     x_stride: tl.int64,
-    rows: tl.int32,
     matrix: AlignedPointer,
+    rows: tl.int32,
     out: AlignedPointer,
     out_stride: tl.int64,
     OUT_UNIT: tl.constexpr,
@@ -107,18 +96,37 @@ def _linear(
     ADD: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SWAPPED: tl.constexpr,
 ) -> None:
-    PER_GROUP: tl.constexpr = _GROUP_M * ((WEIGHT_ROWS + COLUMNS - 1) // COLUMNS)
-    group, within = tl.program_id(0) // PER_GROUP, tl.program_id(0) % PER_GROUP
-    group_tiles = tl.minimum((rows + ROWS - 1) // ROWS - group * _GROUP_M, _GROUP_M)
-    r = (group * _GROUP_M + within % group_tiles) * ROWS + tl.arange(0, ROWS)[:, None]
-    panel = within // group_tiles
-    weight_row = tl.minimum(panel * COLUMNS + tl.arange(0, COLUMNS), WEIGHT_ROWS - 1).to(tl.int64)
-    accumulator = gemm_tile(row(x, x_stride, r), r < rows, matrix + weight_row[None, :] * INPUTS, INPUTS, GATED)
+    top, first = _tile_origin(tl.program_id(0), rows, WEIGHT_ROWS, ROWS, COLUMNS)
+    r, weight_row = top + tl.arange(0, ROWS), tl.minimum(first + tl.arange(0, COLUMNS), WEIGHT_ROWS - 1)
+    product = multiply(row(x, x_stride, r), r < rows, matrix + weight_row.to(tl.int64) * INPUTS, INPUTS, DEPTH, SWAPPED)
+    write_tile(product, out + r.to(tl.int64) * out_stride * OUT_UNIT, r < rows, first, WEIGHT_ROWS, GATED, ADD)
 
-    column = panel * accumulator.shape[1] + tl.arange(0, accumulator.shape[1])[None, :]
-    pointers = out + r.to(tl.int64) * out_stride * OUT_UNIT + column
-    inside = (r < rows) & (column < WEIGHT_ROWS // (2 if GATED else 1))
-    if ADD:
-        accumulator += tl.load(pointers, inside, 0.0).to(tl.float32)
-    store(pointers, accumulator, inside)
+
+@Kernel
+def _linear_tma(
+    x: tl.tensor_descriptor,
+    matrix: tl.tensor_descriptor,
+    rows: tl.int32,
+    out: AlignedPointer,
+    out_stride: tl.int64,
+    OUT_UNIT: tl.constexpr,
+    WEIGHT_ROWS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """The two loops are pipelined as one, so the next tile's loads overlap this one's stores. TMA pads with zeros."""
+    tiles = (rows + ROWS - 1) // ROWS * ((WEIGHT_ROWS + COLUMNS - 1) // COLUMNS)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        top, first = _tile_origin(tile, rows, WEIGHT_ROWS, ROWS, COLUMNS)
+        product = new_accumulator(ROWS, COLUMNS)
+        for k in range(0, INPUTS, DEPTH):
+            product = dot(x.load([top, k]), tl.trans(matrix.load([first, k])), product)
+        r = top + tl.arange(0, ROWS)
+        write_tile(product, out + r.to(tl.int64) * out_stride * OUT_UNIT, r < rows, first, WEIGHT_ROWS, GATED, ADD)

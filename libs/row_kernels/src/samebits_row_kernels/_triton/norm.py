@@ -74,9 +74,11 @@ def _rms_norm(
         (group < groups) & (i < GROUP_SIZE),
     )
     values = tl.load(row(x, x_stride, r) + column, inside, 0.0).to(tl.float32)
-    inverse_rms = tl.rsqrt(tl.sum(values * values, 1)[:, None] / GROUP_SIZE + eps)
-    values = values * inverse_rms * tl.load(scale + i, i < GROUP_SIZE, 0.0).to(tl.float32)
+    scales = tl.load(scale + i, i < GROUP_SIZE, 0.0)  # Loads come before the sum, so that their latencies overlap.
     if GATED:
         z = tl.load(row(gate, gate_stride, r) + column, inside, 0.0).to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(values * values, 1)[:, None] / GROUP_SIZE + eps)
+    values = values * inverse_rms * scales.to(tl.float32)
+    if GATED:
         values *= z * sigmoid(z) if SILU else sigmoid(z)
     store(row(out, out_stride, r) + column, values, inside)

@@ -29,18 +29,21 @@ class PagedBatch:
     pages: torch.Tensor
 
     def __attrs_post_init__(self) -> None:
-        for name, shape in (("positions", [None]), ("starts", [len(self) + 1]), ("pages", [len(self), None])):
-            check(name, getattr(self, name), *shape, dtypes=INT32)
+        check("positions", self.positions, None, dtypes=INT32)
+        check("starts", self.starts, len(self) + 1, dtypes=INT32)
+        check("pages", self.pages, len(self), None, dtypes=INT32)
 
     def __len__(self) -> int:
-        return len(self.positions)
+        return self.positions.shape[0]
 
 
 def paged_arguments(cache: torch.Tensor, heads: int | None, size: int, batch: PagedBatch) -> tuple[object, ...]:
     if not 0 < size <= MAX_HEAD_SIZE or size % 16:
         raise ValueError(f"a head's size must be a multiple of 16 up to {MAX_HEAD_SIZE}, not {size}")
     check("cache", cache, 2, heads, None, PAGE_TOKENS * size, dtypes=BF16)
-    (keys, stride), (values, _) = (aligned("cache", half, None, None, None) for half in cache)
+    keys, values = cache.unbind()
+    _, stride = aligned("cache", keys, *keys.shape)
+    aligned("cache", values, *keys.shape)
     return keys, values, stride, batch.starts, batch.positions, len(batch), batch.pages, batch.pages.stride(0)
 
 
@@ -57,9 +60,10 @@ def store_kv(k: torch.Tensor, v: torch.Tensor, cache: torch.Tensor, batch: Paged
 
 
 @inline
-def token_offsets(pages: Block, token: Block, present: Block, SIZE: tl.constexpr) -> Block:
-    """The offsets of one sequence's tokens within one KV head of the cache."""
-    return (tl.load(pages + token // _PAGE, present, 0).to(tl.int64) * _PAGE + token % _PAGE) * SIZE
+def block_offsets(pages: Block, first: Block, present: Block, SIZE: tl.constexpr) -> Block:
+    """Within one KV head of the cache, the 64-bit offsets of a sequence's tokens from `first`, which starts a page."""
+    i = tl.arange(0, present.shape[0])
+    return tl.load(pages + first // _PAGE + i // _PAGE, present, 0).to(tl.int64) * (_PAGE * SIZE) + i % _PAGE * SIZE
 
 
 @Kernel
@@ -86,6 +90,7 @@ def _store_kv(
     r, head = tl.load(starts + sequence) + item // HEADS, item % HEADS
     present = r < tl.load(starts + sequence + 1)
     token, inside = tl.load(positions + sequence) + item // HEADS, present & (i < SIZE)
-    offsets = token_offsets(pages + sequence * pages_stride, token, present, SIZE) + i
+    page = tl.load(pages + sequence * pages_stride + token // _PAGE, present, 0).to(tl.int64)
+    offsets = (page * _PAGE + token % _PAGE) * SIZE + i
     store(row(keys, head_stride, head) + offsets, tl.load(row(k, k_stride, r) + head * SIZE + i, inside), inside)
     store(row(values, head_stride, head) + offsets, tl.load(row(v, v_stride, r) + head * SIZE + i, inside), inside)

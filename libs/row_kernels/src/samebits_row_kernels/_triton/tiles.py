@@ -18,8 +18,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import attrs
 import triton
 
+from .hardware import current_architecture
 from .language import INTERPRETED
 
 T = TypeVar("T")
@@ -27,7 +29,6 @@ Shape = tuple[int, ...]
 
 _VARIABLE = "SAMEBITS_TILES"
 _PACKAGED = Path(__file__).with_name("tiles.json")
-_INTERPRETED_ARCHITECTURE = 90
 
 
 class TileTable(Generic[T]):
@@ -40,15 +41,15 @@ class TileTable(Generic[T]):
 
     def __init__(self, kernel: str, default: Callable[..., T]) -> None:
         self.kernel, self._default = kernel, default
-        self._found: dict[tuple[object, Shape], T] = {}
+        self._found: dict[tuple[int, Shape], T] = {}
         self._forced: tuple[T | None, list[tuple[Shape, T]]] | None = None
 
     def __call__(self, *shape: int) -> T:
         if self._forced is not None:
             tile, lookups = self._forced
-            lookups.append((shape, self._default(architecture(), *shape) if tile is None else tile))
+            lookups.append((shape, self._default(current_architecture(), *shape) if tile is None else tile))
             return lookups[-1][1]
-        key = None if INTERPRETED else triton.runtime.driver.active.get_current_device(), shape
+        key = current_architecture(), shape
         if key not in self._found:
             self._found[key] = self._find(shape)
         return self._found[key]
@@ -63,7 +64,7 @@ class TileTable(Generic[T]):
             self._forced = before
 
     def _find(self, shape: Shape) -> T:
-        default, name = self._default(architecture(), *shape), shape_name(shape)
+        default, name = self._default(current_architecture(), *shape), shape_name(shape)
         for path, kernels in _sections(os.environ.get(_VARIABLE), section_name()):
             if (fields := kernels.get(self.kernel, {}).get(name)) is not None:
                 try:
@@ -73,12 +74,18 @@ class TileTable(Generic[T]):
         return default
 
 
-def architecture() -> int:
-    return _INTERPRETED_ARCHITECTURE if INTERPRETED else int(triton.runtime.driver.active.get_current_target().arch)
+def power_of_two(least: int) -> Callable[[object, "attrs.Attribute[int]", int], None]:
+    """A validator for a tile's field."""
+
+    def validate(tile: object, field: "attrs.Attribute[int]", value: int) -> None:
+        if value < least or value & (value - 1):
+            raise ValueError(f"{field.name} must be a power of two from {least} up, not {value}")
+
+    return validate
 
 
 def section_name() -> str:
-    return f"{'interpreter' if INTERPRETED else f'sm_{architecture()}'}, Triton {triton.__version__}"
+    return f"{'interpreter' if INTERPRETED else f'sm_{current_architecture()}'}, Triton {triton.__version__}"
 
 
 def shape_name(shape: Shape) -> str:

@@ -1,0 +1,99 @@
+"""One tile of a matrix product, for `linear` and `expert_linear`.
+
+One FP32 accumulator sums an output's products in ascending order, 16 to a tensor-core instruction. There is no split-K,
+so a tile's shape and depth leave that order alone. The default tiles of an architecture also all use one family of
+instructions with the operands in the same roles; a table holds other tiles only where they gave the same bits.
+"""
+
+import attrs
+import triton.language as tl
+
+from .hardware import shared_memory
+from .language import INTERPRETED, Block, column_halves, dot, inline, sigmoid, store
+from .tiles import power_of_two
+
+_STORE_BLOCK = tl.constexpr(8192)  # The most values to store at once, beyond which registers would spill.
+_MOST_STAGES = 8
+_RESERVED_BYTES = 3 * 1024
+
+
+@attrs.frozen
+class Tile:
+    rows: int = attrs.field(validator=power_of_two(16))
+    columns: int = attrs.field(validator=power_of_two(16))
+    depth: int = attrs.field(validator=power_of_two(16))
+    """The inputs that one stage of the pipeline holds."""
+    warps: int = attrs.field(validator=power_of_two(1))
+    stages: int
+    swapped: bool = False
+    """Compute weight @ x.T. The weight is then the operand that needs 64 rows, and x needs only 16."""
+    tma: bool = False
+    """For `linear` on sm_90 and later: one persistent program per SM, which loads by TMA."""
+
+
+def pipelined(architecture: int, rows: int, columns: int, per_sm: int) -> Tile:
+    """A tile with as many stages as fit if `per_sm` programs share an SM.
+
+    Bandwidth comes from the weights in flight, so a narrow tile is deeper.
+    """
+    budget = shared_memory(architecture) // per_sm - _RESERVED_BYTES
+    depth = 128 if columns <= 32 and 4 * 2 * (rows + columns) * 128 <= budget else 64
+    stages = min(budget // (2 * (rows + columns) * depth), _MOST_STAGES)
+    return Tile(rows, columns, depth, 8 if rows * columns >= 128 * 128 else 4, stages)
+
+
+@inline
+def new_accumulator(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Block:
+    """The interpreter rounds after each `dot`, not after every 16 products. In FP64 the depth stays invisible."""
+    return tl.full((ROWS, COLUMNS), 0, tl.float64 if INTERPRETED else tl.float32)
+
+
+@inline
+def multiply(
+    x_rows: Block, present: Block, weight_rows: Block, INPUTS: tl.constexpr, DEPTH: tl.constexpr, SWAPPED: tl.constexpr
+) -> Block:
+    """[rows, columns], from vectors of pointers to the rows of x and of the weight."""
+    k = tl.arange(0, DEPTH)[None, :]
+    x_block, weight_block = x_rows[:, None] + k, weight_rows[:, None] + k
+    if SWAPPED:
+        accumulator = new_accumulator(weight_rows.shape[0], x_rows.shape[0])
+    else:
+        accumulator = new_accumulator(x_rows.shape[0], weight_rows.shape[0])
+    for first in range(0, INPUTS, DEPTH):
+        if INPUTS // DEPTH * DEPTH == INPUTS:
+            x, weight = tl.load(x_block + first, present[:, None], 0.0), tl.load(weight_block + first)
+        else:
+            x = tl.load(x_block + first, present[:, None] & (k < INPUTS - first), 0.0)
+            weight = tl.load(weight_block + first, k < INPUTS - first, 0.0)
+        accumulator = dot(weight, tl.trans(x), accumulator) if SWAPPED else dot(x, tl.trans(weight), accumulator)
+    return tl.trans(accumulator) if SWAPPED else accumulator
+
+
+@inline
+def write_tile(
+    product: Block,
+    out_rows: Block,
+    present: Block,
+    first: Block,
+    WEIGHT_ROWS: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    """Store the product with the weight's rows from `first` on, through a vector of pointers to the output's rows."""
+    ROWS: tl.constexpr = product.shape[0]
+    HALF: tl.constexpr = product.shape[1] // 2
+    if 2 * HALF * ROWS > _STORE_BLOCK:
+        left, right = column_halves(product)
+        write_tile(left, out_rows, present, first, WEIGHT_ROWS, GATED, ADD)
+        write_tile(right, out_rows, present, first + HALF, WEIGHT_ROWS, GATED, ADD)
+    else:
+        result = product.to(tl.float32)
+        if GATED:
+            gate, up = tl.split(tl.reshape(result, (ROWS, HALF, 2)))
+            result = gate * sigmoid(gate) * up
+        PARTS: tl.constexpr = 2 if GATED else 1
+        column = tl.multiple_of(first // PARTS, result.shape[1]) + tl.arange(0, result.shape[1])[None, :]
+        pointers, inside = out_rows[:, None] + column, present[:, None] & (column < WEIGHT_ROWS // PARTS)
+        if ADD:
+            result += tl.load(pointers, inside, 0.0).to(tl.float32)
+        store(pointers, result, inside)
