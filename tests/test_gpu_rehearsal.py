@@ -21,7 +21,9 @@ def benchmark(*arguments, **environment):
 
 @pytest.mark.slow
 def test_a_rehearsal_passes_and_reports_no_time(tmp_path):
-    run = benchmark("--seconds", "5000", "--out", tmp_path, TRITON_INTERPRET="1")
+    """But for `speed-35B-A3B`, which is the code of `speed-9B`."""
+    parts = "compile", "tests", "serve", "bits", "speed-9B", "kernels", "sweep"
+    run = benchmark(*parts, "--seconds", "5000", "--out", tmp_path, TRITON_INTERPRET="1")
     assert run.returncode == 0, run.stdout + run.stderr
     assert {path.name for path in tmp_path.iterdir()} == {"report.md", "report.json", "logs.txt", "tiles.json"}
     assert run.stdout.strip() == (tmp_path / "report.md").read_text().strip()

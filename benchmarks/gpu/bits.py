@@ -14,7 +14,7 @@ from rows import check
 
 from samebits_engine import Request, Sampling, TierOptions
 
-_HOT = {"temperature": 3.0, "top_logprobs": 2}
+_HOT = {"temperature": 10.0, "top_logprobs": 2}
 """A draft shares its noise with the token that checks it. Where noise decides, even a random module's are accepted."""
 _SHARED_LENGTHS, _OWN_LENGTHS = size((0, 63, 896, 2100), (0, 16)), size((1, 17, 130, 385), (2,))
 _OUTPUT = size(24, 3)

@@ -59,7 +59,8 @@ def start(model, **options):
         (folder / "config.json").write_text(json.dumps(model.config))
         weights = RandomWeights(DEVICE)
         stack.enter_context(mock.patch("samebits_engine._runner.model_runner.SafetensorsWeights", return_value=weights))
-        if REHEARSAL:  # The self-test has tests of its own, and would take most of the time.
+        if REHEARSAL:  # The self-test and padding have tests of their own, and would take most of the time.
+            stack.enter_context(mock.patch("samebits_engine._runner.cuda.device._SMALLEST_BUCKET", 1))
             stack.enter_context(mock.patch("samebits_engine._engine.check_invariance"))
             stack.enter_context(mock.patch("samebits_engine._runner.cuda.runner.check_accuracy"))
         began = time.perf_counter()

@@ -1,6 +1,7 @@
 """The speed of the whole engine, against floors that are measured in the same process. Then where its time goes."""
 
 import statistics
+from functools import partial
 
 import floors
 import profiles
@@ -34,14 +35,9 @@ def measure(shape, batch, options):
             if None in runs:
                 yield Row(name, "the pools do not hold all requests at once", Status.SKIPPED)
                 continue
-            ours = statistics.median(each.milliseconds for each in runs[size(1, 0) :])
+            ours = statistics.median(each.milliseconds for each in runs[size(1, 0) :])  # The first is a warm-up.
             if workload.decodes:
-                moved = model.decode_bytes
-                if workload.requests > 1 or workload.prompt_tokens > _CONTEXT:
-                    moved += runs[-1].kv_tokens * model.kv_bytes + 2 * workload.requests * model.state_bytes
-                floor = "the weights" if moved == model.decode_bytes else "weights, KV and states"
-                if model.has_experts and workload.requests > 1:
-                    floor = "one token's weights, KV and states"
+                floor, moved = _bytes_of_a_step(model, workload, runs[-1].kv_tokens)
                 yield compare(name, ours, floor, moved / bandwidth, workload.target)
             else:
                 yield compare(name, ours, "cuBLAS", matrices, workload.target)
@@ -49,13 +45,21 @@ def measure(shape, batch, options):
             yield Row(f"{shape}: decode x{_FULL_BATCH}", "the states do not fit the GPU's memory", Status.SKIPPED)
         yield started.nothing_late(shape)
         yield _memory(shape, at_start)
-        for workload in workloads[1:4]:
-            yield profiles.profile(
-                f"{shape}: profile of {workload.name}", lambda each=workload: run(engine, model, each)
-            )
+        for workload in workloads[1 : size(4, 2)]:
+            yield profiles.profile(f"{shape}: profile of {workload.name}", partial(run, engine, model, workload))
+
+
+def _bytes_of_a_step(model, workload, kv_tokens):
+    """What a decode step must move, and how much that is. A state is read and written."""
+    weights = "one token's weights" if model.has_experts else "the weights"
+    if workload.requests == 1 and workload.prompt_tokens == _CONTEXT:
+        return weights, model.decode_bytes
+    caches = kv_tokens * model.kv_bytes + 2 * workload.requests * model.state_bytes
+    return f"{weights}, KV and states", model.decode_bytes + caches
 
 
 def _workloads(shape, batch):
+    """The second to the fourth are profiled too."""
     single, crowd, prefill = (1.3, 1.5, 1.4) if shape == "9B" else (None,) * 3
     long_context = size(32768, 3)
     return [
@@ -64,7 +68,7 @@ def _workloads(shape, batch):
         Workload(f"decode x{batch}", batch, _CONTEXT, _OUTPUT, target=crowd if batch == _FULL_BATCH else None),
         Workload(f"prefill of {_PREFILL:,}", 1, _PREFILL, 1, target=prefill),
         Workload(f"decode x{batch}, sampled", batch, _CONTEXT, _OUTPUT, RECOMMENDED),
-        Workload(f"decode x1 after {long_context:,}", 1, long_context, size(48, 2)),
+        Workload(f"decode x1 after {long_context:,}", 1, long_context, size(48, 3)),
     ]
 
 
