@@ -116,6 +116,7 @@ def seconds_per_run(work):
 
 
 def sweep(case, deadline):
+    torch.cuda.empty_cache()  # Nothing else frees the memory of earlier graphs.
     torch.manual_seed(0)
     work = case.prepare(DEVICE)
     with case.table.forced(None) as lookups:

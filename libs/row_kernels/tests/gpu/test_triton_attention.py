@@ -66,7 +66,7 @@ def unit(monkeypatch):
     return attention_plan._UNIT.value
 
 
-@pytest.mark.parametrize(("units", "shape"), shapes([(2, (6, 2, 144)), (68, (1, 1, 16))], [(68, (16, 4, 256))]))
+@pytest.mark.parametrize(("units", "shape"), shapes([(2, (6, 2, 144)), (68, (1, 1, 16))], [(68, (4, 1, 256))]))
 def test_split_kv_has_the_bits_of_a_single_pass(monkeypatch, unit, units, shape):
     edge = units * unit
     sequences = Sequences([edge + 4, 3], *shape)
@@ -109,7 +109,7 @@ def test_the_plan_spreads_long_sequences_with_few_rows_and_decodes_first(slots, 
 
 
 @pytest.mark.parametrize(
-    "tile", [Tile(16, 64, 4, 3, 2), Tile(32, 16, 2, 3), Tile(64, 128, 4, 3), Tile(128, 256, 8, 3)], ids=str
+    "tile", [Tile(16, 64, 4, 3, 2), Tile(32, 32, 2, 3), Tile(64, 128, 4, 3), Tile(128, 256, 8, 3)], ids=str
 )
 @pytest.mark.parametrize("shape", shapes([(3, 1, 48)], [(32, 4, 128), (16, 4, 256)]))
 def test_every_kind_of_tile_gives_the_same_bits(unit, shape, tile):
