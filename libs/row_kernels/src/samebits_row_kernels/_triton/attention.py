@@ -74,8 +74,10 @@ def _default_tile(architecture: int, rows: int, heads: int, kv_heads: int, size:
     if not has_warpgroups(architecture):
         return Tile(16, 64, 4, 3, 2) if rows <= 128 else Tile(64, 64, 4, 3)
     if architecture != 90:
-        return Tile(64, 256, 8, 3)  # On Blackwell, more queries or fewer warps spill.
-    return Tile(64, 128, 4, 5) if rows * heads <= 128 * 128 else Tile(128, 256, 8, 3 if size > 128 else 5)
+        return Tile(64, 128, 8, 3)  # On Blackwell, more queries or fewer warps spill.
+    if rows < _LARGEST_CLASS and rows * heads <= 128 * 128:  # Too few tall tiles to keep every SM busy.
+        return Tile(64, 128, 4, 5)
+    return Tile(128, 256, 8, 3 if size > 128 else 5)
 
 
 TILES = TileTable("attend", _default_tile)
