@@ -30,7 +30,11 @@ class Device(Protocol):
 
     @property
     def operand(self) -> torch.dtype:
-        """The type in which `linear` prefers its inputs. It rounds them to bfloat16 either way."""
+        """The type of the activations that need not be FP32, such as the inputs of `linear`."""
+
+    @property
+    def row_alignment(self) -> int:
+        """Rows of activations start at multiples of this many values, and so on cache lines."""
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = ...) -> torch.Tensor: ...
 

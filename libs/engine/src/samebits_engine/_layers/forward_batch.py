@@ -6,8 +6,6 @@ import torch
 from .device import Device
 from .kernels import Kernels, PagedBatch, StateBatch
 
-_PADDING = 16  # Rows that lie a power of two apart would compete for the same sets of the processor's cache.
-
 
 class Buffers:
     """Activation buffers, shared by all layers and steps."""
@@ -18,7 +16,8 @@ class Buffers:
 
     def get(self, name: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         if (name, width, dtype) not in self._tensors:
-            stride = width + -width % _PADDING + _PADDING  # GPU kernels need aligned rows.
+            unit = self._device.row_alignment
+            stride = width + -width % unit + unit  # Rows a power of two apart would compete for the same cache sets.
             self._tensors[name, width, dtype] = self._device.zeros((self._most_rows, stride), dtype)
         return self._tensors[name, width, dtype][:rows, :width]
 
@@ -48,5 +47,5 @@ class ForwardBatch:
         return self.buffers.get(name, len(self.tokens), width)
 
     def operand(self, name: str, width: int) -> torch.Tensor:
-        """A buffer that only linear layers read. It may be the `buffer` of that name, or a bfloat16 one."""
+        """A buffer that a GPU may round to bfloat16. On a CPU it is the `buffer` of that name."""
         return self.buffers.operand(name, len(self.tokens), width)

@@ -16,6 +16,7 @@ from .kernels import CpuKernels
 
 class CpuDevice:
     operand = torch.float32
+    row_alignment = 16
 
     def __init__(self, team: row.Team) -> None:
         self._team, self.kernels = team, CpuKernels(team)

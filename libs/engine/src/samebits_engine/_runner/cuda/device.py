@@ -44,6 +44,7 @@ class _Graph(Generic[Result]):
 
 class CudaDevice:
     operand = torch.bfloat16
+    row_alignment = 64
 
     def __init__(self, where: torch.device, kernels: Kernels, *, graphs: bool) -> None:
         self._where, self.kernels = where, kernels
