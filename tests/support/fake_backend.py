@@ -25,11 +25,11 @@ INFO = BackendInfo(
 
 
 class FakeBackend:
-    """Keyword arguments replace traits. Set `before_forward` to watch, hold up or break a step."""
+    """Keyword arguments replace traits. Set `before_forward` or `before_results` to watch, hold up or break a step."""
 
     def __init__(self, free_bytes=2**30, **info):
         self.info = attrs.evolve(INFO, **info)
-        self.before_forward = lambda chunks: None
+        self.before_forward = self.before_results = lambda chunks: None
         self.closed = False
         self.queued_ahead = 0
         self._free_bytes = free_bytes
@@ -96,9 +96,17 @@ class FakeBackend:
 
         def taken():
             assert self._in_flight.pop(0) is chunks
+            self.before_results(chunks)
             yield from outcomes
 
         return taken()
+
+    def holds_state(self, snapshot, tokens):
+        """Whether a snapshot slot has the state after these tokens, once all that is queued has run."""
+        state = 0
+        for token in tokens:
+            state = hash((state, token, False))
+        return self._snapshots[snapshot] == state
 
     def host_buffer(self, size):
         return memoryview(bytearray(size))

@@ -2,7 +2,8 @@
 
 Half of the runs have lower tiers, whose store loses, damages and refuses blocks, and some have a prefiller. The store's
 threads are real, so those runs vary in their timing.
-Every ledger is audited after each step, and every answer is compared with a cold run.
+Every ledger is audited after each step, every snapshot is checked as it enters the cache, and every answer is compared
+with a cold run.
 Run a long one with `python tests/support/simulation.py FIRST_SEED SEEDS`.
 """
 
@@ -14,6 +15,7 @@ from collections import Counter
 from concurrent.futures import Future
 
 import attrs
+import numpy as np
 
 from fake_backend import FakeBackend
 from samebits_engine import ErrorKind, Finished, FinishReason, Handoff, HandoffError, Started, TierOptions
@@ -24,6 +26,26 @@ from tier_rig import MemoryStore
 
 class InjectedError(Exception):
     pass
+
+
+class Choosy:
+    """A constraint that forbids the token before. After `most` tokens it raises, or else allows nothing."""
+
+    def __init__(self, most, raises):
+        self.tokens, self.most, self.raises = [0], most, raises
+
+    def allowed(self):
+        if len(self.tokens) <= self.most:
+            return np.array([0b111111 & ~(1 << self.tokens[-1])], np.int32)
+        if self.raises:
+            raise InjectedError
+        return np.zeros(1, np.int32)
+
+    def accept(self, token):
+        self.tokens.append(token)
+
+    def rollback(self, count):
+        del self.tokens[-count:]
 
 
 def simulate(seed, requests=40):
@@ -53,10 +75,11 @@ def simulate(seed, requests=40):
         stepper.scheduler.prefetcher.use_prefiller(functools.partial(_prefill, prefiller, chance), 24)
 
     def sometimes_fail(chunks):
-        if chance.random() < 0.003:
+        if chance.random() < 0.002:
             raise InjectedError
 
-    stepper.backend.before_forward = sometimes_fail
+    stepper.backend.before_forward = stepper.backend.before_results = sometimes_fail
+    _check_snapshots(stepper)
     tickets, known = [], [[]]
     while len(tickets) < requests:
         action = chance.random()
@@ -84,6 +107,32 @@ def simulate(seed, requests=40):
     for each in filter(None, (stepper, prefiller)):
         each.scheduler.close()
     return stats
+
+
+def reuse_in_turn(seed, **options):
+    """What each of a series of requests reuses, when it arrives after the one before has ended."""
+    chance, known, reused = random.Random(seed), [[]], []
+    backend = FakeBackend(asynchronous=True, page_tokens=4, snapshot_bytes=chance.choice([0, 64, 64]), vocabulary=12)
+    sizes = {"chunk_tokens": chance.choice([8, 20, 512]), "snapshots": chance.choice([1, 2, 3, 6, 40])}
+    _check_snapshots(stepper := Stepper(backend, **sizes, **options))
+    for _ in range(12):
+        asked = _random_request(chance, known)
+        for completion in stepper.run(asked):
+            known.append([*asked.prompt, *completion.token_ids])
+            reused.append(completion.cache_report and completion.cache_report.reused)
+    return reused
+
+
+def _check_snapshots(stepper):
+    """Otherwise a wrong one would show only if a later request happened to start from it."""
+    cache = stepper.scheduler._cache
+    attach = cache._attach_snapshot
+
+    def checked(lease, tokens, node, slot, **flags):
+        assert flags.get("restored") or stepper.backend.holds_state(slot, tokens(0, node.end))
+        attach(lease, tokens, node, slot, **flags)
+
+    cache._attach_snapshot = checked
 
 
 def _speculation(chance, info):
@@ -143,6 +192,7 @@ def _random_request(chance, known):
     prefix = prefix[: chance.choice([110, 110, chance.randint(0, 110)])]
     prompt = prefix + [chance.randrange(1, 6) for _ in range(chance.choice([0, 1, 7, 20, 40]))] or [1]
     known.append(prompt)
+    constraint = functools.partial(Choosy, chance.randrange(30), raises=chance.random() < 0.7)
     return request(
         prompt,
         chance.choice([0, 1, 3, 9, 9, 30]) if len(prompt) <= 130 else 9,
@@ -156,6 +206,7 @@ def _random_request(chance, known):
         fork=chance.choice([None, chance.randint(0, len(prompt))]),
         anchors=[chance.randint(0, len(prompt)) for _ in range(chance.randrange(3))],
         cache_salt=chance.choice(["", "", "", "other"]),
+        constraint=chance.choice([None, None, constraint]),
         score_prompt=chance.random() < 0.15,
     )
 
@@ -165,11 +216,11 @@ def _check(ticket, cold):
     assert sum(isinstance(event, Finished) for event in ticket.events) == asked.sampling.n
     assert sum(isinstance(event, Started) for event in ticket.events) <= asked.sampling.n
     for got, expected in zip(ticket.completions, cold.run(asked), strict=True):
-        if got.finish_reason in (FinishReason.CANCELLED, FinishReason.ERROR):
+        if got.finish_reason is FinishReason.CANCELLED or got.error_kind is ErrorKind.STEP_FAILED:
             assert got.error is None or "InjectedError" in got.error, got.error
             assert got.tokens == expected.tokens[: len(got.tokens)]
         else:
-            assert bits([got]) == bits([expected])
+            assert (bits([got]), got.error) == (bits([expected]), expected.error)
         if got.cache_report is not None:
             counts = [*got.cache_report.reused.values(), *got.cache_report.recomputed.values()]
             assert min(counts) >= 0

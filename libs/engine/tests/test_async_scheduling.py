@@ -12,6 +12,7 @@ from mtp_oracle import PlainMtp, add_mtp
 from samebits_engine import ErrorKind, FinishReason
 from samebits_engine._layers.shard import Shard
 from samebits_engine._runner.cpu.runner import CpuRunner
+from simulation import reuse_in_turn
 from stepping import Stepper, bits, request, text
 
 
@@ -124,6 +125,47 @@ def test_preemption_changes_no_token():
     assert bits(ahead.run(*asked)) == bits(pair()[1].run(*asked))
     assert ahead.stats.preemptions > 0
     assert ahead.backend.queued_ahead > ahead.stats.steps // 2
+
+
+def test_a_snapshot_that_the_next_step_overwrites_is_not_cached():
+    """A preempted request prefills its output again, and its constraint fails once the last chunk is queued."""
+
+    class Fails(OtherParity):
+        def allowed(self):
+            assert not ahead.stats.preemptions
+            return super().allowed()
+
+    ahead, plain = pair(kv_tokens=160, chunk_tokens=32, snapshots=4)
+    _, failed = ahead.run(request(text(1, 5), 150), request(prompt := text(2, 5), 150, constraint=Fails))
+    assert failed.error_kind is ErrorKind.CONSTRAINT_FAILED
+    later = request([*prompt, *failed.token_ids, 7])
+    assert bits(ahead.run(later)) == bits(plain.run(later))
+
+
+def test_a_fault_in_a_commit_is_not_taken_for_a_failed_step():
+    """It must stop the engine: the rest of that batch would wait for ever."""
+    ahead, _ = pair()
+    ahead.submit(request(text(1, 5), 9), request(text(2, 5), 1))
+    ahead.step()
+    ahead.scheduler._cache.commit = lambda *arguments: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        ahead.step()
+
+
+@pytest.mark.parametrize("half", ["hidden_states", "outputs"])
+def test_a_step_that_cannot_be_queued_costs_no_token_of_the_one_before(half):
+    ahead, _ = pair()
+    ticket = ahead.submit(request(text(1, 5), 9), request(text(2, 5), 9, sampling={"stop_token_ids": range(100)}))
+    ahead.step()
+    setattr(ahead.backend, half, lambda *arguments: 1 / 0)
+    ahead.drain()
+    ends = [(len(each.tokens), each.finish_reason) for each in ticket.completions]
+    assert ends == [(1, FinishReason.ERROR), (1, FinishReason.STOP)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_requests_in_turn_reuse_as_much(seed):
+    assert reuse_in_turn(seed) == reuse_in_turn(seed, async_scheduling=False)
 
 
 def test_a_snapshot_in_flight_does_not_take_the_only_slot_from_the_next():

@@ -10,8 +10,8 @@ stopped until that batch's results are in.
 
 With async scheduling, the layers of step N + 1 are queued before the tokens of step N are taken, and its sampling
 after. So the device is busy while the host commits and plans, and masks and penalties still see every token. A sequence
-that ends in step N leaves a row in step N + 1, which writes only to its own slot and to a page that is never published.
-Both can be reused at once, since the device works in order.
+that ends in step N leaves a chunk in step N + 1, which writes only to its own slots and to pages that are never
+published. All can be reused at once, since the device works in order.
 """
 
 import itertools
@@ -160,33 +160,46 @@ class Scheduler:
 
     def _launch(self, batch: Batch) -> None:
         self._counters.counts["steps"] += 1
+        if self._config.async_scheduling and self._in_flight:
+            self._launch_behind(batch)
+            return
         try:
-            if self._config.async_scheduling and self._in_flight:
-                batch, pending = self._launch_behind(batch)
-            else:
-                pending = self._backend.forward(list(batch.values()))
+            pending = self._backend.forward(list(batch.values()))
         except Exception as error:
-            while self._config.async_scheduling and self._in_flight:
-                self._collect_oldest()
+            self._fail(list(batch), error)
+        else:
+            self._mark_in_flight(batch, pending)
+
+    def _launch_behind(self, batch: Batch) -> None:
+        """Queue a batch's layers behind the batch in flight, commit that, and sample for the sequences that go on."""
+        backend = cast(AsyncBackend, self._backend)
+        incomplete = {seq: state for seq in batch if (state := self._running[seq]).in_flight}
+        for seq, state in incomplete.items():
+            state.snapshots_queued = bool(batch[seq].snapshots)
+        try:
+            hidden = backend.hidden_states(list(batch.values()))
+        except Exception as error:
+            self._collect_oldest()
             self._fail([seq for seq in batch if seq in self._running], error)
             return
+        self._collect_oldest()
+        for seq, state in incomplete.items():
+            if seq in self._running:
+                batch[seq] = self._planner.complete(seq, state, batch[seq]) or batch[seq]
+            state.snapshots_queued = False
+        live = [seq in self._running for seq in batch]
+        try:
+            pending = backend.outputs(list(batch.values()), hidden)
+        except Exception as error:
+            self._fail(list(itertools.compress(batch, live)), error)
+        else:
+            self._mark_in_flight(dict(itertools.compress(batch.items(), live)), itertools.compress(pending, live))
+
+    def _mark_in_flight(self, batch: Batch, pending: Iterable[StepOutput]) -> None:
         self._in_flight.append((batch, pending))
         for seq, chunk in batch.items():
             state = self._running[seq]
             state.in_flight, state.last_step = chunk, self._counters.counts["steps"]
-
-    def _launch_behind(self, batch: Batch) -> tuple[Batch, Iterable[StepOutput]]:
-        """Queue a batch behind the one in flight, and commit that. Returns those that go on, and their results."""
-        backend = cast(AsyncBackend, self._backend)
-        incomplete = [seq for seq in batch if self._running[seq].in_flight]
-        hidden = backend.hidden_states(list(batch.values()))
-        self._collect_oldest()
-        for seq in incomplete:
-            if seq in self._running:
-                batch[seq] = self._planner.complete(seq, self._running[seq], batch[seq]) or batch[seq]
-        live = [seq in self._running for seq in batch]
-        pending = backend.outputs(list(batch.values()), hidden)
-        return dict(itertools.compress(batch.items(), live)), itertools.compress(pending, live)
 
     def _can_run_ahead(self) -> bool:
         """Whether the next step can be planned without the results of those in flight."""
@@ -317,7 +330,8 @@ class Scheduler:
             reusable = (
                 state.computed if self._config.info.decode_equals_prefill else min(state.computed, state.prefill_end)
             )
-            self._cache.publish_rolling(state.lease, seq.tokens)
+            if not state.snapshots_queued:
+                self._cache.publish_rolling(state.lease, seq.tokens)
             self._cache.publish(state.lease, seq.tokens, self._config.grid.floor(reusable))
             self._cache.record_history(state.lease, seq.tokens(0, reusable))
         used = {state.resumed_at, self._config.grid.floor(seq.expected_reuse)}

@@ -38,6 +38,8 @@ class RunningState:
     last_step: int = 0
     in_flight: ScheduledChunk | None = None
     """Its chunk in a batch whose results have not been taken yet."""
+    snapshots_queued: bool = False
+    """A chunk that is queued behind that one writes snapshots, so the rolling one may hold a later state."""
 
     @property
     def scheduled(self) -> int:
