@@ -15,12 +15,11 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 import urllib.request
 from pathlib import Path
 
 from checkpoint import write_checkpoint
-from device import model_named, size
+from device import REHEARSAL, model_named, size
 from rows import Row, Status, check
 
 _NEEDS = "httpx", "jinja2", "llguidance", "prometheus_client", "starlette", "tokenizers", "uvicorn"
@@ -35,7 +34,7 @@ def audit(options):
         yield Row("samebits serve", f"not installed: {', '.join(missing)}", Status.SKIPPED)
         return
     with tempfile.TemporaryDirectory() as temporary, _serving(Path(temporary), options) as (url, log):
-        if size(True, False):
+        if not REHEARSAL:
             yield check("samebits serve", "Self-test passed" in log, "answers, after its self-test")
         yield _verify("samebits verify", url)
 
@@ -63,20 +62,29 @@ def _serving(folder, options):
     # The checkpoint has no MTP module, and a CPU refuses the settings of a GPU.
     left_out = {"speculate", "draft_tokens", "adaptive_drafts"} if options.get("speculate") == "mtp" else set()
     given = {name: value for name, value in size(options, {}).items() if name not in left_out}
-    command, log = (
-        [*_SAMEBITS, "serve", folder / "model", "--port", "0", *_flags(given | pools | tiers)],
-        folder / "log",
-    )
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
-        try:
-            while not (announced := re.search(r"Serving \S+ at (http://\S+)", log.read_text())):
-                if server.poll() is not None:
-                    raise RuntimeError(f"the server exited with status {server.returncode}")
-                time.sleep(0.1)
-            yield announced[1], log.read_text()
-        finally:
-            server.kill()
-            print(*(line for line in log.read_text().splitlines() if " INFO /v1/" not in line), sep="\n")
+    command = [*_SAMEBITS, "serve", folder / "model", "--port", "0", *_flags(given | pools | tiers)]
+    server, log = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True), ""
+    try:
+        lines = _echoed(server.stdout)
+        for line in lines:
+            log += line
+            if announced := re.search(r"Serving \S+ at (http://\S+)", line):
+                break
+        else:
+            raise RuntimeError(f"the server exited with status {server.wait()}")
+        threading.Thread(target=list, args=[lines], daemon=True).start()
+        yield announced[1], log
+    finally:
+        server.kill()
+        server.wait()
+
+
+def _echoed(lines):
+    """Copies the server's log into this part's, but for the line that each request gets."""
+    for line in lines:
+        if " INFO /v1/" not in line:
+            print(line, end="")
+        yield line
 
 
 def _flags(options):

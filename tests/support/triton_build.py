@@ -8,9 +8,11 @@ import argparse
 import contextlib
 import json
 import multiprocessing
+import os
 import re
 import subprocess
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -144,8 +146,8 @@ def compile_all(launches, jobs):
         return [launch.compile() for launch in launches]
     _forked_launches[:] = launches
     first = launches[0].compile()  # Triton hashes its own files on first use, which the processes then inherit.
-    with multiprocessing.get_context("fork").Pool(jobs) as pool:
-        return [first, *pool.map(_compile_inherited, range(1, len(launches)), chunksize=1)]
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
+        return [first, *pool.map(_compile_inherited, range(1, len(launches)))]
 
 
 def _compile_inherited(number):
@@ -183,7 +185,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architectures", nargs="*", type=int, default=ARCHITECTURES, help="such as 90")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES])
-    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
     parser.add_argument("--json", action="store_true", help="print every variant")
     given = parser.parse_args()
     builds = {architecture: build(architecture, given.shapes, given.jobs) for architecture in given.architectures}

@@ -1,7 +1,7 @@
 """The engine's kernels compile for four architectures, with the oldest and the newest Triton. No GPU is needed.
 
 TRITONS names the folder that `triton_versions.py` has filled. Each pair of a Triton and an architecture compiles one
-published shape, or with ALL_SHAPES=1 every one, on all cores.
+published shape, or with ALL_SHAPES=1 every one.
 """
 
 import json
@@ -44,11 +44,11 @@ WITH_AN_ARRAY = {"rotary_angles"}
 def build(request):
     """In a process of its own, since a process has one Triton, which either compiles or interprets."""
     version, architecture = request.param
-    shapes, jobs = (SHAPES, os.cpu_count()) if os.environ.get("ALL_SHAPES") == "1" else ([MATRIX[request.param]], 1)
+    shapes = SHAPES if os.environ.get("ALL_SHAPES") == "1" else [MATRIX[request.param]]
     script = Path(triton_versions.__file__).with_name("triton_build.py")
     path = [str(triton_versions.folder_of(version, os.environ["TRITONS"])), os.environ.get("PYTHONPATH")]
     output = subprocess.check_output(
-        [sys.executable, script, str(architecture), "--json", f"--jobs={jobs}", "--shapes", *shapes],
+        [sys.executable, script, str(architecture), "--json", "--shapes", *shapes],
         env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(filter(None, path))},
     )
     (build,) = json.loads(output).values()
