@@ -33,8 +33,8 @@ class Graph(TorchDispatchMode):
         return result
 
     @contextlib.contextmanager
-    def capture(self, pool, capture_error_mode):
-        launch = InterpretedFunction.run
+    def capture(self, pool, capture_error_mode, stream=None):
+        launch, self.stream = InterpretedFunction.run, stream
 
         def record(*arguments, **options):
             self.calls.append(functools.partial(launch, *arguments, **options))

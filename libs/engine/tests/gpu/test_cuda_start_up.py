@@ -4,6 +4,7 @@ No kernel runs here, so the steps can have their real sizes.
 """
 
 import contextlib
+import pickle
 import random
 from types import SimpleNamespace
 
@@ -86,6 +87,7 @@ def test_a_gpu_has_its_own_defaults_and_keeps_what_was_asked_for(monkeypatch, gi
 
     assert resolved(EngineOptions()) == ("cuda", step_tokens, "chunked")
     assert resolved(attrs.evolve(EngineOptions(), max_running=3)) == ("cuda", step_tokens, "chunked")
+    assert resolved(pickle.loads(pickle.dumps(EngineOptions()))) == ("cuda", step_tokens, "chunked")
     assert resolved(EngineOptions(chunk_tokens=512, gdn="recurrent")) == ("cuda", 512, "recurrent")
     assert (
         resolved(EngineOptions(device="cpu")) == resolved(EngineOptions(quantize="int8")) == ("cpu", 512, "recurrent")
@@ -110,6 +112,16 @@ def test_every_graph_is_captured_before_the_first_request(start, monkeypatch):
         layers.run(runner._model.mtp.forward)
         assert sum(graph.replays for graph in graphs) == before + 1
     assert len(graphs) == captured
+
+
+def test_each_runner_captures_on_one_stream_of_its_own(start, monkeypatch):
+    """torch's default stream for captures belongs to the first GPU that the process captured on."""
+    cuda_doubles.use_graphs(monkeypatch)
+    graphs = []
+    monkeypatch.setattr("torch.cuda.CUDAGraph", lambda: graphs.append(cuda_doubles.Graph()) or graphs[-1])
+    for count in (1, 2):
+        start(chunk_tokens=16, max_running=2, kv_tokens=64, snapshots=0)
+        assert len({graph.stream for graph in graphs} - {None}) == count
 
 
 def test_the_warm_up_launches_every_variant_of_every_kernel(start, monkeypatch):

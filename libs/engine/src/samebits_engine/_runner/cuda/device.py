@@ -25,8 +25,8 @@ class _Graph(Generic[Result]):
     Capturing executes nothing, so every call advances the recurrent states exactly once.
     """
 
-    def __init__(self, run: Callable[[], Result], pool: "torch.cuda._POOL_HANDLE") -> None:
-        self._run, self._pool = run, pool
+    def __init__(self, run: Callable[[], Result], pool: "torch.cuda._POOL_HANDLE", stream: Any) -> None:
+        self._run, self._pool, self._stream = run, pool, stream
         self._captured: tuple[torch.cuda.CUDAGraph, Result] | None = None
 
     def __call__(self) -> Result:
@@ -36,7 +36,7 @@ class _Graph(Generic[Result]):
             return result
         result, graph = self._run(), torch.cuda.CUDAGraph()
         # Other threads poll events and pin memory meanwhile, which the default mode forbids.
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
             captured = self._run()
         self._captured = graph, captured
         return result
@@ -51,6 +51,8 @@ class CudaDevice:
         self.captures = graphs
         self.warms_up = graphs or not triton.knobs.runtime.interpret
         """Whether there is anything to compile or capture."""
+        # torch's default stream for captures belongs to the first GPU that the process captured on.
+        self._capture_stream = torch.get_device_module(where).Stream() if graphs else None
         self.new_graph_pool()
 
     def new_graph_pool(self) -> None:
@@ -96,7 +98,7 @@ class CudaDevice:
 
     def record(self, run: Callable[[Kernels], Result]) -> Callable[[], Result]:
         eager = partial(run, self.kernels)
-        return eager if self._pool is None else _Graph(eager, self._pool)
+        return eager if self._pool is None else _Graph(eager, self._pool, self._capture_stream)
 
     def copy(
         self, source: torch.Tensor, numbers: Sequence[int], out: torch.Tensor, places: Sequence[int] | None = None
