@@ -14,21 +14,10 @@ from samebits_engine import EngineOptions
 from samebits_engine._runner.cuda.kernels import TritonKernels
 from samebits_engine._runner.cuda.runner import CudaRunner
 from samebits_engine._runner.self_test import check_invariance
+from smallest_hybrid import SMALLEST
 from stepping import Stepper, bits, request, text
 
-SMALLER = {
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "layer_types": ["linear_attention", "full_attention"],
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 1,
-    "linear_value_head_dim": 16,
-    "vocab_size": 101,
-    "eos_token_id": 0,
-}
+SMALLER = SMALLEST | {"num_attention_heads": 1}
 REAL_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 OPTIONS = {
     "device": "cuda",

@@ -17,25 +17,13 @@ from samebits_engine._backend import PoolSizes
 from samebits_engine._runner.cuda.pinned import PinnedBlocks, host_budget
 from samebits_engine._runner.cuda.runner import CudaRunner
 from samebits_engine._runner.cuda.transfer import Transfers
-from samebits_hicache import HEADER_BYTES, Tiers
+from samebits_hicache import HEADER_BYTES, Move, Tiers
+from smallest_hybrid import SMALLEST
 from stepping import Stepper, bits, request, text
 from tier_rig import KV, PAGE, SCHEMA, SNAPSHOT, STATE, MemoryStore, Rig, chain, content, prefix
 from waiting import wait_until
 
-SHAPE = {
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "layer_types": ["linear_attention", "full_attention"],
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 16,
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 1,
-    "linear_value_head_dim": 16,
-    "vocab_size": 101,
-    "eos_token_id": 0,
-}
+SHAPE = SMALLEST | {"head_dim": 16}
 POOLS = {"device": "cuda", "gdn": "recurrent", "kv_tokens": 32, "snapshots": 1, "max_running": 1, "cuda_graphs": False}
 ASKED, OTHER = request(text(1, 17), 1), request(text(2, 17), 1)
 
@@ -141,6 +129,16 @@ def test_ranks_use_the_host_cache_without_pinning_it(folder, monkeypatch):
     with Engine(folder, options) as engine:
         first, _, again = (engine.generate([each])[0] for each in (ASKED, OTHER, ASKED))
     assert (again.cache_report.reused["host"], bits([again]), budgets) == (16, bits([first]), [0])
+
+
+def test_the_only_rank_under_torchrun_can_copy_for_its_leader(folder):
+    with contextlib.closing(CudaRunner(folder, EngineOptions(**POOLS, torchrun=True))) as backend:
+        backend.allocate(PoolSizes(pages=2, running=1, snapshots=0, step_tokens=8))
+        sent, back = (backend.host_buffer(backend.info.page_bytes) for _ in range(2))
+        sent[:] = random.Random(0).randbytes(len(sent))
+        backend.copy_in([Move("kv", 1, sent)])
+        backend.copy_out([Move("kv", 1, back)]).wait()
+        assert back == sent
 
 
 def test_an_engine_without_tiers_takes_no_memory_for_them(folder):

@@ -66,7 +66,8 @@ class CudaRunner(ModelRunner):
         budget = host_budget(options.tiers, payloads, store=options.store is not None)
         self._pinned = PinnedBlocks(payloads, budget, pin=not self._interpreted)
         # The leader keeps the tiers, in ordinary memory, and does not tell the ranks whether there are any.
-        self._tiered = options.store is not None or options.tiers.host_cache > 0 or options.ranks > 1
+        is_rank = options.ranks > 1 or options.torchrun
+        self._tiered = options.store is not None or options.tiers.host_cache > 0 or is_rank
         self._declare(options)
 
     def _captures(self) -> bool:
