@@ -20,22 +20,10 @@ from samebits_engine import Engine, EngineOptions, SelfTestError, TierOptions
 from samebits_engine._layers.shard import Shard
 from samebits_engine._runner.cuda.runner import CudaRunner
 from samebits_engine._runner.self_test import check_invariance
+from smallest_hybrid import SMALLEST
 from stepping import Stepper, bits, request, text
 
-SMALLER = {
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "layer_types": ["linear_attention", "full_attention"],
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 1,
-    "linear_value_head_dim": 16,
-    "vocab_size": 101,
-    "eos_token_id": 0,
-}
-SHAPE = {"head_dim": 64} | (SMALLER if INTERPRETED else {})
+SHAPE = {"head_dim": 64} | (SMALLEST if INTERPRETED else {})
 POOLS = {"device": "cuda", "kv_tokens": 4096, "snapshots": 8, "max_running": 4, "chunk_tokens": 64}
 SAMPLED = {"temperature": 0.9, "top_k": 50, "seed": 7, "top_logprobs": 2, "repetition_penalty": 1.3}
 SYSTEM = text(1, 64)
@@ -156,9 +144,10 @@ def test_the_self_test_finds_bits_that_move(start, fault, message):
         check_invariance(backend, engine.config.pools)
 
 
-def test_an_engine_with_a_wrong_kernel_does_not_start(folder, monkeypatch):
-    monkeypatch.setattr("samebits_row_kernels.triton.rotate", lambda x, angles: None)
-    with pytest.raises(SelfTestError, match="the kernel rotate differs from its float64 reference"):
+@pytest.mark.parametrize("kernel", ["rotate", "sample_and_score"])
+def test_an_engine_with_a_wrong_kernel_does_not_start(folder, monkeypatch, kernel):
+    monkeypatch.setattr(f"samebits_row_kernels.triton.{kernel}", lambda *arguments: None)
+    with pytest.raises(SelfTestError, match=f"the kernel {kernel} differs from its float64 reference"):
         Engine(folder, EngineOptions(**POOLS))
 
 

@@ -1,12 +1,10 @@
 """The kernels that layers call. `samebits_row_kernels` and `samebits_gdn_kernels` document those of the same names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
-
-from samebits_row_kernels import Sampler
 
 Activation = Literal["silu", "sigmoid"]
 
@@ -115,9 +113,3 @@ class Kernels(Protocol):
 
         With `open_chunks`, a state inside a chunk is complete only together with them.
         """
-
-    def log_softmax(self, logits: Tensor, /, *, out: Tensor | None = None) -> Tensor: ...
-
-    def top_tokens(self, scores: Tensor, count: int, /) -> Tensor: ...
-
-    def sample(self, logits: Tensor, samplers: Sequence[Sampler], /) -> Tensor: ...

@@ -10,7 +10,6 @@ import torch
 import samebits_row_kernels as row
 
 from ..._layers.device import Result, Table
-from ..._layers.kernels import Kernels
 from .kernels import CpuKernels
 
 
@@ -37,7 +36,7 @@ class CpuDevice:
     def bucket(self, count: int) -> int:
         return count
 
-    def record(self, run: Callable[[Kernels], Result]) -> Callable[[], Result]:
+    def record(self, run: Callable[[CpuKernels], Result]) -> Callable[[], Result]:
         graph = row.Graph(self._team)
         result = run(CpuKernels(graph))
 

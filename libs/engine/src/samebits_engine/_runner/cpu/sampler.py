@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 from ..._api.events import Token
 from ..._backend import PoolSizes, SamplingInput, ScheduledChunk
 from ..._layers.device import Device
-from ..._layers.kernels import Kernels
 from ..._models.transformer import Transformer
 from ..sampler import Row, Sampler, row_sampler
+from .device import CpuDevice
+from .kernels import CpuKernels
 from .penalties import process_logits
 
 
 class CpuSampler(Sampler):
+    _device: CpuDevice
     tile_rows = 24
 
     def __init__(self, model: Transformer, device: Device, pools: PoolSizes) -> None:
@@ -47,7 +49,7 @@ class CpuSampler(Sampler):
             for row, token, values, ranked in zip(rows, tokens, logprobs.numpy(), best, strict=True)
         ]
 
-    def _launch_lm_head(self, rows: int, kernels: Kernels) -> None:
+    def _launch_lm_head(self, rows: int, kernels: CpuKernels) -> None:
         self._model.logits(self._hidden[:rows], self._logits[:rows], kernels)
         kernels.log_softmax(self._logits[:rows], out=self._logprobs[:rows])
 

@@ -1,11 +1,12 @@
-"""The first half of the self-test: the dense layers' kernels against float64 references, at the model's shapes."""
+"""The first half of the self-test: the dense and sampling kernels against float64, at the model's shapes."""
 
 from collections.abc import Iterator
 
 import torch
 
+import samebits_row_kernels.triton as triton_row
 from samebits_gdn_kernels import reference as gdn
-from samebits_row_kernels import PAGE_TOKENS
+from samebits_row_kernels import PAGE_TOKENS, Sampler
 from samebits_row_kernels import reference as row
 
 from ..._layers.gated_delta_net import GdnConfig
@@ -16,6 +17,7 @@ from ..self_test import SelfTestError
 _ROWS = 70  # More than a tile of rows, a block of keys and a chunk.
 _SNAPSHOT_ROW = 63  # The end of a chunk.
 _OUTPUTS = 96
+_TOP = 2
 _TOLERANCE = 0.01
 
 _Comparisons = Iterator[tuple[str, torch.Tensor, torch.Tensor]]
@@ -23,7 +25,7 @@ _Comparisons = Iterator[tuple[str, torch.Tensor, torch.Tensor]]
 
 def check_accuracy(kernels: Kernels, config: ModelConfig, where: torch.device) -> None:
     trial = _Trial(kernels, where)
-    comparisons = [*trial.rows(config), *trial.attention(config)]
+    comparisons = [*trial.rows(config), *trial.attention(config), *trial.sampling(config.vocab_size)]
     if gdn_config := config.find(GdnConfig):
         comparisons += trial.gated_delta_net(gdn_config)
     for name, got, exact in comparisons:
@@ -51,8 +53,15 @@ class _Trial:
             kernels.rms_norm(x, scale, config.norm.eps, gate=x),
             row.rms_norm(x, scale, config.norm.eps, x),
         )
-        logits = self._normal(2, config.vocab_size)
-        yield "log_softmax", kernels.log_softmax(logits), logits.double().log_softmax(1)
+
+    def sampling(self, vocabulary: int) -> _Comparisons:
+        """With a top-k of 1, the sampled token is the likeliest too."""
+        logits = self._normal(1, vocabulary)
+        task = self._ints(*triton_row.pack_sampler(Sampler(temperature=1, top_k=1)), 0, -1, 1 + _TOP, 0)
+        results = logits.new_zeros((1 + _TOP, 2, 1), dtype=torch.float64)
+        triton_row.sample_and_score(logits, task[None], results)
+        likeliest = logits[0].double().log_softmax(0).topk(_TOP).values
+        yield "sample_and_score", results[:, 1, 0], torch.cat([likeliest[:1], likeliest])
 
     def attention(self, config: ModelConfig) -> _Comparisons:
         kernels, size, kv_heads = self._kernels, config.attention.head_dim, config.attention.num_kv_heads

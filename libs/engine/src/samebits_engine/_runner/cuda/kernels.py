@@ -41,9 +41,6 @@ class TritonKernels:
         self.expert_linear = row.expert_linear
         self.add_experts = row.add_experts
         self.causal_conv = gdn.causal_conv
-        self.log_softmax = row.log_softmax
-        self.top_tokens = row.top_tokens
-        self.sample = row.sample
 
     def empty_weight(self, outputs: int, inputs: int, dtype: torch.dtype) -> row.Weight:
         _check_dtype(dtype)
