@@ -34,7 +34,7 @@ SHARED_KIB = {80: 99, 89: 99, 90: 227, 100: 227}
 """sm_80 has 163 KiB, but sm_86 runs the same tiles with less."""
 MOST_STACK_BYTES = 512
 """Room for registers that are spilled outside the inner loops."""
-KNOWN_SPILLS = {(100, "attend"): 16, (100, "scan_chunks"): 1}
+KNOWN_SPILLS = {(100, "scan_chunks"): 1}
 """Instructions in inner loops, with Triton 3.9."""
 WITH_AN_ARRAY = {"rotary_angles"}
 """libdevice's sine keeps one on the stack, for the reduction of large angles."""
