@@ -96,6 +96,13 @@ def test_bad_options(options, message):
         FakeEngine(EngineOptions(**options), **SMALL_HYBRID)
 
 
+def test_options_are_checked_before_the_free_memory_is_measured(monkeypatch):
+    """A GPU measures it by compiling and running steps, which takes long, and which bad options can break."""
+    monkeypatch.delattr("fake_backend.FakeBackend.free_bytes")
+    with pytest.raises(ValueError, match="speculate needs kernels whose bits are the same"):
+        FakeEngine(EngineOptions(speculate="ngram"), decode_equals_prefill=False)
+
+
 def test_the_grid_is_the_least_common_multiple_of_the_back_ends():
     with pytest.raises(ValueError, match="below the grid of 192"):
         FakeEngine(EngineOptions(chunk_tokens=128), cut_grid=24, snapshot_grid=64)

@@ -165,7 +165,7 @@ class Backend(Device, Protocol):
     def info(self) -> BackendInfo: ...
 
     def free_bytes(self) -> int:
-        """The memory that is free for pools."""
+        """The memory that is free for pools. Call it only before `allocate`: a GPU runs steps on pools of its own."""
 
     def allocate(self, pools: PoolSizes) -> None:
         """Make the pools. Called once, before the methods below."""

@@ -59,9 +59,9 @@ class EngineConfig:
         return self.options.prefix_cache and (self.cached_snapshots > 0 or not self.info.snapshot_bytes)
 
 
-def resolve_config(info: BackendInfo, options: EngineOptions, free_bytes: int) -> EngineConfig:
-    """Size the pools. Raises `ValueError` for options that cannot work, and warns of those that prevent reuse."""
-    grid = Grid.common(info.page_tokens, info.cut_grid, info.snapshot_grid)
+def check_options(info: BackendInfo, options: EngineOptions) -> None:
+    """Raises `ValueError` for options that cannot work with this back end, however much memory is free."""
+    grid = _grid(info)
     for name in ("chunk_tokens", "paced_tokens", "kv_tokens"):
         if (tokens := getattr(options, name)) is not None and tokens < grid.step:
             raise ValueError(f"{name} is {tokens}, below the grid of {grid.step} tokens on which prompts are cut")
@@ -78,6 +78,11 @@ def resolve_config(info: BackendInfo, options: EngineOptions, free_bytes: int) -
             "speculate needs kernels whose bits are the same wherever a sequence is cut, and these are not"
         )
 
+
+def resolve_config(info: BackendInfo, options: EngineOptions, free_bytes: int) -> EngineConfig:
+    """Size the pools. Raises `ValueError` for options that cannot work, and warns of those that prevent reuse."""
+    check_options(info, options)
+    grid = _grid(info)
     spare_bytes = free_bytes - sum(_bytes(_sized(info, options, grid, spare_bytes=0)).values())
     config = _sized(info, options, grid, int(max(spare_bytes, 0) * info.memory_fraction))
     needed = _bytes(config)
@@ -86,6 +91,10 @@ def resolve_config(info: BackendInfo, options: EngineOptions, free_bytes: int) -
         raise ValueError(f"the pools need {parts}, but only {free_bytes / 2**20:,.0f} MiB of memory are free")
     _log_summary(config)
     return config
+
+
+def _grid(info: BackendInfo) -> Grid:
+    return Grid.common(info.page_tokens, info.cut_grid, info.snapshot_grid)
 
 
 def _sized(info: BackendInfo, options: EngineOptions, grid: Grid, spare_bytes: int) -> EngineConfig:

@@ -13,7 +13,7 @@ from ._api.options import EngineOptions
 from ._api.requests import Request
 from ._api.stats import Stats
 from ._backend import Backend
-from ._config import resolve_config
+from ._config import check_options, resolve_config
 from ._distributed.backend import DistributedBackend
 from ._hub import fetch_checkpoint
 from ._layers.shard import Shard
@@ -36,6 +36,7 @@ class Engine:
         options = resolved if resolved.device == "cuda" else options
         backend = self._load(model, resolved)
         try:
+            check_options(backend.info, options)  # Before `free_bytes`, for which a GPU compiles and runs steps.
             self._config = resolve_config(backend.info, options, backend.free_bytes())
             backend.allocate(self._config.pools)
             if backend.info.self_test_tokens:
@@ -55,7 +56,7 @@ class Engine:
 
     @property
     def options(self) -> EngineOptions:
-        """On a GPU, with its defaults for `chunk_tokens` and `gdn`."""
+        """On a GPU, with `device` filled in, and with its defaults for `chunk_tokens` and `gdn`."""
         return self._config.options
 
     @property
@@ -134,7 +135,7 @@ class Engine:
         return self._core.stats
 
     def close(self) -> None:
-        """Finish the current step, end open requests with an error, finish pending writes and release the model."""
+        """Stop between steps, end open requests with an error, finish pending writes and release the model."""
         self._core.close()
 
     def __enter__(self) -> Self:

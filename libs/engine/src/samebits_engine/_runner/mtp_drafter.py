@@ -46,7 +46,7 @@ class MtpDrafter:
         """The outputs, with the drafts that their chunks asked for. Rejected drafts must have been rolled back.
 
         Each pass reads its token from the device. Unless the host is to `wait` for that too, all passes are queued at
-        once, and a draft's penalties overlook the drafts just before it. That can cost a draft, but changes no answer.
+        once, and a draft's penalties miscount the drafts just before it. That can cost a draft, but changes no answer.
         """
         chains = {
             index: _first_link(chunk, output.accepted, output.sampled)

@@ -160,7 +160,7 @@ class CudaRunner(ModelRunner):
         self._pinned.close()
 
     def _unbind(self) -> None:
-        """Give back all memory but the weights'."""
+        """Give back the graphs, the buffers and the staging ring. The layers keep their pools until they get others."""
         self._close_transfers()
         vars(self).pop("memory", None)
         self._drop_graphs()
