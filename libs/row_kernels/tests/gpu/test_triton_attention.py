@@ -156,6 +156,15 @@ def test_rows_past_the_last_sequence_are_left_alone():
     assert out.isfinite().all(2).all(1).tolist() == [True] * 5 + [False] * 3
 
 
+def test_a_batch_of_no_sequences_touches_nothing():
+    sequences, out = Sequences([16], 1, 1, 256), nans(16, 1, 256)
+    batch = PagedBatch(ints([0]), ints([]), ints([]).view(0, 1))
+    store_kv(sequences.k[0], sequences.v[0], sequences.cache, batch)
+    attend(sequences.q[0], sequences.cache, batch, out=out)
+    assert sequences.cache.isnan().all()
+    assert out.isnan().all()
+
+
 def test_the_first_token_can_be_skipped():
     sequences = Sequences([70], 2, 1, 16)
     sequences.store((0, 0, 70))

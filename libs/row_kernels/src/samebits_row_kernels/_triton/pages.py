@@ -56,7 +56,8 @@ def store_kv(k: torch.Tensor, v: torch.Tensor, cache: torch.Tensor, batch: Paged
     rows, heads, size = k.shape
     paged, block = paged_arguments(cache, heads, size, batch), block_size(size)
     tile_heads = _TILE // block
-    _store_kv[max_tiles(rows * heads, len(batch), tile_heads)](*sources, *paged, heads, size, tile_heads, block)
+    programs = max_tiles(rows * heads, len(batch), tile_heads) if len(batch) else 0
+    _store_kv[programs](*sources, *paged, heads, size, tile_heads, block)
 
 
 @inline
