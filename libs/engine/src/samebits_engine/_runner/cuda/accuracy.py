@@ -1,4 +1,8 @@
-"""The first half of the self-test: the dense and sampling kernels against float64, at the model's shapes."""
+"""The first half of the self-test: the dense and sampling kernels against float64, at the model's shapes.
+
+Each combination of types is compiled separately, and a compiler's fault may strike only one. So attention, the
+convolution and the delta rule get the types that the layers give them.
+"""
 
 from collections.abc import Iterator
 
@@ -18,6 +22,7 @@ _ROWS = 70  # More than a tile of rows, a block of keys and a chunk.
 _SNAPSHOT_ROW = 63  # The end of a chunk.
 _OUTPUTS = 96
 _TOP = 2
+_BFLOAT16_ALIGNMENT = 8  # Values in 16 bytes. Keys that start elsewhere stay in FP32.
 _TOLERANCE = 0.01
 
 _Comparisons = Iterator[tuple[str, torch.Tensor, torch.Tensor]]
@@ -77,6 +82,7 @@ class _Trial:
         pages = self._ints(*range(_ROWS // PAGE_TOKENS, -1, -1))
         cache = q.new_full((2, kv_heads, len(pages), PAGE_TOKENS * size), torch.nan, dtype=torch.bfloat16)
         batch = kernels.paged_batch(self._starts, self._zero, pages[None])
+        q, k, v, gate = (each.bfloat16() for each in (q, k, v, gate))
         kernels.store_kv(k, v, cache, batch)
         yield "attend", kernels.attend(q, cache, batch, gate=gate, out=torch.empty_like(q)), row.attend(q, k, v, gate)
 
@@ -85,8 +91,9 @@ class _Trial:
         snapshots = self._ints(*(1 if index == _SNAPSHOT_ROW else -1 for index in range(_ROWS)))
         batch = kernels.state_batch(self._starts, self._zero, snapshots, self._zero, self._zero)
         x, taps, recent = (self._normal(*rows, sum(config.qkv_sizes)) for rows in ([_ROWS], [4], [2, 3]))
+        x = x.to(operand := torch.float32 if config.qkv_sizes[0] % _BFLOAT16_ALIGNMENT else torch.bfloat16)
         exact, _ = gdn.causal_conv(x, taps, recent[0])
-        yield "causal_conv", kernels.causal_conv(x, taps, recent, batch), exact
+        yield "causal_conv", kernels.causal_conv(x, taps, recent, batch, out=torch.empty_like(x)), exact
 
         (a, b), gate_weights = self._normal(2, _ROWS, heads), (self._normal(heads) - 4, self._normal(heads))
         q, k = self._normal(2, _ROWS, config.num_key_heads, config.key_dim)
@@ -95,10 +102,8 @@ class _Trial:
             self._normal(2, heads, config.key_dim, config.value_dim),
         )
         exact, history = gdn.gated_delta_rule(q, k, v, *gdn.gates(a, b, *gate_weights), states[0])
-        open_chunks = kernels.open_chunks(1, *config.head_sizes)
-        yield (
-            "gated_delta_rule",
-            kernels.gated_delta_rule((q, k, v, a, b), gate_weights, states, batch, open_chunks),
-            exact,
-        )
+        inputs = q.to(operand), k.to(operand), v.to(operand), a.bfloat16(), b.bfloat16()
+        open_chunks, out = kernels.open_chunks(1, *config.head_sizes), torch.empty_like(v, dtype=torch.bfloat16)
+        kernels.gated_delta_rule(inputs, gate_weights, states, batch, open_chunks, out=out)
+        yield "gated_delta_rule", out, exact
         yield "gated_delta_rule, in its snapshot,", states[1], history[_SNAPSHOT_ROW]
