@@ -34,8 +34,6 @@ SHARED_KIB = {80: 99, 89: 99, 90: 227, 100: 227}
 """sm_80 has 163 KiB, but sm_86 runs the same tiles with less."""
 MOST_STACK_BYTES = 512
 """Room for registers that are spilled outside the inner loops."""
-KNOWN_SPILLS = {(100, "scan_chunks"): 1}
-"""Instructions in inner loops, with Triton 3.9."""
 WITH_AN_ARRAY = {"rotary_angles"}
 """libdevice's sine keeps one on the stack, for the reduction of large angles."""
 
@@ -73,9 +71,7 @@ def test_inner_loops_do_not_spill(build):
     for kernel in build["kernels"]:
         assert kernel["stack_bytes"] <= MOST_STACK_BYTES, str(kernel)
         if kernel["name"] not in WITH_AN_ARRAY:
-            assert kernel["spills_in_loops"] <= KNOWN_SPILLS.get((build["architecture"], kernel["name"]), 0), str(
-                kernel
-            )
+            assert kernel["spills_in_loops"] == 0, str(kernel)
 
 
 def test_requests_need_no_kernel_that_start_up_has_not_compiled(build):
