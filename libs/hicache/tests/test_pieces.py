@@ -4,11 +4,14 @@ import gc
 import itertools
 import weakref
 
-import numpy as np
 import pytest
 
 from samebits_hicache import HEADER_BYTES, StoreError
 from tier_rig import SNAPSHOT, LateCopy, chain, prefix
+
+
+class Piece(bytearray):
+    """A plain bytearray cannot be weakly referenced."""
 
 
 def lend_pieces(device, first):
@@ -17,16 +20,17 @@ def lend_pieces(device, first):
     numbers, copy_in = itertools.count(), device.copy_in
 
     def host_pieces(size):
-        pieces = [part.copy() for part in np.split(np.full(size, 255, np.uint8), range(first, size, 300))]
+        cuts = [0, *range(first, size, 300), size]
+        pieces = [Piece(b"\xff" * (end - start)) for start, end in itertools.pairwise(cuts)]
         lent.update(zip(numbers, pieces, strict=False))
-        return [piece.data for piece in pieces]
+        return [memoryview(piece) for piece in pieces]
 
     def copy_out(moves):
         values = [device.slots[move.component, move.slot] for move in moves]
 
         def fill():
             for move, value in zip(moves, values, strict=True):
-                move.data.obj[:HEADER_BYTES] = 0
+                move.data.obj[:HEADER_BYTES] = bytes(HEADER_BYTES)
                 for piece in (move.data, *move.rest):
                     piece[:], value = value[: len(piece)], value[len(piece) :]
 
