@@ -194,5 +194,7 @@ def _expert_linear(
         r, rank = pair // TOP, pair % TOP
         weight_row = expert.to(tl.int64) * WEIGHT_ROWS + tl.minimum(first + tl.arange(0, COLUMNS), WEIGHT_ROWS - 1)
         x_rows = row(x, x_stride, r) + rank * RANK_STRIDE
-        product = multiply(x_rows, present, matrices + weight_row * INPUTS, INPUTS, DEPTH, SWAPPED)
+        # A tall tile has no registers for a mask. Its absent rows read pair 0, and their products are not stored.
+        loaded = tl.full((ROWS,), 1, tl.int1) if GROUPED and ROWS >= 128 else present
+        product = multiply(x_rows, loaded, matrices + weight_row * INPUTS, INPUTS, DEPTH, SWAPPED)
         write_tile(product, row(out, out_stride, r) + rank * OUTPUTS, present, first, WEIGHT_ROWS, PARTS == 2, False)
