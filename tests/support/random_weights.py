@@ -33,6 +33,9 @@ class RandomWeights:
         values = (torch.cat(blocks) if len(blocks) > 1 else blocks[0])[first - starts[0] : last + 1 - starts[0]]
         return values if rows == range(first, last + 1) else values[[row - first for row in rows]]
 
+    def format_of(self, name):
+        return None
+
     def finish(self, skipped):
         return ["random"]
 

@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._cores import available_cores
+from ._quantized import QuantFormat, QuantizedMatrix
 from ._shared import PAGE_TOKENS, Sampler, rotary_frequencies
 
 ARITHMETIC_VERSION = 1
@@ -17,6 +18,8 @@ __all__ = [
     "ExpertWeights",
     "Graph",
     "PagedBatch",
+    "QuantFormat",
+    "QuantizedMatrix",
     "Sampler",
     "Team",
     "Weight",

@@ -7,6 +7,8 @@ from typing import Protocol
 import attrs
 import torch
 
+from samebits_row_kernels import QuantFormat, QuantizedMatrix
+
 PIECE_VALUES = 1 << 22
 
 
@@ -45,7 +47,13 @@ class WeightSource(Protocol):
         """Raise `CheckpointError` unless the tensor is there, with that shape and a type that can be read."""
 
     def read(self, part: TensorSlice) -> torch.Tensor:
-        """The rows, as floats. Raises as `check` does."""
+        """The rows, as floats, even if they are stored quantised. Raises as `check` does."""
+
+    def format_of(self, name: str) -> QuantFormat | None:
+        """How a matrix is quantised, or None if it is stored as floats or is not there."""
+
+    def read_quantized(self, part: TensorSlice) -> QuantizedMatrix:
+        """The rows of a matrix that has a format, as the file's own codes. Several threads may call this at once."""
 
     def finish(self, skipped: Iterable[str]) -> list[str]:
         """The digests that identify the weights that were read, for the fingerprint.

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from samebits_row_kernels import QuantFormat, QuantizedMatrix
+
 from . import fp8
 from .files import CheckpointError, read_json
 from .safetensors_file import DTYPES, SafetensorsFile, StoredTensor
@@ -46,6 +48,12 @@ class SafetensorsWeights:
         if values.ndim != 2 or name not in self._tensors:
             raise CheckpointError(f"{part.name} is F8_E4M3, so it must be a matrix with block scales in {name}")
         return fp8.dequantize(values, self._rows(TensorSlice(name, shape, range(shape[-2]), part.expert)), part.rows)
+
+    def format_of(self, name: str) -> QuantFormat | None:
+        return None
+
+    def read_quantized(self, part: TensorSlice) -> QuantizedMatrix:
+        raise CheckpointError(f"{part.name} is not quantised")
 
     def finish(self, skipped: Iterable[str]) -> list[str]:
         prefixes = tuple(skipped)
