@@ -18,3 +18,6 @@ AVX2 = "+avx2" in _PRESENT
 AVX512 = "+avx512bw" in _PRESENT
 BF16_DOT = AVX512 and "+avx512bf16" in _PRESENT
 INT8_DOT = ("+avx512vnni" if AVX512 else "+avxvnni") in _PRESENT
+
+ARM = TRIPLE.startswith(("aarch64", "arm64"))
+ARM_DOT = ARM and "+dotprod" in _PRESENT
