@@ -114,8 +114,7 @@ def test_what_needs_a_gpu_is_refused_before_anything_is_fetched(tmp_path, monkey
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ValueError, match=r"needs a GPU, but .*torch"):
         Engine(tmp_path / "absent", EngineOptions(**setting))
-    with pytest.raises(ValueError, match="needs a GPU, but int8 weights run on the CPU only"):
-        EngineOptions(quantize="int8", **setting)
+    assert EngineOptions(quantize="int4", **setting).needs_cuda
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,11 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="on a GPU, wait for a step's tokens before queuing the next step",
     )
-    flag("--quantize", choices=["int8"], help="quantise the weights as they load; this changes the fingerprint")
+    flag(
+        "--quantize",
+        choices=["int4", "int8", "fp8"],
+        help="quantise float weights as they load; this changes the fingerprint",
+    )
     flag("--threads", type=int, metavar="N", help="threads for the CPU kernels")
     flag("--chunk-tokens", type=int, metavar="N", help="the token budget of one step of chunked prefill")
     flag("--paced-tokens", type=int, metavar="N", help="the most prompt tokens in a step that also decodes")

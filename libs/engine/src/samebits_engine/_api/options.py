@@ -50,7 +50,7 @@ class EngineOptions:
     fork_token: int | None = None
     """For a request with no `fork`, the fork is before this token's last occurrence among the final 16 ids."""
     quantize: str | None = None
-    """`int8` converts the weights as they are loaded. That changes the answers, and so the fingerprint."""
+    """`int4`, `int8` or `fp8` converts float weights as they load. That changes the answers, and the fingerprint."""
     attention: str = "triton"
     """On a GPU. With `flashinfer`, bits depend on the batch."""
     gdn: str = _DefaultStr("recurrent")
@@ -88,7 +88,7 @@ class EngineOptions:
             self,
             ValueError,
             device=one_of("cpu", "cuda", None),
-            quantize=one_of("int8", None),
+            quantize=one_of("int4", "int8", "fp8", None),
             attention=one_of("triton", "flashinfer"),
             gdn=_unless_default(one_of("recurrent", "chunked")),
             speculate=one_of(*_DEFAULT_DRAFTS, None),
@@ -119,9 +119,8 @@ class EngineOptions:
             raise ValueError("store_size needs a store")
         if not self.prefix_cache and (self.store is not None or self.tiers.host_cache):
             raise ValueError("a store or a host cache needs the prefix cache, which is turned off")
-        if self.needs_cuda and (self.quantize or self.device == "cpu"):
-            other = "int8 weights run on the CPU only" if self.quantize else "device is 'cpu'"
-            raise ValueError(f"{self.needs_cuda} needs a GPU, but {other}")
+        if self.needs_cuda and self.device == "cpu":
+            raise ValueError(f"{self.needs_cuda} needs a GPU, but device is 'cpu'")
         if self.speculate is None and (self.draft_tokens is not None or not self.adaptive_drafts):
             raise ValueError("options for drafts need speculate, which is off")
         if self.ranks > 1 and self.attention == "flashinfer":
