@@ -13,7 +13,8 @@ import attrs
 
 from ._chat import Chat
 from ._errors import ChatError
-from ._loading.model_files import ModelFiles, read_model
+from ._loading import read_model
+from ._loading.model_files import ModelFiles
 from ._parse.output_parser import OutputParser
 from ._render import anchors
 from ._render.capabilities import detect_capabilities
@@ -85,7 +86,7 @@ class ChatTemplate:
         renderer = Renderer(Sandbox(files.template or "", options.date), files.named_tokens)
         self._capabilities = detect_capabilities(renderer)
         self._renderer = attrs.evolve(renderer, message_format=self._capabilities.message_format)
-        self.tokenizer = Tokenizer(files.tokenizer, files.named_tokens.get("eos_token"))
+        self.tokenizer = Tokenizer(files.tokenizer, files.named_tokens.get("eos_token"), files.unused_ids)
         self.syntax: Syntax = self._capabilities.syntax
         closing = self._encoder.encode(self._capabilities.after_reply.lstrip()).token_ids[:1]
         eos = [] if self.tokenizer.eos_id is None else [self.tokenizer.eos_id]
@@ -100,10 +101,10 @@ class ChatTemplate:
         template: str | Path | None = None,
         options: RenderOptions | None = None,
     ) -> "ChatTemplate":
-        """Load from a folder or a hub name.
+        """Load from a folder, a GGUF file or a hub name.
 
-        `revision` is a branch, tag or commit on the hub; a folder ignores it. `template` is a file that replaces the
-        model's own template.
+        `revision` is a branch, tag or commit on the hub; a local model ignores it. `template` is a file that replaces
+        the model's own template.
         """
         return cls(read_model(model, revision).with_template(template), options or RenderOptions())
 

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._errors import LoadError
-from .._loading.model_files import read_model
+from .._loading import read_model
 from .._template import ChatTemplate, RenderOptions
 from . import check, parity
 from .inputs import CommandError, Request, read_requests
 from .samples import sample_requests
 
-_MODEL_HELP = "a hub name or a folder"
+_MODEL_HELP = "a hub name, a folder or a GGUF file"
 _REQUESTS_HELP = "JSON or JSON Lines, in OpenAI's or Anthropic's shape; - for standard input"
 
 

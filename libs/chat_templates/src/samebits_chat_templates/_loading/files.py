@@ -1,4 +1,4 @@
-"""Finds a model's folder, and reads text and JSON files from it. Every failure is a `LoadError` of one line.
+"""Finds a model's folder or GGUF file, and reads text and JSON files. Every failure is a `LoadError` of one line.
 
 From the hub, only the tokenizer, the template and `config.json` are downloaded. Whatever the hub's error, the cached
 copy is used if there is one.
@@ -7,11 +7,13 @@ copy is used if there is one.
 import contextlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from .._errors import LoadError
 
+_HUB_NAME = r"\w[\w.-]*/[\w.-]+"
 _NEEDED = [
     "config.json",
     "tokenizer.json",
@@ -23,9 +25,19 @@ _NEEDED = [
 ]
 
 
+def gguf_file(model: str | Path) -> Path | None:
+    """The file that `model` names, if it is one or can only be meant as one."""
+    path = Path(os.path.expanduser(model))
+    may_be_on_hub = re.fullmatch(_HUB_NAME, str(model)) and not os.path.isdir(path.parent)
+    is_missing = path.suffix.lower() == ".gguf" and not os.path.isdir(path) and not may_be_on_hub
+    return path if is_missing or os.path.isfile(path) else None  # noqa: PTH113 - `is_file` can raise.
+
+
 def model_folder(model: str | Path, revision: str | None) -> Path:
     if os.path.isdir(folder := Path(os.path.expanduser(model))):
         return folder
+    if re.fullmatch(rf"{_HUB_NAME}:[\w.-]+", str(model)):
+        raise LoadError(f"{model} names a GGUF file on the hub; download it with `hf download` and give its path")
     from huggingface_hub import snapshot_download  # Slow to import, and not needed for a folder.
 
     try:

@@ -42,12 +42,12 @@ _CLASS_OF_MODEL_TYPE = {
 _IGNORE_DECLARED_CLASS = ("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 """Model types whose checkpoints often declare the wrong class."""
 
-_CONTRACTIONS, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_SPLIT_PATTERNS = {
-    TokenizerClass.QWEN2: _CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES,
+CONTRACTIONS, SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+SPLIT_PATTERNS = {
+    TokenizerClass.QWEN2: CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES,
     # Combining marks, such as the vowel signs of Hindi and Thai, stay inside a word.
     TokenizerClass.QWEN3_5: (
-        _CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES
+        CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + SPACES
     ),
 }
 
@@ -107,7 +107,7 @@ def rebuild(file: Tokenizer, chosen: TokenizerClass, config: Mapping[str, Any]) 
 
 
 def _qwen_pre_tokenizer(chosen: TokenizerClass, add_prefix_space: bool) -> pre_tokenizers.PreTokenizer:
-    words = pre_tokenizers.Split(Regex(_SPLIT_PATTERNS[chosen]), "isolated")
+    words = pre_tokenizers.Split(Regex(SPLIT_PATTERNS[chosen]), "isolated")
     return pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space, use_regex=False)])
 
 

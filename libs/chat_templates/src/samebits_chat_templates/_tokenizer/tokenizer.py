@@ -1,6 +1,7 @@
 """The tokenizer for raw text, in which added tokens are recognised.
 
-Encoding releases the GIL. Ids beyond the vocabulary, which a padded embedding can produce, decode to nothing.
+Encoding releases the GIL. Unused ids and those beyond the vocabulary, which a padded embedding can produce, decode to
+nothing.
 """
 
 import re
@@ -14,10 +15,13 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
-    def __init__(self, tokenizer: tokenizers.Tokenizer, eos_token: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, eos_token: str | None = None, unused_ids: Iterable[int] = ()
+    ) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self._added_bytes: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
+        self._added_bytes |= dict.fromkeys(unused_ids, b"")
         self._is_byte_level = tokenizer.decoder is not None and tokenizer.decoder.decode(["aĠb"]) == "a b"
         self._byte_of_letter = _byte_level_alphabet()
         self.added_tokens: Mapping[str, int] = {token.content: token_id for token_id, token in added.items()}
