@@ -256,8 +256,8 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, mess
         (replace_weights_by_an_index, "missing"),
         (lambda folder: (folder / "tokenizer.json").write_text('{"added_tokens": [{}]}'), "an id and a content"),
         (
-            lambda folder: (folder / "model.safetensors").rename(folder / "q4.gguf"),
-            "q4.gguf is in a format that is not",
+            lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
+            "pytorch_model.bin is in a format that is not",
         ),
         (lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"), "holds a PEFT adapter"),
         (

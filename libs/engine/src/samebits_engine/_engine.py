@@ -24,7 +24,7 @@ from ._scheduler.sequence import make_sequences
 
 
 class Engine:
-    """A model, its cache and the thread that runs them. `model` is a hub name or a folder.
+    """A model, its cache and the thread that runs them. `model` is a hub name, a folder or a GGUF file.
 
     Raises `ValueError` for options that cannot work, and `CheckpointError` for a model that cannot be loaded.
     On a GPU it raises `SelfTestError` if the kernels break the promise there.
@@ -49,10 +49,10 @@ class Engine:
             backend.failure.add_done_callback(lambda failure: self._core.stop(failure.result().error()))
 
     def _load(self, model: str | os.PathLike[str], options: EngineOptions) -> Backend:
-        folder = fetch_checkpoint(model, revision=options.revision)
+        checkpoint = fetch_checkpoint(model, revision=options.revision)
         if options.ranks > 1 or options.torchrun:
-            return DistributedBackend(folder, options)
-        return load_runner(folder, options, Shard(mtp=options.speculate == "mtp"))
+            return DistributedBackend(checkpoint, options)
+        return load_runner(checkpoint, options, Shard(mtp=options.speculate == "mtp"))
 
     @property
     def options(self) -> EngineOptions:

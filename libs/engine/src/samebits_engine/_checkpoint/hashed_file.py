@@ -41,6 +41,12 @@ class HashedFile:
                 raise self._changed()
             buffer, offset = buffer[count:], offset + count
 
+    def confirm_start(self, expected: bytearray) -> None:
+        """Refuse the file unless it still begins with these bytes, which were read before it was opened here."""
+        self.read_into(memoryview(start := bytearray(len(expected))), 0)
+        if start != expected:
+            raise self._changed()
+
     def digest(self) -> str:
         """Safe to call while another thread reads. It can be trusted once `confirm` has passed."""
         memo = self._memo()

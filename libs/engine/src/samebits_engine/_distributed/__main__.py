@@ -18,8 +18,8 @@ def _end_with_leader() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_leader, daemon=True).start()
-    file, rank, size, folder = sys.argv[1:]
+    file, rank, size, checkpoint = sys.argv[1:]
     try:
-        follow(Rendezvous.at_file(file, int(rank), int(size)), Path(folder))
+        follow(Rendezvous.at_file(file, int(rank), int(size)), Path(checkpoint))
     except RankError:
         sys.exit(1)  # The leader reports the cause.

@@ -50,8 +50,8 @@ class _Gathering:
 
 
 class DistributedBackend:
-    def __init__(self, folder: Path, options: EngineOptions) -> None:
-        config = read_config(folder)
+    def __init__(self, checkpoint: Path, options: EngineOptions) -> None:
+        config = read_config(checkpoint)
         check_divisible(config, options)
         if (host_cache := options.tiers.host_cache) > (free := free_memory()):
             raise ValueError(
@@ -62,7 +62,7 @@ class DistributedBackend:
         self._cache_layouts = [CacheLayout(config, shard_of(rank, options)) for rank in self._ranks]
         self._first_of_last_stage = options.ranks - options.tensor_parallel
         self._gathering = _Gathering()
-        self._workers = WorkerGroup(folder, options)
+        self._workers = WorkerGroup(checkpoint, options)
         self.failure = self._workers.failure
         try:
             self.info = self._common_info(self._ask_all("load"), options.pipeline_parallel)

@@ -22,10 +22,10 @@ def follow_leader(model: str | os.PathLike[str], *, revision: str | None = None)
     follow(Rendezvous.by_torchrun(), fetch_checkpoint(model, revision=revision))
 
 
-def follow(rendezvous: Rendezvous, folder: Path) -> None:
+def follow(rendezvous: Rendezvous, checkpoint: Path) -> None:
     options = pickle.loads(rendezvous.store.get("options"))
     inbox: queue.SimpleQueue[Command | Failure | Shutdown] = queue.SimpleQueue()
-    rank = Worker(rendezvous, folder, options, lambda reply: channel.send(pickle.dumps(reply)))
+    rank = Worker(rendezvous, checkpoint, options, lambda reply: channel.send(pickle.dumps(reply)))
     rendezvous.store.set(f"here/{rendezvous.rank}", "")  # Until this, the leader notices if the process ends.
     group = rendezvous.group("control", [0, rendezvous.rank])
     _leave_signals_to_the_leader()

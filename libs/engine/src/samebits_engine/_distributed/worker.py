@@ -31,9 +31,9 @@ _GRACE_SECONDS = 2.0
 
 class Worker:
     def __init__(
-        self, rendezvous: Rendezvous, folder: Path, options: EngineOptions, reply: Callable[[Reply | Failure], None]
+        self, rendezvous: Rendezvous, checkpoint: Path, options: EngineOptions, reply: Callable[[Reply | Failure], None]
     ) -> None:
-        self._rendezvous, self._folder, self._options, self._reply = rendezvous, folder, options, reply
+        self._rendezvous, self._checkpoint, self._options, self._reply = rendezvous, checkpoint, options, reply
         self._shard = shard_of(rendezvous.rank, options)
         self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._stopping = threading.Event()
@@ -80,7 +80,7 @@ class Worker:
         self._collectives = Collectives(rendezvous, shard, nccl=self._on_gpu)
         options = attrs.evolve(options, threads=options.threads or max(1, available_cores() // rendezvous.local_size))
         shard = attrs.evolve(shard, all_gather=self._collectives.all_gather if shard.tp_size > 1 else None)
-        self._backend: ModelRunner = load_runner(self._folder, options, shard)
+        self._backend: ModelRunner = load_runner(self._checkpoint, options, shard)
         self._collectives.device = self._backend.device
         return self._backend.info
 

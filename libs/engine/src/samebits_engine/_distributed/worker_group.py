@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.02
 
 
 class WorkerGroup:
-    def __init__(self, folder: Path, options: EngineOptions) -> None:
+    def __init__(self, checkpoint: Path, options: EngineOptions) -> None:
         self.failure: Future[Failure] = Future()
         self._timeout = options.rank_timeout
         self._awaited = [collections.deque[Future[Any]]() for _ in range(options.ranks)]
@@ -43,7 +43,7 @@ class WorkerGroup:
         self._own: Worker | None = None
         self._resources = contextlib.ExitStack()
         try:
-            self._connect(folder, attrs.evolve(options, store=None, store_size=None, tiers=TierOptions()))
+            self._connect(checkpoint, attrs.evolve(options, store=None, store_size=None, tiers=TierOptions()))
         except BaseException as error:
             self._fail(Failure.of(0, error))
             self.close()
@@ -83,8 +83,8 @@ class WorkerGroup:
         self._resources.close()
         self._channels, self._own, self._children = {}, None, []
 
-    def _connect(self, folder: Path, options: EngineOptions) -> None:
-        rendezvous = Rendezvous.by_torchrun() if options.torchrun else self._start_children(folder, options.ranks)
+    def _connect(self, checkpoint: Path, options: EngineOptions) -> None:
+        rendezvous = Rendezvous.by_torchrun() if options.torchrun else self._start_children(checkpoint, options.ranks)
         if (rendezvous.rank, rendezvous.size) != (0, options.ranks):
             raise ValueError(
                 f"pipeline_parallel times tensor_parallel is {options.ranks}, and the engine belongs on rank 0, "
@@ -100,14 +100,14 @@ class WorkerGroup:
             self._channels[rank] = ControlChannel(
                 group, rank, options.rank_timeout, functools.partial(self._on_message, rank)
             )
-        self._own = Worker(rendezvous, folder, options, functools.partial(self._on_message, 0))
+        self._own = Worker(rendezvous, checkpoint, options, functools.partial(self._on_message, 0))
 
-    def _start_children(self, folder: Path, size: int) -> Rendezvous:
+    def _start_children(self, checkpoint: Path, size: int) -> Rendezvous:
         """Each gets its own session, so that Ctrl-C reaches only the leader, which can then finish its requests."""
         file = str(Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="samebits-"))) / "ranks")
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.fspath, sys.path))}
         for rank in range(1, size):
-            command = [sys.executable, "-P", "-m", __package__, file, str(rank), str(size), str(folder)]
+            command = [sys.executable, "-P", "-m", __package__, file, str(rank), str(size), str(checkpoint)]
             child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
             self._children.append(self._resources.enter_context(child))
         return Rendezvous.at_file(file, 0, size)

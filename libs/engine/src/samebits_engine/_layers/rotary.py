@@ -57,6 +57,8 @@ class RopeConfig:
     factor: float = 1.0
     """Divides the frequencies, except for the part of each that `scaling` keeps."""
     scaling: Llama3Scaling | YarnScaling | None = None
+    divisors: tuple[float, ...] = ()
+    """One more for each frequency. GGUF files store Llama 3's scaling in this form."""
     max_positions: int
     """The model's context length."""
 
@@ -69,7 +71,8 @@ class RopeConfig:
         rotary_dim = head_dim if partial is None else int(head_dim * hf.number("partial_rotary_factor", partial))
         if not 0 < rotary_dim <= head_dim or rotary_dim % 2:
             raise hf.error(f"partial_rotary_factor would rotate {rotary_dim} of a head's {head_dim} dimensions")
-        plain = cls(rotary_dim=rotary_dim, theta=hf.number("rope_theta", _DEFAULT_THETA), max_positions=context)
+        theta, divisors = hf.number("rope_theta", _DEFAULT_THETA), hf.get("divisors", instance(tuple), ())
+        plain = cls(rotary_dim=rotary_dim, theta=theta, divisors=divisors, max_positions=context)
         kind = hf.get("rope_type", one_of("default", "linear", "llama3", "yarn"), hf.values.get("type") or "default")
         if kind == "default":
             return plain
@@ -90,7 +93,8 @@ class RopeConfig:
         scaled = []
         for pair, frequency in enumerate(rotary_frequencies(self.rotary_dim, self.theta).tolist()):
             kept = self.scaling.kept(pair, frequency) if self.scaling else 0.0
-            scaled.append(frequency * (kept + (1 - kept) / self.factor))
+            divisor = self.divisors[pair] if self.divisors else 1
+            scaled.append(frequency * (kept + (1 - kept) / self.factor) / divisor)
         return torch.tensor(scaled, dtype=torch.float32)
 
 

@@ -54,7 +54,9 @@ def _features(attention: AttentionConfig) -> list[str]:
 
 
 def _rope(rope: RopeConfig) -> dict[str, Any]:
-    settings = {"dimensions": rope.rotary_dim, "base": rope.theta, "factor": rope.factor, "ramp": None}
+    settings: dict[str, Any] = {"dimensions": rope.rotary_dim, "base": rope.theta, "factor": rope.factor, "ramp": None}
+    if rope.divisors:
+        settings["divisors"] = rope.divisors
     match rope.scaling:
         case None:
             return settings

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .._api.validators import instance
 from .._checkpoint import fp8
+from .._checkpoint.formats import read_checkpoint
 from .._checkpoint.hf_config import HfConfig
 from .config import ModelConfig
 from .llama import llama
@@ -27,9 +28,12 @@ FAMILIES: dict[str, Callable[[HfConfig], ModelConfig]] = {
 }
 
 
-def read_config(folder: Path) -> ModelConfig:
-    """Raises `CheckpointError` for a model that cannot be served. Only `config.json` is read."""
-    outer = HfConfig.read(folder)
+def read_config(path: Path) -> ModelConfig:
+    """Raises `CheckpointError` for a model that cannot be served. Only `config.json`, or a GGUF header, is read."""
+    return model_config(read_checkpoint(path).config)
+
+
+def model_config(outer: HfConfig) -> ModelConfig:
     model_type = outer.values.get("model_type")
     if (family := FAMILIES.get(str(model_type))) is None:
         known = ", ".join(FAMILIES)

@@ -16,15 +16,14 @@ from samebits_row_kernels import PAGE_TOKENS
 from .. import _layers
 from .._api.requests import Sampling
 from .._backend import BackendInfo, PoolSizes, SamplingInput, ScheduledChunk, StepOutput, fingerprint_of
-from .._checkpoint.end_tokens import read_end_tokens
+from .._checkpoint.formats import read_checkpoint
 from .._checkpoint.weight_source import WeightSource
-from .._checkpoint.weights import SafetensorsWeights
 from .._layers.device import Device
 from .._layers.loader import Loader
 from .._layers.quantization import MethodChooser
 from .._layers.shard import Shard
 from .._models.fingerprint import config_numerics
-from .._models.registry import read_config
+from .._models.registry import model_config
 from .._models.transformer import Transformer, min_weight_bytes
 from .cache_layout import CacheLayout
 from .graph_runner import GraphRunner
@@ -44,7 +43,7 @@ class ModelRunner(abc.ABC):
 
     def __init__(
         self,
-        folder: Path,
+        path: Path,
         device: Device,
         arithmetic: Sequence[str | int],
         method_for: MethodChooser,
@@ -53,9 +52,10 @@ class ModelRunner(abc.ABC):
     ) -> None:
         """`arithmetic` names all that may change a bit, beside the config and the weights.
 
-        The weights are by default those in `folder`.
+        The weights are by default those of the checkpoint at `path`.
         """
-        self.config, self.shard, self.device = read_config(folder), shard or Shard(), device
+        checkpoint = read_checkpoint(path)
+        self.config, self.shard, self.device = model_config(checkpoint.config), shard or Shard(), device
         self.cache_layout = CacheLayout(self.config, self.shard)
         self._method_for = method_for
         self._pool_sizes: PoolSizes | None = None
@@ -64,7 +64,7 @@ class ModelRunner(abc.ABC):
             fingerprint="",  # Known once the weights have been read.
             vocabulary=self.config.vocab_size,
             context=self.config.rope.max_positions,
-            end_tokens=read_end_tokens(folder),
+            end_tokens=checkpoint.end_tokens(),
             page_tokens=PAGE_TOKENS,
             cut_grid=1,
             snapshot_grid=1,
@@ -75,7 +75,7 @@ class ModelRunner(abc.ABC):
             cheap_rows=self.cheap_rows,
             running_extra_bytes=self.sampler_class.slot_bytes(self.config),
         )
-        with contextlib.nullcontext(weights) if weights else contextlib.closing(SafetensorsWeights(folder)) as source:
+        with contextlib.nullcontext(weights) if weights else contextlib.closing(checkpoint.open_weights()) as source:
             self.load_weights(source)
 
     def load_weights(self, source: WeightSource) -> None:

@@ -1,0 +1,86 @@
+"""One GGUF model from a repository on the hub, which usually holds many. Only its own files are downloaded."""
+
+import contextlib
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+from ._checkpoint import gguf_names
+from ._checkpoint.files import CheckpointError
+from ._models.registry import model_config
+
+_log = logging.getLogger(__name__)
+
+_PARTIAL_CONTENT = 206
+
+
+def download_gguf(repository: str, tag: str | None, revision: str | None, commit: str, files: Iterable[str]) -> Path:
+    """The model's first file. `files` are those of the commit that the revision names."""
+    files = set(files)
+    parts = gguf_names.parts_of(gguf_names.choose(repository, gguf_names.models_among(files), tag))
+    if missing := [part for part in parts if part not in files]:
+        raise CheckpointError(f"{repository} lacks {missing[0]}, and a split model needs all of its parts")
+    _log.info("Using %s from %s", parts[0], repository)
+    if not all(_cached(repository, part, commit) for part in parts):
+        from ._checkpoint.gguf.checkpoint import GgufCheckpoint
+
+        def open_part(path: Path) -> contextlib.AbstractContextManager[_RemoteFile]:
+            return contextlib.nullcontext(_RemoteFile(repository, path.relative_to(repository).as_posix(), commit))
+
+        model_config(GgufCheckpoint(Path(repository, parts[0]), open_part).config)
+    paths = [huggingface_hub.hf_hub_download(repository, part, revision=commit) for part in parts]
+    # The cache's entry for a branch moves on only now that every part is there.
+    huggingface_hub.hf_hub_download(repository, parts[0], revision=revision)
+    return Path(paths[0])
+
+
+def cached_gguf(repository: str, tag: str | None, revision: str | None) -> Path | None:
+    """The model that `download_gguf` would choose from those that are cached in full."""
+    cache = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    names = {name for snapshot in cache.glob("snapshots/*") for name in gguf_names.files_in(snapshot)}
+    whole = {
+        model: _cached(repository, model, revision)
+        for model in gguf_names.models_among(names)
+        if all(_cached(repository, part, revision) for part in gguf_names.parts_of(model))
+    }
+    try:
+        return whole[gguf_names.choose(repository, list(whole), tag)]
+    except CheckpointError:
+        return None
+
+
+def _cached(repository: str, name: str, revision: str | None) -> Path | None:
+    path = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
+    return Path(path) if isinstance(path, str) else None
+
+
+class _RemoteFile:
+    """Reads with range requests."""
+
+    def __init__(self, repository: str, name: str, commit: str) -> None:
+        self.path = Path(repository, name)
+        self._url = huggingface_hub.hf_hub_url(repository, name, revision=commit)
+        if (size := huggingface_hub.get_hf_file_metadata(self._url).size) is None:
+            raise OSError(f"the size of {self.path} is not given")
+        self.size = size
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        headers = build_hf_headers() | {
+            "Range": f"bytes={offset}-{offset + len(buffer) - 1}",
+            "Accept-Encoding": "identity",
+        }
+        with huggingface_hub.get_session().stream(
+            "GET", self._url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+        ) as response:
+            hf_raise_for_status(response)
+            skip = 0 if response.status_code == _PARTIAL_CONTENT else offset  # A mirror may ignore the range.
+            for received in response.iter_bytes():
+                piece, skip = received[skip : skip + len(buffer)], max(skip - len(received), 0)
+                buffer[: len(piece)] = piece
+                if not (buffer := buffer[len(piece) :]):
+                    return
+        raise OSError(f"the answer for {self.path} was cut short")
