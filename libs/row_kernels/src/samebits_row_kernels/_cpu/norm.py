@@ -61,7 +61,8 @@ def _norm_kernel(name: str, activation: Callable[[Vector], Vector]) -> Kernel:
         out: FloatRows,
     ) -> int:
         for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
-            for first in range(0, width, group_size):
+            for group in range(width // group_size):  # A range with a variable step would need numba's runtime.
+                first = group * group_size
                 source, target = row(x, r) + first, row(out, r) + first
                 inverse_rms = rsqrt(sum_of_squares(source, group_size) / group_size + eps)
                 for i in range(0, group_size, LANES):

@@ -20,6 +20,7 @@ from llvmlite import binding, ir
 from numba import types
 
 from ..simd import target
+from ..simd.arm import resolve_sdot
 from ..simd.vector import I64
 from .kernel_cache import cache_path, read_cached, write_cached
 
@@ -99,7 +100,7 @@ class Kernel:
     def _compile(self) -> bytes:
         parameters = types.int64, types.CPointer(types.float32), *self._parameter_types
         compiled = numba.cfunc(types.int64(*parameters), error_model="numpy", _nrt=False)(self._body)
-        module = binding.parse_assembly(compiled.inspect_llvm())
+        module = binding.parse_assembly(resolve_sdot(compiled.inspect_llvm()))
         module.link_in(binding.parse_assembly(str(_entry_point(self._symbol, compiled.native_name, parameters))))
         # Keep only the entry point. The rest refers to numba's runtime, which a start from the cache need not load.
         for value in (*module.functions, *module.global_variables):

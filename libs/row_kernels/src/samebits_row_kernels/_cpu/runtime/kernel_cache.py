@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 def cache_path(module: str, kernel: str) -> Path:
     """Where a kernel is cached. It may call into its own top-level package and into this library, so both count."""
     sources = [_source_digest(name.partition(".")[0]) for name in (module, __name__)]
-    inputs = numba.__version__, llvmlite.__version__, target.NAME, target.FEATURES, sources
+    inputs = numba.__version__, llvmlite.__version__, target.TRIPLE, target.NAME, target.FEATURES, sources
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
     return platformdirs.user_cache_path("samebits") / "kernels" / key / f"{module}.{kernel}.o"
 

@@ -31,7 +31,8 @@ from .kernel import SCRATCH_FLOATS, Kernel, Launch
 _COUNTER_WORDS = 16
 _DONE, _FAILED = 8, 9
 _SPINS_BEFORE_YIELDING = 2000
-_DEFAULT_MXCSR = 0x1F80
+_DEFAULT_FLOAT_MODE = 0x1F80 if target.X86 else 0
+"""Round to nearest, keep subnormals and trap nothing, in x86's MXCSR or Arm's FPCR."""
 
 
 def _emit_task(builder: Any, function: Any, *arguments: Any) -> Any:
@@ -42,10 +43,16 @@ def _emit_task(builder: Any, function: Any, *arguments: Any) -> Any:
 def _emit_pause(builder: Any) -> None:
     if target.X86:
         emit_call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif target.ARM:  # Most cores ignore the `yield` hint. An instruction barrier waits about as long as x86's pause.
+        emit_call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
 
 
-def _emit_swap_mxcsr(builder: Any, mode: Any) -> Any:
-    """Set x86's floating-point mode and return the old one. Another library may have turned on flush-to-zero."""
+def _emit_swap_float_mode(builder: Any, mode: Any) -> Any:
+    """Set the floating-point mode and return the old one. Another library may have turned on flush-to-zero."""
+    if target.ARM:
+        before = emit_call(builder, "llvm.aarch64.get.fpcr", I64)
+        emit_call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
+        return before
     if not target.X86:
         return mode
     place = builder.alloca(I32)
@@ -63,7 +70,7 @@ _atomic_add = instruction(
 _atomic_load = instruction(types.int64, lambda builder, place: builder.load_atomic(place, "acquire", 8))
 _pause = instruction(types.void, _emit_pause)
 _yield = instruction(types.void, lambda builder: emit_call(builder, "sched_yield", I32))
-_swap_mxcsr = instruction(types.int64, _emit_swap_mxcsr)
+_swap_float_mode = instruction(types.int64, _emit_swap_float_mode)
 
 
 @inline
@@ -80,7 +87,7 @@ def _spin_until(place: Longs, value: int) -> None:
 @Kernel
 def _work(launches: int, scratch: Floats, table: Longs, counters: Longs) -> int:
     """Run launches on this thread. Returns the number, from 1, of the first that met a bad index, or 0."""
-    mode, failed = _swap_mxcsr(_DEFAULT_MXCSR), 0
+    mode, failed = _swap_float_mode(_DEFAULT_FLOAT_MODE), 0
     for index in range(launches):
         function, tasks, words = table[3 * index], table[3 * index + 1], table + table[3 * index + 2]
         counter, done = counters + index * _COUNTER_WORDS, 0
@@ -94,7 +101,7 @@ def _work(launches: int, scratch: Floats, table: Longs, counters: Longs) -> int:
         if _atomic_load(counter + _FAILED):
             failed = index + 1
             break
-    _swap_mxcsr(mode)
+    _swap_float_mode(mode)
     return failed
 
 

@@ -23,6 +23,7 @@ from numba import types
 from numba.core import cgutils
 
 from . import target
+from .arm import emit_sdot
 from .memory import CACHE_LINE, Floats, as_bf16, emit_prefetch, store, store_bf16
 from .vector import (
     FLOAT_LANES,
@@ -47,8 +48,9 @@ TILE_ROWS = 12 if target.AVX512 else 6
 _ACCUMULATORS = 24 if target.AVX512 else 6
 _PREFETCH_BLOCKS = 6
 
+_BYTE_DOT = target.INT8_DOT or target.ARM
 _BF16_ROW = DEPTH_WORDS if target.BF16_DOT else 2 * DEPTH_WORDS
-_INT8_ROW = DEPTH_WORDS if target.INT8_DOT else 2 * DEPTH_WORDS
+_INT8_ROW = DEPTH_WORDS if _BYTE_DOT else 2 * DEPTH_WORDS
 BF16_OPERAND_BLOCK, INT8_OPERAND_BLOCK = TILE_ROWS * _BF16_ROW, TILE_ROWS * _INT8_ROW
 """The size of an operand's block, in 32-bit words."""
 
@@ -70,11 +72,11 @@ def store_int8_operand(operand: Floats, row: int, depth: int, words: Vector) -> 
 
 
 def _emit_store_narrowed(builder: Any, place: Any, words: Any) -> None:
-    if not target.INT8_DOT:  # One word multiplies the even bytes of a weight's word, and the next the odd bytes.
+    if not _BYTE_DOT:  # One word multiplies the even bytes of a weight's word, and the next the odd bytes.
         words = builder.shuffle_vector(
             words, words, WORD_LANES([i + j for i in range(0, LANES, 4) for j in (0, 2, 1, 3)])
         )
-    narrow = builder.trunc(words, ir.VectorType(ir.IntType(8 if target.INT8_DOT else 16), LANES))
+    narrow = builder.trunc(words, ir.VectorType(ir.IntType(8 if _BYTE_DOT else 16), LANES))
     builder.store(narrow, builder.bitcast(place, narrow.type.as_pointer()), align=4)
 
 
@@ -112,6 +114,8 @@ def _dot_fp32(builder: Any, accumulator: Any, w: Any, x: Any) -> Any:
 
 
 def _dot_int8(builder: Any, accumulator: Any, w: Any, x: Any) -> Any:
+    if target.ARM:  # Both sides are signed: flipping each byte's top bit takes the zero point off the weights.
+        return emit_sdot(builder, accumulator, builder.xor(w, WORD_LANES(0x80808080)), x)
     if target.AVX512:
         return emit_call(builder, "llvm.x86.avx512.vpdpbusd.512", WORD_LANES, accumulator, w, x)
     return _by_halves(builder, "llvm.x86.avx512.vpdpbusd.256", accumulator, w, x)
@@ -141,7 +145,7 @@ class _Dot:
 
 
 _BF16 = _Dot(_dot_bf16) if target.BF16_DOT else _Dot(_dot_fp32, ((1, 0, -0x10000), (0, 16, -1)))
-_INT8 = _Dot(_dot_int8) if target.INT8_DOT else _Dot(_dot_int16, ((0, 0, 0x00FF00FF), (1, -8, 0x00FF00FF)))
+_INT8 = _Dot(_dot_int8) if _BYTE_DOT else _Dot(_dot_int16, ((0, 0, 0x00FF00FF), (1, -8, 0x00FF00FF)))
 
 
 def _accumulate(
@@ -174,6 +178,15 @@ def _accumulate(
                     x = emit_splat(builder, builder.load(builder.gep(words, [I64(r * row_words + word)])))
                     for accumulator, w in zip(row, weights, strict=True):
                         builder.store(dot.add(builder, builder.load(accumulator), w, x), accumulator)
+            loop_end = builder.block
+        if target.ARM:  # Unrolled, the loop has its loads moved to the front, and runs out of registers.
+            _forbid_unrolling(builder.module, loop_end.terminator)
+
+
+def _forbid_unrolling(module: Any, back_edge: Any) -> None:
+    loop = ir.MDValue(module, [module.add_metadata(["llvm.loop.unroll.disable"])], str(len(module.metadata)))
+    loop.operands = loop, *loop.operands  # LLVM identifies a loop by a node that refers to itself.
+    back_edge.set_metadata("llvm.loop", loop)
 
 
 def _emit_tile(
@@ -187,16 +200,23 @@ def _emit_tile(
     blocks: Any,
     factors: Any = None,
 ) -> None:
-    width = next(width for width in (4, 2, 1) if rows * width <= _ACCUMULATORS)
+    # Arm's instructions cannot read memory, so each strip's weights take as many registers as a row's accumulators.
+    width = next(width for width in (4, 2, 1) if (rows + target.ARM) * width <= _ACCUMULATORS + target.ARM)
 
     def factor(index: int) -> Any:
         return emit_splat(builder, builder.load(builder.gep(factors, [I64(index)])))
 
+    def first_sum(r: int) -> Any:
+        if not factors:
+            return FLOAT_LANES(None)
+        return WORD_LANES(None) if target.ARM else builder.bitcast(factor(2 * r + 1), WORD_LANES)
+
     with cgutils.for_range(builder, I64(STRIPS // width)) as group:
         numbers = [builder.add(builder.mul(group.index, I64(width)), I64(j)) for j in range(width)]
         strips = [builder.load(builder.gep(strip_addresses, [number])) for number in numbers]
-        starts = [builder.bitcast(factor(2 * r + 1), WORD_LANES) if factors else FLOAT_LANES(None) for r in range(rows)]
-        accumulators = [[cgutils.alloca_once_value(builder, start) for _ in strips] for start in starts]
+        accumulators = [
+            [cgutils.alloca_once_value(builder, start) for _ in strips] for start in map(first_sum, range(rows))
+        ]
         words = builder.bitcast(left, I32.as_pointer())
         _accumulate(builder, _INT8 if factors else _BF16, accumulators, words, strips, block_offsets, blocks)
         for r, row in enumerate(accumulators):
@@ -228,5 +248,6 @@ gemm_tile = instruction(types.void, _emit_tiles)
 Block b of strip j is at strip_addresses[j] + block_offsets[b], so the right-hand matrix may be scattered over pages.
 
 Both matrices are bfloat16, or int8 if there is one more argument, `factors`. Row r's sums then start from the integer
-factors[2r + 1], the zero-point correction, and are multiplied by the scale factors[2r] and added to `out`.
+factors[2r + 1], the zero-point correction, and are multiplied by the scale factors[2r] and added to `out`. Arm's
+dot product needs no correction.
 """
