@@ -32,6 +32,6 @@ def test_each_fingerprint_keeps_its_bits(folder, threads):
     assert pinned.digests(folder, threads) == PINNED
 
 
-@pytest.mark.parametrize("processor", ["avx2", "portable"])
+@pytest.mark.parametrize("processor", ["avx2", "portable", "arm-dot"])
 def test_other_instruction_sets_give_the_same_bits(folder, processor):
     assert json.loads(run_on(processor, pinned.__file__, folder)) == PINNED
