@@ -158,7 +158,11 @@ def test_any_damage_to_a_header_is_refused_or_harmless(written):
 
 
 def test_a_refusal_reads_only_the_header(written, monkeypatch):
-    path, sizes, read_into = written({"late.weight": (np.zeros((4096, 292), np.uint8), Type.Q8_K)}), [], HashedFile.read_into
+    path, sizes, read_into = (
+        written({"late.weight": (np.zeros((4096, 292), np.uint8), Type.Q8_K)}),
+        [],
+        HashedFile.read_into,
+    )
     monkeypatch.setattr(HashedFile, "read_into", lambda *args: (sizes.append(len(args[1])), read_into(*args)))
     refused(path, "'late.weight' has the type Q8_K")
     assert 0 < sum(sizes) < path.stat().st_size / 10

@@ -9,10 +9,10 @@ from samebits_engine._checkpoint.gguf.block_types import TYPES
 
 # Those that `gguf` 0.19 can dequantise, with the bits that a weight takes in memory.
 BITS = (
-{"Q4_0": 4.5, "Q4_1": 5, "Q5_0": 5.5, "Q5_1": 6, "Q8_0": 8.5, "TQ1_0": 2.0625, "TQ2_0": 2.0625}
-| {"Q2_K": 3.125, "Q3_K": 3.5625, "Q4_K": 4.625, "Q5_K": 5.625, "Q6_K": 6.5625, "MXFP4": 4.25, "NVFP4": 4.5}
-| {"IQ1_S": 2.3125, "IQ1_M": 3.5625, "IQ2_XXS": 3.3125, "IQ2_XS": 3.5625, "IQ2_S": 3.5625}
-| {"IQ3_XXS": 4.3125, "IQ3_S": 4.3125, "IQ4_NL": 4.5, "IQ4_XS": 4.3125}
+    {"Q4_0": 4.5, "Q4_1": 5, "Q5_0": 5.5, "Q5_1": 6, "Q8_0": 8.5, "TQ1_0": 2.0625, "TQ2_0": 2.0625}
+    | {"Q2_K": 3.125, "Q3_K": 3.5625, "Q4_K": 4.625, "Q5_K": 5.625, "Q6_K": 6.5625, "MXFP4": 4.25, "NVFP4": 4.5}
+    | {"IQ1_S": 2.3125, "IQ1_M": 3.5625, "IQ2_XXS": 3.3125, "IQ2_XS": 3.5625, "IQ2_S": 3.5625}
+    | {"IQ3_XXS": 4.3125, "IQ3_S": 4.3125, "IQ4_NL": 4.5, "IQ4_XS": 4.3125}
 )
 
 

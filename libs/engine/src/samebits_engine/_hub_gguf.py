@@ -25,7 +25,7 @@ def download_gguf(repository: str, tag: str | None, revision: str | None, commit
     if missing := [part for part in parts if part not in files]:
         raise CheckpointError(f"{repository} lacks {missing[0]}, and a split model needs all of its parts")
     _log.info("Using %s from %s", parts[0], repository)
-    if not all(_cached(repository, part, commit) for part in parts):
+    if not _cached(repository, parts[0], commit):
         from ._checkpoint.gguf.checkpoint import GgufCheckpoint
 
         def open_part(path: Path) -> contextlib.AbstractContextManager[_RemoteFile]:
@@ -39,23 +39,28 @@ def download_gguf(repository: str, tag: str | None, revision: str | None, commit
 
 
 def cached_gguf(repository: str, tag: str | None, revision: str | None) -> Path | None:
-    """The model that `download_gguf` would choose from those that are cached in full."""
+    """The model that `download_gguf` would choose from those that are cached in full.
+
+    Downloading another model moves the cache's entry for the branch, so without a revision older commits count too.
+    """
     cache = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
-    names = {name for snapshot in cache.glob("snapshots/*") for name in gguf_names.files_in(snapshot)}
-    whole = {
-        model: _cached(repository, model, revision)
-        for model in gguf_names.models_among(names)
-        if all(_cached(repository, part, revision) for part in gguf_names.parts_of(model))
-    }
+    whole: dict[str, Path] = {}
+    for snapshot in sorted(cache.glob("snapshots/*"), key=lambda each: each.stat().st_mtime_ns):
+        for model in gguf_names.models_among(gguf_names.files_in(snapshot)):
+            for wanted in [revision] if revision else [snapshot.name, None]:
+                if path := _cached(repository, model, wanted):
+                    whole[model] = path
     try:
-        return whole[gguf_names.choose(repository, list(whole), tag)]
+        return whole[gguf_names.choose(repository, gguf_names.models_among(whole), tag)]
     except CheckpointError:
         return None
 
 
-def _cached(repository: str, name: str, revision: str | None) -> Path | None:
-    path = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
-    return Path(path) if isinstance(path, str) else None
+def _cached(repository: str, model: str, revision: str | None) -> Path | None:
+    """Its first file, if all of them are there."""
+    parts = gguf_names.parts_of(model)
+    paths = [huggingface_hub.try_to_load_from_cache(repository, part, revision=revision) for part in parts]
+    return Path(paths[0]) if all(isinstance(path, str) for path in paths) else None
 
 
 class _RemoteFile:
@@ -64,9 +69,10 @@ class _RemoteFile:
     def __init__(self, repository: str, name: str, commit: str) -> None:
         self.path = Path(repository, name)
         self._url = huggingface_hub.hf_hub_url(repository, name, revision=commit)
-        if (size := huggingface_hub.get_hf_file_metadata(self._url).size) is None:
-            raise OSError(f"the size of {self.path} is not given")
-        self.size = size
+        metadata = huggingface_hub.get_hf_file_metadata(self._url)
+        if metadata.size is None or metadata.commit_hash is None:  # Such as a network's login page.
+            raise OSError(f"the answer for {self.path} is not from the hub")
+        self.size = metadata.size
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         headers = build_hf_headers() | {
