@@ -236,7 +236,7 @@ def test_a_file_written_to_during_a_load_is_refused(folder, other, monkeypatch, 
         ({"quantization_config": {"load_in_8bit": True}}, "has no quant_method"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_scaling replaces rope_parameters, and so loses"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 1e9}}, "makes a context above the limit"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type must be .*, not 'longrope'"),
     ],
 )

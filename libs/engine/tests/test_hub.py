@@ -104,7 +104,7 @@ def test_a_folder_has_no_revision(tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "'gpt2' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method is 'hqq'"),
     ],
 )
 def test_a_model_that_cannot_be_served_is_refused_after_its_config(hub, changes, message):

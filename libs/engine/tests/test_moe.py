@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from checkpoints import VOCABULARY, edit_config, hybrid_model, moe_model, next_model, tiny_model, write_checkpoint
 from oracle import distances, engine_scores, small_engine
 from samebits_engine import CheckpointError, Engine, EngineOptions
-from samebits_engine._checkpoint import fp8, weight_source
+from samebits_engine._checkpoint import weight_source
 from samebits_engine._runner.cpu.runner import CpuRunner
 from stepping import Stepper, bits, request, text
 
@@ -103,13 +103,6 @@ def test_fp8_reads_like_its_values_in_bfloat16(model, options, tmp_path, monkeyp
     assert engine_scores(quantized, FEW).equal(expected)
 
 
-def test_fp8_codes_have_their_values_times_their_blocks_scales():
-    values = torch.tensor([[0x01, 0x38, 0xFE, 0x80, 0x7F] * 27] * 2, dtype=torch.uint8).view(torch.float8_e4m3fn)
-    got = fp8.dequantize(values, torch.tensor([[1.0, 2], [3, 5]]), rows=[127, 128])
-    assert repr(got[0, :5].tolist()) == repr([2**-9, 1.0, -448.0, -0.0, float("nan")])
-    assert got[:, [126, 131]].tolist() == [[1, 2], [3, 5]]
-
-
 @pytest.mark.parametrize(("model", "quantized"), [(moe_model, None), (next_model, None), (moe_model, "int8")])
 def test_the_same_bits_alone_batched_cut_preempted_and_cached(model, quantized, tmp_path):
     folder, sampling = write_checkpoint(tmp_path, model()), {"temperature": 0.9, "seed": 7, "top_logprobs": 3}
@@ -142,9 +135,6 @@ def test_the_fingerprint_follows_the_routing(separate, tmp_path):
         ({"norm_topk_prob": False}, "norm_topk_prob is False"),
         ({"model_type": "qwen3_next", "mlp_only_layers": "1"}, "mlp_only_layers must be a list of integers"),
         ({"model_type": "qwen3_5", "intermediate_size": 64}, "calls for a tensor layers.0.mlp.gate_proj"),
-        ({"quantization_config": FP8 | {"weight_block_size": [1, 32]}}, r"weight_block_size is \[1, 32\]"),
-        ({"quantization_config": FP8 | {"activation_scheme": "static"}}, "activation_scheme is 'static'"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "quant_method is 'compressed-tensors'"),
     ],
 )
 def test_a_config_that_cannot_be_served_is_refused_by_name(separate, tmp_path, changes, message):
@@ -160,7 +150,7 @@ DOWN = "model.layers.2.mlp.experts.5.down_proj.weight"
     ("changes", "message"),
     [
         ({DOWN: None}, "calls for a tensor layers.2.mlp.experts.5.down_proj.weight"),
-        ({DOWN: torch.zeros(96, 64, dtype=torch.float8_e4m3fn)}, "block scales in .*down_proj.weight_scale_inv"),
+        ({DOWN: torch.zeros(96, 64, dtype=torch.float8_e4m3fn)}, "have no .*down_proj.weight_scale_inv"),
         ({DOWN: torch.zeros(96, 64, dtype=torch.float8_e5m2)}, "is F8_E5M2"),
         ({DOWN: torch.zeros(96, 64, dtype=torch.float8_e4m3fn), DOWN + "_scale_inv": torch.ones(96, 1)}, r"\[1, 1\]"),
         ({DOWN + "_scale_inv": torch.ones(1, 1)}, "no place, such as .*weight_scale_inv"),

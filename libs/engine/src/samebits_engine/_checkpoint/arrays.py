@@ -21,7 +21,10 @@ def from_bits(bits: Array, dtype: torch.dtype) -> torch.Tensor:
 
 
 def floats_of(tensor: torch.Tensor) -> Array:
-    """FP32, from FP32 or a float of 16 bits."""
+    """FP32, from any float of at most 32 bits."""
+    if tensor.itemsize == 1:
+        values: Array = torch.arange(256, dtype=torch.uint8).view(tensor.dtype).float().numpy()
+        return values.take(bits_of(tensor))
     if tensor.dtype == torch.bfloat16:
         return np.left_shift(bits_of(tensor), 16, dtype=np.int32).view(np.float32)
     return tensor.numpy().astype(np.float32, copy=False)

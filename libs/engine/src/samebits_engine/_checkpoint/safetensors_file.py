@@ -6,13 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 import safetensors
 import torch
 
+from .arrays import Array, bits_of
 from .files import CheckpointError
 from .hashed_file import HashedFile
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+DTYPES = FLOATS | {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 _LENGTH_BYTES = 8
 
 
@@ -30,6 +40,24 @@ class StoredTensor:
         data = torch.empty(count * row_bytes, dtype=torch.uint8)
         self.file.read_into(data.numpy().data, self.offset + first * row_bytes)
         return data.view(DTYPES[self.dtype]).view(count, *row_shape)
+
+    def read_bits(self, first: int, count: int, width: int) -> Array:
+        """Consecutive rows of that width, as integers."""
+        return bits_of(self.read_rows(first, count, (width,)))
+
+    def read_all(self) -> Array:
+        """As a vector of integers."""
+        return self.read_bits(0, 1, math.prod(self.shape)).reshape(-1)
+
+    def read_columns(self, columns: slice) -> Array:
+        """Of a matrix, as integers. Unless they are all, each row takes a read of its own."""
+        (height, width), itemsize = self.shape, DTYPES[self.dtype].itemsize
+        if columns == slice(0, width):
+            return self.read_bits(0, height, width)
+        data = np.empty((height, columns.stop - columns.start), f"<i{itemsize}")
+        for number, row in enumerate(data.view(np.uint8)):
+            self.file.read_into(row.data, self.offset + (number * width + columns.start) * itemsize)
+        return data
 
 
 class SafetensorsFile(HashedFile):

@@ -10,9 +10,12 @@ import torch
 
 from samebits_row_kernels import QuantFormat, QuantizedMatrix
 
-from . import fp8
 from .files import CheckpointError, read_json
-from .safetensors_file import DTYPES, SafetensorsFile, StoredTensor
+from .hf_config import HfConfig
+from .quantized import fp8
+from .quantized.config import read_quantization
+from .quantized.matrices import QuantizedMatrices
+from .safetensors_file import FLOATS, SafetensorsFile, StoredTensor
 from .weight_source import TensorSlice
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -23,41 +26,66 @@ _HASHING_THREADS = 4
 
 
 class SafetensorsWeights:
-    """A `WeightSource`, to be closed after use. FP8 reads as bfloat16."""
+    """A `WeightSource`, to be closed after use. FP8 reads as bfloat16, and other quantised matrices as FP32."""
 
     def __init__(self, folder: Path) -> None:
+        self._quantization = read_quantization(HfConfig.read(folder))
         with contextlib.ExitStack() as stack:
             self._files = [stack.enter_context(contextlib.closing(SafetensorsFile(each))) for each in _find(folder)]
-            self._tensors = _by_name(tensor for file in self._files for tensor in file.tensors())
+            tensors = _by_name(tensor for file in self._files for tensor in file.tensors())
             threads = stack.enter_context(ThreadPoolExecutor(_HASHING_THREADS, "samebits-hash"))
             self._digests = [threads.submit(file.digest) for file in self._files]
             for file in self._files:
                 stack.callback(file.stop_hashing)
+            self._quantized = QuantizedMatrices(tensors, self._quantization)
+            stack.callback(self._quantized.release)
             self.close = stack.pop_all().close
-        self.sizes = {name: math.prod(tensor.shape) for name, tensor in self._tensors.items()}
+        self._tensors = self._quantized.others | self._quantized.codes
+        self.sizes = {name: math.prod(tensor.shape) for name, tensor in self._quantized.others.items()}
+        self.sizes |= {name: self._quantized.size(name) for name in self._quantized.codes}
         self._unread = set(self._tensors)
 
     def check(self, part: TensorSlice) -> None:
-        self._stored(part.name, part.shape)
+        name, shape = part.name, part.shape
+        if (stored := self._tensors.get(name)) is None:
+            raise CheckpointError(f"config.json calls for a tensor {name} of {list(shape)}, but the weights have none")
+        quantized = name in self._quantized.codes
+        if (found := (self._quantized.matrix(name) if quantized else stored).shape) != shape:
+            raise CheckpointError(
+                f"config.json gives {stored.name} the shape {list(shape)}, "
+                f"but in {stored.file.path.name} it has {list(found)}"
+            )
+        if not quantized and stored.dtype not in FLOATS:
+            raise CheckpointError(
+                f"{stored.name} is {stored.dtype}, but only {', '.join(FLOATS)} and quantised matrices are supported"
+            )
 
     def read(self, part: TensorSlice) -> torch.Tensor:
-        values = self._rows(part)
-        if values.dtype != torch.float8_e4m3fn:
-            return values
-        name, shape = part.name + fp8.SCALES_SUFFIX, fp8.scales_shape(part.shape)
-        if values.ndim != 2 or name not in self._tensors:
-            raise CheckpointError(f"{part.name} is F8_E4M3, so it must be a matrix with block scales in {name}")
-        return fp8.dequantize(values, self._rows(TensorSlice(name, shape, range(shape[-2]), part.expert)), part.rows)
+        if part.name in self._quantized.codes:
+            matrix = self.read_quantized(part)
+            return fp8.dequantize(matrix) if matrix.format.fp8 else matrix.dequantize()
+        self.check(part)
+        self._unread.discard(part.name)
+        rows = part.rows
+        first, last = (rows[0], rows[-1]) if isinstance(rows, range) else (min(rows), max(rows))
+        before = 0 if part.expert is None else part.expert * part.shape[1]
+        values = self._tensors[part.name].read_rows(before + first, last + 1 - first, part.row_shape)
+        return values if rows == range(first, last + 1) else values[[row - first for row in rows]]
 
     def format_of(self, name: str) -> QuantFormat | None:
-        return None
+        return self._quantized.format_of(name)
 
     def read_quantized(self, part: TensorSlice) -> QuantizedMatrix:
-        raise CheckpointError(f"{part.name} is not quantised")
+        self.check(part)
+        if part.name not in self._quantized.codes:
+            raise CheckpointError(f"{part.name} is not quantised")
+        self._unread.discard(part.name)
+        return self._quantized.read(part)
 
     def finish(self, skipped: Iterable[str]) -> list[str]:
+        self._quantized.release()
         prefixes = tuple(skipped)
-        if unread := [name for name in self._unread if not name.startswith(prefixes)]:
+        if unread := [name for name in self._unread if not name.startswith(prefixes) and not self._is_filler(name)]:
             example = self._tensors[min(unread)].name
             raise CheckpointError(
                 f"the weights hold {len(unread)} tensors for which config.json has no place, such as {example}"
@@ -65,27 +93,13 @@ class SafetensorsWeights:
         digests = [digest.result() for digest in self._digests]
         for file, digest in zip(self._files, digests, strict=True):
             file.confirm(digest)
-        return digests
+        return digests + self._quantization.digests()
 
-    def _rows(self, part: TensorSlice) -> torch.Tensor:
-        stored, rows = self._stored(part.name, part.shape), part.rows
-        self._unread.discard(part.name)
-        first, last = (rows[0], rows[-1]) if isinstance(rows, range) else (min(rows), max(rows))
-        before = 0 if part.expert is None else part.expert * part.shape[1]
-        values = stored.read_rows(before + first, last + 1 - first, part.row_shape)
-        return values if rows == range(first, last + 1) else values[[row - first for row in rows]]
-
-    def _stored(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        if (stored := self._tensors.get(name)) is None:
-            raise CheckpointError(f"config.json calls for a tensor {name} of {list(shape)}, but the weights have none")
-        if stored.shape != shape:
-            raise CheckpointError(
-                f"config.json gives {stored.name} the shape {list(shape)}, "
-                f"but in {stored.file.path.name} it has {list(stored.shape)}"
-            )
-        if stored.dtype not in DTYPES:
-            raise CheckpointError(f"{stored.name} is {stored.dtype}, but only {', '.join(DTYPES)} are supported")
-        return stored
+    def _is_filler(self, name: str) -> bool:
+        """AutoGPTQ writes a bias of zeros for a layer that has none."""
+        tensor = self._tensors[name]
+        beside_codes = name.endswith(".bias") and name.removesuffix("bias") + "weight" in self._quantized.codes
+        return beside_codes and tensor.dtype in FLOATS and not tensor.read_all().any()
 
 
 def _find(folder: Path) -> list[Path]:

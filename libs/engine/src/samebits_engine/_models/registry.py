@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from .._api.validators import instance
-from .._checkpoint import fp8
 from .._checkpoint.formats import read_checkpoint
 from .._checkpoint.hf_config import HfConfig
+from .._checkpoint.quantized.config import read_quantization
 from .config import ModelConfig
 from .llama import llama
 from .qwen2 import qwen2
@@ -41,8 +40,5 @@ def model_config(outer: HfConfig) -> ModelConfig:
     # A multimodal checkpoint nests its language model's settings, but the outer ones say whether the LM head is tied.
     tied = {name: value for name, value in outer.values.items() if name == "tie_word_embeddings"}
     hf = HfConfig(outer.path, outer.section("text_config").values | tied)
-    if quantization := hf.get("quantization_config", instance(dict), {}):
-        hf.section("quantization_config").require(**fp8.SUPPORTED_CONFIG)
-        if not quantization.keys() & fp8.SUPPORTED_CONFIG.keys():
-            raise hf.error("quantization_config has no quant_method, and only 'fp8' is supported")
+    read_quantization(outer)
     return family(hf)

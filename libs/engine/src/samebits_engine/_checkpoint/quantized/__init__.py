@@ -1,0 +1,1 @@
+"""The quantised matrices of safetensors checkpoints."""
