@@ -38,6 +38,7 @@ __all__ = [
     "rotate",
     "route",
     "sample",
+    "silu_and_mul",
     "store_kv",
     "top_tokens",
 ]

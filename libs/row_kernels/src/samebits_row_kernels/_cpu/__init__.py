@@ -1,7 +1,7 @@
 """The CPU kernels. They need numba, so the package imports them only when one is first used."""
 
 from .attention import attend
-from .bias import add_bias
+from .elementwise import add_bias, silu_and_mul
 from .experts import ExpertWeights, expert_linear
 from .linear import linear
 from .norm import rms_norm
@@ -32,6 +32,7 @@ __all__ = [
     "rotate",
     "route",
     "sample",
+    "silu_and_mul",
     "store_kv",
     "top_tokens",
 ]

@@ -7,6 +7,7 @@ and a graph can replay them for any routing. The weights of an expert that no ro
 import attrs
 import torch
 
+from .._quantized import QuantFormat
 from .._shared import MAX_EXPERTS
 from .linear import (
     STORE,
@@ -18,13 +19,15 @@ from .linear import (
     quantize_row,
     round_row,
 )
+from .quantized.activations import prepare_row
+from .quantized.panel import MOST_ROWS, multiply, multiply_panel
 from .runtime.checks import check, output
 from .runtime.kernel import Kernel
 from .runtime.thread_pool import Runner, submit, team_of, workspace
 from .simd.gemm import BLOCK_BYTES, DEPTH_WORDS, PANEL, STRIPS, TILE_ROWS, gemm_tile
 from .simd.memory import FloatRows, Floats, IntRows, Ints, Longs, address, as_longs, prefetch, row
 from .simd.vector import LANES, inline
-from .weight import Weight, column_of, weight_arguments
+from .weight import Matrix, Weight, column_of, weight_arguments
 
 # The plan holds the number of tiles, and then an entry for each: its expert, that expert's first tile and number of
 # tiles, its number of pairs, and each pair's row and its rank among that row's experts.
@@ -35,7 +38,7 @@ _TILE_WORDS = _RANKS + TILE_ROWS
 
 @attrs.frozen(eq=False)
 class ExpertWeights:
-    """A matrix of [outputs, inputs] for each expert, held as bfloat16 or int8. Made by `empty` and `fill`."""
+    """A matrix of [outputs, inputs] for each expert, held as a `Weight` is. Made by `empty` and `fill`."""
 
     experts: int
     outputs: int
@@ -45,21 +48,28 @@ class ExpertWeights:
 
     @classmethod
     def empty(
-        cls, experts: int, outputs: int, inputs: int, dtype: torch.dtype = torch.bfloat16, *, gated: bool = False
+        cls,
+        experts: int,
+        outputs: int,
+        inputs: int,
+        dtype: torch.dtype | QuantFormat = torch.bfloat16,
+        *,
+        gated: bool = False,
     ) -> "ExpertWeights":
         """Zeros. A gated expert has two matrices, and gives silu(x @ gate.T) * (x @ up.T)."""
         if not 0 < experts <= MAX_EXPERTS:
             raise ValueError(f"there must be 1 to {MAX_EXPERTS} experts, not {experts}")
         columns = -(-outputs * (2 if gated else 1) // PANEL) * PANEL
-        return cls(experts, outputs, inputs, attrs.evolve(Weight.empty(experts * columns, inputs, dtype), gated=gated))
+        stack = Weight._stack_of(experts, experts * columns, inputs, dtype)
+        return cls(experts, outputs, inputs, attrs.evolve(stack, gated=gated))
 
-    def fill(self, expert: int, *matrices: torch.Tensor, on: Runner = None) -> None:
-        """Write one expert's matrix, or its gate and up matrices. Values are rounded to bfloat16 first."""
+    def fill(self, expert: int, *matrices: Matrix, on: Runner = None) -> None:
+        """Write one expert's matrix, or its gate and up matrices. Floats are rounded to bfloat16 first."""
         shapes = [list(matrix.shape) for matrix in matrices]
         if not 0 <= expert < self.experts or shapes != [[self.outputs, self.inputs]] * (2 if self._stack._gated else 1):
             raise ValueError(f"matrices of {shapes} do not fit expert {expert} of {self}")
         for number, matrix in enumerate(matrices):
-            self._stack._write(matrix, expert * self._panels * PANEL + number * LANES, on)
+            self._stack._write(matrix, expert * self._panels * PANEL + number * LANES, on, expert)
 
     @property
     def _panels(self) -> int:
@@ -83,15 +93,16 @@ def expert_linear(
     operand = workspace(on, tiles * tile_words + 2 * (1 + tiles * _TILE_WORDS))
     plan = operand[tiles * tile_words :].view(torch.int64)
     schedule = guided_schedule(tiles * weights._panels, team_of(on).threads)
-    source = x, weights.inputs if x.ndim == 3 else 0, weights.inputs, stack.dtype == torch.int8
-    work = schedule, tiles, weights._panels, plan, operand, tile_words
+    source = plan, operand, tile_words, x, weights.inputs if x.ndim == 3 else 0
     target = out, weights.outputs, SWIGLU if stack._gated else STORE
-    submit(
-        on,
-        _group_by_expert.launch(1, chosen, rows, top, weights.experts, plan),
-        _gather_pairs.launch(tiles, plan, operand, tile_words, *source),
-        _expert_linear.launch(len(schedule) - 1, *work, *target, *weight_arguments(stack)),
-    )
+    work = schedule, tiles, weights._panels, plan, operand, tile_words, *target
+    if storage := stack._quantized:
+        prepare = _prepare_pairs.launch(tiles, *source, *storage.operand_arguments)
+        product = _quantized_expert_linear.launch(len(schedule) - 1, *work, multiply(storage.form), *storage.arguments)
+    else:
+        prepare = _gather_pairs.launch(tiles, *source, weights.inputs, stack.dtype == torch.int8)
+        product = _expert_linear.launch(len(schedule) - 1, *work, *weight_arguments(stack))
+    submit(on, _group_by_expert.launch(1, chosen, rows, top, weights.experts, plan), prepare, product)
     return out
 
 
@@ -162,6 +173,28 @@ def _gather_pairs(
 
 
 @Kernel
+def _prepare_pairs(
+    tile: int,
+    scratch: Floats,
+    plan: Longs,
+    operand: Floats,
+    tile_words: int,
+    x: FloatRows,
+    rank_stride: int,
+    inputs: int,
+    group: int,
+    bias: int,
+    orders: IntRows,
+    reordered: int,
+) -> int:
+    entry = _entry(plan, tile)
+    for r in range(entry[_COUNT] if tile < plan[0] else 0):
+        source, order = row(x, entry[_ROWS + r]) + entry[_RANKS + r] * rank_stride, row(orders, entry[_EXPERT])
+        prepare_row(operand + tile * tile_words, r, source, inputs, group, bias, order, reordered, scratch)
+    return 0
+
+
+@Kernel
 def _expert_linear(
     task: int,
     scratch: Floats,
@@ -206,6 +239,43 @@ def _expert_linear(
             gemm_tile(count, scratch, PANEL, left, strip_addresses, block_offsets, blocks)
         for r in range(count):
             apply_epilogue(scratch + r * PANEL, _product(out, outputs, entry, r) + column, outputs - column, epilogue)
+    return 0
+
+
+@Kernel
+def _quantized_expert_linear(
+    task: int,
+    scratch: Floats,
+    schedule: Ints,
+    max_tiles: int,
+    panels: int,
+    plan: Longs,
+    operand: Floats,
+    tile_words: int,
+    out: FloatRows,
+    outputs: int,
+    epilogue: int,
+    kernel: int,
+    words: IntRows,
+    depth: int,
+    factors: IntRows,
+    factor_depth: int,
+) -> int:
+    """As `_expert_linear`, but the items of one panel are done together, so that it is unpacked only once."""
+    width = PANEL // 2 if epilogue == SWIGLU else PANEL
+    item, end = schedule[task] * plan[0] // max_tiles, schedule[task + 1] * plan[0] // max_tiles
+    while item < end:
+        expert_entry = _entry(plan, item // panels)
+        panel, nth_tile = divmod(item - expert_entry[_EXPERT_FIRST_TILE] * panels, expert_entry[_EXPERT_TILES])
+        tile, column = expert_entry[_EXPERT_FIRST_TILE] + nth_tile, panel * width
+        tiles = min(expert_entry[_EXPERT_TILES] - nth_tile, end - item, MOST_ROWS // TILE_ROWS)
+        rows = (tiles - 1) * TILE_ROWS + _entry(plan, tile + tiles - 1)[_COUNT]  # Only an expert's last tile is short.
+        left, stacked_panel = operand + tile * tile_words, expert_entry[_EXPERT] * panels + panel
+        multiply_panel(rows, scratch, left, stacked_panel, kernel, words, depth, factors, factor_depth)
+        for r in range(rows):
+            product = _product(out, outputs, _entry(plan, tile + r // TILE_ROWS), r % TILE_ROWS)
+            apply_epilogue(scratch + r * PANEL, product + column, outputs - column, epilogue)
+        item += tiles
     return 0
 
 

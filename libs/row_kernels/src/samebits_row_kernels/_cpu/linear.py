@@ -1,6 +1,7 @@
 """Linear layers. Inputs are rounded to the weight's type and summed in the order that `simd.gemm` fixes.
 
 With int8 weights, each quantisation group's exact sum is scaled and added to an FP32 total, in ascending order.
+Weights in a `QuantFormat` follow the rules in `quantized`.
 """
 
 import functools
@@ -8,6 +9,8 @@ import functools
 import torch
 
 from .int8 import GROUP_SIZE, HADAMARD_SIZE, ZERO_POINT, hadamard, quantize
+from .quantized.activations import prepare_row
+from .quantized.panel import MOST_ROWS, multiply, multiply_panel
 from .runtime.checks import check, output
 from .runtime.kernel import Kernel
 from .runtime.thread_pool import Runner, submit, team_of, workspace
@@ -43,11 +46,12 @@ from .simd.memory import (
 from .simd.vector import LANES, bits_of, inline, word_sum, zeros
 from .weight import Weight, column_of, weight_arguments
 
-_ROW_BLOCK_TILES = 528 // TILE_ROWS
+_ROW_BLOCK_TILES = MOST_ROWS // TILE_ROWS
 _GROUP_BLOCKS = GROUP_SIZE // (4 * DEPTH_WORDS)
 # Each quantisation group of an int8 operand ends with every row's scale and zero-point correction.
 _FACTORS = _GROUP_BLOCKS * INT8_OPERAND_BLOCK
 _GROUP_WORDS = _FACTORS + 2 * LANES
+_ROWS_AHEAD = 8
 STORE, ADD, SWIGLU = range(3)
 
 
@@ -60,22 +64,26 @@ def linear(
         raise ValueError("add needs an `out` to add to, and a weight that is not gated")
     rows, panels = len(x), weight._words.shape[1]
     out = output(out, rows, weight.outputs)
-    prepare, tile_words = _quantize_rows if weight.dtype == torch.int8 else _round_rows, operand_words(weight)
-    tiles = -(-rows // TILE_ROWS)
+    tiles, tile_words = -(-rows // TILE_ROWS), operand_words(weight)
     operand, row_blocks = workspace(on, tiles * tile_words), -(-tiles // _ROW_BLOCK_TILES)
     schedule = guided_schedule(row_blocks * panels, team_of(on).threads)
     epilogue = SWIGLU if weight._gated else ADD if add else STORE
-    work = schedule, panels, row_blocks, operand, tile_words, rows
-    submit(
-        on,
-        prepare.launch(tiles, x, rows, weight.inputs, operand, tile_words),
-        _linear.launch(len(schedule) - 1, *work, out, weight.outputs, epilogue, *weight_arguments(weight)),
-    )
+    work = schedule, panels, row_blocks, operand, tile_words, rows, out, weight.outputs, epilogue
+    if storage := weight._quantized:
+        prepare = _prepare_rows.launch(tiles, x, rows, operand, tile_words, *storage.operand_arguments)
+        product = _quantized_linear.launch(len(schedule) - 1, *work, multiply(storage.form), *storage.arguments)
+    else:
+        convert = _quantize_rows if weight.dtype == torch.int8 else _round_rows
+        prepare = convert.launch(tiles, x, rows, weight.inputs, operand, tile_words)
+        product = _linear.launch(len(schedule) - 1, *work, *weight_arguments(weight))
+    submit(on, prepare, product)
     return out
 
 
 def operand_words(weight: Weight) -> int:
     """The size of one packed tile of inputs, in 32-bit words."""
+    if weight._quantized:
+        return weight._quantized.operand_words
     if weight.dtype == torch.int8:
         return -(-weight.inputs // GROUP_SIZE) * _GROUP_WORDS
     return weight.inputs // LANES * BF16_OPERAND_BLOCK
@@ -103,6 +111,26 @@ def _quantize_rows(
 ) -> int:
     for r in range(min(TILE_ROWS, rows - tile * TILE_ROWS)):
         quantize_row(operand + tile * words, r, row(x, tile * TILE_ROWS + r), inputs, scratch)
+    return 0
+
+
+@Kernel
+def _prepare_rows(
+    tile: int,
+    scratch: Floats,
+    x: FloatRows,
+    rows: int,
+    operand: Floats,
+    words: int,
+    inputs: int,
+    group: int,
+    bias: int,
+    order: Ints,
+    reordered: int,
+) -> int:
+    for r in range(min(TILE_ROWS, rows - tile * TILE_ROWS)):
+        source = row(x, tile * TILE_ROWS + r)
+        prepare_row(operand + tile * words, r, source, inputs, group, bias, order, reordered, scratch)
     return 0
 
 
@@ -170,6 +198,39 @@ def _linear(
                 gemm_tile(count, scratch, PANEL, left, strip_addresses, block_offsets, blocks)
             for r in range(count):
                 apply_epilogue(scratch + r * PANEL, row(out, first + r) + column, outputs - column, epilogue)
+    return 0
+
+
+@Kernel
+def _quantized_linear(
+    task: int,
+    scratch: Floats,
+    schedule: Ints,
+    panels: int,
+    row_blocks: int,
+    operand: Floats,
+    tile_words: int,
+    rows: int,
+    out: FloatRows,
+    outputs: int,
+    epilogue: int,
+    kernel: int,
+    words: IntRows,
+    depth: int,
+    factors: IntRows,
+    factor_depth: int,
+) -> int:
+    tiles, width = -(-rows // TILE_ROWS), PANEL // 2 if epilogue == SWIGLU else PANEL
+    for item in range(schedule[task], schedule[task + 1]):
+        row_block, panel = divmod(item, panels)
+        tile, column = row_block * tiles // row_blocks, panel * width
+        first = tile * TILE_ROWS
+        count = min(rows, (row_block + 1) * tiles // row_blocks * TILE_ROWS) - first
+        multiply_panel(count, scratch, operand + tile * tile_words, panel, kernel, words, depth, factors, factor_depth)
+        for r in range(count):
+            for i in range(0, width if r + _ROWS_AHEAD < count else 0, LANES):
+                prefetch(row(out, first + r + _ROWS_AHEAD) + column + i)
+            apply_epilogue(scratch + r * PANEL, row(out, first + r) + column, outputs - column, epilogue)
     return 0
 
 

@@ -8,7 +8,11 @@ its gate and up matrices.
 import attrs
 import torch
 
+from .._quantized import QuantFormat, QuantizedMatrix
 from .int8 import HADAMARD_SIZE, ZERO_POINT, hadamard, quantize
+from .quantized.layout import column_for, strip_of
+from .quantized.panel import embed_rows
+from .quantized.storage import QuantizedStorage
 from .runtime.checks import check, output
 from .runtime.kernel import Argument, Kernel
 from .runtime.thread_pool import Runner, submit
@@ -34,65 +38,89 @@ from .simd.vector import LANES, inline
 
 _MAX_INPUTS = 1 << 17
 
+Matrix = torch.Tensor | QuantizedMatrix
+
 
 @attrs.frozen(eq=False)
 class Weight:
-    """A matrix of [outputs, inputs], held as bfloat16 or int8. Made by `pack`, or by `empty` and `fill`."""
+    """A matrix of [outputs, inputs], held as bfloat16, as int8 or in a `QuantFormat`.
+
+    Made by `pack`, or by `empty` and `fill`. A weight in a format takes a `QuantizedMatrix`, and any other floats.
+    """
 
     outputs: int
     inputs: int
-    dtype: torch.dtype
+    dtype: torch.dtype | QuantFormat
     _gated: bool
     _words: torch.Tensor = attrs.field(repr=False)
     """[STRIPS, panels, words of depth, LANES]"""
     _scales: torch.Tensor = attrs.field(repr=False)
+    _quantized: QuantizedStorage | None = attrs.field(default=None, repr=False)
 
     @classmethod
-    def empty(cls, outputs: int, inputs: int, dtype: torch.dtype = torch.bfloat16) -> "Weight":
+    def empty(cls, outputs: int, inputs: int, dtype: torch.dtype | QuantFormat = torch.bfloat16) -> "Weight":
         """A matrix of zeros for `fill` to write in pieces, so that loading never holds two copies of a large one."""
+        return cls._stack_of(1, outputs, inputs, dtype)
+
+    @classmethod
+    def _stack_of(cls, matrices: int, outputs: int, inputs: int, dtype: torch.dtype | QuantFormat) -> "Weight":
+        """`outputs` counts those of all the matrices."""
         if outputs < 1 or not 0 < inputs <= _MAX_INPUTS or inputs % LANES:
             raise ValueError(
                 f"a weight of {outputs} x {inputs} cannot be packed: "
                 f"its inputs must be a multiple of {LANES} up to {_MAX_INPUTS}, and it needs an output"
             )
-        if dtype not in (torch.bfloat16, torch.int8):
-            raise ValueError(f"a weight is held as torch.bfloat16 or torch.int8, not {dtype}")
         panels = -(-outputs // PANEL)
+        if isinstance(dtype, QuantFormat):
+            storage = QuantizedStorage.empty(dtype, panels, inputs, matrices)
+            return cls(outputs, inputs, dtype, False, storage.codes, storage.factors, storage)
+        if dtype not in (torch.bfloat16, torch.int8):
+            raise ValueError(f"a weight is held as torch.bfloat16 or torch.int8, or in a QuantFormat, not {dtype}")
         depth = -(-inputs // HADAMARD_SIZE) * HADAMARD_SIZE // 4 if dtype == torch.int8 else inputs // 2
         scales = torch.zeros(panels * PANEL if dtype == torch.int8 else 0, dtype=torch.float32, device="cpu")
         return cls(outputs, inputs, dtype, False, allocate((STRIPS, panels, depth, LANES), torch.int32), scales)
 
     @classmethod
-    def pack(cls, matrix: torch.Tensor, dtype: torch.dtype = torch.bfloat16, *, on: Runner = None) -> "Weight":
+    def pack(cls, matrix: Matrix, dtype: torch.dtype | QuantFormat = torch.bfloat16, *, on: Runner = None) -> "Weight":
+        """A quantised matrix keeps its format."""
         if matrix.ndim != 2:
             raise ValueError(f"a matrix has 2 dimensions, not the shape {list(matrix.shape)}")
-        weight = cls.empty(len(matrix), matrix.shape[1], dtype)
+        weight = cls.empty(len(matrix), matrix.shape[1], _held_as(matrix, dtype))
         weight.fill(0, matrix, on=on)
         return weight
 
     @classmethod
     def pack_swiglu(
-        cls, gate: torch.Tensor, up: torch.Tensor, dtype: torch.dtype = torch.bfloat16, *, on: Runner = None
+        cls, gate: Matrix, up: Matrix, dtype: torch.dtype | QuantFormat = torch.bfloat16, *, on: Runner = None
     ) -> "Weight":
         """A weight with which `linear` gives silu(x @ gate.T) * (x @ up.T)."""
         if gate.ndim != 2 or gate.shape != up.shape:
             raise ValueError(f"gate and up must be matrices of one shape, not {list(gate.shape)} and {list(up.shape)}")
-        outputs, inputs = gate.shape
+        (outputs, inputs), dtype = gate.shape, _held_as(gate, dtype)
         weight = attrs.evolve(cls.empty(2 * LANES * -(-outputs // LANES), inputs, dtype), outputs=outputs, gated=True)
         weight._write(gate, 0, on)
         weight._write(up, LANES, on)
         return weight
 
-    def fill(self, first: int, rows: torch.Tensor, *, on: Runner = None) -> None:
-        """Write the outputs from `first` on. Values are rounded to bfloat16 first."""
+    def fill(self, first: int, rows: Matrix, *, on: Runner = None) -> None:
+        """Write the outputs from `first` on. Floats are rounded to bfloat16 first."""
         if self._gated or not 0 <= first <= self.outputs - len(rows):
             raise ValueError(f"{len(rows)} rows from {first} on do not fit {self}")
         self._write(rows, first, on)
 
-    def _write(self, rows: torch.Tensor, first: int, on: Runner) -> None:
+    def _write(self, rows: Matrix, first: int, on: Runner, matrix: int = 0) -> None:
+        if self._quantized and isinstance(rows, QuantizedMatrix) and rows.format == self.dtype:
+            submit(on, *self._quantized.write(rows, first, self._gated, matrix))
+            return
+        if self._quantized or isinstance(rows, QuantizedMatrix):
+            raise ValueError(f"rows of {_held_as(rows, torch.bfloat16)} do not fit a weight of {self.dtype}")
         rows = rows.to(torch.bfloat16).contiguous()
         check("rows", rows, None, self.inputs, dtype=torch.bfloat16)
         submit(on, _pack.launch(-(-len(rows) // PANEL), rows, len(rows), first, self._gated, *weight_arguments(self)))
+
+
+def _held_as(matrix: Matrix, dtype: torch.dtype | QuantFormat) -> torch.dtype | QuantFormat:
+    return matrix.format if isinstance(matrix, QuantizedMatrix) else dtype
 
 
 def weight_arguments(weight: Weight) -> tuple[Argument, ...]:
@@ -105,15 +133,18 @@ def embed(tokens: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = No
     if weight._gated:
         raise ValueError("a gated weight is no embedding")
     out = output(out, len(tokens), weight.inputs)
-    submit(on, _embed.launch(len(tokens), tokens, weight.outputs, out, *weight_arguments(weight)))
+    if storage := weight._quantized:
+        sizes, order = (weight.outputs, weight.inputs), (storage.orders, storage.form.reordered)
+        submit(on, embed_rows(storage.form).launch(len(tokens), tokens, *sizes, out, *order, *storage.arguments))
+    else:
+        submit(on, _embed.launch(len(tokens), tokens, weight.outputs, out, *weight_arguments(weight)))
     return out
 
 
 @inline
 def column_of(words: IntRows, depth: int, column: int) -> Ints:
     """The first word of one output's weights. The following words are LANES apart."""
-    panel, strip = divmod(column // LANES, STRIPS)
-    return row(words, strip) + panel * depth * LANES + column % LANES
+    return strip_of(words, depth, column) + column % LANES
 
 
 @Kernel
@@ -132,7 +163,7 @@ def _pack(
 ) -> int:
     packed = scratch + _MAX_INPUTS
     for r in range(task * PANEL, min(rows, (task + 1) * PANEL)):
-        column = first + r + gated * (r // LANES * LANES)
+        column = column_for(first, r, gated)
         if quantized:
             for i in range(0, inputs, LANES):
                 store(scratch + i, load_bf16(row(source, r) + i))

@@ -11,7 +11,7 @@ import struct
 import threading
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numba
@@ -21,14 +21,24 @@ from numba import types
 
 from ..simd import target
 from ..simd.arm import resolve_sdot
-from ..simd.vector import I64
+from ..simd.vector import I64, instruction
 from .kernel_cache import cache_path, read_cached, write_cached
 
 SCRATCH_FLOATS = 1 << 18
 _SCALARS = {int: types.int64, float: types.float32}
 _log = logging.getLogger(__name__)
 
-Argument = torch.Tensor | int | float
+Argument: TypeAlias = "torch.Tensor | int | float | Kernel"
+"""A kernel is passed as an `int`, its address, for `call_kernel`."""
+
+
+def _emit_call_kernel(builder: Any, function: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(I64, [argument.type for argument in arguments])
+    return builder.call(builder.inttoptr(function, signature.as_pointer()), arguments)
+
+
+call_kernel = instruction(types.int64, _emit_call_kernel)
+"""call_kernel(address, task, scratch, argument words) runs one task from compiled code, and returns its status."""
 
 
 @attrs.frozen(eq=False)
@@ -69,6 +79,8 @@ class Kernel:
                 words.append(argument.data_ptr())
                 if isinstance(kind, types.BaseTuple):
                     words.append(argument.stride(0))
+            elif isinstance(argument, Kernel):
+                words.append(argument.address)
             elif kind is types.float32:
                 words.append(struct.unpack("q", struct.pack("d", argument))[0])
             else:

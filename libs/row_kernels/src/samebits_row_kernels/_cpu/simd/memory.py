@@ -38,6 +38,7 @@ Longs: TypeAlias = Annotated[Any, types.CPointer(types.int64)]
 FloatRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.float32), types.int64])]
 """A pointer and the stride of the tensor's first dimension."""
 Bf16Rows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.uint16), types.int64])]
+ByteRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.uint8), types.int64])]
 IntRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.int32), types.int64])]
 
 

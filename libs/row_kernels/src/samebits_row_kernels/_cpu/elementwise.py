@@ -1,10 +1,11 @@
-"""The bias of a linear layer, added in FP32 after the product."""
+"""What may follow a linear layer, in FP32: its bias, or SwiGLU if that could not be fused into the product."""
 
 import torch
 
 from .runtime.checks import check
 from .runtime.kernel import Kernel
 from .runtime.thread_pool import Runner, submit
+from .simd.elementary import silu
 from .simd.memory import FloatRows, Floats, load_masked, row, store_masked
 from .simd.vector import LANES
 
@@ -17,6 +18,22 @@ def add_bias(x: torch.Tensor, bias: torch.Tensor, *, on: Runner = None) -> None:
     rows, width = x.shape
     check("bias", bias, width)
     submit(on, _add_bias.launch(-(-rows // _ROWS_PER_TASK), x, rows, width, bias))
+
+
+def silu_and_mul(gate: torch.Tensor, up: torch.Tensor, *, on: Runner = None) -> None:
+    """Overwrite `gate` [rows, width] with silu(gate) * up. The bits are those of a weight from `pack_swiglu`."""
+    check("gate", gate, None, None)
+    check("up", up, *gate.shape)
+    submit(on, _silu_and_mul.launch(-(-len(gate) // _ROWS_PER_TASK), gate, *gate.shape, up))
+
+
+@Kernel
+def _silu_and_mul(task: int, scratch: Floats, gate: FloatRows, rows: int, width: int, up: FloatRows) -> int:
+    for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
+        for i in range(0, width, LANES):
+            place, count = row(gate, r) + i, width - i
+            store_masked(place, silu(load_masked(place, count, 0.0)) * load_masked(row(up, r) + i, count, 0.0), count)
+    return 0
 
 
 @Kernel
