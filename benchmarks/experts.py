@@ -65,8 +65,8 @@ def main() -> int:
     with Team() as team:
         device = CpuDevice(team)
         load = Loader(
-            source=RandomWeights(),
-            method_for=choose_methods(quantize),
+            source=(source := RandomWeights()),
+            method_for=choose_methods(source, int8=bool(quantize)),
             device=device,
             shard=Shard(),
             hidden_size=HIDDEN,

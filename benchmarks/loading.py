@@ -70,7 +70,7 @@ def load(folder: Path) -> tuple[float, int]:
         before, start = peak_bytes(), time.perf_counter()
         with contextlib.closing(SafetensorsWeights(folder)) as source:
             sizes = {"shard": Shard(), "hidden_size": HIDDEN, "norm": config.norm}
-            loader = Loader(source=source, method_for=choose_methods(None), device=device, **sizes)
+            loader = Loader(source=source, method_for=choose_methods(source), device=device, **sizes)
             config.layers[0].mlp.load(loader.within("layers.0.mlp"))
         return time.perf_counter() - start, peak_bytes() - before
 

@@ -12,6 +12,7 @@ from samebits_engine._checkpoint.weights import SafetensorsWeights
 from samebits_engine._layers.attention import AttentionConfig
 from samebits_engine._layers.cache_spec import CacheSpec, Scope
 from samebits_engine._layers.quantization import BFLOAT16, INT8
+from samebits_engine._runner import model_runner
 from samebits_engine._runner.cpu import runner as cpu_runner
 from stepping import Stepper, bits, request, text
 
@@ -58,23 +59,17 @@ def test_a_replacement_that_fails_leaves_the_old_weights_serving(first, load, tm
 
 def use_int8_for(monkeypatch, suffix):
     monkeypatch.setattr(
-        cpu_runner, "choose_methods", lambda _: lambda name: INT8 if name.endswith(suffix) else BFLOAT16
+        model_runner, "choose_methods", lambda *_, **__: lambda name: INT8 if name.endswith(suffix) else BFLOAT16
     )
 
 
-@pytest.mark.parametrize("suffix", ["k_proj.weight", "in_proj_z.weight"])
+@pytest.mark.parametrize("suffix", ["k_proj.weight", "in_proj_z.weight", "up_proj.weight"])
 def test_one_projection_of_a_fused_layer_may_have_its_own_format(first, monkeypatch, suffix):
     plain = engine_scores(first, ASKED.prompt)
     use_int8_for(monkeypatch, suffix)
     mixed = engine_scores(first, ASKED.prompt)
     assert 0 < (mixed - plain).abs().max() < 0.1
     assert engine_scores(first, ASKED.prompt, chunk_tokens=16).equal(mixed)
-
-
-def test_a_gate_and_an_up_projection_in_different_formats_are_refused(first, load, monkeypatch):
-    use_int8_for(monkeypatch, "up_proj.weight")
-    with pytest.raises(CheckpointError, match="computed together, but differ in their format"):
-        load(first)
 
 
 def test_state_that_a_layer_declares_is_pooled_and_snapshotted(load, tmp_path, monkeypatch):

@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from processors import FEATURES, run_on
+from quantized import FORMATS, random_matrix
 from samebits_row_kernels import Weight, linear
 
 pytestmark = pytest.mark.slow
+
+QUANTIZED = ["Q2_K", "Q4_K", "Q5_1", "Q6_K", "IQ4", "NVFP4", "W8", "FP8"]  # Each takes another path on some processor.
 
 
 def values(rows, exponents):
@@ -21,6 +24,7 @@ def values(rows, exponents):
 def digest():
     x, matrix = values(25, [0, -50, -55, -63, -70, -127, -140, 40]), values(70, [0, -52, -56, -64, -75, -128, 60])
     weights = [Weight.pack(matrix, dtype) for dtype in (torch.bfloat16, torch.int8)]
+    weights += [Weight.pack(random_matrix(FORMATS[name], 70, 208)) for name in QUANTIZED]
     results = [linear(x[:rows], weight) for weight in weights for rows in (*range(1, 13), 25)]
     return hashlib.sha256(torch.cat(results).numpy().tobytes()).hexdigest()[:16]
 

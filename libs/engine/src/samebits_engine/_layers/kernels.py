@@ -6,7 +6,11 @@ from typing import Any, Literal, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from samebits_row_kernels import QuantFormat, QuantizedMatrix
+
 Activation = Literal["silu", "sigmoid"]
+Matrix: TypeAlias = Tensor | QuantizedMatrix
+WeightType: TypeAlias = torch.dtype | QuantFormat
 
 # Each device has its own classes for these. Layers only hand them back to the kernels that made them.
 Weight: TypeAlias = Any
@@ -19,17 +23,17 @@ OpenChunks: TypeAlias = Any
 class Kernels(Protocol):
     """Bound to one device, and on a CPU to the threads or the graph that runs them."""
 
-    def empty_weight(self, outputs: int, inputs: int, dtype: torch.dtype, /) -> Weight: ...
+    def empty_weight(self, outputs: int, inputs: int, dtype: WeightType, /) -> Weight: ...
 
-    def fill_weight(self, weight: Weight, first: int, rows: Tensor, /) -> None: ...
+    def fill_weight(self, weight: Weight, first: int, rows: Matrix, /) -> None: ...
 
-    def swiglu_weight(self, gate: Tensor, up: Tensor, dtype: torch.dtype, /) -> Weight: ...
+    def swiglu_weight(self, gate: Matrix, up: Matrix, dtype: WeightType, /) -> Weight: ...
 
     def empty_experts(
-        self, experts: int, outputs: int, inputs: int, dtype: torch.dtype, /, *, gated: bool
+        self, experts: int, outputs: int, inputs: int, dtype: WeightType, /, *, gated: bool
     ) -> ExpertWeights: ...
 
-    def fill_expert(self, weights: ExpertWeights, expert: int, /, *matrices: Tensor) -> None: ...
+    def fill_expert(self, weights: ExpertWeights, expert: int, /, *matrices: Matrix) -> None: ...
 
     def paged_batch(self, starts: Tensor, positions: Tensor, pages: Tensor, /) -> PagedBatch: ...
 
@@ -51,6 +55,8 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, weight: Weight, /, *, out: Tensor | None = None, add: bool = False) -> Tensor: ...
 
     def add_bias(self, x: Tensor, bias: Tensor, /) -> None: ...
+
+    def silu_and_mul(self, gate: Tensor, up: Tensor, /) -> None: ...
 
     def rms_norm(
         self,

@@ -1,19 +1,21 @@
 """Loads one rank's shard of a checkpoint's tensors, in the forms that the kernels read."""
 
 import itertools
+import logging
 from collections.abc import Sequence
 
 import attrs
 import torch
 
-from .._checkpoint.files import CheckpointError
 from .._checkpoint.weight_source import TensorSlice, WeightSource
 from .device import Device
 from .kernels import ExpertWeights
 from .linear import Linear
 from .norm import NormConfig, RmsNorm
-from .quantization import LinearMethod, MethodChooser
+from .quantization import BFLOAT16, LinearMethod, MethodChooser
 from .shard import Shard
+
+_log = logging.getLogger(__name__)
 
 
 @attrs.frozen(kw_only=True)
@@ -52,24 +54,27 @@ class Loader:
         return self.fused_linear(self.tensor(f"{name}.weight", outputs, inputs)[self.shard.of(outputs)], bias=bias)
 
     def fused_linear(self, *parts: TensorSlice, bias: bool = False) -> Linear:
-        """One layer with the outputs of all the parts. Neighbours with the same method become one matrix."""
-        groups = itertools.groupby(parts, lambda part: self.method_for(part.name))
-        weights = [method.load(list(group), self.source, self.device.kernels) for method, group in groups]
+        """One layer with the outputs of all the parts. Neighbours in the same format become one matrix."""
+        groups = itertools.groupby(parts, self._layout)
+        weights = [method.load(list(group), self.source, self.device.kernels) for (method, _), group in groups]
         biases = [TensorSlice(part.name.removesuffix("weight") + "bias", part.shape[:1], part.rows) for part in parts]
         return Linear(weights, self.shard, self.floats(*biases) if bias else None)
 
     def swiglu(self, gate: TensorSlice, up: TensorSlice) -> Linear:
-        """The layer that computes silu(gate(x)) * up(x)."""
-        return Linear(
-            [self._one_method([gate, up]).load_swiglu(gate, up, self.source, self.device.kernels)], self.shard
-        )
+        """The layer that computes silu(gate(x)) * up(x), from matrices that `can_fuse`."""
+        weight = self.method_for(gate.name).load_swiglu(gate, up, self.source, self.device.kernels)
+        return Linear([weight], self.shard)
 
     def experts(self, experts: Sequence[Sequence[TensorSlice]]) -> ExpertWeights:
-        method = self._one_method([part for parts in experts for part in parts])
-        return method.load_experts(experts, self.source, self.device.kernels)
+        """A kernel takes one format for all experts. Those that differ in theirs are held as bfloat16."""
+        method, *others = {self.method_for(part.name) for parts in experts for part in parts}
+        if others:
+            _log.warning("The experts in %s differ in their format, so they take 16 bits a weight", self.prefix[:-1])
+        return (BFLOAT16 if others else method).load_experts(experts, self.source, self.device.kernels)
 
-    def _one_method(self, parts: Sequence[TensorSlice]) -> LinearMethod:
-        method = self.method_for(parts[0].name)
-        if other := next((part for part in parts if self.method_for(part.name) != method), None):
-            raise CheckpointError(f"{parts[0].name} and {other.name} are computed together, but differ in their format")
-        return method
+    def can_fuse(self, gate: TensorSlice, up: TensorSlice) -> bool:
+        return self._layout(gate) == self._layout(up)
+
+    def _layout(self, part: TensorSlice) -> tuple[LinearMethod, bytes]:
+        method = self.method_for(part.name)
+        return method, method.input_order(part, self.source)

@@ -29,12 +29,17 @@ class MlpConfig:
 
 class Mlp:
     def __init__(self, size: int, load: Loader) -> None:
-        hidden, own = load.hidden_size, load.shard.of(size)
+        self._shard, hidden, own = load.shard, load.hidden_size, load.shard.of(size)
         gate, up = (load.tensor(f"{name}.weight", size, hidden)[own] for name in ("gate_proj", "up_proj"))
-        self._gate_up_proj = load.swiglu(gate, up)
+        fused = load.can_fuse(gate, up)
+        self._gate_proj = load.swiglu(gate, up) if fused else load.fused_linear(gate)
+        self._up_proj = None if fused else load.fused_linear(up)  # Otherwise it is part of the gate's weight.
         self._down_proj = load.linear("down_proj", hidden, size)
 
     def forward(self, out: torch.Tensor, x: torch.Tensor, batch: ForwardBatch, *, add: bool = True) -> torch.Tensor:
         """`out` is the residual stream, or a buffer for this rank's outputs alone."""
-        expanded = self._gate_up_proj.forward(x, batch.operand("expanded", self._down_proj.inputs), batch.kernels)
-        return self._down_proj.forward(expanded, out, batch.kernels, add=add)
+        kernels, expanded = batch.kernels, batch.operand("expanded", self._down_proj.inputs)
+        own = self._gate_proj.forward(x, self._shard.own(expanded), kernels)
+        if self._up_proj is not None:
+            kernels.silu_and_mul(own, self._up_proj.forward(x, batch.operand("up", own.shape[1]), kernels))
+        return self._down_proj.forward(self._shard.gather(expanded, kernels), out, kernels, add=add)

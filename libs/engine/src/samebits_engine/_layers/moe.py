@@ -72,7 +72,9 @@ class Moe:
             self._shared_expert = Mlp(config.shared_intermediate_size, load.within("shared_expert"))
         self._router = load.fused_linear(*routing)
         experts = [_expert_matrices(expert, config, load.within("experts")) for expert in range(config.num_experts)]
-        self._gate_up_proj = load.experts([(gate, up) for gate, up, _ in experts])
+        fused = all(load.can_fuse(gate, up) for gate, up, _ in experts)
+        self._gate_proj = load.experts([(gate, up) if fused else (gate,) for gate, up, _ in experts])
+        self._up_proj = None if fused else load.experts([(up,) for _, up, _ in experts])
         self._down_proj = load.experts([(down,) for *_, down in experts])
 
     def forward(self, residual: torch.Tensor, x: torch.Tensor, batch: ForwardBatch) -> None:
@@ -84,10 +86,14 @@ class Moe:
 
         own, expanded = (  # On a single rank, these are the same buffer.
             batch.operand("expanded by experts", top_k * size).unflatten(1, (top_k, -1))
-            for size in (self._gate_up_proj.outputs, config.intermediate_size)
+            for size in (self._gate_proj.outputs, config.intermediate_size)
         )
         products = batch.operand("products", top_k * width).unflatten(1, (top_k, -1))
-        kernels.expert_linear(x, self._gate_up_proj, ids, out=own)
+        kernels.expert_linear(x, self._gate_proj, ids, out=own)
+        if self._up_proj is not None:  # Otherwise it is part of the gate's weights.
+            up = batch.operand("up by experts", top_k * own.shape[2])
+            kernels.expert_linear(x, self._up_proj, ids, out=up.unflatten(1, (top_k, -1)))
+            kernels.silu_and_mul(own.flatten(1), up)
         self._shard.gather(expanded, kernels, own)  # [rows, top_k, intermediate_size]
         kernels.expert_linear(expanded, self._down_proj, ids, out=products)  # [rows, top_k, this rank's hidden size]
         if self._shared_expert is None:

@@ -1,72 +1,90 @@
 """Weight formats. Each matrix has a `LinearMethod`, which reads it from the checkpoint into the kernels' layout."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+import collections
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import attrs
 import torch
 
+from samebits_row_kernels import QuantFormat, available_cores
+
 from .._checkpoint.weight_source import TensorSlice, WeightSource
-from .kernels import ExpertWeights, Kernels, Weight
+from .kernels import ExpertWeights, Kernels, Matrix, Weight
+
+_MOST_READERS = 8
 
 
-class LinearMethod(Protocol):
-    """Matrices that are loaded together have equal methods. The kernels pick their code by the weight that it makes."""
+@attrs.frozen
+class LinearMethod:
+    """Floats are converted to `dtype` as they are packed. A matrix in a `QuantFormat` keeps its file's codes."""
+
+    dtype: torch.dtype | QuantFormat
 
     @property
-    def bits_per_weight(self) -> float: ...
+    def bits_per_weight(self) -> float:
+        return self.dtype.bits_per_weight() if isinstance(self.dtype, QuantFormat) else 8 * self.dtype.itemsize
+
+    def input_order(self, part: TensorSlice, source: WeightSource) -> bytes:
+        """Matrices can become one weight if they have the same method and the same order."""
+        reordered = isinstance(self.dtype, QuantFormat) and self.dtype.reordered
+        order = source.read_quantized(part[:1]).order if reordered else None
+        return b"" if order is None else order.numpy().tobytes()
 
     def load(self, parts: Sequence[TensorSlice], source: WeightSource, kernels: Kernels) -> Weight:
         """The parts, stacked into one matrix."""
+        weight, first = kernels.empty_weight(sum(len(part.rows) for part in parts), parts[0].shape[-1], self.dtype), 0
+        for rows in self._read((piece for part in parts for piece in part.pieces()), source):
+            kernels.fill_weight(weight, first, rows)
+            first += len(rows)
+        return weight
 
-    def load_swiglu(self, gate: TensorSlice, up: TensorSlice, source: WeightSource, kernels: Kernels) -> Weight: ...
+    def load_swiglu(self, gate: TensorSlice, up: TensorSlice, source: WeightSource, kernels: Kernels) -> Weight:
+        gate_rows, up_rows = self._read((gate, up), source)
+        return kernels.swiglu_weight(gate_rows, up_rows, self.dtype)
 
     def load_experts(
         self, experts: Sequence[Sequence[TensorSlice]], source: WeightSource, kernels: Kernels
     ) -> ExpertWeights:
         """Each expert has one matrix, or its gate and up matrices."""
+        first, *others = experts[0]
+        weights = kernels.empty_experts(len(experts), len(first.rows), first.shape[-1], self.dtype, gated=bool(others))
+        matrices = self._read((part for parts in experts for part in parts), source)
+        for number, parts in enumerate(experts):
+            kernels.fill_expert(weights, number, *[next(matrices) for _ in parts])
+        return weights
+
+    def _read(self, parts: Iterable[TensorSlice], source: WeightSource) -> Iterator[Matrix]:
+        """Unpacking a file's codes takes longer than reading them, so threads do it, a few parts ahead."""
+        if not isinstance(self.dtype, QuantFormat):
+            yield from map(source.read, parts)
+            return
+        readers, pending = min(available_cores(), _MOST_READERS), collections.deque[Future[Matrix]]()
+        with ThreadPoolExecutor(readers, "samebits-read") as threads:
+            for part in parts:
+                pending.append(threads.submit(source.read_quantized, part))
+                if len(pending) > readers:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
 
 
 MethodChooser = Callable[[str], LinearMethod]
 """From the name of a tensor to its method."""
 
-
-@attrs.frozen
-class ConvertingMethod:
-    """Reads floats, and converts them to `dtype` as it packs them."""
-
-    dtype: torch.dtype
-
-    @property
-    def bits_per_weight(self) -> float:
-        return 8 * self.dtype.itemsize
-
-    def load(self, parts: Sequence[TensorSlice], source: WeightSource, kernels: Kernels) -> Weight:
-        weight, first = kernels.empty_weight(sum(len(part.rows) for part in parts), parts[0].shape[-1], self.dtype), 0
-        for piece in (piece for part in parts for piece in part.pieces()):
-            kernels.fill_weight(weight, first, source.read(piece))
-            first += len(piece.rows)
-        return weight
-
-    def load_swiglu(self, gate: TensorSlice, up: TensorSlice, source: WeightSource, kernels: Kernels) -> Weight:
-        return kernels.swiglu_weight(source.read(gate), source.read(up), self.dtype)
-
-    def load_experts(
-        self, experts: Sequence[Sequence[TensorSlice]], source: WeightSource, kernels: Kernels
-    ) -> ExpertWeights:
-        first, *others = experts[0]
-        weights = kernels.empty_experts(len(experts), len(first.rows), first.shape[-1], self.dtype, gated=bool(others))
-        for number, matrices in enumerate(experts):
-            kernels.fill_expert(weights, number, *map(source.read, matrices))
-        return weights
-
-
-BFLOAT16, INT8 = ConvertingMethod(torch.bfloat16), ConvertingMethod(torch.int8)
+BFLOAT16, INT8 = LinearMethod(torch.bfloat16), LinearMethod(torch.int8)
 
 # A router is small, and an error in it picks another expert.
 _NEVER_QUANTIZED = ("mlp.gate.weight", "mlp.shared_expert_gate.weight")
 
 
-def choose_methods(quantize: str | None) -> MethodChooser:
-    """The methods for the option `quantize`."""
-    return lambda name: INT8 if quantize and not name.endswith(_NEVER_QUANTIZED) else BFLOAT16
+def choose_methods(source: WeightSource, *, int8: bool = False) -> MethodChooser:
+    """Each matrix is held as it is stored. With `int8`, those of floats or FP8 become the CPU's own int8."""
+
+    def method_for(name: str) -> LinearMethod:
+        form = source.format_of(name)
+        if int8 and (form is None or form.fp8) and not name.endswith(_NEVER_QUANTIZED):
+            return INT8
+        return BFLOAT16 if form is None else LinearMethod(form)
+
+    return method_for

@@ -16,11 +16,12 @@ from samebits_row_kernels import PAGE_TOKENS
 from .. import _layers
 from .._api.requests import Sampling
 from .._backend import BackendInfo, PoolSizes, SamplingInput, ScheduledChunk, StepOutput, fingerprint_of
+from .._checkpoint import quantize_on_load
 from .._checkpoint.formats import read_checkpoint
 from .._checkpoint.weight_source import WeightSource
 from .._layers.device import Device
 from .._layers.loader import Loader
-from .._layers.quantization import MethodChooser
+from .._layers.quantization import choose_methods
 from .._layers.shard import Shard
 from .._models.fingerprint import config_numerics
 from .._models.registry import model_config
@@ -32,6 +33,8 @@ from .mtp_drafter import MtpDrafter
 from .sampler import Sampler
 
 _VERSIONED = samebits_row_kernels, samebits_gdn_kernels, _layers
+_INTEGER_CODES_VERSION = 1
+"""Raised whenever the bits of a product with quantised integer codes change. Other models keep their fingerprints."""
 
 
 class ModelRunner(abc.ABC):
@@ -40,13 +43,15 @@ class ModelRunner(abc.ABC):
     cheap_rows = 16
     skips_unread_rows = False
     """Whether a step that neither samples nor scores gets a shorter graph of its own."""
+    has_own_int8 = False
+    """Whether the kernels quantise to int8 in a way of their own, and not to a `QuantFormat`."""
 
     def __init__(
         self,
         path: Path,
         device: Device,
         arithmetic: Sequence[str | int],
-        method_for: MethodChooser,
+        quantize: str | None,
         shard: Shard | None = None,
         weights: WeightSource | None = None,
     ) -> None:
@@ -57,7 +62,7 @@ class ModelRunner(abc.ABC):
         checkpoint = read_checkpoint(path)
         self.config, self.shard, self.device = model_config(checkpoint.config), shard or Shard(), device
         self.cache_layout = CacheLayout(self.config, self.shard)
-        self._method_for = method_for
+        self._quantize = quantize
         self._pool_sizes: PoolSizes | None = None
         self._arithmetic = " ".join(map(str, [*arithmetic, *(part.ARITHMETIC_VERSION for part in _VERSIONED)]))
         self.info = BackendInfo(
@@ -83,11 +88,18 @@ class ModelRunner(abc.ABC):
 
         After a replacement, whatever the pools held is invalid. Both sets of weights are in memory while it lasts.
         """
-        config = self.config
-        self._check_room(min_weight_bytes(config, source, self._method_for, self.shard))
+        config, versions = self.config, {}
+        own_int8 = self.has_own_int8 and self._quantize == "int8"
+        if self._quantize and not own_int8:
+            source = quantize_on_load.QuantizeOnLoad(source, self._quantize)
+            versions["quantize"] = f"{self._quantize} {quantize_on_load.ARITHMETIC_VERSION}"
+        if any(form and not form.fp8 for form in map(source.format_of, source.sizes)):  # FP8 has bfloat16's bits.
+            versions["integer_codes"] = str(_INTEGER_CODES_VERSION)
+        method_for = choose_methods(source, int8=own_int8)
+        self._check_room(min_weight_bytes(config, source, method_for, self.shard))
         loader = Loader(
             source=source,
-            method_for=self._method_for,
+            method_for=method_for,
             device=self.device,
             shard=self.shard,
             hidden_size=config.hidden_size,
@@ -95,7 +107,8 @@ class ModelRunner(abc.ABC):
         )
         model = Transformer(config, loader)
         digests = source.finish(model.skipped_tensors())
-        numerics = {"arithmetic": self._arithmetic, "weights": " ".join(sorted(digests))} | config_numerics(config)
+        numerics = {"arithmetic": self._arithmetic, "weights": " ".join(sorted(digests))}
+        numerics |= versions | config_numerics(config)
         self._model, self.info = model, attrs.evolve(self.info, fingerprint=fingerprint_of(numerics), numerics=numerics)
         if self._pool_sizes:
             self._bind(self._pool_sizes)

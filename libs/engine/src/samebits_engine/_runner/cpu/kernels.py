@@ -32,6 +32,7 @@ class CpuKernels:
         self.embed = bound(row.embed)
         self.linear = bound(row.linear)
         self.add_bias = bound(row.add_bias)
+        self.silu_and_mul = bound(row.silu_and_mul)
         self.rms_norm = bound(row.rms_norm)
         self.rotary_angles = bound(row.rotary_angles)
         self.rotate = bound(row.rotate)

@@ -8,7 +8,6 @@ from samebits_row_kernels import Team
 
 from ..._backend import PoolSizes
 from ..._checkpoint.weight_source import WeightSource
-from ..._layers.quantization import choose_methods
 from ..._layers.shard import Shard
 from ..host_memory import free_memory
 from ..model_runner import ModelRunner
@@ -24,6 +23,7 @@ class CpuRunner(Transfers, ModelRunner):
     graph_runner_class = CpuGraphRunner
     sampler_class = CpuSampler
     skips_unread_rows = True
+    has_own_int8 = True
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class CpuRunner(Transfers, ModelRunner):
         self._team, self._host_cache = Team(threads), host_cache
         try:
             arithmetic = ["cpu", quantize or "bfloat16"]
-            super().__init__(folder, CpuDevice(self._team), arithmetic, choose_methods(quantize), shard, weights)
+            super().__init__(folder, CpuDevice(self._team), arithmetic, quantize, shard, weights)
         except BaseException:
             self._team.close()
             raise

@@ -17,7 +17,6 @@ from samebits_hicache import Copy, Move
 from ..._api.options import EngineOptions
 from ..._backend import PoolSizes, ScheduledChunk
 from ..._checkpoint.weight_source import WeightSource
-from ..._layers.quantization import choose_methods
 from ..._layers.shard import Shard
 from ..model_runner import ModelRunner
 from .accuracy import check_accuracy
@@ -59,7 +58,7 @@ class CudaRunner(ModelRunner):
         graphs = options.cuda_graphs and options.attention == "triton" and (shard is None or shard.all_gather is None)
         device = CudaDevice(self._where, kernels, graphs=graphs and self._captures())
         try:
-            super().__init__(folder, device, arithmetic, choose_methods(None), shard, weights)
+            super().__init__(folder, device, arithmetic, options.quantize, shard, weights)
         except torch.OutOfMemoryError as error:
             raise ValueError(f"the weights do not fit the GPU's free memory: {error}") from error
         payloads = self.info.page_bytes, self.info.snapshot_bytes

@@ -9,6 +9,7 @@ from llvmlite import ir
 
 from ..._quantized import BLOCK_INPUTS, QuantFormat
 from ..simd import target
+from ..simd.arm import emit_sdot
 from ..simd.vector import FLOAT_LANES, I32, LANES, WORD_LANES, emit_call
 
 INT8_MAX = 127
@@ -58,9 +59,8 @@ class IntegerDot:
         if target.X86 and target.INT8_DOT:
             name = f"llvm.x86.avx512.vpdpbusd.{8 * _REGISTER_BYTES}"
             return _by_register(builder, name, WORD_LANES, accumulator, w, x)
-        if target.ARM_DOT:
-            operands = (builder.bitcast(v, _BYTE_LANES) for v in (w, x))
-            return _by_register(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", WORD_LANES, accumulator, *operands)
+        if target.ARM:
+            return emit_sdot(builder, accumulator, w, x)
         # Each word is two int16. The product of a code and an activation fits one.
         w, x, eight = builder.bitcast(w, _SHORT_LANES), builder.bitcast(x, _SHORT_LANES), _SHORT_LANES(8)
         even = builder.mul(builder.and_(w, _SHORT_LANES(0xFF)), builder.ashr(builder.shl(x, eight), eight))
@@ -90,7 +90,7 @@ def integer_dot(form: QuantFormat) -> IntegerDot:
     group = min(group for _, group in (*form.factors, (None, BLOCK_INPUTS)) if group)
     table, zero = unsigned_table(form)
     largest = max(table) if table else (1 << form.bits) - 1
-    if target.ARM_DOT and largest > INT8_MAX:
+    if target.ARM and largest > INT8_MAX:
         return IntegerDot(group=group, bias=128 - zero, signed=True)
     if not PAIRED:
         return IntegerDot(group=group, bias=-zero)

@@ -75,7 +75,10 @@ def _with_ordinary_fp8(rows: QuantizedMatrix) -> QuantizedMatrix:
     """The kernel widens FP8 without looking for NaN, or for weights so small that a bfloat16 weight holds them as 0."""
     codes = rows.codes.numpy()
     if codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F:
-        raise ValueError("an FP8 matrix holds NaN")
+        first, broken = rows.factors[0], (rows.codes & 0x7F == 0x7F).any(1, keepdim=True)
+        rows = attrs.evolve(
+            rows, factors=(first.float().masked_fill(broken, math.nan).to(first.dtype), *rows.factors[1:])
+        )
     least = math.prod(float(np.abs(each.float().numpy()).min()) for each in rows.factors)
     if least * rows.format.unit * _SMALLEST_E4M3 >= _SMALLEST_WEIGHT:
         return rows
