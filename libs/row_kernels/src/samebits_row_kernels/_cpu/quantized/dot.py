@@ -17,6 +17,7 @@ INT8_MAX = 127
 
 _INT16_MAX = 0x7FFF
 _REGISTER_BYTES = 64 if target.AVX512 else 32 if target.AVX2 else 16
+_REGISTERS = 4 * LANES // _REGISTER_BYTES
 _BYTE_LANES, _SHORT_LANES = ir.VectorType(ir.IntType(8), 4 * LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
 _HALF_TO_FLOAT = target.ARM or target.AVX512 or "+f16c" in target.FEATURES.split(",")
 
@@ -129,6 +130,17 @@ def emit_widen_half(builder: Any, halves: Any) -> Any:
     return builder.select(finite, builder.fmul(tiny, FLOAT_LANES(2.0**112)), special)
 
 
+def emit_pin(builder: Any, vector: Any) -> Any:
+    """The same value, computed before any later one that is pinned. No instruction is emitted.
+
+    Left alone, LLVM regroups sums and starts all products early, and then has to spill them to the stack.
+    """
+    constraint = "=w,0" if target.ARM else "=v,0" if target.AVX512 else "=x,0"
+    pieces = _split(builder, vector)
+    signature = ir.FunctionType(pieces[0].type, [pieces[0].type])
+    return _join(builder, [builder.asm(signature, "", constraint, [piece], side_effect=True) for piece in pieces])
+
+
 def _add_pairs(builder: Any, shorts: Any, weight: int) -> Any:
     """weight * (the low int16 + the high int16) of each word."""
     if target.AVX2:
@@ -144,12 +156,16 @@ def _lanes(builder: Any, vector: Any, numbers: range, second: Any = None) -> Any
 
 def _by_register(builder: Any, name: str, result: Any, *vectors: Any) -> Any:
     """Apply an instruction to each register of 64-byte vectors."""
-    count = 4 * LANES // _REGISTER_BYTES
-    pieces = []
-    for number in range(count):
-        sizes = (vector.type.count // count for vector in vectors)
-        parts = (_lanes(builder, v, range(number * n, (number + 1) * n)) for v, n in zip(vectors, sizes, strict=True))
-        pieces.append(emit_call(builder, name, ir.VectorType(result.element, result.count // count), *parts))
+    kind, registers = ir.VectorType(result.element, result.count // _REGISTERS), (_split(builder, v) for v in vectors)
+    return _join(builder, [emit_call(builder, name, kind, *parts) for parts in zip(*registers, strict=True)])
+
+
+def _split(builder: Any, vector: Any) -> list[Any]:
+    size = vector.type.count // _REGISTERS
+    return [_lanes(builder, vector, range(first, first + size)) for first in range(0, vector.type.count, size)]
+
+
+def _join(builder: Any, pieces: list[Any]) -> Any:
     while len(pieces) > 1:
         pairs = zip(pieces[::2], pieces[1::2], strict=True)
         pieces = [_lanes(builder, low, range(2 * low.type.count), high) for low, high in pairs]

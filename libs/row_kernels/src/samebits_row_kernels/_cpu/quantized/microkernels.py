@@ -16,7 +16,7 @@ from ..simd import target
 from ..simd.gemm import BF16_OPERAND_BLOCK, DEPTH_WORDS, PANEL, STRIPS, TILE_ROWS, _dot_bf16
 from ..simd.vector import FLOAT_LANES, I32, LANES, WORD_LANES, emit_fma, emit_splat
 from .activations import RECORD_WORDS, SCALE, STARTS, SUMS
-from .dot import integer_dot
+from .dot import emit_pin, integer_dot
 from .layout import BLOCK_WORDS
 from .unpack import PackedBlock, emit_advance, emit_load
 
@@ -48,17 +48,13 @@ def _total(builder: Any, totals: Any, r: int, strip: int) -> Any:
     return builder.bitcast(emit_advance(builder, totals, 4 * (r * PANEL + strip * LANES)), FLOAT_LANES.as_pointer())
 
 
-def _keep_order(builder: Any) -> None:
-    """Stops LLVM from moving later loads up to here, where no registers are free for them."""
-    builder.fence("seq_cst", "singlethread")
-
-
 class _Integer:
     row_words = RECORD_WORDS
 
     def __init__(self, form: QuantFormat) -> None:
         self._form, self._dot = form, (dot := integer_dot(form))
-        self.strips, self.rows = STRIPS if target.AVX512 else 1, 6 // dot.digit_count
+        self.strips = STRIPS if target.AVX512 else 1
+        self.rows = 6 if dot.group == BLOCK_INPUTS and not dot.nibbles else 3
         self._groups = range(0, BLOCK_INPUTS, dot.group)
 
         def digit(word: int, number: int, block: PackedBlock) -> Any:
@@ -89,9 +85,7 @@ class _Integer:
                 for r in range(rows):
                     x = broadcast(I32, r, word)
                     for strip, w in enumerate(weights):
-                        sums[r, strip, digit] = dot.add(builder, sums[r, strip, digit], w, x)
-                if rows > 1:
-                    _keep_order(builder)
+                        sums[r, strip, digit] = emit_pin(builder, dot.add(builder, sums[r, strip, digit], w, x))
             for strip, vectors in enumerate(strips):
                 factors = {
                     name: vectors((name, first))
@@ -102,7 +96,7 @@ class _Integer:
                     exact = dot.total(builder, [sums[r, strip, digit] for digit in digits])
                     x_sum = broadcast(ir.FloatType(), r, SUMS + number)
                     value = self._scale(builder, exact, x_sum, factors, scaled.get((r, strip)))
-                    scaled[r, strip] = value
+                    scaled[r, strip] = value = emit_pin(builder, value)
                     if first == self._groups[-1]:
                         total = _total(builder, totals, r, strip)
                         x_scale = broadcast(ir.FloatType(), r, SCALE)
@@ -153,7 +147,5 @@ class _Fp8:
                     sums[r, strip] = (
                         _dot_bf16(builder, before, w, x) if target.BF16_DOT else emit_fma(builder, w, x, before)
                     )
-            if rows > 1:
-                _keep_order(builder)
         for key, place in places.items():
             builder.store(sums[key], place, align=4)

@@ -29,7 +29,7 @@ MOST_ROWS = 528
 _UNPACKED = MOST_ROWS * PANEL
 _CHUNK_BYTES = 20 << 10
 _ARGUMENTS = _UNPACKED + _CHUNK_BYTES // 4
-_FEW_ROWS = 3
+_FEW_ROWS = 4
 _PREFETCH_BYTES = 1024
 
 
@@ -119,7 +119,8 @@ class _Product:
             count = self._smaller(builder.sub(self.blocks, chunk), chunk_blocks)
             with self._loop(count) as block, self._loop(I64(STRIPS)) as strip:
                 packed = self._block(strip, builder.add(chunk, block))
-                for name, vector in [(name, unpack(packed)) for name, unpack in kernel.unpackers.items()]:
+                for name, unpack in kernel.unpackers.items():
+                    vector = unpack(packed)
                     kinds[name], place = vector.type, emit_advance(builder, record(strip, block), offsets[name])
                     builder.store(vector, builder.bitcast(place, vector.type.as_pointer()), align=4)
 
