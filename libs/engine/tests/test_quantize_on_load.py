@@ -99,7 +99,8 @@ def test_which_tensors_are_quantised(wrapped):
     bits = {
         "layers.0.self_attn.q_proj.weight": 4,
         "layers.0.linear_attn.in_proj_qkvz.weight": 4,
-        "layers.0.linear_attn.in_proj_a.weight": 4,
+        "layers.0.linear_attn.in_proj_a.weight": 8,
+        "layers.0.linear_attn.in_proj_ba.weight": 8,
         "layers.0.mlp.experts.3.gate_proj.weight": 4,
         "layers.0.mlp.experts.gate_up_proj": 4,
         "mtp.fc.weight": 4,

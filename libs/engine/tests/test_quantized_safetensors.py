@@ -23,7 +23,7 @@ from quantized_checkpoints import (
 )
 from samebits_engine import CheckpointError
 from samebits_engine._checkpoint.hashed_file import HashedFile
-from samebits_engine._checkpoint.quantized import fp8, transposed
+from samebits_engine._checkpoint.quantized import fp8, packing, transposed
 from samebits_engine._checkpoint.quantized.matrix import shared_format
 from samebits_engine._checkpoint.weight_source import TensorSlice
 from samebits_engine._checkpoint.weights import SafetensorsWeights
@@ -64,6 +64,7 @@ def one_matrix(scheme):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_any_rows_read_as_they_were_written(scheme, source, monkeypatch):
     config, stored, values = one_matrix(scheme)
+    monkeypatch.setattr(packing, "_CODES_AT_ONCE", 5000)
     for band_bytes in (transposed.BAND_BYTES, 4000):
         monkeypatch.setattr(transposed, "BAND_BYTES", band_bytes)
         weights = source(stored, config)

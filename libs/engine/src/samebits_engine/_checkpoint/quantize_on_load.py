@@ -29,7 +29,8 @@ _FORMATS = {
 
 # Routers are not among these: they are small, and an error in one picks another expert.
 _PROJECTION = re.compile(r"(_proj|\.in_proj_\w+|^mtp\.fc)\.weight$|\.experts\.\w+_proj$")
-_VOCABULARY = "embed_tokens.weight", "lm_head.weight"
+# In fewer bits, the vocabulary's matrices and a GDN layer's tiny gates lose more than they save.
+_ALWAYS_INT8 = re.compile(r"(^embed_tokens|^lm_head|\.in_proj_(a|b|ba))\.weight$")
 
 _VALUES_AT_ONCE = 1 << 17  # Their copies stay in the cache.
 _TOP_CODE, _TOP_INT8, _TOP_FP8 = 15, 127, 448
@@ -75,7 +76,7 @@ class QuantizeOnLoad:
     def _scheme_of(self, name: str) -> str | None:
         if name not in self.sizes or self._source.format_of(name):
             return None
-        if name in _VOCABULARY:
+        if _ALWAYS_INT8.search(name):
             return "int8"
         return self._scheme if _PROJECTION.search(name) else None
 

@@ -7,7 +7,7 @@ Settings for activations and the KV cache are not applied, since only the weight
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import Literal
 
 import attrs
@@ -33,7 +33,7 @@ class Scheme:
 @attrs.frozen
 class Quantization:
     layout: Layout
-    schemes: frozenset[Scheme] = attrs.field(converter=frozenset)
+    schemes: Set[Scheme]
 
     def digests(self) -> list[str]:
         """For the fingerprint, since the same bytes read differently under another config. Plain FP8 has none."""
@@ -104,7 +104,7 @@ def read_quantization(outer: HfConfig) -> Quantization:
 def _compressed_tensors(config: HfConfig) -> Quantization:
     if (sparse := _nested(config, "sparsity_config").values.get("format")) not in (None, "dense"):
         raise config.error(f"sparsity_config has the format {sparse!r}, but sparse weights are not supported")
-    schemes = []
+    schemes = set()
     for group in _entries(config, "config_groups"):
         if not (weights := _nested(group, "weights")).values:
             continue
@@ -113,7 +113,7 @@ def _compressed_tensors(config: HfConfig) -> Quantization:
         bits = weights.get("num_bits", one_of(2, 3, 4, 5, 6, 8) if kind == "int" else one_of(4, 8), 8)
         if kind == "float":
             weights.require(symmetric=True)
-        schemes.append(Scheme(kind, bits, *_strategy(weights), weights.flag("symmetric", True)))
+        schemes.add(Scheme(kind, bits, *_strategy(weights), weights.flag("symmetric", True)))
     return Quantization("rows", schemes)
 
 
@@ -172,7 +172,7 @@ def _auto_round(config: HfConfig) -> Quantization:
 
 
 def _transposed(layout: Layout, config: HfConfig, overrides: Iterable[HfConfig]) -> Quantization:
-    schemes = []
+    schemes = set()
     for override in ({}, *(each.values for each in overrides)):
         each = _Settings(config.path, config.values | override)
         if each.get("bits", integer(1)) >= _FLOAT_BITS:
@@ -181,7 +181,7 @@ def _transposed(layout: Layout, config: HfConfig, overrides: Iterable[HfConfig])
         if layout == "awq":
             each.require(bits=4)
         bits = each.get("bits", one_of(2, 3, 4, 8))
-        schemes.append(Scheme("int", bits, 1, _group_size(each), layout != "awq" and each.flag("sym", True)))
+        schemes.add(Scheme("int", bits, 1, _group_size(each), layout != "awq" and each.flag("sym", True)))
     return Quantization(layout, schemes)
 
 

@@ -7,22 +7,33 @@ from ..arrays import Array
 WORD_BITS = 32
 """Also the number of codes after which a word ends with a code, whatever their width."""
 
+_CODES_AT_ONCE = 1 << 19  # Their copies stay in the cache.
+
 
 def word_count(codes: int, bits: int) -> int:
     return -(-codes * bits // WORD_BITS)
 
 
 def unpack(words: Array, bits: int, count: int) -> Array:
-    """uint8 [rows, count], from a matrix of integers of any width."""
-    data = np.ascontiguousarray(words).view(np.uint8)
+    """uint8 [rows, count], from a matrix of integers of any width, which may be a transposed view."""
     if bits == 8:
-        return data[:, :count]
-    if bits == 4:
-        pairs = data.astype(np.uint16)
-        pairs |= pairs << 4
-        pairs &= 0x0F0F
-        return pairs.view(np.uint8)[:, :count]
-    # Every `bits` bytes hold 8 codes. Widen them to 8 bytes, then move halves, quarters and eighths apart.
+        return np.ascontiguousarray(words).view(np.uint8)[:, :count]
+    codes, rows = np.empty((len(words), count), np.uint8), max(1, _CODES_AT_ONCE // count)
+    for first in range(0, len(words), rows):
+        data = np.ascontiguousarray(words[first : first + rows]).view(np.uint8)
+        codes[first : first + rows] = (_nibbles(data) if bits == 4 else _spread(data, bits))[:, :count]
+    return codes
+
+
+def _nibbles(data: Array) -> Array:
+    pairs = data.astype(np.uint16)
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    return pairs.view(np.uint8)
+
+
+def _spread(data: Array, bits: int) -> Array:
+    """Every `bits` bytes hold 8 codes. Widen them to 8 bytes, then move halves, quarters and eighths apart."""
     eights = np.zeros((len(data), -(-data.shape[1] // bits), 8), np.uint8)
     for byte in range(bits):
         column = data[:, byte::bits]
@@ -33,4 +44,4 @@ def unpack(words: Array, bits: int, count: int) -> Array:
         upper <<= codes * 8
         lanes &= (1 << codes * bits) - 1
         lanes |= upper
-    return eights.reshape(len(data), -1)[:, :count]
+    return eights.reshape(len(data), -1)

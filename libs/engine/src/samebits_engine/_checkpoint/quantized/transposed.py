@@ -103,7 +103,8 @@ class TransposedMatrix(StoredMatrix):
         if self._layout == "gptq_v2":
             return unpack(words, self._bits, count).T
         if WORD_BITS % self._bits:
-            return (unpack(words, self._bits, count).T + 1) % (1 << self._bits)
+            points: Array = (unpack(words, self._bits, count).T + 1) % (1 << self._bits)
+            return points
         # GPTQModel subtracts the 1s from a whole word, so a zero point of 0 has borrowed from its neighbour.
         ones = ((1 << WORD_BITS) - 1) // ((1 << self._bits) - 1)
         return unpack(words + ones, self._bits, count).T
