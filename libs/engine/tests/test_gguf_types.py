@@ -43,3 +43,11 @@ def test_codes_fill_their_bits(name):
     matrix = TYPES[Type[name]].quantized(random_rows(name, 50, 2))
     assert int(matrix.codes.max()).bit_length() == matrix.format.bits
     assert matrix.format.bits_per_weight() == BITS[name]
+
+
+@pytest.mark.parametrize(
+    ("number", "values"), [(41, [-1, -1, 1, -1, -1, 1, 1, 1] + [-1] * 120), (42, [-1, 0, 1, 2] + [-1] * 60)]
+)
+def test_q1_0_and_q2_0_which_gguf_cannot_dequantise(number, values):
+    block = np.frombuffer(bytearray(np.float16(0.25).tobytes() + bytes([0b11100100]) + bytes(15)), np.uint8)
+    assert TYPES[number].floats(block[None]).tolist() == [[value / 4 for value in values]]

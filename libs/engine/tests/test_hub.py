@@ -36,6 +36,8 @@ class Handler(BaseHTTPRequestHandler):
         if (data := hub.commits[commit].get(name := "/".join(parts[5:]))) is None:
             return self.answer(b"", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         hub.asked_for.add(name)
+        if self.headers["Range"] and not self.path.endswith("?storage"):  # The hub sends a client on for large files.
+            return self.answer(b"", 302, {"Location": f"{self.path}?storage"})
         headers, status = {"X-Repo-Commit": commit, "ETag": etag(data)}, 200
         if (wanted := self.headers["Range"]) and hub.has_ranges:
             first, last = map(int, wanted.removeprefix("bytes=").split("-"))

@@ -60,7 +60,7 @@ def _cached(repository: str, model: str, revision: str | None) -> Path | None:
     """Its first file, if all of them are there."""
     parts = gguf_names.parts_of(model)
     paths = [huggingface_hub.try_to_load_from_cache(repository, part, revision=revision) for part in parts]
-    return Path(paths[0]) if all(isinstance(path, str) for path in paths) else None
+    return Path(str(paths[0])) if all(isinstance(path, str) for path in paths) else None
 
 
 class _RemoteFile:

@@ -18,7 +18,7 @@ _DEFAULT_TAGS = "Q4_K_M", "Q8_0"
 
 def is_gguf(path: Path) -> bool:
     """By its name, or else by its first bytes, since a cache may name a file by its hash."""
-    if path.suffix.lower() == ".gguf":
+    if not path.is_file() or path.suffix.lower() == ".gguf":
         return path.is_file()
     try:
         with path.open("rb") as file:

@@ -9,6 +9,8 @@ kills the process that reads it.
 import hashlib
 import logging
 import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import platformdirs
@@ -17,7 +19,7 @@ from .files import CheckpointError
 
 _log = logging.getLogger(__name__)
 
-_HASH_BYTES = 1 << 20
+_HASH_BYTES, _HASHING_THREADS = 1 << 20, 4
 _DIGEST_CHARACTERS = 2 * hashlib.sha256().digest_size
 
 
@@ -94,6 +96,26 @@ class HashedFile:
                 memo.write_text(digest)
         except OSError as error:
             _log.warning("the digest of %s cannot be kept for later starts: %s", self.path.name, error)
+
+
+class Hashing:
+    """Hashes files in the background. Close it before them."""
+
+    def __init__(self, files: Sequence[HashedFile]) -> None:
+        self._files, self._threads = files, ThreadPoolExecutor(_HASHING_THREADS, "samebits-hash")
+        self._digests = [self._threads.submit(file.digest) for file in files]
+
+    def confirmed_digests(self) -> list[str]:
+        """To be called after the last read."""
+        digests = [digest.result() for digest in self._digests]
+        for file, digest in zip(self._files, digests, strict=True):
+            file.confirm(digest)
+        return digests
+
+    def close(self) -> None:
+        for file in self._files:
+            file.stop_hashing()
+        self._threads.shutdown()
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from samebits_row_kernels import QuantFormat, QuantizedMatrix
 
 from .files import CheckpointError, read_json
+from .hashed_file import Hashing
 from .hf_config import HfConfig
 from .quantized import fp8
 from .quantized.config import read_quantization
@@ -19,10 +19,9 @@ from .safetensors_file import FLOATS, SafetensorsFile, StoredTensor
 from .weight_source import TensorSlice
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_OTHER_FORMATS = ("*.gguf", "pytorch_model*.bin")
+_OTHER_FORMATS = ("pytorch_model*.bin",)
 _PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.")
 _VISION_TOWER = "visual."
-_HASHING_THREADS = 4
 
 
 class SafetensorsWeights:
@@ -33,10 +32,7 @@ class SafetensorsWeights:
         with contextlib.ExitStack() as stack:
             self._files = [stack.enter_context(contextlib.closing(SafetensorsFile(each))) for each in _find(folder)]
             tensors = _by_name(tensor for file in self._files for tensor in file.tensors())
-            threads = stack.enter_context(ThreadPoolExecutor(_HASHING_THREADS, "samebits-hash"))
-            self._digests = [threads.submit(file.digest) for file in self._files]
-            for file in self._files:
-                stack.callback(file.stop_hashing)
+            self._hashing = stack.enter_context(contextlib.closing(Hashing(self._files)))
             self._quantized = QuantizedMatrices(tensors, self._quantization)
             stack.callback(self._quantized.release)
             self.close = stack.pop_all().close
@@ -90,10 +86,7 @@ class SafetensorsWeights:
             raise CheckpointError(
                 f"the weights hold {len(unread)} tensors for which config.json has no place, such as {example}"
             )
-        digests = [digest.result() for digest in self._digests]
-        for file, digest in zip(self._files, digests, strict=True):
-            file.confirm(digest)
-        return digests + self._quantization.digests()
+        return self._hashing.confirmed_digests() + self._quantization.digests()
 
     def _is_filler(self, name: str) -> bool:
         """AutoGPTQ writes a bias of zeros for a layer that has none."""

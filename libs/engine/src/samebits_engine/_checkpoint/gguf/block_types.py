@@ -50,15 +50,17 @@ TYPES: dict[int, BlockType] = {
     for name, dtype in (("F32", torch.float32), ("F16", torch.float16), ("BF16", torch.bfloat16))
 }
 """By their numbers in a file."""
+_NEWER = {"Q2_0": (42, 64)}
+"""The number and the values in a block, for a type that llama.cpp writes and `gguf` 0.19 does not list."""
 
 
 def _block(name: str, fields: dict[str, int], **form: Any) -> Callable[[Unpacker], Unpacker]:
     """Lists a type. `fields` are the sizes in bytes of a block's parts, and `form` is its `QuantFormat`."""
 
     def register(unpack: Unpacker) -> Unpacker:
-        number = gguf.GGMLQuantizationType[name]
+        number, values = _NEWER.get(name) or (known := gguf.GGMLQuantizationType[name], gguf.GGML_QUANT_SIZES[known][0])
         layout = np.dtype([(field, f"V{size}") for field, size in fields.items()])
-        TYPES[number] = BlockType(name, gguf.GGML_QUANT_SIZES[number][0], layout, QuantFormat(**form), unpack)
+        TYPES[number] = BlockType(name, values, layout, QuantFormat(**form), unpack)
         return unpack
 
     return register
@@ -95,14 +97,15 @@ def _bits(packed: np.ndarray, *, at: int = 0) -> np.ndarray:
     return _bytes(np.left_shift(words, at, out=words))
 
 
-def _join(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    low |= high
-    return low
+def _join(bits: np.ndarray, more: np.ndarray) -> np.ndarray:
+    """In place."""
+    bits |= more
+    return bits
 
 
 def _shifted(words: np.ndarray, step: int, count: int) -> np.ndarray:
     """[words, count]: the lowest `count` fields of `step` bits in each word."""
-    return words[:, None] >> np.arange(0, step * count, step, dtype=words.dtype) & (1 << step) - 1
+    return np.asarray(words[:, None] >> np.arange(0, step * count, step, dtype=words.dtype) & (1 << step) - 1)
 
 
 _HALF_32, _HALF_256 = ((torch.float16, 32),), ((torch.float16, 256),)
@@ -215,7 +218,17 @@ def _nvfp4(blocks: np.ndarray) -> Sequence[np.ndarray]:
     return _fields(blocks["codes"], 4, 8), scales * (scales != 0x7F)
 
 
-# Ternary values.
+# Binary and ternary values.
+
+
+@_block("Q1_0", {"scale": 2, "signs": 16}, bits=2, scales=((torch.float16, 128),), zero_point=1)
+def _q1_0(blocks: np.ndarray) -> Sequence[np.ndarray]:
+    return _bits(blocks["signs"], at=1), blocks["scale"]
+
+
+@_block("Q2_0", {"scale": 2, "codes": 16}, bits=2, scales=((torch.float16, 64),), zero_point=1)
+def _q2_0(blocks: np.ndarray) -> Sequence[np.ndarray]:
+    return _fields(blocks["codes"], 2, 1), blocks["scale"]
 
 
 @_block("TQ1_0", {"first": 32, "second": 16, "last": 4, "scale": 2}, bits=2, scales=_HALF_256, zero_point=1)
@@ -262,11 +275,11 @@ def _eight_signs(seven: np.ndarray) -> np.ndarray:
 
 
 def _odd(numbers: np.ndarray) -> np.ndarray:
-    return (2 * numbers + 1).astype(np.uint8)
+    return np.asarray(2 * numbers + 1, np.uint8)
 
 
 def _with_high_bits(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return _bytes(low) | high.reshape(-1).astype(np.uint16) << 8
+    return _join(high.reshape(-1).astype(np.uint16) << 8, _bytes(low))
 
 
 _IQ2 = _signed_table(quants.IQ2_XXS) | {"unit": 1 / 8}
@@ -326,7 +339,7 @@ def _iq1_codes(points: np.ndarray, minus: np.ndarray, *, sign_bit: int = 0) -> n
     """`points` have 11 bits, and `minus` is 0 or 1 for each."""
     plain = _grid(quants.IQ1_S)
     both = np.concatenate([plain, (2 - _bytes(plain) | sign_bit).view(plain.dtype)])
-    return both.take(points | minus.reshape(-1).astype(np.uint16) << 11)
+    return np.asarray(both.take(points | minus.reshape(-1).astype(np.uint16) << 11))
 
 
 @_block("IQ1_S", {"scale": 2, "points": 32, "groups": 16}, bits=2, scales=_TWO_LEVEL_32, table=_IQ1_EIGHTHS, unit=1 / 8)

@@ -123,7 +123,7 @@ def _read_tensor(cursor: "_Cursor") -> StoredTensor:
     number, offset = cursor.integer(4), cursor.integer(8)
     if (kind := TYPES.get(number)) is None:
         spelled = next((each.name for each in gguf.GGMLQuantizationType if each == number), f"number {number}")
-        known = ", ".join(each.name for each in TYPES.values())
+        known = ", ".join(sorted(each.name for each in TYPES.values()))
         raise CheckpointError(f"{path}: {name!r} has the type {spelled}, which is not supported; these are: {known}")
     if not shape or not all(shape) or shape[-1] % kind.values:
         raise cursor.damaged(f"{name!r} has the shape {shape}, which blocks of {kind.name} cannot fill")

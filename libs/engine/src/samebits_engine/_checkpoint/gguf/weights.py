@@ -4,7 +4,6 @@ import contextlib
 import decimal
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import numpy as np
@@ -13,12 +12,11 @@ import torch
 from samebits_row_kernels import QuantFormat, QuantizedMatrix
 
 from ..files import CheckpointError
-from ..hashed_file import HashedFile
+from ..hashed_file import HashedFile, Hashing
 from ..weight_source import TensorSlice
 from .header import Header, Readable, StoredTensor
 from .layout import Encoding, View
 
-_HASHING_THREADS = 4
 _SMALLEST_FLOAT = 2.0**-149
 
 
@@ -32,10 +30,7 @@ class GgufWeights:
             }
             for header in headers:
                 self._files[header.path].confirm_start(header.data)
-            threads = stack.enter_context(ThreadPoolExecutor(_HASHING_THREADS, "samebits-hash"))
-            self._digests = [threads.submit(file.digest) for file in self._files.values()]
-            for file in self._files.values():
-                stack.callback(file.stop_hashing)
+            self._hashing = stack.enter_context(contextlib.closing(Hashing(list(self._files.values()))))
             self.close = stack.pop_all().close
         self._path, self._views, self._unread = headers[0].path, views, set(views)
         self.sizes = {name: math.prod(view.shape) for name, view in views.items()}
@@ -88,10 +83,7 @@ class GgufWeights:
             raise CheckpointError(
                 f"{self._path}: the model has no place for {len(unread)} of its tensors, such as {min(unread)!r}"
             )
-        digests = [digest.result() for digest in self._digests]
-        for file, digest in zip(self._files.values(), digests, strict=True):
-            file.confirm(digest)
-        return digests
+        return self._hashing.confirmed_digests()
 
     def _locate(self, part: TensorSlice) -> tuple[View, np.ndarray]:
         """Also returns the stored rows."""
