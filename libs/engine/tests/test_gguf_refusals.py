@@ -199,3 +199,12 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
     for name in ("absent.gguf", "models/absent.gguf", "someone/model/absent.gguf"):
         with pytest.raises(CheckpointUnavailableError, match=f"there is no file {name}"):
             fetch_checkpoint(name)
+
+
+def test_fetching_alone_refuses_what_is_no_supported_model(written):
+    path = written({"general.architecture": "gemma3"})
+    with pytest.raises(CheckpointError, match="the architecture 'gemma3' is not supported"):
+        fetch_checkpoint(path)
+    path.write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(CheckpointError, match="is a Git LFS pointer"):
+        fetch_checkpoint(path)

@@ -61,6 +61,9 @@ def _first_part(path: Path) -> Path:
     parts = [path.with_name(name) for name in gguf_names.parts_of(path.name)]
     if missing := next((part for part in parts if not part.exists()), None):
         raise CheckpointError(f"{missing} is missing, and a split model needs all of its parts in one folder")
+    from ._checkpoint.gguf.checkpoint import check_start
+
+    check_start(parts[0])  # Otherwise a caller that loads the tokenizer first would report only a symptom.
     return parts[0]
 
 

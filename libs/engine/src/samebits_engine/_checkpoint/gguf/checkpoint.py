@@ -47,6 +47,14 @@ class GgufCheckpoint:
         return GgufWeights(self._headers, self._views)
 
 
+def check_start(path: Path) -> None:
+    """Refuse what is no model of a supported architecture, as far as the file's first settings tell."""
+    with _open_here(path) as file:
+        header = read_header(file, only_start=True)
+    if "general.architecture" in header.metadata:
+        read_architecture(header)
+
+
 def _read_part(paths: Sequence[Path], number: int, open_file: Opener) -> Header:
     with open_file(paths[number]) as file:
         header = read_header(file)

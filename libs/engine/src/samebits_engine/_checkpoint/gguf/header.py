@@ -83,7 +83,8 @@ class Header:
     """The bytes that it was parsed from."""
 
 
-def read_header(file: Readable) -> Header:
+def read_header(file: Readable, *, only_start: bool = False) -> Header:
+    """With `only_start`, it has no tensors, and its metadata ends before the tokenizer, which is nearly all of it."""
     cursor = _Cursor(file)
     _check_signature(cursor)
     tensor_count, key_count = cursor.count("tensors", _MOST_ENTRIES), cursor.count("settings", _MOST_ENTRIES)
@@ -91,8 +92,10 @@ def read_header(file: Readable) -> Header:
     for _ in range(key_count):
         if (key := cursor.string()) in metadata:
             raise cursor.damaged(f"it has {key!r} twice")
+        if only_start and key.startswith("tokenizer."):
+            break
         metadata[key] = cursor.value(key)
-    entries = [_read_tensor(cursor) for _ in range(tensor_count)]
+    entries = [_read_tensor(cursor) for _ in range(0 if only_start else tensor_count)]
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
         raise cursor.damaged(f"general.alignment is {alignment!r}, which is no power of two")
