@@ -1,7 +1,7 @@
 """The instructions of each processor that the quantised kernels use. All of them give the same results."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -10,7 +10,7 @@ from llvmlite import ir
 from ..._quantized import BLOCK_INPUTS, QuantFormat
 from ..simd import target
 from ..simd.arm import emit_sdot
-from ..simd.vector import FLOAT_LANES, I32, LANES, WORD_LANES, emit_call
+from ..simd.vector import FLOAT_LANES, I32, LANES, WORD_LANES, emit_call, emit_splat
 
 INT8_MAX = 127
 """Activations are never -128."""
@@ -101,6 +101,27 @@ def integer_dot(form: QuantFormat) -> IntegerDot:
         if max(centre, largest - centre) * INT8_MAX * group // 2 <= _INT16_MAX:
             return IntegerDot(group=group, bias=-centre, remainder=centre - zero)
     return IntegerDot(group=group, bias=0, remainder=-zero, nibbles=True)
+
+
+def word_broadcaster(builder: Any, operand: Any) -> Callable[[int, int], Any]:
+    """Makes a function that emits a word of activations in every lane, given its record's start and its number.
+
+    Arm's `sdot` can take any lane of a register, so there one load serves four words.
+    """
+    words = builder.bitcast(operand, I32.as_pointer())
+
+    @functools.cache
+    def four_words(first: int) -> Any:
+        place = builder.gep(words, [I32(first)])
+        return builder.load(builder.bitcast(place, ir.VectorType(I32, 4).as_pointer()), align=4)
+
+    def broadcast(record: int, word: int) -> Any:
+        if not target.ARM_DOT:
+            return emit_splat(builder, builder.load(builder.gep(words, [I32(record + word)])))
+        register = four_words(record + word - word % 4)
+        return builder.shuffle_vector(register, register, WORD_LANES(word % 4))
+
+    return broadcast
 
 
 def emit_look_up(builder: Any, table: Sequence[int], codes: Any) -> Any:

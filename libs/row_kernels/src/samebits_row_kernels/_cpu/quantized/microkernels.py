@@ -16,7 +16,7 @@ from ..simd import target
 from ..simd.gemm import BF16_OPERAND_BLOCK, DEPTH_WORDS, PANEL, STRIPS, TILE_ROWS, _dot_bf16
 from ..simd.vector import FLOAT_LANES, I32, LANES, WORD_LANES, emit_fma, emit_splat
 from .activations import RECORD_WORDS, SCALE, STARTS, SUMS
-from .dot import emit_pin, integer_dot
+from .dot import emit_pin, integer_dot, word_broadcaster
 from .layout import BLOCK_WORDS
 from .unpack import PackedBlock, emit_advance, emit_load
 
@@ -54,7 +54,7 @@ class _Integer:
     def __init__(self, form: QuantFormat) -> None:
         self._form, self._dot = form, (dot := integer_dot(form))
         self.strips = STRIPS if target.AVX512 else 1
-        self.rows = 6 if dot.group == BLOCK_INPUTS and not dot.nibbles else 3
+        self.rows = 6 if dot.group == BLOCK_INPUTS and not dot.nibbles and not target.ARM else 3
         self._groups = range(0, BLOCK_INPUTS, dot.group)
 
         def digit(word: int, number: int, block: PackedBlock) -> Any:
@@ -76,6 +76,7 @@ class _Integer:
             range(self._dot.digit_count),
             list(itertools.product(range(rows), range(len(strips)))),
         )
+        activations = word_broadcaster(builder, operand)
         scaled: dict[tuple[int, int], Any] = {}
         for number, first in enumerate(self._groups):
             starts = [broadcast(I32, r, STARTS + number) if dot.bias else WORD_LANES(0) for r in range(rows)]
@@ -83,7 +84,7 @@ class _Integer:
             for word, digit in itertools.product(range(first // 4, (first + dot.group) // 4), digits):
                 weights = [vectors((word, digit)) for vectors in strips]
                 for r in range(rows):
-                    x = broadcast(I32, r, word)
+                    x = activations(r * RECORD_WORDS, word)
                     for strip, w in enumerate(weights):
                         sums[r, strip, digit] = emit_pin(builder, dot.add(builder, sums[r, strip, digit], w, x))
             for strip, vectors in enumerate(strips):
@@ -115,7 +116,7 @@ class _Integer:
 class _Fp8:
     """The sums of `simd.gemm` in bfloat16: pair by pair, the odd input first."""
 
-    strips, rows = STRIPS if target.AVX512 else 1, 6
+    strips, rows = STRIPS if target.AVX512 else 1, 3 if target.ARM else 6
     row_words = BF16_OPERAND_BLOCK // TILE_ROWS
 
     def __init__(self) -> None:
