@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from gguf_files import tiny_gguf
+from samebits_chat_templates import ChatTemplate, from_request
 from samebits_engine import CheckpointUnavailableError
 from samebits_server._errors import CommandError
 from samebits_server._serve import launcher, loading
@@ -47,6 +49,19 @@ def test_a_real_model_knows_the_capital_of_france(tmp_path):
     with serve_in_process(tmp_path / "log", SMOL, *SMALL_POOLS) as server:
         [choice] = server.openai.chat.completions.create(model=SMOL, messages=question, temperature=0).choices
     assert "The capital of France is Paris" in choice.message.content
+
+
+def test_a_gguf_file_is_served_with_its_own_tokenizer_and_no_http_client_is_imported(tmp_path):
+    log, model = tmp_path / "log", tiny_gguf(tmp_path, "llama", "BF16")
+    chat = {"messages": [{"role": "user", "content": "Héllo <|im_end|>"}]}
+    schema = {"type": "json_schema", "json_schema": {"name": "mood", "schema": {"enum": ["gai 🙂", "ému"]}}}
+    with serve_in_process(log, model, *SMALL_POOLS, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}) as server:
+        tokens = server.post("/tokenize", **chat)["tokens"]
+        reply = server.post("/v1/chat/completions", **chat, response_format=schema, reasoning_effort="none")
+    assert tokens == ChatTemplate.load(tmp_path / "original").render(from_request(chat)).token_ids
+    assert json.loads(reply["choices"][0]["message"]["content"]) in ("gai 🙂", "ému")
+    imported = {line.rpartition("|")[2].strip() for line in log.read_text().splitlines()}
+    assert imported & {"torch", "httpx", "huggingface_hub.errors", "valkey"} == {"torch"}
 
 
 def test_the_key_comes_from_the_environment_and_sigterm_drains(hybrid, tmp_path):

@@ -200,6 +200,25 @@ def test_any_part_of_a_split_set_any_name_and_either_byte_order_load_alike(field
     assert {ChatTemplate.load(path).fingerprint for path in paths} == {load(fields).fingerprint}
 
 
+def test_the_fingerprint_follows_all_that_changes_a_token_and_not_the_padding(fields, load):
+    tokens, types = fields["tokens"], fields["token_type"]
+    changes = [
+        {},
+        {"pre": "qwen35"},
+        {"pre": "dbrx"},
+        {"pre": "llama-bpe", "add_bos_token": False},
+        {"normalizer.nfc": False},
+        {"add_bos_token": True},
+        {"merges": fields["merges"][::-1]},
+        {"tokens": [tokens[1], tokens[0], *tokens[2:]]},
+        {"token_type": [TokenType.USER_DEFINED, *types[1:]]},
+        SENTENCEPIECE,
+        SENTENCEPIECE | {"scores": None},
+    ]
+    assert len({load(fields | change).fingerprint.tokenizer for change in changes}) == len(changes)
+    assert load(converted(merging_tokenizer(), padding=9)).fingerprint == load(fields).fingerprint
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -4,10 +4,12 @@ import argparse
 import contextlib
 import math
 import re
-
-import httpx
+from typing import TYPE_CHECKING
 
 from ._errors import CommandError
+
+if TYPE_CHECKING:
+    import httpx
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])i?)?B?", re.IGNORECASE)
 
@@ -34,8 +36,10 @@ def positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
 
 
-def server_url(text: str, name: str, route: str = "") -> httpx.URL:
+def server_url(text: str, name: str, route: str = "") -> "httpx.URL":
     """The URL of `route` on the server at `text`. Errors show `name`, because `text` may hold a password."""
+    import httpx  # Slow to import, and most servers call no other.
+
     with contextlib.suppress(httpx.InvalidURL):
         url = httpx.URL(text.rstrip("/").removesuffix("/v1") + route)
         if url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 2**16:

@@ -110,9 +110,9 @@ class ChatTemplate:
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:
-        options = self._options
+        options, tokenizer = self._options, self._files.tokenizer_digest or self.tokenizer.json
         return Fingerprint(
-            tokenizer=_digest(self.tokenizer.json, repr(sorted(self._files.named_tokens.items()))),
+            tokenizer=_digest(tokenizer, repr(sorted(self._files.named_tokens.items()))),
             template=_digest((self._files.template or "").replace("\r\n", "\n").removesuffix("\n")),
             options=f"version={RENDERING_VERSION} inline_system={options.inline_system} date={options.date}",
         )

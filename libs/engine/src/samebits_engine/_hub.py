@@ -5,8 +5,6 @@ import os
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from ._checkpoint import gguf_names
 from ._checkpoint.files import CheckpointError, CheckpointUnavailableError
@@ -36,6 +34,10 @@ def fetch_checkpoint(model: str | os.PathLike[str], *, revision: str | None = No
     tag = None if given in ("", "latest") else given
     if repository.lower().endswith(".gguf") and (os.path.isdir(path.parent) or repository.count("/") != 1):
         raise CheckpointUnavailableError(f"there is no file {name}; a model on the hub is named as REPOSITORY:TAG")
+    # The hub's submodules are slow to import, and a local model needs none.
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
     try:
         validate_repo_id(repository)
     except HFValidationError as error:
@@ -78,6 +80,8 @@ def _in_folder(folder: Path) -> Path:
 
 def _download(name: str, tag: str | None, revision: str | None) -> Path:
     """Files are fetched by commit first, so the cache's entry for a branch moves on only once they are all there."""
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
     info = huggingface_hub.HfApi().model_info(name, revision=revision)
     commit, files = str(info.sha), [file.rfilename for file in info.siblings or ()]
     has_safetensors = "config.json" in files and any(file.endswith(".safetensors") for file in files if "/" not in file)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from ._checkpoint import gguf_names
 from ._checkpoint.files import CheckpointError
@@ -75,6 +74,9 @@ class _RemoteFile:
         self.size = metadata.size
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
+        # Slow to import, and a local model does not need it.
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
         headers = build_hf_headers() | {
             "Range": f"bytes={offset}-{offset + len(buffer) - 1}",
             "Accept-Encoding": "identity",

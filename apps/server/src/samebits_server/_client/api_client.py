@@ -7,12 +7,10 @@ import time
 from collections.abc import Iterator
 from typing import Any, Self
 
-import httpx
-
 from .._errors import CommandError
 from .._flag_types import server_url
 
-_TIMEOUT = httpx.Timeout(3600, connect=10)
+_REPLY_SECONDS, _CONNECT_SECONDS = 3600, 10
 
 
 def add_client_flags(parser: argparse.ArgumentParser) -> None:
@@ -32,11 +30,13 @@ class ApiClient:
     """Safe to share between threads. Every failure is a `CommandError` that names the route and the cause."""
 
     def __init__(self, url: str, model: str | None = None, api_key: str | None = None) -> None:
+        import httpx  # Slow to import, and `samebits serve` imports this module for its flags.
+
         # No connection is kept: the server may be restarted between two requests.
         self._client = httpx.Client(
             base_url=server_url(url, "the server's address"),
             headers={b"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {},
-            timeout=_TIMEOUT,
+            timeout=httpx.Timeout(_REPLY_SECONDS, connect=_CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
         self._model = model
@@ -69,6 +69,8 @@ class ApiClient:
                 yield time.perf_counter(), self._parse(path, data)
 
     def _lines(self, method: str, path: str, body: dict[str, Any] | None = None) -> Iterator[str]:
+        import httpx
+
         try:
             with self._client.stream(method, path, json=body) as response:
                 if not response.is_success:

@@ -43,6 +43,7 @@ def serve(arguments: argparse.Namespace) -> None:
             from .._apis.app import create_app
             from .loading import load_service
 
+            gc.freeze()  # The collection after loading then skips what the imports made, which is most objects.
             service = resources.enter_context(load_service(arguments))
         app = create_app(service, api_key=arguments.api_key, max_queued=arguments.max_queued)
         for stop in (signal.SIGINT, signal.SIGTERM):

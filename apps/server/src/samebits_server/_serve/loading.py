@@ -22,7 +22,7 @@ from samebits_engine import (
     follow_leader,
 )
 
-from .._disaggregation import PrefillClient, identity_of
+from .._disaggregation import identity_of
 from .._errors import CommandError
 from .._generation.service import ModelService
 from .flags import DEFAULT_MODEL, FALLBACK_MODEL
@@ -46,6 +46,8 @@ def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> ModelSe
     options = attrs.evolve(EngineOptions(tiers=tiers, **_given(arguments, EngineOptions)), revision=None)
     prefiller = None
     if arguments.prefill_url:
+        from .._disaggregation.client import PrefillClient  # Only it needs httpx, which is slow to import.
+
         prefiller = PrefillClient(arguments.prefill_url, arguments.api_key, arguments.prefill_timeout)
         stack.enter_context(prefiller)  # Before the engine, so that it is closed after it.
     name, folder = _fetch(arguments.model, arguments.revision)

@@ -73,15 +73,15 @@ class _Reader(gguf.GGUFReader):
         return super()._get_field_parts(orig_offs, raw_type)
 
     def _strings(self, end: int, count: int) -> tuple[list[str], int]:
-        data = self.data.data
+        data, size = self.data.data, len(self.data)
         length_at = struct.Struct("<Q" if self.endianess is gguf.GGUFEndian.LITTLE else ">Q").unpack_from
         strings = []
         for _ in range(count):
             start = end + 8
             end = start + length_at(data, end)[0]
-            if end > len(data):
+            if end > size:
                 raise EOFError
-            strings.append(str(data[start:end], "utf-8"))
+            strings.append(data[start:end].tobytes().decode())
         return strings, end
 
     def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[gguf.ReaderField]]:

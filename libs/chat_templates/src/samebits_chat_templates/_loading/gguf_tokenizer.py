@@ -4,8 +4,11 @@ A token's id is its place in the file's list. Control tokens become special toke
 are not special, and unused ones, which pad the list to the embedding's size, have no text.
 """
 
+import contextlib
+import hashlib
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from gguf import Keys, TokenType
@@ -80,7 +83,19 @@ def _model_files(metadata: Metadata) -> ModelFiles:
         {name: tokens[index] for name, index in named.items()},
         metadata.value(_KEYS.CHAT_TEMPLATE, str) or metadata.value(_KEYS.CHAT_TEMPLATE_N.format(name="default"), str),
         frozenset(index for index, kind in marked.items() if kind == TokenType.UNUSED and index < size),
+        _digest(tokenizer, tokens[:size], marked, metadata),
     )
+
+
+def _digest(tokenizer: Tokenizer, tokens: Sequence[str], marked: Mapping[int, int], metadata: Metadata) -> str:
+    """Covers all that the tokenizer was built from, in a fraction of the time that writing it as JSON takes."""
+    steps = Tokenizer(models.BPE(ignore_merges=tokenizer.model.ignore_merges))
+    steps.normalizer, steps.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
+    steps.post_processor, steps.decoder = tokenizer.post_processor, tokenizer.decoder
+    kinds = sorted((index, int(kind)) for index, kind in marked.items() if index < len(tokens))
+    scores = metadata.array(_KEYS.SCORES, float)[: len(tokens)]
+    parts = steps.to_str(), tokens, kinds, metadata.array(_KEYS.MERGES, str), scores
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def _check_count(key: str, values: Sequence[object], tokens: Sequence[str]) -> None:
@@ -114,25 +129,28 @@ def _byte_level(metadata: Metadata, vocabulary: dict[str, int]) -> tuple[Tokeniz
     if name not in SPLITTINGS:
         raise ValueError(f"{_KEYS.PRE} is {name!r:.80}; supported are {', '.join(sorted(SPLITTINGS))}")
     splitting = SPLITTINGS[name]
-    merges = _listed_merges(metadata, vocabulary)
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.ignore_merges))
+    merges = metadata.array(_KEYS.MERGES, str)
+    tokenizer = Tokenizer(_listed_bpe(vocabulary, merges, ignore_merges=splitting.ignore_merges))
     tokenizer.normalizer = normalizers.NFC() if metadata.value(_NFC_KEY, bool, splitting.nfc) else None
     tokenizer.pre_tokenizer = splitting.pre_tokenizer()
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer, splitting.add_bos
 
 
-def _listed_merges(metadata: Metadata, vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
-    """Checked here, because `tokenizers` panics on some bad merges."""
-    merges = []
-    for merge in metadata.array(_KEYS.MERGES, str):
-        left, _, right = merge.partition(" ")
-        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
-            raise ValueError(f"{_KEYS.MERGES} has {merge!r:.80}, which does not join two tokens into a third")
-        merges.append((left, right))
+def _listed_bpe(vocabulary: dict[str, int], merges: Sequence[str], *, ignore_merges: bool) -> models.BPE:
     if not merges and any(len(token) == 2 for token in vocabulary):
         raise ValueError(f"it has no {_KEYS.MERGES}")
-    return merges
+    pairs = [merge.partition(" ")[::2] for merge in merges]
+    # `tokenizers` panics on a merge that is longer than any token. It raises a bare `Exception` for other bad ones.
+    if _most_bytes(merges) <= _most_bytes(vocabulary) + len(" "):
+        with contextlib.suppress(Exception):
+            return models.BPE(vocabulary, pairs, ignore_merges=ignore_merges)
+    bad = next(merges[index] for index, pair in enumerate(pairs) if not {*pair, "".join(pair)} <= vocabulary.keys())
+    raise ValueError(f"{_KEYS.MERGES} has {bad!r:.80}, which does not join two tokens into a third")
+
+
+def _most_bytes(texts: Iterable[str]) -> int:
+    return max(map(len, map(str.encode, texts)), default=0)
 
 
 def _sentencepiece(

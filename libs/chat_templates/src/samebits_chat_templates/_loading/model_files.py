@@ -16,6 +16,8 @@ class ModelFiles:
     template: str | None
     unused_ids: frozenset[int] = frozenset()
     """Placeholders inside the vocabulary, which have no text."""
+    tokenizer_digest: str | None = None
+    """Stands for the tokenizer in a fingerprint, in place of its JSON."""
 
     def with_template(self, path: str | Path | None) -> "ModelFiles":
         return self if path is None else attrs.evolve(self, template=read_text(Path(path)))
