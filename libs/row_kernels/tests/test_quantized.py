@@ -134,7 +134,7 @@ def test_fp8_rounds_ties_flushes_and_spreads_nan_as_bfloat16_does():
 def test_a_weight_takes_about_the_memory_of_its_file():
     for name, file_bits in {"Q4_K": 4.5, "Q6_K": 6.5625, "Q8_0": 8.5, "MXFP4": 4.25, "NVFP4": 4.5, "FP8": 8}.items():
         storage = Weight.empty(256, 2048, FORMATS[name])._quantized
-        assert file_bits <= 8 * (storage.codes.nbytes + storage.factors.nbytes) / 256 / 2048 < 1.04 * file_bits
+        assert file_bits <= 8 * storage.memory.nbytes / 256 / 2048 < 1.04 * file_bits
 
 
 def test_rows_that_do_not_fit_are_refused():

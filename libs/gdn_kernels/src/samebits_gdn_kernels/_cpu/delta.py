@@ -5,7 +5,8 @@ With the decay a = exp(g), and the factors nk and nq that normalise k and q, eac
     delta = nk * beta * (v - a * nk * S'k);    S = a * S + k delta';    o = nq * S'q
 
 Sums over the key dimension run in ascending order. The columns of the state S are independent, so a task keeps a tile
-of them in the L1 cache. One pass over the tile updates S, and computes S'q and the next token's S'k.
+of them in the L1 cache. One pass over the tile updates S, and computes S'q and the next token's S'k. A single token
+needs no tile, and gets the same operations in place.
 """
 
 import math
@@ -113,10 +114,15 @@ def _delta_rule(
     start, end, key_column = starts[sequence], starts[sequence + 1], head // group * key_size
     if start == end:
         return 0
-    staging, tile = (
-        scratch,
-        scratch + _TILE_COLUMNS,
-    )  # Rows pass through `staging`, since the last tile may be narrower.
+    if end == start + 1 and value_size % _TILE_COLUMNS == 0:
+        place, column = head * key_size * value_size, head * value_size
+        state, query, key = row(states, slots[sequence]) + place, row(q, start) + key_column, row(k, start) + key_column
+        gates, sizes = (row(g, start)[head], row(beta, start)[head], scale), (key_size, value_size)
+        _decode(state, query, key, row(v, start) + column, row(out, start) + column, scratch, *gates, *sizes)
+        if snapshots[start] >= 0:
+            copy(row(states, snapshots[start]) + place, state, key_size * value_size)
+        return 0
+    staging, tile = scratch, scratch + _TILE_COLUMNS  # Rows pass through `staging`: the last tile may be narrower.
     for first in range(0, value_size, _TILE_COLUMNS):
         width, column = min(_TILE_COLUMNS, value_size - first), head * value_size + first
         place = head * key_size * value_size + first
@@ -131,9 +137,7 @@ def _delta_rule(
             for i in range(0, width, LANES):
                 prefetch(row(v, r + _PREFETCH_ROWS) + column + i)
                 prefetch(row(out, r + _PREFETCH_ROWS) + column + i)
-            decay = extract_lane(exp(splat(row(g, r)[head])), 0)
-            key_norm = rsqrt(sum_of_squares(key, key_size) + _EPS)
-            query_norm = rsqrt(sum_of_squares(query, key_size) + _EPS) * scale
+            decay, key_norm, query_norm = _factors(row(g, r)[head], query, key, key_size, scale)
             copy(staging, row(v, r) + column, width)
             delta = (_load_tile_row(staging) - state_k * (decay * key_norm)) * (row(beta, r)[head] * key_norm)
             next_key = row(k, min(r + 1, end - 1)) + key_column
@@ -144,6 +148,50 @@ def _delta_rule(
                 _copy_tile((row(states, snapshots[r]) + place, value_size), (tile, _TILE_COLUMNS), key_size, width)
         _copy_tile((state, value_size), (tile, _TILE_COLUMNS), key_size, width)
     return 0
+
+
+@inline
+def _factors(g: float, query: Floats, key: Floats, key_size: int, scale: float) -> tuple[float, float, float]:
+    """a, nk and nq."""
+    key_norm = rsqrt(sum_of_squares(key, key_size) + _EPS)
+    return extract_lane(exp(splat(g)), 0), key_norm, rsqrt(sum_of_squares(query, key_size) + _EPS) * scale
+
+
+@inline
+def _decode(
+    state: Floats,
+    query: Floats,
+    key: Floats,
+    value: Floats,
+    out: Floats,
+    scratch: Floats,
+    g: float,
+    beta: float,
+    scale: float,
+    key_size: int,
+    value_size: int,
+) -> None:
+    """One token, which is bound by memory: both passes go through the state in place, in the order of its addresses."""
+    decay, key_norm, query_norm = _factors(g, query, key, key_size, scale)
+    sums, deltas = scratch, scratch + value_size
+    for i in range(key_size):
+        for first in range(0, value_size, _TILE_COLUMNS):
+            place = state + (i * value_size + first)
+            for line in range(0, _TILE_COLUMNS, LANES):
+                prefetch(place + (_PREFETCH_STATE_ROWS * value_size + line))
+            old = _load_tile_row(place)
+            store(sums + first, fma(old, key[i], _load_tile_row(sums + first)) if i else old * key[0])
+    for first in range(0, value_size, _TILE_COLUMNS):
+        error = _load_tile_row(value + first) - _load_tile_row(sums + first) * (decay * key_norm)
+        store(deltas + first, error * (beta * key_norm))
+    for i in range(key_size):
+        for first in range(0, value_size, _TILE_COLUMNS):
+            place = state + (i * value_size + first)
+            new = fma(_load_tile_row(deltas + first), key[i], _load_tile_row(place) * decay)
+            store(place, new)
+            store(sums + first, fma(new, query[i], _load_tile_row(sums + first)) if i else new * query[0])
+    for first in range(0, value_size, _TILE_COLUMNS):
+        store(out + first, _load_tile_row(sums + first) * query_norm)
 
 
 @inline

@@ -25,7 +25,7 @@ from .runtime.checks import check, output
 from .runtime.kernel import Kernel
 from .runtime.thread_pool import Runner, submit, team_of, workspace
 from .simd.gemm import BLOCK_BYTES, DEPTH_WORDS, PANEL, STRIPS, TILE_ROWS, gemm_tile
-from .simd.memory import FloatRows, Floats, IntRows, Ints, Longs, address, as_longs, prefetch, row
+from .simd.memory import Bytes, FloatRows, Floats, IntRows, Ints, Longs, address, as_longs, prefetch, row
 from .simd.vector import LANES, inline
 from .weight import Matrix, Weight, column_of, weight_arguments
 
@@ -256,10 +256,8 @@ def _quantized_expert_linear(
     outputs: int,
     epilogue: int,
     kernel: int,
-    words: IntRows,
-    depth: int,
-    factors: IntRows,
-    factor_depth: int,
+    memory: Bytes,
+    streams: Longs,
 ) -> int:
     """As `_expert_linear`, but the items of one panel are done together, so that it is unpacked only once."""
     width = PANEL // 2 if epilogue == SWIGLU else PANEL
@@ -271,7 +269,7 @@ def _quantized_expert_linear(
         tiles = min(expert_entry[_EXPERT_TILES] - nth_tile, end - item, MOST_ROWS // TILE_ROWS)
         rows = (tiles - 1) * TILE_ROWS + _entry(plan, tile + tiles - 1)[_COUNT]  # Only an expert's last tile is short.
         left, stacked_panel = operand + tile * tile_words, expert_entry[_EXPERT] * panels + panel
-        multiply_panel(rows, scratch, left, stacked_panel, kernel, words, depth, factors, factor_depth)
+        multiply_panel(rows, scratch, left, stacked_panel, kernel, memory, streams)
         for r in range(rows):
             product = _product(out, outputs, _entry(plan, tile + r // TILE_ROWS), r % TILE_ROWS)
             apply_epilogue(scratch + r * PANEL, product + column, outputs - column, epilogue)

@@ -28,6 +28,7 @@ from .simd.gemm import (
     store_int8_operand,
 )
 from .simd.memory import (
+    Bytes,
     FloatRows,
     Floats,
     IntRows,
@@ -91,10 +92,14 @@ def operand_words(weight: Weight) -> int:
 
 @functools.lru_cache(maxsize=256)
 def guided_schedule(items: int, threads: int) -> torch.Tensor:
-    """The bounds of each task's work items. Long ranges stream well; ever shorter ones let threads end together."""
+    """The bounds of each task's work items. Long ranges stream well; ever shorter ones let threads end together.
+
+    Each round has a task for every thread, and takes three quarters of what is left.
+    """
     bounds = [0]
     while bounds[-1] < items:
-        bounds.append(bounds[-1] + max(1, (items - bounds[-1]) // (2 * threads)))
+        size = max(1, (items - bounds[-1]) * 3 // (4 * threads))
+        bounds += range(bounds[-1] + size, min(items, bounds[-1] + threads * size) + 1, size)
     return torch.tensor(bounds, dtype=torch.int32, device="cpu")
 
 
@@ -215,10 +220,8 @@ def _quantized_linear(
     outputs: int,
     epilogue: int,
     kernel: int,
-    words: IntRows,
-    depth: int,
-    factors: IntRows,
-    factor_depth: int,
+    memory: Bytes,
+    streams: Longs,
 ) -> int:
     tiles, width = -(-rows // TILE_ROWS), PANEL // 2 if epilogue == SWIGLU else PANEL
     for item in range(schedule[task], schedule[task + 1]):
@@ -226,7 +229,7 @@ def _quantized_linear(
         tile, column = row_block * tiles // row_blocks, panel * width
         first = tile * TILE_ROWS
         count = min(rows, (row_block + 1) * tiles // row_blocks * TILE_ROWS) - first
-        multiply_panel(count, scratch, operand + tile * tile_words, panel, kernel, words, depth, factors, factor_depth)
+        multiply_panel(count, scratch, operand + tile * tile_words, panel, kernel, memory, streams)
         for r in range(count):
             for i in range(0, width if r + _ROWS_AHEAD < count else 0, LANES):
                 prefetch(row(out, first + r + _ROWS_AHEAD) + column + i)

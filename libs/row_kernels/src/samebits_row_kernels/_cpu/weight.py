@@ -10,9 +10,10 @@ import torch
 
 from .._quantized import QuantFormat, QuantizedMatrix
 from .int8 import HADAMARD_SIZE, ZERO_POINT, hadamard, quantize
-from .quantized.layout import column_for, strip_of
+from .quantized.layout import column_for
 from .quantized.panel import embed_rows
 from .quantized.storage import QuantizedStorage
+from .runtime.arena import allocate_weight
 from .runtime.checks import check, output
 from .runtime.kernel import Argument, Kernel
 from .runtime.thread_pool import Runner, submit
@@ -24,7 +25,6 @@ from .simd.memory import (
     Floats,
     IntRows,
     Ints,
-    allocate,
     as_bf16,
     as_bytes,
     as_ints,
@@ -53,7 +53,7 @@ class Weight:
     dtype: torch.dtype | QuantFormat
     _gated: bool
     _words: torch.Tensor = attrs.field(repr=False)
-    """[STRIPS, panels, words of depth, LANES]"""
+    """[STRIPS, panels, words of depth, LANES]. A weight in a format has no words here, but in `_quantized`."""
     _scales: torch.Tensor = attrs.field(repr=False)
     _quantized: QuantizedStorage | None = attrs.field(default=None, repr=False)
 
@@ -72,13 +72,14 @@ class Weight:
             )
         panels = -(-outputs // PANEL)
         if isinstance(dtype, QuantFormat):
+            nothing = torch.empty((STRIPS, panels, 0, LANES), dtype=torch.int32, device="cpu")
             storage = QuantizedStorage.empty(dtype, panels, inputs, matrices)
-            return cls(outputs, inputs, dtype, False, storage.codes, storage.factors, storage)
+            return cls(outputs, inputs, dtype, False, nothing, nothing, storage)
         if dtype not in (torch.bfloat16, torch.int8):
             raise ValueError(f"a weight is held as torch.bfloat16 or torch.int8, or in a QuantFormat, not {dtype}")
         depth = -(-inputs // HADAMARD_SIZE) * HADAMARD_SIZE // 4 if dtype == torch.int8 else inputs // 2
         scales = torch.zeros(panels * PANEL if dtype == torch.int8 else 0, dtype=torch.float32, device="cpu")
-        return cls(outputs, inputs, dtype, False, allocate((STRIPS, panels, depth, LANES), torch.int32), scales)
+        return cls(outputs, inputs, dtype, False, allocate_weight((STRIPS, panels, depth, LANES), torch.int32), scales)
 
     @classmethod
     def pack(cls, matrix: Matrix, dtype: torch.dtype | QuantFormat = torch.bfloat16, *, on: Runner = None) -> "Weight":
@@ -144,7 +145,8 @@ def embed(tokens: torch.Tensor, weight: Weight, *, out: torch.Tensor | None = No
 @inline
 def column_of(words: IntRows, depth: int, column: int) -> Ints:
     """The first word of one output's weights. The following words are LANES apart."""
-    return strip_of(words, depth, column) + column % LANES
+    panel, strip = divmod(column // LANES, STRIPS)
+    return row(words, strip) + panel * depth * LANES + column % LANES
 
 
 @Kernel

@@ -1,8 +1,11 @@
 """Where a quantised matrix's codes and factors lie in memory, and the kernels that put them there.
 
-As in `simd.gemm`, a vector holds one 32-bit word for each of a strip's 16 outputs. Unpacked, a block of 32 inputs is 8
-such words, of four one-byte codes each. Packed, it is as many words as a code has bits. FP8 needs no packing, and is
-stored as [input][output]. A strip's factors are apart from its codes, each as [groups][output] in the file's own type.
+As in `simd.gemm`, a vector holds one 32-bit word for each of a strip's 16 outputs, and a panel is four strips.
+Unpacked, a block of 32 inputs is 8 such words, of four one-byte codes each. Packed, it is as many words as a code has
+bits. FP8 needs no packing, and a block of it is [input][output].
+
+The codes are [strip][panel][block][packed word][output]. Each factor follows as [panel][group][output], in the file's
+own type. A thread that goes through the panels thus reads a few sequential streams, which is faster than reading one.
 """
 
 import functools
@@ -17,7 +20,7 @@ from numba import types
 from ..._quantized import BLOCK_INPUTS, QuantFormat, group_count
 from ..runtime.kernel import Kernel
 from ..simd.gemm import PANEL, STRIPS
-from ..simd.memory import ByteRows, Floats, IntRows, Ints, as_bf16, as_bytes, as_ints, row
+from ..simd.memory import CACHE_LINE, ByteRows, Bytes, Floats, Longs, as_bf16, as_ints, row
 from ..simd.vector import I32, I64, LANES, inline, instruction
 
 BLOCK_WORDS = BLOCK_INPUTS // 4
@@ -60,11 +63,11 @@ def block_count(inputs: int) -> int:
     return group_count(inputs, BLOCK_INPUTS)
 
 
-def factor_offsets(form: QuantFormat, inputs: int) -> list[int]:
-    """Where each factor begins among a strip's, in bytes, and then their end."""
+def panel_bytes(form: QuantFormat, inputs: int) -> list[int]:
+    """The size of one panel's part of each stream."""
     padded = block_count(inputs) * BLOCK_INPUTS
-    sizes = (group_count(padded, group) * LANES * dtype.itemsize for dtype, group in form.factors)
-    return list(itertools.accumulate(sizes, initial=0))
+    factors = (group_count(padded, group) * PANEL * dtype.itemsize for dtype, group in form.factors)
+    return [*[padded * LANES * form.bits // 8] * STRIPS, *factors]
 
 
 def for_each_format(make: Callable[[QuantFormat], Callable[..., int]]) -> Callable[[QuantFormat], Kernel]:
@@ -79,10 +82,9 @@ def for_each_format(make: Callable[[QuantFormat], Callable[..., int]]) -> Callab
 
 
 @inline
-def strip_of(words: IntRows, depth: int, column: int) -> Ints:
-    """The start of the strip that holds this output, if a strip has `depth` words for each output."""
-    panel, strip = divmod(column // LANES, STRIPS)
-    return row(words, strip) + panel * depth * LANES
+def panel_start(memory: Bytes, streams: Longs, stream: int, panel: int) -> Bytes:
+    """A stream is a strip's codes or, after those, a factor. `streams` has each one's offset and its `panel_bytes`."""
+    return memory + (streams[2 * stream] + panel * streams[2 * stream + 1])
 
 
 @inline
@@ -107,17 +109,20 @@ def pack_codes(bits: int, fp8: bool) -> Kernel:
     pack_block = instruction(types.void, functools.partial(_emit_pack_block, bits))
 
     def pack(
-        task: int, scratch: Floats, source: ByteRows, rows: int, first: int, gated: int, words: IntRows, depth: int
+        task: int, scratch: Floats, source: ByteRows, rows: int, first: int, gated: int, memory: Bytes, streams: Longs
     ) -> int:
+        block_bytes = bits * CACHE_LINE
         for r in range(task * PANEL, min(rows, (task + 1) * PANEL)):
             column = column_for(first, r, gated)
-            codes, strip = row(source, r), strip_of(words, depth, column)
-            if fp8:
-                for i in range(4 * depth):
-                    as_bytes(strip)[i * LANES + column % LANES] = codes[i]
-            else:
-                for block in range(depth // bits):
-                    pack_block(codes + block * BLOCK_INPUTS, strip + (block * bits * LANES + column % LANES))
+            start, lane = panel_start(memory, streams, column // LANES % STRIPS, column // PANEL), column % LANES
+            for block in range(streams[1] // block_bytes):
+                codes = row(source, r) + block * BLOCK_INPUTS
+                target = start + block * block_bytes
+                if fp8:
+                    for i in range(BLOCK_INPUTS):
+                        target[i * LANES + lane] = codes[i]
+                else:
+                    pack_block(codes, as_ints(target) + lane)
         return 0
 
     return Kernel(pack, "pack_fp8" if fp8 else f"pack_{bits}_bits")
@@ -133,19 +138,19 @@ def pack_factor(
     gated: int,
     groups: int,
     size: int,
-    factors: IntRows,
-    depth: int,
-    offset: int,
+    memory: Bytes,
+    streams: Longs,
+    stream: int,
 ) -> int:
     """`size` is that of one value, in bytes."""
     for r in range(task * PANEL, min(rows, (task + 1) * PANEL)):
         column = column_for(first, r, gated)
-        values, target = row(source, r), as_bytes(strip_of(factors, depth, column)) + (offset + column % LANES * size)
+        values, target = row(source, r), panel_start(memory, streams, stream, column // PANEL) + column % PANEL * size
         for group in range(groups):
             if size == 1:
-                target[group * LANES] = values[group]
+                target[group * PANEL] = values[group]
             elif size == 2:
-                as_bf16(target)[group * LANES] = as_bf16(values)[group]
+                as_bf16(target)[group * PANEL] = as_bf16(values)[group]
             else:
-                as_ints(target)[group * LANES] = as_ints(values)[group]
+                as_ints(target)[group * PANEL] = as_ints(values)[group]
     return 0

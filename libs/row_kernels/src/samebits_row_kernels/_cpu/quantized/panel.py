@@ -16,12 +16,24 @@ from numba.core import cgutils
 from ..._quantized import BLOCK_INPUTS, QuantFormat
 from ..runtime.kernel import call_kernel
 from ..simd.gemm import PANEL, STRIPS, TILE_ROWS
-from ..simd.memory import CACHE_LINE, FloatRows, Floats, IntRows, Ints, address, as_longs, emit_prefetch, row, store
+from ..simd.memory import (
+    CACHE_LINE,
+    Bytes,
+    FloatRows,
+    Floats,
+    Ints,
+    Longs,
+    address,
+    as_longs,
+    emit_prefetch,
+    row,
+    store,
+)
 from ..simd.vector import I64, LANES, emit_call, inline, instruction, zeros
 from .activations import operand_block_words
-from .layout import for_each_format, strip_of
+from .layout import for_each_format
 from .microkernels import microkernel
-from .unpack import PackedBlock, emit_advance, emit_load
+from .unpack import PackedBlock, Panel, emit_advance, emit_index, emit_load
 
 MOST_ROWS = 528
 """In one call of `multiply_panel`, whose products are [rows][PANEL] at the start of its scratch memory."""
@@ -30,48 +42,36 @@ _UNPACKED = MOST_ROWS * PANEL
 _CHUNK_BYTES = 20 << 10
 _ARGUMENTS = _UNPACKED + _CHUNK_BYTES // 4
 _FEW_ROWS = 4
-_PREFETCH_BYTES = 1024
+_PREFETCH_BYTES = 4096
 
 
 @inline
 def multiply_panel(
-    rows: int,
-    scratch: Floats,
-    operand: Floats,
-    panel: int,
-    kernel: int,
-    words: IntRows,
-    depth: int,
-    factors: IntRows,
-    factor_depth: int,
+    rows: int, scratch: Floats, operand: Floats, panel: int, kernel: int, memory: Bytes, streams: Longs
 ) -> None:
     """`kernel` is the format's `multiply`."""
     arguments = as_longs(scratch + _ARGUMENTS)
-    arguments[0] = address(operand)
-    arguments[1], arguments[2], arguments[3] = address(strip_of(words, depth, panel * PANEL)), words[1], depth
-    arguments[4], arguments[5] = address(strip_of(factors, factor_depth, panel * PANEL)), factors[1]
-    arguments[6] = factor_depth
+    arguments[0], arguments[1], arguments[2], arguments[3] = address(operand), panel, address(memory), address(streams)
     call_kernel(kernel, rows, scratch, arguments)
 
 
 @for_each_format
 def multiply(form: QuantFormat) -> Callable[..., int]:
-    product = instruction(types.void, lambda builder, *values: _Product(builder, form, *values).emit())
-    bits = form.bits
+    def emit(builder: Any, rows: Any, scratch: Any, operand: Any, blocks: Any, *panel: Any) -> None:
+        _Product(builder, form, rows, scratch, operand, blocks, Panel.emit(builder, form, *panel)).emit()
 
-    def body(
-        rows: int, scratch: Floats, operand: Floats, words: IntRows, depth: int, factors: IntRows, factor_depth: int
-    ) -> int:
+    product, block_bytes = instruction(types.void, emit), form.bits * CACHE_LINE
+
+    def body(rows: int, scratch: Floats, operand: Floats, panel: int, memory: Bytes, streams: Longs) -> int:
         for i in range(0, rows * PANEL, LANES):
             store(scratch + i, zeros())
-        strips = words[0], 4 * words[1], factors[0], 4 * factors[1]
-        product(rows, scratch, operand, depth // bits, factor_depth * CACHE_LINE, *strips)
+        product(rows, scratch, operand, streams[1] // block_bytes, memory, streams, panel)
         return 0
 
     return body
 
 
-@attrs.frozen(slots=False)
+@attrs.frozen
 class _Product:
     builder: Any
     form: QuantFormat
@@ -79,11 +79,7 @@ class _Product:
     scratch: Any
     operand: Any
     blocks: Any
-    factor_bytes: Any
-    codes: Any
-    codes_stride: Any
-    factors: Any
-    factors_stride: Any
+    panel: Panel
 
     def emit(self) -> None:
         with self.builder.if_else(self.builder.icmp_signed("<=", self.rows, I64(_FEW_ROWS))) as (few, many):
@@ -94,23 +90,29 @@ class _Product:
 
     def _from_packed(self, rows: int) -> None:
         builder, kernel = self.builder, microkernel(self.form)
-        with self._loop(self.blocks) as block, self._loop(I64(STRIPS), step=kernel.strips) as first:
-            packed = [self._block(builder.add(first, I64(j)), block) for j in range(kernel.strips)]
-            for each in packed:
-                each.prefetch(-(-_PREFETCH_BYTES // (self.form.bits * CACHE_LINE)), self.factor_bytes)
-            strips = [functools.partial(lambda each, name: kernel.unpackers[name](each), each) for each in packed]
-            operand = self._at(self.operand, (block, 4 * operand_block_words(self.form)))
-            kernel.emit(builder, rows, strips, operand, self._at(self.scratch, (first, 4 * LANES)))
+        ahead = -(-_PREFETCH_BYTES // (STRIPS * self.form.bits * CACHE_LINE))
+        block_bytes = 4 * operand_block_words(self.form)
+        with self._loop(self.blocks) as block:
+            self._block(I64(0), block).prefetch_factors(2 * ahead)
+            operand = emit_index(builder, self.operand, (block, block_bytes))
+            for line in range(0, 4 * rows * kernel.row_words + CACHE_LINE, CACHE_LINE):  # Another core wrote these.
+                emit_prefetch(builder, emit_advance(builder, operand, ahead * block_bytes + line))
+            with self._loop(I64(STRIPS), step=kernel.strips) as first:
+                packed = [self._block(builder.add(first, I64(j)), block) for j in range(kernel.strips)]
+                for each in packed:
+                    each.prefetch_codes(ahead)
+                strips = [functools.partial(lambda each, name: kernel.unpackers[name](each), each) for each in packed]
+                kernel.emit(builder, rows, strips, operand, emit_index(builder, self.scratch, (first, 4 * LANES)))
 
     def _from_unpacked(self) -> None:
         builder, kernel, block_bytes = self.builder, microkernel(self.form), 4 * operand_block_words(self.form)
         record_bytes = len(kernel.unpackers) * CACHE_LINE
-        chunk_blocks, kinds = _CHUNK_BYTES // (STRIPS * record_bytes), {}
+        chunk_blocks, kinds = _CHUNK_BYTES // (STRIPS * record_bytes), dict[Hashable, Any]()
         offsets = {name: number * CACHE_LINE for number, name in enumerate(kernel.unpackers)}
         buffer = emit_advance(builder, self.scratch, 4 * _UNPACKED)
 
         def record(strip: Any, block: Any) -> Any:
-            return self._at(buffer, (block, STRIPS * record_bytes), (strip, record_bytes))
+            return emit_index(builder, buffer, (block, STRIPS * record_bytes), (strip, record_bytes))
 
         def unpacked(start: Any, name: Hashable) -> Any:
             return emit_load(builder, kinds[name], start, offsets[name])
@@ -127,38 +129,29 @@ class _Product:
             with self._loop(self.rows, step=kernel.rows) as r:
                 tile, within = builder.udiv(r, I64(TILE_ROWS)), builder.urem(r, I64(TILE_ROWS))
                 first_block = builder.add(builder.mul(tile, self.blocks), chunk)
-                left = self._at(self.operand, (first_block, block_bytes), (within, 4 * kernel.row_words))
+                left = emit_index(builder, self.operand, (first_block, block_bytes), (within, 4 * kernel.row_words))
 
                 def some_rows(rows: int) -> None:
                     with self._loop(count) as block:
-                        operand = self._at(left, (block, block_bytes))
-                        following = self._at(operand, (self.blocks, block_bytes))
+                        operand = emit_index(builder, left, (block, block_bytes))
+                        following = emit_index(builder, operand, (self.blocks, block_bytes))
                         for line in range(0, block_bytes, CACHE_LINE):
                             emit_prefetch(builder, emit_advance(builder, following, line))
+                        with builder.if_then(builder.icmp_signed("==", r, I64(0))):
+                            self._block(I64(0), builder.add(chunk, block)).prefetch_factors(chunk_blocks)
                         with self._loop(I64(STRIPS), step=kernel.strips) as first:
                             numbers = [builder.add(first, I64(j)) for j in range(kernel.strips)]
-                            with builder.if_then(builder.icmp_signed("==", r, I64(0)), likely=False):
+                            with builder.if_then(builder.icmp_signed("==", r, I64(0))):
                                 for number in numbers:
-                                    self._block(number, builder.add(chunk, block)).prefetch(
-                                        chunk_blocks, self.factor_bytes
-                                    )
+                                    self._block(number, builder.add(chunk, block)).prefetch_codes(chunk_blocks)
                             strips = [functools.partial(unpacked, record(number, block)) for number in numbers]
-                            totals = self._at(self.scratch, (r, 4 * PANEL), (first, 4 * LANES))
+                            totals = emit_index(builder, self.scratch, (r, 4 * PANEL), (first, 4 * LANES))
                             kernel.emit(builder, rows, strips, operand, totals)
 
                 self._for_each_count(self._smaller(builder.sub(self.rows, r), kernel.rows), kernel.rows, some_rows)
 
     def _block(self, strip: Any, number: Any) -> PackedBlock:
-        builder = self.builder
-        codes = emit_advance(builder, self.codes, builder.mul(strip, self.codes_stride))
-        factors = emit_advance(builder, self.factors, builder.mul(strip, self.factors_stride))
-        return PackedBlock(builder, self.form, codes, factors, self.blocks, number)
-
-    def _at(self, start: Any, *steps: tuple[Any, int]) -> Any:
-        """A pointer, moved on by each (count, bytes)."""
-        for count, size in steps:
-            start = emit_advance(self.builder, start, self.builder.mul(count, I64(size)))
-        return start
+        return PackedBlock(self.builder, self.form, self.panel, strip, number)
 
     def _smaller(self, value: Any, limit: int) -> Any:
         return emit_call(self.builder, "llvm.smin.i64", I64, value, I64(limit))
@@ -182,12 +175,12 @@ class _Product:
 
 @for_each_format
 def embed_rows(form: QuantFormat) -> Callable[..., int]:
-    def emit(builder: Any, codes: Any, factors: Any, blocks: Any, number: Any, lane: Any, out: Any) -> None:
-        block = PackedBlock(builder, form, codes, factors, blocks, number)
+    def emit(builder: Any, strip: Any, number: Any, lane: Any, out: Any, *panel: Any) -> None:
+        block = PackedBlock(builder, form, Panel.emit(builder, form, *panel), strip, number)
         for index, weights in enumerate([block.weight(index) for index in range(BLOCK_INPUTS)]):
             builder.store(builder.extract_element(weights, lane), builder.gep(out, [I64(index)]))
 
-    dequantize, bits = instruction(types.void, emit), form.bits
+    dequantize = instruction(types.void, emit)
 
     def body(
         task: int,
@@ -198,17 +191,15 @@ def embed_rows(form: QuantFormat) -> Callable[..., int]:
         out: FloatRows,
         order: Ints,
         reordered: int,
-        words: IntRows,
-        depth: int,
-        factors: IntRows,
-        factor_depth: int,
+        memory: Bytes,
+        streams: Longs,
     ) -> int:
-        token, blocks = tokens[task], depth // bits
+        token = tokens[task]
         if not 0 <= token < outputs:
             return 1
-        codes, strip_factors = strip_of(words, depth, token), strip_of(factors, factor_depth, token)
-        for block in range(blocks):
-            dequantize(codes, strip_factors, blocks, block, token % LANES, scratch + block * BLOCK_INPUTS)
+        panel, strip = divmod(token // LANES, STRIPS)
+        for block in range(-(-inputs // BLOCK_INPUTS)):
+            dequantize(strip, block, token % LANES, scratch + block * BLOCK_INPUTS, memory, streams, panel)
         for i in range(inputs):
             row(out, task)[order[i] if reordered else i] = scratch[i]
         return 0

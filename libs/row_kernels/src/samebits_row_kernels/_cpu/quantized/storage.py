@@ -1,5 +1,6 @@
 """A quantised matrix in the kernels' layout. It takes about as much memory as in its file."""
 
+import itertools
 import math
 from typing import Self
 
@@ -8,12 +9,11 @@ import numpy as np
 import torch
 
 from ..._quantized import BLOCK_INPUTS, QuantFormat, QuantizedMatrix
+from ..runtime.arena import allocate_weight
 from ..runtime.kernel import Argument, Launch
 from ..simd.gemm import PANEL, STRIPS
-from ..simd.memory import CACHE_LINE, allocate
-from ..simd.vector import LANES
 from .activations import operand_arguments, operand_block_words
-from .layout import block_count, factor_offsets, pack_codes, pack_factor
+from .layout import block_count, pack_codes, pack_factor, panel_bytes
 
 _SMALLEST_E4M3, _SMALLEST_WEIGHT = 2.0**-9, 2.0**-56
 
@@ -22,25 +22,23 @@ _SMALLEST_E4M3, _SMALLEST_WEIGHT = 2.0**-9, 2.0**-56
 class QuantizedStorage:
     form: QuantFormat
     inputs: int
-    codes: torch.Tensor
-    factors: torch.Tensor
-    """Both are [STRIPS, panels, words for each output, LANES]."""
+    memory: torch.Tensor
+    streams: torch.Tensor
+    """These two are for `panel_start`."""
     orders: torch.Tensor
     """[matrices, inputs], or no inputs unless the format is reordered. An order that is not yet written is all 0."""
 
     @classmethod
     def empty(cls, form: QuantFormat, panels: int, inputs: int, matrices: int) -> Self:
-        depths = block_count(inputs) * form.bits, -(-factor_offsets(form, inputs)[-1] // CACHE_LINE)
-        sizes = [STRIPS * panels * depth * LANES for depth in depths]
-        codes, factors = (
-            part.view(STRIPS, panels, -1, LANES) for part in allocate((sum(sizes),), torch.int32).split(sizes)
-        )
+        sizes = panel_bytes(form, inputs)
+        *offsets, total = itertools.accumulate((panels * size for size in sizes), initial=0)
+        streams = torch.tensor(list(zip(offsets, sizes, strict=True)), device="cpu")
         orders = torch.zeros(matrices, inputs * form.reordered, dtype=torch.int32, device="cpu")
-        return cls(form, inputs, codes, factors, orders)
+        return cls(form, inputs, allocate_weight((total,), torch.uint8), streams, orders)
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
-        return self.codes, self.codes.shape[2], self.factors, self.factors.shape[2]
+        return self.memory, self.streams
 
     @property
     def operand_arguments(self) -> tuple[Argument, ...]:
@@ -63,11 +61,11 @@ class QuantizedStorage:
         if padding := -self.inputs % BLOCK_INPUTS:
             codes = torch.nn.functional.pad(codes, (0, padding))
         tasks, place = -(-len(rows) // PANEL), (len(rows), first, gated)
-        launches = [pack_codes(self.form.bits, self.form.fp8).launch(tasks, codes, *place, *self.arguments[:2])]
-        for factor, offset in zip(rows.factors, factor_offsets(self.form, self.inputs), strict=False):
+        launches = [pack_codes(self.form.bits, self.form.fp8).launch(tasks, codes, *place, *self.arguments)]
+        for stream, factor in enumerate(rows.factors, STRIPS):
             source = factor.contiguous().flatten().view(torch.uint8).view(len(rows), factor.shape[1] * factor.itemsize)
             sizes = factor.shape[1], factor.itemsize
-            launches.append(pack_factor.launch(tasks, source, *place, *sizes, *self.arguments[2:], offset))
+            launches.append(pack_factor.launch(tasks, source, *place, *sizes, *self.arguments, stream))
         return launches
 
 

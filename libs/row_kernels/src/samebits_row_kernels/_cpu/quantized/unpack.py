@@ -1,13 +1,15 @@
 """Emits the code that reads one block of a strip: its codes, and its groups' scales, mins and zero points."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import attrs
 import torch
 from llvmlite import ir
 
-from ..._quantized import BLOCK_INPUTS, QuantFormat
+from ..._quantized import BLOCK_INPUTS, QuantFormat, group_count
+from ..simd.gemm import PANEL, STRIPS
 from ..simd.memory import CACHE_LINE, emit_prefetch
 from ..simd.vector import FLOAT_LANES, I64, LANES, WORD_LANES
 from .dot import emit_look_up, emit_widen_half, unsigned_table
@@ -28,16 +30,39 @@ def emit_advance(builder: Any, start: Any, offset: Any) -> Any:
     return builder.gep(builder.bitcast(start, _BYTE.as_pointer()), [offset])
 
 
+def emit_index(builder: Any, start: Any, *steps: tuple[Any, int]) -> Any:
+    """A pointer, moved on by each (count, bytes)."""
+    for count, size in steps:
+        start = emit_advance(builder, start, builder.mul(count, I64(size)))
+    return start
+
+
+@attrs.frozen
+class Panel:
+    """Pointers into each stream of a matrix, as `layout.panel_start` gives them."""
+
+    codes: Any
+    strip_stride: Any
+    factors: Sequence[Any]
+
+    @classmethod
+    def emit(cls, builder: Any, form: QuantFormat, memory: Any, streams: Any, number: Any) -> Self:
+        def start(stream: int) -> Any:
+            first, size = (emit_load(builder, I64, streams, 8 * word) for word in (2 * stream, 2 * stream + 1))
+            return emit_advance(builder, memory, builder.add(first, builder.mul(number, size)))
+
+        factors = [start(STRIPS + factor) for factor in range(len(form.factors))]
+        return cls(start(0), emit_load(builder, I64, streams, 16), factors)
+
+
 @attrs.frozen
 class PackedBlock:
     """Its methods emit loads where they are called, and return a vector with a lane for each of the strip's outputs."""
 
     builder: Any
     form: QuantFormat
-    strip_codes: Any
-    strip_factors: Any
-    blocks: Any
-    """In the whole strip."""
+    panel: Panel
+    strip: Any
     number: Any
 
     def codes(self, word: int) -> Any:
@@ -74,41 +99,39 @@ class PackedBlock:
         value = builder.fmul(builder.fsub(builder.sitofp(code, FLOAT_LANES), zero), self.scale(index))
         return builder.fsub(value, self.min(index)) if form.mins else value
 
-    def prefetch(self, blocks_ahead: int, factor_bytes: Any) -> None:
-        """Fetch a later block's codes, and this block's share of the next strip's factors."""
-        builder, bits = self.builder, self.form.bits
-        for line in range(bits):
-            emit_prefetch(builder, emit_advance(builder, self._start(), (blocks_ahead * bits + line) * CACHE_LINE))
-        share = round((self.form.bits_per_weight() - bits) * CACHE_LINE + 0.5) + 2  # With those of the whole row.
-        place = builder.add(factor_bytes, builder.mul(self.number, I64(share)))
-        for offset in range(0, share, CACHE_LINE):
-            emit_prefetch(builder, emit_advance(builder, self.strip_factors, builder.add(place, I64(offset))))
+    def prefetch_codes(self, blocks_ahead: int) -> None:
+        for line in range(self.form.bits):
+            offset = (blocks_ahead * self.form.bits + line) * CACHE_LINE
+            emit_prefetch(self.builder, emit_advance(self.builder, self._start(), offset))
+
+    def prefetch_factors(self, blocks_ahead: int) -> None:
+        """Those of all strips, if this is the first."""
+        for number, (dtype, group) in enumerate(self.form.factors):
+            ahead = group_count(blocks_ahead * BLOCK_INPUTS, group)
+            for line in range(group_count(BLOCK_INPUTS, group) * dtype.itemsize):
+                offset = ahead * PANEL * dtype.itemsize + line * CACHE_LINE
+                emit_prefetch(self.builder, emit_advance(self.builder, self._factor_start(number, 0), offset))
 
     def _start(self) -> Any:
-        return emit_advance(
-            self.builder, self.strip_codes, self.builder.mul(self.number, I64(self.form.bits * CACHE_LINE))
-        )
+        strip = emit_advance(self.builder, self.panel.codes, self.builder.mul(self.strip, self.panel.strip_stride))
+        return emit_index(self.builder, strip, (self.number, self.form.bits * CACHE_LINE))
 
     def _product(self, numbers: range, first_input: int) -> Any:
         return functools.reduce(self.builder.fmul, (self._factor(number, first_input) for number in numbers))
 
+    def _factor_start(self, number: int, first_input: int) -> Any:
+        builder, (dtype, group) = self.builder, self.form.factors[number]
+        if group == BLOCK_INPUTS // 2:
+            index = builder.add(builder.mul(self.number, I64(2)), I64(first_input // group))
+        else:
+            index = builder.udiv(self.number, I64(group // BLOCK_INPUTS)) if group else I64(0)
+        steps = (index, PANEL * dtype.itemsize), (self.strip, LANES * dtype.itemsize)
+        return emit_index(builder, self.panel.factors[number], *steps)
+
     def _factor(self, number: int, first_input: int) -> Any:
-        builder, factors = self.builder, self.form.factors
-
-        def groups_before(blocks: Any, group: int, rounding: int) -> Any:
-            if group == BLOCK_INPUTS // 2:
-                return builder.add(blocks, blocks)
-            size = group // BLOCK_INPUTS
-            return builder.udiv(builder.add(blocks, I64(rounding * (size - 1))), I64(size)) if size else I64(rounding)
-
-        offset = I64(0)
-        for dtype, group in factors[:number]:
-            offset = builder.add(offset, builder.mul(groups_before(self.blocks, group, 1), I64(LANES * dtype.itemsize)))
-        dtype, group = factors[number]
-        index = builder.add(groups_before(self.number, group, 0), I64(first_input // group if group else 0))
-        offset = builder.add(offset, builder.mul(index, I64(LANES * dtype.itemsize)))
-        bits = emit_load(builder, ir.VectorType(ir.IntType(8 * dtype.itemsize), LANES), self.strip_factors, offset)
-        return self._widen(bits, dtype)
+        dtype, _ = self.form.factors[number]
+        kind = ir.VectorType(ir.IntType(8 * dtype.itemsize), LANES)
+        return self._widen(emit_load(self.builder, kind, self._factor_start(number, first_input), 0), dtype)
 
     def _widen(self, bits: Any, dtype: torch.dtype) -> Any:
         builder = self.builder

@@ -33,6 +33,7 @@ _BF16_LANES = ir.VectorType(ir.IntType(16), LANES)
 Floats: TypeAlias = Annotated[Any, types.CPointer(types.float32)]
 Bf16s: TypeAlias = Annotated[Any, types.CPointer(types.uint16)]
 """bfloat16 values, as their bits."""
+Bytes: TypeAlias = Annotated[Any, types.CPointer(types.uint8)]
 Ints: TypeAlias = Annotated[Any, types.CPointer(types.int32)]
 Longs: TypeAlias = Annotated[Any, types.CPointer(types.int64)]
 FloatRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.float32), types.int64])]
@@ -42,13 +43,18 @@ ByteRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.uint8), t
 IntRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.int32), types.int64])]
 
 
+def reserve(size: int) -> mmap.mmap:
+    """Zeroed memory that is committed only where it is written, in huge pages if possible."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
 def allocate(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """A zeroed, page-aligned CPU tensor. Memory is committed only where it is written, in huge pages if possible."""
     size = math.prod(shape) * dtype.itemsize
-    pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=torch.uint8)[:size].view(dtype).view(shape)
+    return torch.frombuffer(reserve(max(size, 1)), dtype=torch.uint8)[:size].view(dtype).view(shape)
 
 
 _advance = instruction(lambda pointer, _: pointer, lambda builder, pointer, count: builder.gep(pointer, [count]))
