@@ -58,7 +58,7 @@ def start(model, **options):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "config.json").write_text(json.dumps(model.config))
         weights = RandomWeights(DEVICE)
-        stack.enter_context(mock.patch("samebits_engine._runner.model_runner.SafetensorsWeights", return_value=weights))
+        stack.enter_context(mock.patch("samebits_engine._checkpoint.formats.SafetensorsWeights", return_value=weights))
         if REHEARSAL:  # The self-test and padding have tests of their own, and would take most of the time.
             stack.enter_context(mock.patch("samebits_engine._runner.cuda.device._SMALLEST_BUCKET", 1))
             stack.enter_context(mock.patch("samebits_engine._engine.check_invariance"))

@@ -15,6 +15,7 @@ _KERNELS = {
     "delta-rule": "beside_fla:delta_rule",
     "linear": "beside_cublas:linear",
     "experts": "beside_cublas:experts",
+    "quantized": "beside_bfloat16:quantized",
     "attention": "beside_sdpa:attention",
     "sampling": "beside_torch:sampling",
 }

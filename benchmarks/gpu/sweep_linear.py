@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from tile_case import REHEARSAL, Case, Work, copies_beyond_l2
 
+from quantized import FORMATS
 from samebits_row_kernels._triton import experts as expert_kernel
 from samebits_row_kernels._triton import linear as linear_kernel
 from samebits_row_kernels._triton.gemm import Tile
@@ -61,13 +62,36 @@ def prepare_linear(rows, outputs, inputs, mode, device):
 
 def prepare_experts(rows, top, experts, outputs, inputs, gated, device):
     """The copies are different routings. Up to 8 rows are timed as one row and its padding, as in a lone decode."""
-    weights = ExpertWeights(experts, outputs, inputs, random(experts, outputs, 1 + gated, inputs, device=device))
+    weights = ExpertWeights(
+        experts, outputs, inputs, gated, random(experts, outputs * (1 + gated), inputs, device=device)
+    )
     x = random(rows, inputs, device=device) if gated else random(rows, top, inputs, device=device)
     live = 1 if rows <= 8 else rows
     copies = copies_beyond_l2(min(live * top, experts) * weights._matrices[0].nbytes)
     routings = torch.rand(copies, live, experts, device=device).topk(top).indices.int().expand(-1, rows, -1)
     out = x.new_empty(rows, top, outputs)
     return Work(lambda copy: [expert_linear(x, weights, routings[copy], out=out)], copies, out.zero_)
+
+
+def prepare_quantized(rows, outputs, inputs, device):
+    """Q4_K, with random words. The mask keeps their float16 factors finite."""
+    copies = 1 if device.type == "meta" else copies_beyond_l2(outputs * inputs // 2)
+    weights = [Weight.empty(outputs, inputs, FORMATS["Q4_K"], device=device) for _ in range(copies)]
+    for weight in weights:
+        weight._matrix.words.random_().bitwise_and_(0x3BFF3BFF)
+    x, out = random(rows, inputs, device=device), torch.empty(rows, outputs, device=device)
+    return Work(lambda copy: [linear(x, weights[copy], out=out)], copies, out.zero_)
+
+
+def quantized_case(rows, outputs, inputs):
+    """On an H100 the tiles that are not swapped use mma.sync, and can give every SM a part of a narrow matrix."""
+    if rows <= 32:
+        shapes = [(32, 256, 4, 4), (64, 256, 8, 4), (64, 128, 4, 5), (64, 512, 4, 3), (128, 256, 8, 3)]
+    else:
+        shapes = [(64, 128, 4, 3), (128, 128, 8, 3)]
+    height = min(max(rows, 16), 128)
+    tiles = [Tile(height, *shape, swapped=swapped) for shape in shapes for swapped in (False, True)]
+    return Case(linear_kernel.PACKED_TILES, tiles, partial(prepare_quantized, rows, outputs, inputs))
 
 
 def linear_case(architecture, rows, outputs, inputs, mode):
@@ -89,6 +113,7 @@ def cases(architecture):
     if REHEARSAL:
         yield linear_case(architecture, 8, 32, 128, "add")
         yield expert_case(architecture, 8, 2, 4, 8, 32, True)
+        yield quantized_case(8, 32, 128)
         return
     for row_counts in (MAIN_ROWS, OTHER_ROWS):
         for matrices in (DENSE + LM_HEADS[:1], SPARSE + LM_HEADS[1:]):
@@ -96,6 +121,10 @@ def cases(architecture):
                 for matrix in matrices:
                     if rows <= LOGITS_ROWS or matrix not in LM_HEADS:
                         yield linear_case(architecture, rows, *matrix)
+        for rows in row_counts:
+            if rows <= linear_kernel.MOST_PACKED_ROWS:
+                for outputs, inputs, mode in DENSE:
+                    yield quantized_case(rows, outputs * (2 if mode == "gated" else 1), inputs)
         for rows in row_counts:
             for matrix in EXPERTS:
                 yield expert_case(architecture, rows, 8, 256, *matrix)

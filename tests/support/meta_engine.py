@@ -60,7 +60,7 @@ def meta_engine(config, architecture, **options):
         mock.patch.object(torch, "get_device_module", return_value=api),
         mock.patch.object(torch.Tensor, "to", move),
         mock.patch.object(torch.Tensor, "__float__", lambda tensor: 0.0 if tensor.is_meta else to_float(tensor)),
-        mock.patch("samebits_engine._runner.model_runner.SafetensorsWeights", return_value=RandomWeights(_META)),
+        mock.patch("samebits_engine._checkpoint.formats.SafetensorsWeights", return_value=RandomWeights(_META)),
         mock.patch("samebits_engine._engine.check_invariance"),
     ):
         Path(folder, "config.json").write_text(json.dumps(config))

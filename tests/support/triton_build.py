@@ -5,6 +5,7 @@ is what a server would compile, with the same specialisation, and a server finds
 """
 
 import argparse
+import collections
 import contextlib
 import json
 import multiprocessing
@@ -21,6 +22,8 @@ import attrs
 import triton
 from triton.backends.compiler import GPUTarget
 
+import hopper_sass
+import quantized_launches
 from meta_engine import meta_engine, serve_varied_requests
 from published_shapes import SHAPES, shortened
 
@@ -34,6 +37,20 @@ _forked_launches = []
 
 
 @attrs.frozen
+class Widening:
+    """The inner loop of a product with quantised weights."""
+
+    tile_rows: int
+    instructions_per_weight: float
+    shared_stores: int
+    unpipelined_loads: int
+    operand_widths: list[int]
+    """How many neighbouring inputs a thread holds of a factor in registers."""
+    faults: list[str]
+    """Those that `hopper_sass` knows."""
+
+
+@attrs.frozen
 class Built:
     name: str
     registers: int
@@ -44,6 +61,7 @@ class Built:
     spills_in_loops: int
     """Loads and stores of local memory in its innermost loops."""
     constants: str
+    widening: Widening | None = None
 
 
 @attrs.frozen
@@ -62,7 +80,9 @@ class Launch:
             kernel = _RUN(self.function, *self.arguments, grid=None, warmup=True, **self.options)
         given = dict(zip(self.function.arg_names, self.arguments, strict=False)) | self.options
         constants = [f"{name}={value}" for name, value in given.items() if name.isupper() or name.startswith("num_")]
-        return _describe(self.name, kernel, " ".join(constants))
+        built = _describe(self.name, kernel, " ".join(constants))
+        widens = given.get("LAYOUT") and built.tensor_instructions
+        return attrs.evolve(built, widening=_describe_widening(kernel, given)) if widens else built
 
 
 def _target(architecture):
@@ -115,20 +135,43 @@ def _describe(name, kernel, constants):
     return Built(name, registers, stack, kernel.metadata.shared, products, spills, constants)
 
 
+def _describe_widening(kernel, given):
+    with tempfile.TemporaryDirectory() as folder:
+        (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
+        sass = hopper_sass.disassemble(cubin)
+    lines = sass.splitlines()
+    loops = ("\n".join(lines[loop.start : loop.stop + 1]) for loop in loops_of(lines))
+    loop = min((each for each in loops if "MMA" in each and "F2FP" in each), key=len)
+    counts = collections.Counter(re.findall(r"\*/\s+(?:@!?\w+\s+)?([A-Z]\w*)", loop))
+    return Widening(
+        given["ROWS"],
+        round(counts.total() * 32 * given["num_warps"] / (given["COLUMNS"] * given["DEPTH"]), 1),
+        counts["STS"] + counts["STSM"],
+        counts["LDG"],
+        sorted({int(each) for each in re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])}),
+        hopper_sass.faults(sass),
+    )
+
+
 def tensor_instructions(ptx):
     found = {" ".join(each) for each in re.findall(r"\b(wgmma|mma)\.\S*?m\d+n\d+(k\d+)", ptx)}
     return sorted(found | {f"tcgen05 {kind}" for kind in re.findall(r"\btcgen05\.mma\S*?kind::(\w+)", ptx)})
 
 
-def spills_in_loops(sass):
+def loops_of(lines):
     """A loop runs from a label to a branch back to it. Those that only poll a barrier do not count."""
-    lines, labels, loops = sass.splitlines(), {}, []
+    labels = {}
     for number, line in enumerate(lines):
         if label := re.match(r"(\.L\w+):", line):
             labels[label[1]] = number
         branch = re.search(r"\bBRA\b.*`\((\.L\w+)\)", line)
         if branch and number - labels.get(branch[1], number) > _LONGEST_POLL:
-            loops.append({*range(labels[branch[1]], number)})
+            yield range(labels[branch[1]], number)
+
+
+def spills_in_loops(sass):
+    lines = sass.splitlines()
+    loops = [set(loop) for loop in loops_of(lines)]
     innermost = [loop for loop in loops if not any(other < loop for other in loops)]
     return sum(bool(re.search(r"\b(LDL|STL)\b", lines[number])) for number in set().union(*innermost))
 
@@ -154,8 +197,11 @@ def _compile_inherited(number):
     return _forked_launches[number].compile()
 
 
-def build(architecture, shapes, jobs):
-    launches, late = {}, set()
+def build(architecture, shapes, jobs, quantized=()):
+    with recording(architecture) as launches:
+        for case in quantized:
+            quantized_launches.launch(case)
+    late = set()
     for shape in shapes:
         own, own_late = launches_of(SHAPES[shape], architecture, **_OPTIONS.get(shape, {}))
         launches, late = launches | own, late | own_late
@@ -178,17 +224,22 @@ def table(builds):
             cells.append(f"{registers} / {stack} / {spills} / {-(-shared // 1024)}")
         lines.append([f"`{name}`", *cells])
     legend = "Registers / bytes of stack / spill instructions in innermost loops / KiB of shared memory"
-    return "\n".join([legend, "", *(f"| {' | '.join(line)} |" for line in lines)])
+    text = [legend, "", *(f"| {' | '.join(line)} |" for line in lines)]
+    for architecture, build in builds.items():
+        if counts := [each["widening"]["instructions_per_weight"] for each in build["kernels"] if each["widening"]]:
+            text += ["", f"Instructions per quantised weight on sm_{architecture}, case by case: {counts}"]
+    return "\n".join(text)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architectures", nargs="*", type=int, default=ARCHITECTURES, help="such as 90")
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES])
+    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=[*SHAPES])
+    parser.add_argument("--quantized", nargs="+", default=[], metavar="FORMAT:WORK:ROWS", help="such as Q4_K:linear:8")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
     parser.add_argument("--json", action="store_true", help="print every variant")
     given = parser.parse_args()
-    builds = {architecture: build(architecture, given.shapes, given.jobs) for architecture in given.architectures}
+    builds = {each: build(each, given.shapes, given.jobs, given.quantized) for each in given.architectures}
     print(json.dumps(builds) if given.json else table(builds))
 
 

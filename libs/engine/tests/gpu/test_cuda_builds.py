@@ -1,7 +1,7 @@
 """The engine's kernels compile for four architectures, with the oldest and the newest Triton. No GPU is needed.
 
 TRITONS names the folder that `triton_versions.py` has filled. Each pair of a Triton and an architecture compiles one
-published shape, or with ALL_SHAPES=1 every one.
+published shape and a few kernels for quantised weights, or with ALL_SHAPES=1 every shape and every sample format.
 """
 
 import json
@@ -16,6 +16,7 @@ import pytest
 
 import triton_versions
 from published_shapes import SHAPES
+from quantized import FORMATS
 
 pytestmark = pytest.mark.skipif("TRITONS" not in os.environ, reason="run by `hatch run test:builds`")
 
@@ -30,6 +31,23 @@ MATRIX = {
     (NEWEST, 90): "9B",
     (NEWEST, 100): "9B",
 }
+QUANTIZED = {
+    (OLDEST, 80): "FP8:linear:8 Q3_K:experts:8192 Q4_K:embed:8",
+    (OLDEST, 89): "IQ2:linear:128 GPTQ:experts:8",
+    (OLDEST, 90): "Q4_K:linear:8 Q6_K:experts:8 NVFP4:experts:8192 Q8_0:linear:2048",
+    (OLDEST, 100): "Q5_1:linear:8",
+    (NEWEST, 80): "Q4_K:linear:8 W8:experts:128",
+    (NEWEST, 89): "Q2_K:linear:1024 GPTQ:embed:8 Q4_K:silu_and_mul:8",
+    (NEWEST, 90): "GPTQ:linear:8 IQ4:linear:128 FP8:experts:128",
+    (NEWEST, 100): "MXFP4:experts:8",
+}
+ALL_QUANTIZED = [
+    f"{name}:{work}"
+    for name in FORMATS
+    for work in ("linear:8", "linear:1024", "linear:2048", "experts:8", "experts:8192", "embed:8")
+]
+MOST_INSTRUCTIONS_PER_WEIGHT = 10
+"""In decode. It is about 25 if Triton widens the weights in another layout than the tensor core's."""
 SHARED_KIB = {80: 99, 89: 99, 90: 227, 100: 227}
 """sm_80 has 163 KiB, but sm_86 runs the same tiles with less."""
 MOST_STACK_BYTES = 512
@@ -41,12 +59,13 @@ WITH_AN_ARRAY = {"rotary_angles"}
 @pytest.fixture(scope="module", params=MATRIX, ids=lambda cell: "triton_{}-sm_{}".format(*cell))
 def build(request):
     """In a process of its own, since a process has one Triton, which either compiles or interprets."""
-    version, architecture = request.param
-    shapes = SHAPES if os.environ.get("ALL_SHAPES") == "1" else [MATRIX[request.param]]
+    (version, architecture), everything = request.param, os.environ.get("ALL_SHAPES") == "1"
+    shapes = SHAPES if everything else [MATRIX[request.param]]
+    cases = ALL_QUANTIZED if everything else QUANTIZED[request.param].split()
     script = Path(triton_versions.__file__).with_name("triton_build.py")
     path = [str(triton_versions.folder_of(version, os.environ["TRITONS"])), os.environ.get("PYTHONPATH")]
     output = subprocess.check_output(
-        [sys.executable, script, str(architecture), "--json", "--shapes", *shapes],
+        [sys.executable, script, str(architecture), "--json", "--shapes", *shapes, "--quantized", *cases],
         env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(filter(None, path))},
     )
     (build,) = json.loads(output).values()
@@ -87,3 +106,13 @@ def test_all_variants_of_a_kernel_use_the_same_tensor_core_instructions(build):
     expected = {90: "wgmma k16", 100: "tcgen05 f16"}.get(build["architecture"], "mma k16")
     assert families["linear"] == {(expected,)}
     assert families["expert_linear"] | families["linear_tma"] <= families["linear"]
+
+
+def test_quantised_weights_are_widened_in_registers_and_summed_in_the_order_of_bfloat16(build):
+    """If a thread held more than two neighbouring inputs, one instruction would sum other inputs than in bfloat16."""
+    loops = [(kernel, kernel["widening"]) for kernel in build["kernels"] if kernel["widening"]]
+    assert loops
+    for kernel, loop in loops:
+        assert set(loop["operand_widths"]) <= {2}, str(kernel)
+        assert (loop["shared_stores"], loop["unpipelined_loads"], loop["faults"]) == (0, 0, []), str(kernel)
+        assert loop["tile_rows"] > 32 or loop["instructions_per_weight"] <= MOST_INSTRUCTIONS_PER_WEIGHT, str(kernel)

@@ -89,9 +89,9 @@ def test_a_gpu_has_its_own_defaults_and_keeps_what_was_asked_for(monkeypatch, gi
     assert resolved(attrs.evolve(EngineOptions(), max_running=3)) == ("cuda", step_tokens, "chunked")
     assert resolved(pickle.loads(pickle.dumps(EngineOptions()))) == ("cuda", step_tokens, "chunked")
     assert resolved(EngineOptions(chunk_tokens=512, gdn="recurrent")) == ("cuda", 512, "recurrent")
-    assert (
-        resolved(EngineOptions(device="cpu")) == resolved(EngineOptions(quantize="int8")) == ("cpu", 512, "recurrent")
-    )
+    assert resolved(EngineOptions(device="cpu")) == ("cpu", 512, "recurrent")
+    for scheme in ("int4", "int8", "fp8"):
+        assert resolved(EngineOptions(quantize=scheme)) == ("cuda", step_tokens, "chunked")
 
 
 def test_every_graph_is_captured_before_the_first_request(start, monkeypatch):

@@ -15,6 +15,7 @@ from ._triton.pages import PagedBatch, store_kv
 from ._triton.rotary import rotary_angles, rotate
 from ._triton.routing import add_experts, route
 from ._triton.sampling import pack_sampler, sample, sample_and_score
+from ._triton.swiglu import silu_and_mul
 from ._triton.weight import Weight, embed
 
 ARITHMETIC_VERSION = 3
@@ -42,6 +43,7 @@ __all__ = [
     "route",
     "sample",
     "sample_and_score",
+    "silu_and_mul",
     "store_kv",
     "top_tokens",
 ]

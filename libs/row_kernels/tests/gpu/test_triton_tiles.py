@@ -103,7 +103,7 @@ def test_the_sweep_writes_the_fastest_tile_that_keeps_the_bits(sweep, table, own
 
 @pytest.mark.skipif(not INTERPRETED, reason="`hatch run test:gpu` runs the real sweep")
 def test_a_rehearsal_of_the_sweep(sweep, tmp_path, monkeypatch, capsys):
-    kernels = ["linear", "expert_linear", "attend"]
+    kernels = ["linear", "quantized_linear", "expert_linear", "attend"]
     monkeypatch.setattr(sweep, "MIN_GAIN", 0)
     monkeypatch.setattr(sys, "argv", ["sweep.py", "--out", str(tmp_path / "tiles.json"), *kernels])
     sweep.main()

@@ -21,7 +21,7 @@ _STEP_TOKENS, _STEP_TOKENS_ON_A_LARGE_GPU = 2048, 8192
 
 def choose_device(options: EngineOptions) -> str:
     """The GPU, if there is one that can be used. Raises `ValueError` if the options need one and there is none."""
-    if options.device == "cpu" or options.quantize:
+    if options.device == "cpu":
         return "cpu"
     obstacle = _obstacle()
     if options.needs_cuda:

@@ -9,13 +9,16 @@ import attrs
 import torch
 import triton.language as tl
 
+from .._quantized import QuantFormat
 from .._shared import MAX_EXPERTS
 from .checks import INT32, aligned, aligned_bf16, output, strided
-from .gemm import Tile, multiply, pipelined, write_tile
+from .gemm import Tile, multiply, multiply_packed, pipelined, widening, write_tile
 from .hardware import has_warpgroups, sms
 from .language import AlignedPointer, AnyPointer, Block, Kernel, block_size, cdiv, inline, row
+from .packing import PackedMatrices
+from .reorder import reorder
 from .tiles import TileTable
-from .weight import Weight
+from .weight import Matrix, empty_matrices, floats
 
 _SCAN_BLOCK = tl.constexpr(4096)
 _PROGRAMS_PER_SM = 2  # If both fit, one multiplies while the other stores or looks for its next tile.
@@ -25,31 +28,42 @@ _LARGEST_CLASS = 8192
 
 @attrs.frozen(eq=False)
 class ExpertWeights:
-    """A bfloat16 matrix of [outputs, inputs] for each expert. Made by `empty` and `fill`."""
+    """A bfloat16 or quantised matrix of [outputs, inputs] for each expert. Made by `empty` and `fill`."""
 
     experts: int
     outputs: int
     inputs: int
-    _matrices: torch.Tensor = attrs.field(repr=False)
-    """[experts, outputs, 2 if gated else 1, inputs]"""
+    _gated: bool
+    _matrices: torch.Tensor | PackedMatrices = attrs.field(repr=False)
+    """Each is laid out like a `Weight`'s."""
 
     @classmethod
     def empty(
-        cls, experts: int, outputs: int, inputs: int, *, gated: bool = False, device: torch.device | str = "cuda"
+        cls,
+        experts: int,
+        outputs: int,
+        inputs: int,
+        dtype: torch.dtype | QuantFormat = torch.bfloat16,
+        *,
+        gated: bool = False,
+        device: torch.device | str = "cuda",
     ) -> "ExpertWeights":
         """Zeros. A gated expert has two matrices, and gives silu(x @ gate.T) * (x @ up.T)."""
         if not 0 < experts <= MAX_EXPERTS:
             raise ValueError(f"there must be 1 to {MAX_EXPERTS} experts, not {experts}")
-        stack = Weight.empty(experts * outputs * (2 if gated else 1), inputs, device=device)
-        return cls(experts, outputs, inputs, stack._matrix.view(experts, outputs, -1, inputs))
+        matrices = empty_matrices(experts, outputs * (2 if gated else 1), inputs, dtype, device)
+        return cls(experts, outputs, inputs, gated, matrices)
 
-    def fill(self, expert: int, *matrices: torch.Tensor) -> None:
-        """Write one expert's matrix, or its gate and up matrices, from any device. Values are rounded to bfloat16."""
-        shapes = [list(matrix.shape) for matrix in matrices]
-        if not 0 <= expert < self.experts or shapes != [[self.outputs, self.inputs]] * self._matrices.shape[2]:
+    def fill(self, expert: int, *matrices: Matrix) -> None:
+        """Write one expert's matrix, or its gate and up matrices, from any device. Each expert has its own order."""
+        shapes, parts = [list(matrix.shape) for matrix in matrices], 2 if self._gated else 1
+        if not 0 <= expert < self.experts or shapes != [[self.outputs, self.inputs]] * parts:
             raise ValueError(f"matrices of {shapes} do not fit expert {expert} of {self}")
-        for number, matrix in enumerate(matrices):
-            self._matrices[expert, :, number] = matrix
+        if isinstance(self._matrices, PackedMatrices):
+            self._matrices.fill(expert, *matrices)
+        else:
+            for number, matrix in enumerate([*map(floats, matrices)]):
+                self._matrices[expert, number::parts] = matrix
 
 
 def _default_tile(architecture: int, rows: int, top: int, experts: int, columns: int, inputs: int) -> Tile:
@@ -66,6 +80,23 @@ TILES = TileTable("expert_linear", _default_tile)
 """By rows, experts per row, experts, the rows of an expert's weight, and inputs."""
 
 
+def _default_packed_tile(
+    architecture: int, rows: int, top: int, experts: int, columns: int, inputs: int, bits: int
+) -> Tile:
+    """A tile has room for twice the average expert's pairs. Only with wgmma are empty rows cheaper than grouping."""
+    pairs, warpgroups = rows * top, has_warpgroups(architecture)
+    if pairs <= _FEW_PAIRS:
+        return widening(architecture, *((_FEW_PAIRS, 64) if warpgroups else (16, 32)), bits, _PROGRAMS_PER_SM)
+    height = min(block_size(2 * pairs // experts), 128)
+    if height <= 32:
+        return widening(architecture, height, 64, bits, _PROGRAMS_PER_SM)
+    return widening(architecture, height, 128, bits, 1)
+
+
+PACKED_TILES = TileTable("quantized_expert_linear", _default_packed_tile)
+"""As `TILES`, and by the bits of a weight."""
+
+
 def expert_linear(
     x: torch.Tensor, weights: ExpertWeights, chosen: torch.Tensor, *, out: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -75,33 +106,44 @@ def expert_linear(
     if it has another type. Nothing is written for an expert number that is out of range.
     """
     choices = strided("chosen", chosen, None, None, dtypes=INT32)
-    (rows, top), (experts, outputs, parts, inputs) = chosen.shape, weights._matrices.shape
-    source = aligned_bf16("x", x, *((rows, top, inputs) if x.ndim == 3 else (rows, inputs)))
+    (rows, top), matrices, parts = chosen.shape, weights._matrices, 2 if weights._gated else 1
+    experts, outputs, inputs = weights.experts, weights.outputs, weights.inputs
+    x, _ = aligned_bf16("x", x, *((rows, top, inputs) if x.ndim == 3 else (rows, inputs)))
     out, pairs = output(out, x, rows, top, outputs), rows * top
     target = aligned("out", out, rows, top, outputs)
 
     row_class = 8 if rows <= 8 else min(block_size(rows), _LARGEST_CLASS)
-    tile, groups = TILES(row_class, top, experts, parts * outputs, inputs), chosen
+    shape_class, groups = (row_class, top, experts, parts * outputs, inputs), chosen
+    if isinstance(matrices, PackedMatrices):
+        data, layout, tile = matrices.words, matrices.layout, PACKED_TILES(*shape_class, matrices.layout.bits)
+        if matrices.orders is not None:
+            x = reorder(x, matrices.orders, chosen)
+    else:
+        data, layout, tile = matrices, None, TILES(*shape_class)
     if grouped := max(rows, row_class) * top > tile.rows:
         groups = chosen.new_empty(experts + 1 + pairs)
         _group_by_expert[experts + 1 if pairs else 0](*choices, pairs, groups, top, experts, num_warps=8)
     most_tiles = min(pairs, pairs // tile.rows + experts) * cdiv(parts * outputs, tile.columns)
     _expert_linear[min(most_tiles, _PROGRAMS_PER_SM * sms(x.device))](
-        *source,
+        *aligned("x", x, *x.shape),
         *choices,
         pairs,
         groups,
-        weights._matrices,
+        data,
         *target,
         top,
         inputs if x.ndim == 3 else 0,
-        *weights._matrices.shape,
+        experts,
+        outputs,
+        parts,
+        inputs,
         grouped,
         block_size(experts),
         tile.rows,
         tile.columns,
         tile.depth,
         tile.swapped,
+        layout,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -166,6 +208,7 @@ def _expert_linear(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     SWAPPED: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> None:
     """A strip is up to ROWS pairs of one expert, and has a tile for each panel of that expert's weight."""
     WEIGHT_ROWS: tl.constexpr = PARTS * OUTPUTS
@@ -192,9 +235,13 @@ def _expert_linear(
             expert = _experts_of(chosen, chosen_stride, owner, pairs, TOP)
             pair, present = i, experts == expert
         r, rank = pair // TOP, pair % TOP
-        weight_row = expert.to(tl.int64) * WEIGHT_ROWS + tl.minimum(first + tl.arange(0, COLUMNS), WEIGHT_ROWS - 1)
         x_rows = row(x, x_stride, r) + rank * RANK_STRIDE
         # A tall tile has no registers for a mask. Its absent rows read pair 0, and their products are not stored.
         loaded = tl.full((ROWS,), 1, tl.int1) if GROUPED and ROWS >= 128 else present
-        product = multiply(x_rows, loaded, matrices + weight_row * INPUTS, INPUTS, DEPTH, SWAPPED)
+        if LAYOUT is None:
+            weight_row = expert.to(tl.int64) * WEIGHT_ROWS + tl.minimum(first + tl.arange(0, COLUMNS), WEIGHT_ROWS - 1)
+            product = multiply(x_rows, loaded, matrices + weight_row * INPUTS, INPUTS, DEPTH, SWAPPED)
+        else:
+            words = matrices + expert.to(tl.int64) * LAYOUT.words
+            product = multiply_packed(x_rows, loaded, words, first, LAYOUT, INPUTS, COLUMNS, DEPTH, SWAPPED)
         write_tile(product, row(out, out_stride, r) + rank * OUTPUTS, present, first, WEIGHT_ROWS, PARTS == 2, False)

@@ -2,17 +2,21 @@
 
 One FP32 accumulator sums an output's products in ascending order, 16 to a tensor-core instruction. There is no split-K,
 so a tile's shape and depth leave that order alone. The default tiles of an architecture also all use one family of
-instructions with the operands in the same roles; a table holds other tiles only where they gave the same bits.
+instructions; a table holds other tiles only where they gave the same bits. A quantised weight is widened to bfloat16 in
+registers, and summed in the same order.
 """
 
 import attrs
 import triton.language as tl
 
-from .hardware import shared_memory
-from .language import INTERPRETED, Block, column_halves, dot, inline, sigmoid, store
+from .hardware import has_warpgroups, shared_memory
+from .language import INTERPRETED, Block, column_halves, dot, inline, sigmoid, store, to_bf16
+from .packing import CHUNK_INPUTS
 from .tiles import power_of_two
+from .widen import widen
 
 _STORE_BLOCK = tl.constexpr(8192)  # The most values to store at once, beyond which registers would spill.
+_CHUNK = tl.constexpr(CHUNK_INPUTS)
 _MOST_STAGES = 8
 _RESERVED_BYTES = 3 * 1024
 
@@ -42,6 +46,15 @@ def pipelined(architecture: int, rows: int, columns: int, per_sm: int) -> Tile:
     return Tile(rows, columns, depth, 8 if rows * columns >= 128 * 128 else 4, stages)
 
 
+def widening(architecture: int, rows: int, columns: int, bits: int, per_sm: int) -> Tile:
+    """Like `pipelined`, for weights of `bits` each. Of wgmma's factors, only the left can be in registers."""
+    budget = shared_memory(architecture) // per_sm - _RESERVED_BYTES
+    per_input, warpgroups = 2 * rows + columns * bits // 8, has_warpgroups(architecture)
+    depth = 256 if rows <= 32 and columns <= 64 and 3 * per_input * 256 <= budget else CHUNK_INPUTS
+    stages = min(budget // (per_input * depth) + (not warpgroups), _MOST_STAGES)  # mma.sync keeps one in registers.
+    return Tile(rows, columns, depth, 8 if columns >= 128 else 4, max(stages, 2), swapped=warpgroups)
+
+
 @inline
 def new_accumulator(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Block:
     """The interpreter rounds after each `dot`, not after every 16 products. In FP64 the depth stays invisible."""
@@ -66,6 +79,37 @@ def multiply(
             x = tl.load(x_block + first, present[:, None] & (k < INPUTS - first), 0.0)
             weight = tl.load(weight_block + first, k < INPUTS - first, 0.0)
         accumulator = dot(weight, tl.trans(x), accumulator) if SWAPPED else dot(x, tl.trans(weight), accumulator)
+    return tl.trans(accumulator) if SWAPPED else accumulator
+
+
+@inline
+def multiply_packed(
+    x_rows: Block,
+    present: Block,
+    words: Block,
+    first: Block,
+    LAYOUT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SWAPPED: tl.constexpr,
+) -> Block:
+    """`multiply`, for a packed matrix's rows from `first` on. All steps take the same whole number of chunks."""
+    CHUNKS: tl.constexpr = min(max(DEPTH // _CHUNK, 1), LAYOUT.chunks & -LAYOUT.chunks)
+    k, weight_rows = tl.arange(0, CHUNKS * _CHUNK)[None, :], (first + tl.arange(0, COLUMNS)) % LAYOUT.rows
+    x_block = x_rows[:, None] + k
+    accumulator = new_accumulator(COLUMNS, x_rows.shape[0]) if SWAPPED else new_accumulator(x_rows.shape[0], COLUMNS)
+    for step in range(LAYOUT.chunks // CHUNKS):
+        chunk = step * CHUNKS
+        if LAYOUT.chunks * _CHUNK == INPUTS:
+            x = tl.load(x_block + chunk * _CHUNK, present[:, None], 0.0)
+        else:
+            x = tl.load(x_block + chunk * _CHUNK, present[:, None] & (k < INPUTS - chunk * _CHUNK), 0.0)
+        weight = widen(words, weight_rows, chunk, LAYOUT, CHUNKS, True)
+        if SWAPPED:
+            accumulator = dot(to_bf16(weight), tl.trans(x), accumulator)
+        else:  # Triton would do a transposition that came last in shared memory.
+            accumulator = dot(x, to_bf16(tl.trans(weight)), accumulator)
     return tl.trans(accumulator) if SWAPPED else accumulator
 
 

@@ -1,16 +1,17 @@
 """The first half of the self-test: the dense and sampling kernels against float64, at the model's shapes.
 
 Each combination of types is compiled separately, and a compiler's fault may strike only one. So attention, the
-convolution and the delta rule get the types that the layers give them.
+convolution and the delta rule get the types that the layers give them, and each of the model's quantisation formats
+is tried.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
 import samebits_row_kernels.triton as triton_row
 from samebits_gdn_kernels import reference as gdn
-from samebits_row_kernels import PAGE_TOKENS, Sampler
+from samebits_row_kernels import PAGE_TOKENS, QuantFormat, QuantizedMatrix, Sampler
 from samebits_row_kernels import reference as row
 
 from ..._layers.gated_delta_net import GdnConfig
@@ -22,17 +23,23 @@ _ROWS = 70  # More than a tile of rows, a block of keys and a chunk.
 _SNAPSHOT_ROW = 63  # The end of a chunk.
 _OUTPUTS = 96
 _TOP = 2
+_DECODE_ROWS = 8
 _BFLOAT16_ALIGNMENT = 8  # Values in 16 bytes. Keys that start elsewhere stay in FP32.
 _TOLERANCE = 0.01
 
 _Comparisons = Iterator[tuple[str, torch.Tensor, torch.Tensor]]
 
 
-def check_accuracy(kernels: Kernels, config: ModelConfig, where: torch.device) -> None:
+def check_accuracy(
+    kernels: Kernels, config: ModelConfig, formats: Mapping[QuantFormat, bool], where: torch.device
+) -> None:
+    """`formats` says of each whether experts have it."""
     trial = _Trial(kernels, where)
     comparisons = [*trial.rows(config), *trial.attention(config), *trial.sampling(config.vocab_size)]
     if gdn_config := config.find(GdnConfig):
         comparisons += trial.gated_delta_net(gdn_config)
+    for form, experts in list(formats.items()):
+        comparisons += trial.quantized(form, config.hidden_size, experts=experts)
     for name, got, exact in comparisons:
         if not (error := float((got - exact).norm() / exact.norm())) < _TOLERANCE:
             raise SelfTestError(f"the kernel {name} differs from its float64 reference by {error:.1%}")
@@ -58,6 +65,31 @@ class _Trial:
             kernels.rms_norm(x, scale, config.norm.eps, gate=x),
             row.rms_norm(x, scale, config.norm.eps, x),
         )
+
+    def quantized(self, form: QuantFormat, inputs: int, *, experts: bool) -> _Comparisons:
+        """On a decode's few rows. The other half of the self-test compares those with larger steps."""
+        kernels, matrix, x = self._kernels, self._random_matrix(form, inputs), self._normal(_DECODE_ROWS, inputs)
+        values, weight = matrix.dequantize().to(self._where), kernels.empty_weight(_OUTPUTS, inputs, form)
+        kernels.fill_weight(weight, 0, matrix)
+        exact, tokens = row.linear(x, values), self._ints(*range(_DECODE_ROWS))
+        yield f"linear, for {form},", kernels.linear(x, weight), exact
+        yield f"embed, for {form},", kernels.embed(tokens, weight, out=torch.empty_like(x)), values[:_DECODE_ROWS]
+        if experts:
+            weights, out = kernels.empty_experts(2, _OUTPUTS, inputs, form, gated=False), x.new_empty(exact.shape)
+            kernels.fill_expert(weights, 1, matrix)
+            kernels.expert_linear(x, weights, torch.ones_like(tokens)[:, None], out=out[:, None])
+            yield f"expert_linear, for {form},", out, exact
+
+    def _random_matrix(self, form: QuantFormat, inputs: int) -> QuantizedMatrix:
+        def below(limit: int, group: int) -> torch.Tensor:
+            return torch.randint(limit, (_OUTPUTS, -(-inputs // (group or inputs))), generator=self._generator)
+
+        codes = below(1 << form.bits, 1).byte()
+        if form.fp8:
+            codes[codes & 0x7F == 0x7F] = 0  # NaN
+        factors = tuple((1 + below(3, group)).float().to(dtype) for dtype, group in form.factors)
+        order = torch.randperm(inputs, generator=self._generator).int() if form.reordered else None
+        return QuantizedMatrix(form, codes, factors, order)
 
     def sampling(self, vocabulary: int) -> _Comparisons:
         """With a top-k of 1, the sampled token is the likeliest too."""

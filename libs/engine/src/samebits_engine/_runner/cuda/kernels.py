@@ -9,7 +9,9 @@ from torch import Tensor
 
 import samebits_gdn_kernels.triton as gdn
 import samebits_row_kernels.triton as row
+from samebits_row_kernels import QuantFormat
 
+from ..._layers.kernels import Matrix, WeightType
 from .flashinfer import FlashInfer
 
 
@@ -24,6 +26,8 @@ class _StateBatch(gdn.StateBatch):
 class TritonKernels:
     def __init__(self, where: torch.device, *, chunked: bool = False, flashinfer: FlashInfer | None = None) -> None:
         self._where, self._chunked = where, chunked
+        self.formats: dict[QuantFormat, bool] = {}
+        """Those of the weights made so far, and whether any experts have it."""
         self.call: Callable[[Callable[[], None]], None] = operator.call
         self.fill_weight = row.Weight.fill
         self.fill_expert = row.ExpertWeights.fill
@@ -32,6 +36,7 @@ class TritonKernels:
         self.embed = row.embed
         self.linear = row.linear
         self.add_bias = row.add_bias
+        self.silu_and_mul = row.silu_and_mul
         self.rms_norm = row.rms_norm
         self.rotary_angles = row.rotary_angles
         self.rotate = row.rotate
@@ -42,19 +47,25 @@ class TritonKernels:
         self.add_experts = row.add_experts
         self.causal_conv = gdn.causal_conv
 
-    def empty_weight(self, outputs: int, inputs: int, dtype: torch.dtype) -> row.Weight:
-        _check_dtype(dtype)
-        return row.Weight.empty(outputs, inputs, device=self._where)
+    def empty_weight(self, outputs: int, inputs: int, dtype: WeightType) -> row.Weight:
+        self._note(dtype)
+        return row.Weight.empty(outputs, inputs, dtype, device=self._where)
 
-    def swiglu_weight(self, gate: Tensor, up: Tensor, dtype: torch.dtype) -> row.Weight:
-        _check_dtype(dtype)
+    def swiglu_weight(self, gate: Matrix, up: Matrix, dtype: WeightType) -> row.Weight:
+        self._note(dtype)
         return row.Weight.pack_swiglu(gate, up, device=self._where)
 
     def empty_experts(
-        self, experts: int, outputs: int, inputs: int, dtype: torch.dtype, *, gated: bool
+        self, experts: int, outputs: int, inputs: int, dtype: WeightType, *, gated: bool
     ) -> row.ExpertWeights:
-        _check_dtype(dtype)
-        return row.ExpertWeights.empty(experts, outputs, inputs, gated=gated, device=self._where)
+        self._note(dtype, experts=True)
+        return row.ExpertWeights.empty(experts, outputs, inputs, dtype, gated=gated, device=self._where)
+
+    def _note(self, dtype: WeightType, *, experts: bool = False) -> None:
+        if isinstance(dtype, QuantFormat):
+            self.formats[dtype] = experts or self.formats.get(dtype, False)
+        elif dtype != torch.bfloat16:
+            raise ValueError(f"the GPU's kernels take weights in bfloat16 or a QuantFormat, not in {dtype}")
 
     def open_chunks(
         self, running: int, key_heads: int, value_heads: int, key_size: int, value_size: int
@@ -78,8 +89,3 @@ class TritonKernels:
         return gdn.chunked_delta_rule(
             *inputs, states, batch, open_chunks, batch.positions, batch.running, gate_weights=gate_weights, out=out
         )
-
-
-def _check_dtype(dtype: torch.dtype) -> None:
-    if dtype != torch.bfloat16:
-        raise ValueError(f"the GPU's kernels take weights in bfloat16, not in {dtype}")

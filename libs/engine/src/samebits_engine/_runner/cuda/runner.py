@@ -55,6 +55,7 @@ class CudaRunner(ModelRunner):
         if flashinfer := FlashInfer(self._where) if options.attention == "flashinfer" else None:
             arithmetic += ["flashinfer", flashinfer.version, SPLIT_TOKENS]
         kernels = TritonKernels(self._where, chunked=chunked, flashinfer=flashinfer)
+        self._formats = kernels.formats
         graphs = options.cuda_graphs and options.attention == "triton" and (shard is None or shard.all_gather is None)
         device = CudaDevice(self._where, kernels, graphs=graphs and self._captures())
         try:
@@ -92,7 +93,7 @@ class CudaRunner(ModelRunner):
 
     def check_accuracy(self) -> None:
         """Raises `SelfTestError` if a kernel that it tries is far from its reference. Call it before `allocate`."""
-        check_accuracy(self.device.kernels, self.config, self._where)
+        check_accuracy(self.device.kernels, self.config, self._formats, self._where)
 
     def free_bytes(self) -> int:
         return _INTERPRETED_BYTES if self._interpreted else self._measure_free_bytes()
