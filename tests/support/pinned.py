@@ -107,7 +107,7 @@ def write_model(folder, config=CONFIG, shapes=SHAPES):
 def digests(folder, threads):
     prompt, found = [byte % 150 for byte in hashlib.shake_128(b"prompt").digest(300)], {}
     sampling = Sampling(max_tokens=20, seed=1, top_k=100, top_p=0.95, top_logprobs=150, repetition_penalty=1.1)
-    for model, quantize in itertools.product(folder.iterdir(), (None, "int8")):
+    for model, quantize in itertools.product(folder.iterdir(), (None, "int8", "int4", "fp8")):
         with Engine(model, EngineOptions(device="cpu", threads=threads, quantize=quantize, kv_tokens=1024)) as engine:
             (completion,) = engine.generate([Request(prompt, sampling, score_prompt=True)])
         assert len(completion.tokens) == 20

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from gguf_files import tiny_gguf
 from samebits_server.cli import main
 from servers import serve
 from toy_server import FAULTY_POSITION, toy_server
@@ -43,6 +44,12 @@ def test_this_server_passes_every_check(server, audit):
     status, checks = audit(f"{server.url}/v1/")
     assert (status, with_verdict("passed", checks)) == (0, ALL), checks
     assert checks["concurrent"]["detail"] == "256 tokens and their log-probabilities are equal"
+
+
+def test_a_hybrid_in_a_4_bit_gguf_file_passes_every_check(tmp_path, audit):
+    with serve(tiny_gguf(tmp_path, "qwen3_5_text")) as server:
+        status, checks = audit(server.url)
+    assert (status, with_verdict("passed", checks)) == (0, ALL), checks
 
 
 def test_without_a_cache_the_checks_that_need_a_hit_are_not_observed(random_model, audit):

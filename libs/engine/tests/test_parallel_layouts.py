@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from checkpoints import hybrid_model, llama_model, moe_model, next_model, tiny_model, write_checkpoint
+from quantized_models import QUANTIZED_MODELS
 from samebits_engine import Engine, EngineOptions, RankError, Sampling, TierOptions
 from samebits_engine._backend import SamplingInput, ScheduledChunk
 from samebits_engine._distributed import follower as following
@@ -73,7 +74,17 @@ def start(tmp_path, monkeypatch):
     ],
 )
 def test_the_same_answers_and_stored_bytes_as_one_rank(start, tmp_path, make, stages, tp_size, options):
-    folder, stores = write_checkpoint(tmp_path / "model", make()), [MemoryStore(), MemoryStore()]
+    check_layout(start, write_checkpoint(tmp_path / "model", make()), stages, tp_size, options)
+
+
+@pytest.mark.parametrize("name", QUANTIZED_MODELS)
+def test_a_quantised_model_has_the_answers_and_stored_bytes_of_one_rank(start, tmp_path, name):
+    write, quantize = QUANTIZED_MODELS[name]
+    check_layout(start, write(tmp_path), 2, 2, {"quantize": quantize})
+
+
+def check_layout(start, folder, stages, tp_size, options):
+    stores = [MemoryStore(), MemoryStore()]
     again = request([*REQUESTS[0].prompt, 7], 4)
     with start(folder, store=stores[0], **options) as alone:
         expected = bits(alone.generate(REQUESTS) + alone.generate([again]))

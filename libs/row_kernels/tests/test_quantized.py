@@ -1,5 +1,8 @@
 """Products on quantised codes: against float64, against the order of sums that is promised, and in any batch."""
 
+import mmap
+from pathlib import Path
+
 import attrs
 import numpy as np
 import pytest
@@ -172,3 +175,17 @@ def test_rows_that_do_not_fit_are_refused():
 def test_a_format_that_no_kernel_can_compute_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         QuantFormat(**{"bits": 4, "scales": ((torch.float16, 32),)} | change)
+
+
+def test_a_weight_that_is_dropped_gives_its_memory_back_and_spares_its_neighbours():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    matrix, x = random_matrix(FORMATS["Q8_0"], OUTPUTS, INPUTS), inputs(2)
+    before, large, after = Weight.pack(matrix), Weight.empty(1 << 16, 1024, matrix.format), Weight.pack(matrix)
+    large._quantized.memory.fill_(1)
+    expected, held = linear(x, before), resident()
+    del large
+    assert held - resident() > 60 << 20
+    assert linear(x, before).equal(expected)
+    assert linear(x, after).equal(expected)

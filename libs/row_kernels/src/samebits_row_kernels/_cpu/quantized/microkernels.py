@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from ..._quantized import BLOCK_INPUTS, QuantFormat
 from ..simd import target
-from ..simd.gemm import BF16_OPERAND_BLOCK, DEPTH_WORDS, PANEL, STRIPS, TILE_ROWS, _dot_bf16
+from ..simd.gemm import BF16_OPERAND_BLOCK, DEPTH_WORDS, PANEL, STRIPS, TILE_ROWS, dot_bf16, dot_fp32
 from ..simd.vector import FLOAT_LANES, I32, LANES, WORD_LANES, emit_fma, emit_splat
 from .activations import RECORD_WORDS, SCALE, STARTS, SUMS
 from .dot import emit_pin, integer_dot, word_broadcaster
@@ -136,6 +136,7 @@ class _Fp8:
 
     def emit(self, builder: Any, rows: int, strips: Sequence[Vectors], operand: Any, totals: Any) -> None:
         places = {(r, strip): _total(builder, totals, r, strip) for r in range(rows) for strip in range(len(strips))}
+        add = dot_bf16 if target.BF16_DOT else dot_fp32
         sums = {key: builder.load(place, align=4) for key, place in places.items()}
         for index in self._order():
             half, within = divmod(index, 2 * DEPTH_WORDS)
@@ -144,9 +145,6 @@ class _Fp8:
             for r in range(rows):
                 x = _broadcast(builder, I32 if target.BF16_DOT else ir.FloatType(), operand, word + r * self.row_words)
                 for strip, w in enumerate(weights):
-                    before = sums[r, strip]
-                    sums[r, strip] = (
-                        _dot_bf16(builder, before, w, x) if target.BF16_DOT else emit_fma(builder, w, x, before)
-                    )
+                    sums[r, strip] = emit_pin(builder, add(builder, sums[r, strip], w, x))
         for key, place in places.items():
             builder.store(sums[key], place, align=4)

@@ -104,12 +104,12 @@ def _by_halves(builder: Any, name: str, *vectors: Any) -> Any:
     return builder.shuffle_vector(*results, WORD_LANES(list(range(LANES))))
 
 
-def _dot_bf16(builder: Any, accumulator: Any, w: Any, x: Any) -> Any:
+def dot_bf16(builder: Any, accumulator: Any, w: Any, x: Any) -> Any:
     halves = (builder.bitcast(words, ir.VectorType(_BFloat(), 2 * LANES)) for words in (w, x))
     return emit_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOAT_LANES, accumulator, *halves)
 
 
-def _dot_fp32(builder: Any, accumulator: Any, w: Any, x: Any) -> Any:
+def dot_fp32(builder: Any, accumulator: Any, w: Any, x: Any) -> Any:
     return emit_fma(builder, builder.bitcast(w, FLOAT_LANES), builder.bitcast(x, FLOAT_LANES), accumulator)
 
 
@@ -144,7 +144,7 @@ class _Dot:
     """For each instruction: which word of the operand, and the left shift and mask that extract its weights."""
 
 
-_BF16 = _Dot(_dot_bf16) if target.BF16_DOT else _Dot(_dot_fp32, ((1, 0, -0x10000), (0, 16, -1)))
+_BF16 = _Dot(dot_bf16) if target.BF16_DOT else _Dot(dot_fp32, ((1, 0, -0x10000), (0, 16, -1)))
 _INT8 = _Dot(_dot_int8) if _BYTE_DOT else _Dot(_dot_int16, ((0, 0, 0x00FF00FF), (1, -8, 0x00FF00FF)))
 
 
