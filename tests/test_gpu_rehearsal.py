@@ -39,6 +39,12 @@ def test_a_rehearsal_passes_and_reports_no_time(tmp_path):
     }
 
 
+def test_random_bfloat16_weights_do_not_pass_for_quantised_ones():
+    run = benchmark("speed-9B", "-o", "quantize=int4")
+    assert (run.returncode, run.stdout) == (2, "")
+    assert "only the part serve can quantize" in run.stderr
+
+
 def test_without_a_gpu_it_says_why():
     run = benchmark(TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")
     assert (run.returncode, run.stdout) == (1, "")

@@ -51,6 +51,8 @@ def parse_arguments():
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.parts if name not in plan.NAMES]:
         parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(plan.NAMES)}")
+    if dict(arguments.option).get("quantize") and arguments.parts != ["serve"]:
+        parser.error("only the part serve can quantize, since the others draw their weights on the GPU; see quantized")
     return arguments
 
 

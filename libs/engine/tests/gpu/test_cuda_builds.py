@@ -113,6 +113,6 @@ def test_quantised_weights_are_widened_in_registers_and_summed_in_the_order_of_b
     loops = [(kernel, kernel["widening"]) for kernel in build["kernels"] if kernel["widening"]]
     assert loops
     for kernel, loop in loops:
-        assert set(loop["operand_widths"]) <= {2}, str(kernel)
+        assert loop["operand_widths"] == ([] if build["architecture"] == 100 else [2]), str(kernel)
         assert (loop["shared_stores"], loop["unpipelined_loads"], loop["faults"]) == (0, 0, []), str(kernel)
         assert loop["tile_rows"] > 32 or loop["instructions_per_weight"] <= MOST_INSTRUCTIONS_PER_WEIGHT, str(kernel)

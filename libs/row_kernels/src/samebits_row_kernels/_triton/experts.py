@@ -87,7 +87,7 @@ def _default_packed_tile(
     pairs, warpgroups = rows * top, has_warpgroups(architecture)
     if pairs <= _FEW_PAIRS:
         return widening(architecture, *((_FEW_PAIRS, 64) if warpgroups else (16, 32)), bits, _PROGRAMS_PER_SM)
-    height = min(block_size(2 * pairs // experts), 128)
+    height = min(block_size(2 * pairs // experts), 128 if warpgroups else 64)
     if height <= 32:
         return widening(architecture, height, 64, bits, _PROGRAMS_PER_SM)
     return widening(architecture, height, 128, bits, 1)

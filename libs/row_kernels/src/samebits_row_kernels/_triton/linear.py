@@ -59,6 +59,7 @@ def _default_packed_tile(architecture: int, rows: int, columns: int, inputs: int
 
     shapes = [(min(rows, 32), width) for width in ((64,) if warpgroups else (64, 32))]
     shapes = [shape for shape in ((128, 128), (64, 128), (64, 64)) if shape[0] <= rows] + shapes
+    shapes = [shape for shape in shapes if widening(architecture, *shape, bits, 1).stages > 2] or shapes
     height, width = shape = min(shapes, key=lambda shape: per_sm(shape) * shape[1] * (_WIDENING_ROWS + shape[0]))
     most_per_sm = 1 if width == 128 else 3 if warpgroups and height <= 32 else 2
     return widening(architecture, height, width, bits, min(per_sm(shape), most_per_sm))

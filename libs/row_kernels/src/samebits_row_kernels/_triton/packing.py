@@ -75,9 +75,9 @@ class Layout:
 
     @property
     def bits(self) -> int:
-        """What a tile loads for each weight, rounded up. It reads at least a word of each factor for a chunk."""
+        """What a tile loads for each weight, rounded up. It reads at least two words of a factor for a chunk."""
         planes = self.low.bits + (self.high.bits if self.high else 0)
-        return planes + math.ceil(sum(max(each.bits / each.group, 32 / CHUNK_INPUTS) for each in self.factors))
+        return planes + math.ceil(sum(max(each.bits / each.group, 64 / CHUNK_INPUTS) for each in self.factors))
 
     @property
     def factors(self) -> list[Section]:
@@ -216,7 +216,7 @@ def _has_fp8_nan(values: torch.Tensor) -> bool:
 
 def _in_pieces(matrix: torch.Tensor, size: int) -> torch.Tensor:
     """[rows, pieces, size], padded with zeros."""
-    return torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % size)).unflatten(1, (-1, size))
+    return torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % size)).reshape(len(matrix), -1, size)
 
 
 def _pack_plane(codes: torch.Tensor, bits: int, layout: Layout) -> torch.Tensor:

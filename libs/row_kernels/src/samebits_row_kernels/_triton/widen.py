@@ -130,14 +130,14 @@ def _factor(
 @inline
 def _shared_load(pointers: Block, THREADS: tl.constexpr) -> Block:
     """`tl.load`, with copies added until each thread has one. Triton may make every thread do all of a smaller load."""
-    if INTERPRETED or pointers.numel >= THREADS:
+    if pointers.numel >= THREADS:
         loaded = tl.load(pointers)
     else:
         loaded, _ = tl.split(_shared_load(tl.expand_dims(pointers, -1) + tl.full((2,), 0, tl.int32), THREADS))
     return loaded
 
 
-@triton.constexpr_function
+@triton.constexpr_function  # type: ignore[untyped-decorator]
 def _mask(bits: int, field: int) -> int:
     """The lowest bits of each field of a word."""
     return 0xFFFFFFFF // ((1 << field) - 1) * ((1 << bits) - 1)
@@ -157,7 +157,7 @@ def _as_loaded(values: Block, address: Block) -> Block:
     uniform constants. One `arange` would send every weight through shared memory. Uses that need different layouts
     must differ in their values or their address, or else they are merged.
     """
-    return values if INTERPRETED else tl.load(address + values, values < 0, values)
+    return tl.load(address + values, values < 0, values)
 
 
 @inline
