@@ -1,6 +1,9 @@
-"""Time and peak memory to load one layer of Qwen3.5-35B-A3B's shape, with random weights, from each published layout.
+"""Time and peak memory to load weights. Needs Linux. Exits with 1 if the peak is much more than the files' size.
 
-Needs Linux, 4 GB of memory and 2 GB of disk. Exits with 1 if loading holds much more than the weights.
+usage: python benchmarks/loading.py [MODEL]
+
+Without a model, it loads one layer of Qwen3.5-35B-A3B's shape, with random weights, from each published layout. That
+needs 4 GB of memory and 2 GB of disk.
 """
 
 import contextlib
@@ -16,12 +19,14 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from samebits_engine import fetch_checkpoint
 from samebits_engine._checkpoint.weights import SafetensorsWeights
 from samebits_engine._layers.loader import Loader
 from samebits_engine._layers.quantization import choose_methods
 from samebits_engine._layers.shard import Shard
 from samebits_engine._models.registry import read_config
 from samebits_engine._runner.cpu.device import CpuDevice
+from samebits_engine._runner.cpu.runner import CpuRunner
 from samebits_row_kernels import Team, Weight
 
 HIDDEN, EXPERTS, SIZE = 2048, 256, 512
@@ -40,7 +45,7 @@ CONFIG = {
     "shared_expert_intermediate_size": SIZE,
 }
 MATRICES = {"gate_proj": (SIZE, HIDDEN), "up_proj": (SIZE, HIDDEN), "down_proj": (HIDDEN, SIZE)}
-EXCESS_TARGET = 0.15
+TARGET = 1.15
 
 
 def write(folder: Path, layout: str) -> None:
@@ -75,17 +80,30 @@ def load(folder: Path) -> tuple[float, int]:
         return time.perf_counter() - start, peak_bytes() - before
 
 
-def main() -> int:
-    weights, excess = (EXPERTS + 1) * 3 * SIZE * HIDDEN * torch.bfloat16.itemsize, 0.0
-    for layout in ("fused", "separate", "FP8"):
-        fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        with tempfile.TemporaryDirectory() as folder, fresh:
-            write(Path(folder), layout)
-            seconds, peak = fresh.submit(load, Path(folder)).result()
-        print(f"{layout}: {seconds:.1f} s, and a peak of {peak / 1e6:.0f} MB for {weights / 1e6:.0f} MB of weights")
-        excess = max(excess, peak / weights - 1)
-    return int(excess > EXCESS_TARGET)
+def load_model(path: Path) -> tuple[float, int]:
+    before, start = peak_bytes(), time.perf_counter()
+    with contextlib.closing(CpuRunner(path)):
+        return time.perf_counter() - start, peak_bytes() - before
+
+
+def measure(name: str, function, path: Path) -> float:
+    """The peak over the files' size. A first process compiles the kernels, which takes memory of its own."""
+    for _ in range(2):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            seconds, peak = fresh.submit(function, path).result()
+    size = sum(file.stat().st_size for file in (path.glob("*.safetensors") if path.is_dir() else [path]))
+    print(
+        f"{name}: {seconds:.1f} s, and a peak of {peak / 1e6:.0f} MB, {peak / size:.2f} times the {size / 1e6:.0f} MB"
+    )
+    return peak / size
+
+
+def measure_layout(layout: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        write(Path(folder), layout)
+        return measure(layout, load, Path(folder))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    ratios = [measure(model, load_model, fetch_checkpoint(model)) for model in sys.argv[1:]]
+    sys.exit(int(max(ratios or map(measure_layout, ("fused", "separate", "FP8"))) > TARGET))

@@ -2,8 +2,9 @@
 
 usage: python benchmarks/report.py MODEL RESULTS.json [PLOT.png]
 
-Each figure is a median. Its share is of what the median limits allow for bfloat16 weights: prefill counts the layers'
-and attention's products, and decode the weights, the KV and the recurrent state, which is read and written.
+Each figure is a median. Its share is of what the median limits allow: prefill counts the layers' and attention's
+products in bfloat16, and decode the weights that a token reads, the KV and the recurrent state, which is read and
+written. For a GGUF file, only the decode of one stream has a share.
 """
 
 import json
@@ -12,8 +13,11 @@ import statistics
 import sys
 from pathlib import Path
 
+import gguf
+
 from samebits_engine import fetch_checkpoint
 from samebits_engine._layers.gated_delta_net import GdnConfig
+from samebits_engine._layers.moe import MoeConfig
 from samebits_engine._models.registry import read_config
 
 DECODE_CONTEXT = 150
@@ -31,12 +35,20 @@ def mixer_rows(mixer):
     return ((2 + mixer.output_gate) * mixer.num_heads + 2 * mixer.num_kv_heads) * mixer.head_dim
 
 
+def gguf_bytes(file, config):
+    """What one token reads: only its own experts, and the embedding only if that is the head."""
+    sizes, moe = {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(file).tensors}, config.find(MoeConfig)
+    if "output.weight" in sizes:
+        del sizes["token_embd.weight"]
+    return sum(size * (moe.top_k / moe.num_experts if "_exps" in name else 1) for name, size in sizes.items())
+
+
 def ceiling(label, config, limits):
     """The most tokens a second for a row, or None."""
     attention, gdns = config.attention, [each.mixer for each in config.layers if isinstance(each.mixer, GdnConfig)]
     attention_layers = len(config.layers) - len(gdns)
     match = re.match(r"(Prefill of|Decode at|Decode,) ([\d,]+)", label)
-    if match is None:
+    if match is None or ("GGUF bytes" in limits and match[1] != "Decode at"):
         return None
     number = int(match[2].replace(",", ""))
     if match[1] == "Prefill of":
@@ -47,7 +59,7 @@ def ceiling(label, config, limits):
     streams, context = (number, DECODE_CONTEXT) if match[1] == "Decode," else (1, max(number, DECODE_CONTEXT))
     state = sum(gdn.num_value_heads * gdn.key_dim * gdn.value_dim for gdn in gdns)
     each = 8 * state + 4 * context * attention_layers * attention.num_kv_heads * attention.head_dim
-    weights = 2 * (layer_weights(config) + config.vocab_size * config.hidden_size)
+    weights = limits.get("GGUF bytes") or 2 * (layer_weights(config) + config.vocab_size * config.hidden_size)
     return streams * 1e9 * limits["Memory (GB/s)"] / (weights + streams * each)
 
 
@@ -90,11 +102,11 @@ def plot(servers, config, limits, path):
 
 
 def main(model, results, picture=None):
-    runs, config = json.loads(Path(results).read_text()), read_config(fetch_checkpoint(model))
+    runs, config = json.loads(Path(results).read_text()), read_config(path := fetch_checkpoint(model))
     servers = {
         name: {label: statistics.median(values) for label, values in each.items()} for name, each in runs.items()
     }
-    limits = servers.pop("limits")
+    limits = servers.pop("limits") | ({} if path.is_dir() else {"GGUF bytes": gguf_bytes(path, config)})
     print(*table(servers, config, limits), sep="\n")
     for label, values in runs["limits"].items():
         print(f"{label}: {limits[label]:.0f}, from {min(values):.0f} to {max(values):.0f}")
