@@ -207,6 +207,18 @@ SCHEMES = {
     "fp8 by tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, fp8),
     "ModelOpt FP8": ({"quant_method": "modelopt", "quant_algo": "FP8"}, fp8),
     "ModelOpt NVFP4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, _with(nvfp4, modelopt=True)),
+    "ModelOpt mixed precision": (
+        {
+            "quant_method": "modelopt",
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {
+                "down_proj": {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+                "mlp": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+                "self_attn": {"quant_algo": "FP8"},
+            },
+        },
+        {"down_proj": _with(fp8, block=(1, 0)), "mlp": _with(nvfp4, modelopt=True), "k_proj": None, "": fp8},
+    ),
 }
 """Each is a `quantization_config` and a writer, or writers by a part of the matrix's name."""
 

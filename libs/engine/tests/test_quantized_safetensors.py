@@ -44,9 +44,11 @@ def source(tmp_path_factory):
     """Opens some tensors under a `quantization_config`. Those that are None are left out."""
     with contextlib.ExitStack() as stack:
 
-        def open_source(tensors, config):
+        def open_source(tensors, config, modelopt_file=None, prefix="model."):
             folder = tmp_path_factory.mktemp("weights")
-            stored = {"model." + name: each for name, each in tensors.items() if each is not None}
+            if modelopt_file:
+                (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": modelopt_file}))
+            stored = {prefix + name: each for name, each in tensors.items() if each is not None}
             save_file(stored, folder / "model.safetensors")
             (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
             return stack.enter_context(contextlib.closing(SafetensorsWeights(folder)))
@@ -140,6 +142,40 @@ def test_scales_of_activations_and_biases_of_zeros_are_passed_over(source):
             weights.finish([])
 
 
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("declared", [None, "gptq", "gptq_v2"])
+def test_symmetric_gptq_reads_alike_in_either_version_whatever_the_config_says(bits, version, declared, source):
+    """Qwen3.5's own GPTQ files are in version 2, and have no `checkpoint_format`."""
+    stored, values = quantize_tensors({DOWN: noise(*SHAPE)}, lambda matrix: gptq(matrix, bits, version=version))
+    weights = source(stored, GPTQ | {"bits": bits, "checkpoint_format": declared})
+    assert weights.read(WHOLE).equal(values[DOWN])
+
+
+@pytest.mark.parametrize("place", ["config.json", "nested in config.json", "hf_quant_config.json"])
+def test_modelopt_gives_each_matrix_its_own_scheme_wherever_its_settings_are(place, source):
+    config, writers = SCHEMES["ModelOpt mixed precision"]
+    names = [f"layers.0.{each}_proj.weight" for each in ("mlp.down", "mlp.up", "self_attn.q")]
+    stored, values = quantize_tensors({name: noise(*SHAPE, seed=n) for n, name in enumerate(names)}, writers)
+    nested = {"quant_method": "modelopt", "quantization": config}
+    weights = source(stored, *{"config.json": [config], "nested in config.json": [nested]}.get(place, [None, config]))
+    assert [weights.format_of(name).bits for name in names] == [8, 4, 8]
+    assert all(weights.read(TensorSlice(name, SHAPE, range(200))).float().equal(values[name]) for name in names)
+    assert weights.finish([]) == source(stored, config).finish([""])
+
+
+def test_modelopts_own_file_counts_only_for_weights_that_need_it(source):
+    floats, unsupported = {DOWN: noise(*SHAPE)}, {"quant_algo": "W4A8_AWQ"}
+    assert source(floats, None, unsupported).finish([""]) == source(floats, None).finish([""])
+    with pytest.raises(CheckpointError, match=r"hf_quant_config\.json: quant_algo must be .*, not 'W4A8_AWQ'"):
+        source(one_matrix("ModelOpt NVFP4")[1], None, unsupported)
+
+
+def test_names_may_be_wrapped_several_times(source):
+    config, stored, values = one_matrix("W4A16")
+    assert source(stored, config, prefix="model." + 3 * "language_model.").read(WHOLE).equal(values)
+
+
 def test_the_digests_tell_apart_two_readings_of_one_file(source):
     config, stored, _ = one_matrix("GPTQ v2")
     changes = {}, {"damp_percent": 0.1}, {"checkpoint_format": "gptq"}
@@ -223,6 +259,7 @@ W4A16, GPTQ, AWQ, FP8, AUTO_ROUND = (SCHEMES[name][0] for name in ("W4A16", "GPT
         (FP8 | {"fmt": "e5m2"}, "fmt is 'e5m2'"),
         (FP8 | {"weight_block_size": [128]}, r"weight_block_size must be .*, not \[128\]"),
         (FP8 | {"weight_scale_semantics": "inverse"}, "scales that divide"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "INT8"}}}, "not 'INT8'"),
         ({"quant_algo": "W4A8_AWQ"}, "quant_algo must be .*, not 'W4A8_AWQ'"),
     ],
 )

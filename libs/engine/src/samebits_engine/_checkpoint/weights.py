@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from .weight_source import TensorSlice
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _OTHER_FORMATS = ("pytorch_model*.bin",)
-_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.")
+_WRAPPERS = re.compile(r"^((language_)?model\.)+")
 _VISION_TOWER = "visual."
 
 
@@ -28,10 +29,11 @@ class SafetensorsWeights:
     """A `WeightSource`, to be closed after use. FP8 reads as bfloat16, and other quantised matrices as FP32."""
 
     def __init__(self, folder: Path) -> None:
-        self._quantization = read_quantization(HfConfig.read(folder))
+        config = HfConfig.read(folder)
         with contextlib.ExitStack() as stack:
             self._files = [stack.enter_context(contextlib.closing(SafetensorsFile(each))) for each in _find(folder)]
             tensors = _by_name(tensor for file in self._files for tensor in file.tensors())
+            self._quantization = read_quantization(config, tensors)
             self._hashing = stack.enter_context(contextlib.closing(Hashing(self._files)))
             self._quantized = QuantizedMatrices(tensors, self._quantization)
             stack.callback(self._quantized.release)
@@ -114,7 +116,7 @@ def _find(folder: Path) -> list[Path]:
 def _by_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
     found: dict[str, StoredTensor] = {}
     for tensor in tensors:
-        name = tensor.name.removeprefix(next((each for each in _PREFIXES if tensor.name.startswith(each)), ""))
+        name = _WRAPPERS.sub("", tensor.name)
         if name in found:
             raise CheckpointError(f"{tensor.name} is in both {found[name].file.path} and {tensor.file.path}")
         if not name.startswith(_VISION_TOWER) and not name.endswith("rotary_emb.inv_freq"):

@@ -13,7 +13,7 @@ from typing import Literal
 import attrs
 
 from ..._api.validators import instance, integer, naturals, one_of
-from ..files import CheckpointError
+from ..files import CheckpointError, read_json
 from ..hf_config import LARGEST_SIZE, HfConfig
 
 Layout = Literal["rows", "gptq", "gptq_v2", "awq"]
@@ -80,11 +80,17 @@ class _Settings(HfConfig):
         return super().error(f"in quantization_config, {cause}")
 
 
-def read_quantization(outer: HfConfig) -> Quantization:
-    """From all of `config.json`. Raises `CheckpointError` for weights that cannot be served."""
+def read_quantization(outer: HfConfig, tensors: Iterable[str] = ()) -> Quantization:
+    """From all of `config.json`. Raises `CheckpointError` for weights that cannot be served.
+
+    Many of ModelOpt's checkpoints have their settings in a file of their own. It counts if the `tensors` need it.
+    """
     hf = outer.section("text_config")
     values = hf.get("quantization_config", instance(dict), {}) or hf.get("compression_config", instance(dict), {})
     if not values:
+        path = hf.path.with_name("hf_quant_config.json")
+        if any(name.endswith(".weight_scale") for name in tensors) and path.exists():
+            return _modelopt(HfConfig(path, read_json(path)))
         return Quantization("rows", {_FP8_BLOCKS})
     config = _Settings(hf.path, values)
     for name, what in _UNSUPPORTED.items():
@@ -140,6 +146,7 @@ def _fp8(config: HfConfig) -> Quantization:
 
 
 def _modelopt(config: HfConfig) -> Quantization:
+    config = attrs.evolve(config, values=config.section("quantization").values)
     mixed = config.values.get("quant_algo") == "MIXED_PRECISION"
     layers = _entries(config, "quantized_layers") if mixed else [config]
     algorithms = (each.get("quant_algo", one_of(*_MODELOPT_ALGORITHMS)) for each in layers)

@@ -87,19 +87,22 @@ class TransposedMatrix(StoredMatrix):
             words, zero_words, scales = self._read_band(0, outputs)
         else:
             words, zero_words, scales = self._from_bands(first, end)
-        if self._layout == "awq":
-            codes, zero_points = _unpack_awq(words), _unpack_awq(zero_words)
-        else:
-            codes, zero_points = unpack(words.T, self._bits, inputs), self._gptq_zero_points(zero_words, end - first)
-        if self._zero_point is not None and (zero_points != self._zero_point).any():
+        codes = _unpack_awq(words) if self._layout == "awq" else unpack(words.T, self._bits, inputs)
+        chosen = slice(rows[0] - first, rows[-1] + 1 - first) if (np.diff(rows) == 1).all() else rows - first
+        if self._zero_point is None:
+            return codes[chosen], scales.T[chosen].copy(), self._unpack_zero_points(zero_words, end - first)[chosen]
+        # Either version's spelling will do: Qwen3.5's own files have version 2's, and their config does not say so.
+        stored = unpack(zero_words, self._bits, end - first)
+        if not any((stored == each).all() for each in (self._zero_point, self._zero_point - 1)):
             raise CheckpointError(
                 f"quantization_config says sym, but {self._zero_points.name} holds zero points other than "
-                f"{self._zero_point}; are sym and checkpoint_format right?"
+                f"{self._zero_point}"
             )
-        chosen = slice(rows[0] - first, rows[-1] + 1 - first) if (np.diff(rows) == 1).all() else rows - first
-        return codes[chosen], scales.T[chosen].copy(), *([zero_points[chosen]] if self._zero_point is None else [])
+        return codes[chosen], scales.T[chosen].copy()
 
-    def _gptq_zero_points(self, words: Array, count: int) -> Array:
+    def _unpack_zero_points(self, words: Array, count: int) -> Array:
+        if self._layout == "awq":
+            return _unpack_awq(words)
         if self._layout == "gptq_v2":
             return unpack(words, self._bits, count).T
         if WORD_BITS % self._bits:
