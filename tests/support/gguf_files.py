@@ -7,9 +7,11 @@ import gguf
 import numpy as np
 import safetensors.torch
 import torch
+import transformers
 from gguf import GGMLQuantizationType as Type
 
 from checkpoints import FAMILIES, tiny_model, write_checkpoint
+from samebits_engine import fetch_checkpoint
 
 ARCHITECTURES = {
     "llama": "llama",
@@ -61,6 +63,7 @@ _SCALING_KEYS = {
     "factor": "factor",
     "original_max_position_embeddings": "original_context_length",
     "attention_factor": "yarn_attn_factor",
+    "attn_factor": "yarn_attn_factor",
     "beta_fast": "yarn_beta_fast",
     "truncate": "yarn_truncate",
 }
@@ -76,6 +79,15 @@ def tiny_gguf(folder, model_type, kind="Q4_K_M", **options):
     """`wide_model` as `folder/model-KIND.gguf`, with its tokenizer and template."""
     original = write_checkpoint(folder / "original", wide_model(model_type))
     return convert(original, folder / f"model-{kind}.gguf", kind, **options)
+
+
+def published_gguf(name, path, kind, pre):
+    """A model on the hub with a byte-level tokenizer, whose splitting llama.cpp calls `pre`."""
+    folder, original = path.with_suffix(""), fetch_checkpoint(name)
+    transformers.AutoConfig.from_pretrained(original).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(original).save_pretrained(folder)
+    (folder / "model.safetensors").symlink_to(original / "model.safetensors")
+    return convert(folder, path, kind, edit=lambda metadata, _: metadata.update({"tokenizer.ggml.pre": pre}))
 
 
 def convert(folder, path, kind="BF16", *, joined=False, edit=None, **options):
@@ -130,14 +142,18 @@ def _metadata(config, architecture, tensors):
 
 
 def _tokenizer(folder, size):
-    """That of `checkpoints.write_tokenizer`. A file must have a merge, and this one's bytes never occur in UTF-8."""
-    saved = json.loads((folder / "tokenizer.json").read_text())
-    pieces = [
-        (piece, gguf.TokenType.NORMAL) for piece in sorted(saved["model"]["vocab"], key=saved["model"]["vocab"].get)
-    ]
-    for token in saved["added_tokens"]:
-        pieces.append((token["content"], gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED))
-    pieces.append(("ÿÿ", gguf.TokenType.NORMAL))
+    """A file must have a merge, so a tokenizer without any gets one whose bytes never occur in UTF-8."""
+    saved = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    by_id = {token: (piece, gguf.TokenType.NORMAL) for piece, token in saved["model"]["vocab"].items()}
+    for added in saved["added_tokens"]:
+        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        by_id[added["id"]] = added["content"], kind
+    pieces, merges = (
+        [by_id[token] for token in range(len(by_id))],
+        [" ".join(each) for each in saved["model"]["merges"]],
+    )
+    if not merges:
+        pieces.append(("ÿÿ", gguf.TokenType.NORMAL))
     pieces += [(f"[PAD{token}]", gguf.TokenType.UNUSED) for token in range(len(pieces), size)]
     tokens = [piece for piece, _ in pieces]
     return {
@@ -145,7 +161,7 @@ def _tokenizer(folder, size):
         "tokenizer.ggml.pre": "qwen2",
         "tokenizer.ggml.tokens": tokens,
         "tokenizer.ggml.token_type": [int(kind) for _, kind in pieces],
-        "tokenizer.ggml.merges": ["ÿ ÿ"],
+        "tokenizer.ggml.merges": merges or ["ÿ ÿ"],
         "tokenizer.ggml.eos_token_id": tokens.index("<|im_end|>"),
         "tokenizer.ggml.padding_token_id": tokens.index("<|endoftext|>"),
         "tokenizer.ggml.add_bos_token": False,

@@ -196,6 +196,8 @@ def test_the_default_of_named_templates_is_used_unless_a_file_replaces_it(fields
 def test_any_part_of_a_split_set_any_name_and_either_byte_order_load_alike(fields, load, tmp_path):
     write_gguf(tmp_path / "m-00001-of-00002.gguf", fields)
     paths = [write_gguf(tmp_path / "m-00002-of-00002.gguf", {}), write_gguf(tmp_path / "blob", fields)]
+    write_gguf(tmp_path / "M-00001-of-00002.GGUF", fields)
+    paths.append(write_gguf(tmp_path / "M-00002-of-00002.GGUF", {}))
     paths.append(write_gguf(tmp_path / "big.gguf", fields, gguf.GGUFEndian.BIG))
     assert {ChatTemplate.load(path).fingerprint for path in paths} == {load(fields).fingerprint}
 

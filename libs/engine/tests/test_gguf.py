@@ -76,6 +76,43 @@ def group_by_key_head(metadata, tensors):
         tensors[name.replace("attn_qkv_gate", "ssm_in")] = np.hstack(parts).reshape(data.shape), kind
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
+def test_a_file_of_ollamas_converter_gives_the_bits_of_its_original(original, model_type, tmp_path):
+    def edit(metadata, tensors):
+        prefix = f"{metadata['general.architecture']}."
+        layers = metadata[prefix + "block_count"] - metadata.pop(prefix + "nextn_predict_layers", 0)
+        recurrent = metadata.pop(prefix + "attention.recurrent_layers")[:layers]
+        keys = {
+            "block_count": layers,
+            "attention.head_count_kv": [metadata[prefix + "attention.head_count_kv"] * (not r) for r in recurrent],
+            "ssm.v_head_reordered": model_type != "qwen3_next",
+            "rope.mrope_interleaved": True,
+            "vision.image_mean": [0.5] * 3,
+        }
+        keys |= dict.fromkeys(["mrope_sections", "rope.mrope_section", "rope.dimension_sections"], (2, 1, 1))
+        keys |= dict.fromkeys(["image_token_id", "vision_start_token_id", "vision_end_token_id"], 9)
+        keys |= {"norm_top_k_prob": True} if prefix + "expert_count" in metadata else {}
+        metadata |= {prefix + key: list(value) if isinstance(value, tuple) else value for key, value in keys.items()}
+        metadata["tokenizer.ggml.eos_token_ids"] = [IM_END, 5]
+        for name in list(tensors):
+            tensors[name.replace("ssm_dt.bias", "ssm_dt").replace(f"blk.{layers}.", "mtp.layers.0.")] = tensors.pop(
+                name
+            )
+        tensors["v.patch_embed.weight"] = np.ones((6, 2, 4, 4), np.float16)
+
+    folder = original(model_type)
+    path = convert(folder, tmp_path / "sha256-0123", edit=edit)
+    assert scores(path).equal(scores(folder))
+    assert read_checkpoint(path).end_tokens() == {END_OF_TEXT, IM_END, 5}
+
+
+@pytest.mark.parametrize("key", ["expert_weights_norm", "norm_top_k_prob"])
+def test_either_converter_can_say_that_routing_weights_are_not_renormalised(key, tmp_path):
+    folder = write_checkpoint(tmp_path, tiny_model("qwen3_moe", norm_topk_prob=False))
+    path = convert(folder, tmp_path / "m.gguf", edit=lambda metadata, _: metadata.update({f"qwen3moe.{key}": False}))
+    assert read_config(path) == read_config(folder)
+
+
 def test_llamas_biases_are_permuted_with_their_rows(tmp_path):
     folder = write_checkpoint(tmp_path, tiny_model("llama", attention_bias=True, tie_word_embeddings=False))
     assert scores(convert(folder, tmp_path / "model.gguf")).equal(scores(folder))
@@ -118,6 +155,7 @@ def test_an_mtp_head_of_its_own_is_refused_only_when_it_would_be_used(original, 
         {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16384},
         {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
         | {"attention_factor": 1.2, "beta_fast": 16.0, "truncate": False},
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "attn_factor": 0.878},
     ],
 )
 def test_rope_scaling_is_the_originals(scaling, tmp_path):
@@ -215,6 +253,13 @@ def test_safetensors_win_over_a_gguf_file_beside_them(tmp_path):
     (tmp_path / "model.safetensors").touch()
     (tmp_path / "model.gguf").touch()
     assert fetch_checkpoint(tmp_path) == tmp_path
+
+
+def test_a_model_may_have_imatrix_in_its_name(original, tmp_path):
+    for other in ("model-imatrix.gguf", "model-Q8_0.imatrix.gguf", "imatrix-Q4_K_M.gguf"):
+        (tmp_path / other).touch()
+    path = convert(original("llama"), tmp_path / "model-Imatrix-IQ4_XS.gguf")
+    assert fetch_checkpoint(tmp_path) == path
 
 
 def test_two_ranks_give_the_bits_of_one(original, tmp_path):

@@ -1,8 +1,10 @@
 """A GGUF file that cannot be served is refused by name, from its header."""
 
 import contextlib
+import errno
 import os
 import struct
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -82,6 +84,8 @@ def floats(*shape):
         ({"rope_freqs.weight": floats(7)}, r"rope_freqs.weight has the shape \[7\], not \[8\]"),
         ({"rope_freqs.weight": 0 * floats(8)}, "rope_freqs.weight must hold positive numbers"),
         ({"qwen35.ssm.time_step_rank": 3}, "qwen35.ssm.time_step_rank must be a multiple of 2"),
+        ({"qwen35.ssm.v_head_reordered": False}, "qwen35.ssm.v_head_reordered is False"),
+        ({"qwen35.attention.head_count_kv": [0, 1, 0, 2]}, r"head_count_kv must be .*\[0, 1, 0, 2\]"),
         ({"qwen35.nextn_predict_layers": 4}, "qwen35.nextn_predict_layers must be"),
         ({"qwen35.attention.recurrent_layers": [True]}, "lists 1 of 4 layers"),
         ({"qwen35.attention.recurrent_layers": None}, "the tensor blk.1.ssm_conv1d.weight is missing"),
@@ -199,6 +203,24 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
     for name in ("absent.gguf", "models/absent.gguf", "someone/model/absent.gguf"):
         with pytest.raises(CheckpointUnavailableError, match=f"there is no file {name}"):
             fetch_checkpoint(name)
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "sha256-0123"])
+def test_a_path_that_cannot_be_followed_says_why(name, tmp_path, monkeypatch):
+    (path := tmp_path / name).symlink_to(tmp_path / "moved")
+    refused(path, "is a link to .*moved, which is missing")
+
+    def deny(*_, **__):  # Modes would not stop root.
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "stat", deny)
+        refused(path, "cannot be read: Permission denied")
+    (tmp_path / "moved").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", deny)
+        patch.setattr(os, "open", deny)
+        refused(path, "cannot be read: Permission denied")
 
 
 def test_fetching_alone_refuses_what_is_no_supported_model(written):

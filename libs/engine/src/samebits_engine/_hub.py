@@ -33,6 +33,7 @@ def fetch_checkpoint(model: str | os.PathLike[str], *, revision: str | None = No
     repository, _, given = name.partition(":")
     tag = None if given in ("", "latest") else given
     if repository.lower().endswith(".gguf") and (os.path.isdir(path.parent) or repository.count("/") != 1):
+        _refuse_unreachable(path)
         raise CheckpointUnavailableError(f"there is no file {name}; a model on the hub is named as REPOSITORY:TAG")
     # The hub's submodules are slow to import, and a local model needs none.
     from huggingface_hub.errors import HFValidationError
@@ -41,6 +42,7 @@ def fetch_checkpoint(model: str | os.PathLike[str], *, revision: str | None = No
     try:
         validate_repo_id(repository)
     except HFValidationError as error:
+        _refuse_unreachable(path)
         raise CheckpointUnavailableError(f"{name} is neither a folder nor the name of a model on the hub") from error
     try:
         return _download(repository, tag, revision)
@@ -53,6 +55,17 @@ def fetch_checkpoint(model: str | os.PathLike[str], *, revision: str | None = No
             raise CheckpointUnavailableError(f"{name} is no folder, and the hub will not give it: {cause}") from error
         _log.info("Using the cached copy of %s, because the hub did not give it: %s", name, cause)
         return cached
+
+
+def _refuse_unreachable(path: Path) -> None:
+    """Tell a path that may well be there, such as one in another user's folder, from one that is not."""
+    try:
+        path.stat()
+    except (OSError, ValueError) as error:
+        if isinstance(error, PermissionError):
+            raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
+        if os.path.islink(path):  # noqa: PTH114 - `is_symlink` can raise.
+            raise CheckpointError(f"{path} is a link to {path.readlink()}, which is missing") from error
 
 
 def _first_part(path: Path) -> Path:

@@ -21,7 +21,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         type=_not_blank,
         metavar="MODEL",
-        help=f"a hub name or a folder (default: {DEFAULT_MODEL})",
+        help=f"a folder, a GGUF file, or a hub name with an optional :TAG such as :Q4_K_M (default: {DEFAULT_MODEL})",
     )
     flag("--model", type=_not_blank, help="another way to give MODEL")
     flag("--revision", type=_not_blank, help="the branch, tag or commit of a model on the hub")

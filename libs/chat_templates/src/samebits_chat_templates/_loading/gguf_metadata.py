@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .._errors import LoadError
 
-_PART_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf\Z)")
+_PART_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf\Z)", re.IGNORECASE)
 
 
 @attrs.frozen

@@ -11,7 +11,8 @@ from .files import CheckpointError
 
 _SPLIT = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _DRAFTS = r"(mtp|dflash|eagle3|dspark)-"
-_COMPANION = re.compile(rf"mmproj|imatrix|^{_DRAFTS}|^\.", re.IGNORECASE)
+# A model that was quantised with an importance matrix may say so in its name, but then beside its own type.
+_COMPANION = re.compile(rf"mmproj|^imatrix|^(?!.*[-_.][IT]?Q[1-6]_).*imatrix|^{_DRAFTS}|^\.", re.IGNORECASE)
 _TAG = re.compile(r"(?:^|[-./])((?:UD-)?(?:[IT]?Q\d|B?F\d\d|[A-Z]{2}FP\d)\w*)", re.IGNORECASE)
 _DEFAULT_TAGS = "Q4_K_M", "Q8_0"
 
@@ -23,8 +24,8 @@ def is_gguf(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return file.read(4) == b"GGUF"
-    except OSError:
-        return False
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
 
 
 def parts_of(name: str) -> list[str]:

@@ -19,6 +19,9 @@ from ..files import CheckpointError
 from .header import StoredTensor
 from .settings import HYBRIDS
 
+_BUNDLED_BY_OLLAMA = "v.", "mm.", "mtp."
+"""A vision tower, and an MTP module under names whose norms may or may not have their 1 added."""
+
 
 class Encoding(enum.Enum):
     PLAIN = enum.auto()
@@ -63,6 +66,7 @@ class Layout:
             self._decoder_layer(recurrent=kind == "linear_attention")
         if architecture in HYBRIDS:
             self._mtp(len(kinds))
+            self._left = {name: each for name, each in self._left.items() if not name.startswith(_BUNDLED_BY_OLLAMA)}
         if self._left:
             raise self._error(
                 f"the model has no place for {len(self._left)} of its tensors, such as {min(self._left)!r}"
@@ -141,7 +145,7 @@ class Layout:
             self._put("linear_attn.in_proj_a.weight", a, order=by_head)
         self._put("linear_attn.conv1d.weight", conv, order=by_channel)
         self._add("linear_attn.A_log", "ssm_a", heads, order=by_head, encoding=Encoding.MINUS_EXP)
-        self._add("linear_attn.dt_bias", "ssm_dt.bias", heads, order=by_head)
+        self._add("linear_attn.dt_bias", "ssm_dt" if self._has("ssm_dt") else "ssm_dt.bias", heads, order=by_head)
         self._add("linear_attn.norm.weight", "ssm_norm.weight", value_dim)
         self._add("linear_attn.out_proj.weight", "ssm_out.weight", hidden, values, head_order=by_head)
 

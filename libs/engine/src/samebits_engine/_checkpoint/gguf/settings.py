@@ -1,5 +1,6 @@
 """From a GGUF file's metadata to the settings of a `config.json`. A key that would be ignored is refused."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,8 +30,12 @@ _NOT_MODELS = {
     "adapter": "a LoRA adapter, not a model; merge it into its base model first",
     "imatrix": "an importance matrix, not a model",
 }
-# For text, RoPE in sections is ordinary RoPE.
-_WITHOUT_EFFECT = "vocab_size", "tensor_data_layout", "rope.dimension_sections", "rope.scaling.finetuned"
+# For text, RoPE in sections is ordinary RoPE. Ollama keeps a vision tower in the model's own file.
+_WITHOUT_EFFECT = re.compile(
+    r"vocab_size|tensor_data_layout|rope\.scaling\.finetuned"
+    r"|rope\.dimension_sections|(rope\.)?mrope_(sections?|interleaved)"
+    r"|vision\..+|(image|video|vision_start|vision_end)_token_id"
+)
 _NEUTRAL = {
     "attention.causal": True,
     "attention.sliding_window": 0,
@@ -63,6 +68,10 @@ class _Keys:
     def __init__(self, header: Header, architecture: str) -> None:
         self._prefix = f"{architecture}."
         own = {key: _plain(value) for key, value in header.metadata.items() if key.startswith(self._prefix)}
+        counts = own.get(kv_heads := f"{architecture}.attention.head_count_kv")
+        if architecture in HYBRIDS and isinstance(counts, list) and len({*counts} - {0}) == 1:
+            own[kv_heads] = max(counts)  # Ollama gives a recurrent layer no KV heads.
+            own.setdefault(f"{architecture}.attention.recurrent_layers", [not count for count in counts])
         self.checked, self._unread = HfConfig(header.path, own), set(own)
 
     def name(self, key: str) -> str:
@@ -85,7 +94,7 @@ class _Keys:
         for name in sorted(self._unread):
             if (key := name.removeprefix(self._prefix)) in _NEUTRAL:
                 self.require(key, _NEUTRAL[key])
-            elif key not in _WITHOUT_EFFECT:
+            elif not _WITHOUT_EFFECT.fullmatch(key):
                 raise self.checked.error(f"the setting {name!r} is not supported")
 
 
@@ -136,6 +145,7 @@ def read_settings(header: Header, architecture: str, tensors: Mapping[str, Store
     keys.name("feed_forward_length")  # It is written even where every layer has experts.
     if hybrid:
         settings |= _gated_delta_net(keys, layers)
+        keys.require("ssm.v_head_reordered", architecture != "qwen3next")
     keys.refuse_unread()
     return settings
 
@@ -144,7 +154,11 @@ def read_end_tokens(header: Header) -> frozenset[int]:
     """Those that the metadata names, and the special tokens that end a turn, which it often leaves out."""
     named = (header.metadata.get(f"tokenizer.ggml.{key}_token_id") for key in _END_KEYS)
     ends = {token for token in named if isinstance(token, int)}
-    tokens, kinds = (header.metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
+    tokens, kinds, listed = (
+        header.metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type", "eos_token_ids")
+    )
+    if isinstance(listed, np.ndarray) and np.issubdtype(listed.dtype, np.integer):
+        ends.update(listed.tolist())
     if isinstance(tokens, Strings):
         ends = {token for token in ends if 0 <= token < len(tokens)}  # Some writers spell "none" as 2**32 - 1.
         if isinstance(kinds, np.ndarray):
@@ -174,15 +188,20 @@ def _rope(keys: _Keys, head_dim: int, *, partial: bool) -> dict[str, Any]:
     if kind == "yarn":
         rope["original_max_position_embeddings"] = original
         rope |= {name: value for key, name in _YARN.items() if (value := keys.peek(f"rope.scaling.{key}")) is not None}
+        # The converter puts vLLM's `attn_factor` under the same key. That one lowers YaRN's own factor, and neither
+        # `transformers` nor llama.cpp applies it.
+        if "attention_factor" in rope and keys.number("rope.scaling.yarn_attn_factor") < 1:
+            del rope["attention_factor"]
     return rope
 
 
 def _experts(keys: _Keys, *, shared: bool) -> dict[str, Any]:
+    ollamas_renormalize = keys.checked.flag(keys.name("norm_top_k_prob"), True)
     settings = {
         "num_experts": keys.size("expert_count", most=_MOST_EXPERTS),
         "num_experts_per_tok": keys.size("expert_used_count"),
         "moe_intermediate_size": keys.size("expert_feed_forward_length"),
-        "norm_topk_prob": keys.checked.flag(keys.name("expert_weights_norm"), True),
+        "norm_topk_prob": keys.checked.flag(keys.name("expert_weights_norm"), ollamas_renormalize),
     }
     if shared:
         settings["shared_expert_intermediate_size"] = keys.size("expert_shared_feed_forward_length")
