@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from gguf_files import tiny_gguf
+from gguf_files import published_gguf, tiny_gguf
 from samebits_chat_templates import ChatTemplate, from_request
 from samebits_engine import CheckpointUnavailableError
 from samebits_server._errors import CommandError
@@ -49,6 +49,16 @@ def test_a_real_model_knows_the_capital_of_france(tmp_path):
     with serve_in_process(tmp_path / "log", SMOL, *SMALL_POOLS) as server:
         [choice] = server.openai.chat.completions.create(model=SMOL, messages=question, temperature=0).choices
     assert "The capital of France is Paris" in choice.message.content
+
+
+def test_a_real_model_in_a_4_bit_gguf_file_knows_it_too(tmp_path):
+    model = published_gguf(SMOL, tmp_path / "Smol LM2: Q4_0.GGUF", "Q4_0", pre="smollm")
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    with serve(model, *SMALL_POOLS) as server:
+        [choice] = server.openai.chat.completions.create(model=SMOL, messages=question, temperature=0).choices
+    assert "The capital of France is Paris" in choice.message.content
+    assert choice.finish_reason == "stop"
+    assert model.stat().st_size < 135e6 * 5 / 8
 
 
 def test_a_gguf_file_is_served_with_its_own_tokenizer_and_no_http_client_is_imported(tmp_path):
