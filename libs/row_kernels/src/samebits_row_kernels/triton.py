@@ -18,7 +18,7 @@ from ._triton.sampling import pack_sampler, sample, sample_and_score
 from ._triton.swiglu import silu_and_mul
 from ._triton.weight import Weight, embed
 
-ARITHMETIC_VERSION = 3
+ARITHMETIC_VERSION = 4
 """Raised whenever the bits of any result change."""
 
 __all__ = [

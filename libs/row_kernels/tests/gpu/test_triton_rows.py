@@ -1,10 +1,17 @@
 """Linear layers, norms and RoPE: close to float64, and the same bits in any batch."""
 
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
 from triton_rig import DEVICE, ints, nans, normal, rounded, shapes  # isort: skip
 
+import quantized
 from samebits_row_kernels import reference
 from samebits_row_kernels._triton.gemm import Tile
 from samebits_row_kernels._triton.hardware import current_architecture, has_warpgroups
@@ -32,6 +39,36 @@ def test_linear_adds_to_its_output_and_writes_nothing_outside_it(outputs, inputs
     linear(x, Weight.pack(matrix, device=DEVICE), out=out, add=True)
     assert error(out, reference.linear(rounded(x), matrix) + before) < 1e-4
     assert whole.isfinite().sum() == out.numel()
+
+
+@pytest.mark.parametrize("inputs", [32, 128, 256])
+@pytest.mark.parametrize("name", ["bfloat16", "Q4_K"])
+def test_the_output_is_added_after_the_products_however_few_they_are(name, inputs):
+    form = quantized.FORMATS.get(name)
+    weight = Weight.pack(quantized.random_matrix(form, 16, inputs) if form else normal(16, inputs), device=DEVICE)
+    x, before = normal(3, inputs), normal(3, 16, seed=1)
+    assert same_bits(linear(x, weight, out=before.clone(), add=True), linear(x, weight) + before)
+
+
+ONE_STEP = """
+import torch
+from samebits_row_kernels.triton import Weight, linear
+from triton_build import compiling
+
+with compiling(89):
+    x = torch.empty(3, 32, dtype=torch.bfloat16, device="meta")
+    linear(x, Weight.empty(32, 32, device="meta"), out=torch.empty_like(x), add=True)
+"""
+
+
+def test_the_compiler_starts_a_product_of_one_step_at_zero(tmp_path):
+    """The interpreter does not rewrite sums, so there the test above cannot fail."""
+    path = [str(Path(quantized.__file__).parent), *sys.path]
+    settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(path)}
+    subprocess.run([sys.executable, "-c", ONE_STEP], env=os.environ | settings, check=True)
+    (code,) = (file.read_text() for file in tmp_path.glob("*/_linear.ttir"))
+    (accumulator,) = re.findall(r"tt\.dot %\w+, %\w+, (%\w+)", code)
+    assert f"{accumulator} = arith.constant dense<0.000000e+00>" in code
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), LINEAR[:3])

@@ -138,6 +138,6 @@ def write_tile(
         PARTS: tl.constexpr = 2 if GATED else 1
         column = tl.multiple_of(first // PARTS, result.shape[1]) + tl.arange(0, result.shape[1])[None, :]
         pointers, inside = out_rows[:, None] + column, present[:, None] & (column < WEIGHT_ROWS // PARTS)
-        if ADD:
-            result += tl.load(pointers, inside, 0.0).to(tl.float32)
+        if ADD:  # After a loop of one step, Triton would turn `+` into the accumulator's first value.
+            result = tl.fma(tl.load(pointers, inside, 0.0).to(tl.float32), 1.0, result)
         store(pointers, result, inside)
