@@ -1,8 +1,10 @@
 """A quantised MTP module drafts about as well as its floats, and changes no bit of the answers."""
 
 import contextlib
+import json
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from gguf_files import convert
 from mtp_oracle import SIX, overfitted_checkpoint
@@ -55,3 +57,17 @@ def test_a_model_whose_module_alone_is_quantised(scheme, floats, expected, tmp_p
     got, accepted = drafted(path)
     assert got == answers
     assert accepted >= 0.75 * expected[1] > 3
+
+
+@pytest.mark.parametrize("trunk", ["model.safetensors", "model-00001-of-00001.safetensors"])
+def test_llm_compressors_file_for_the_module_is_found(trunk, floats, tmp_path):
+    write_quantized(floats, folder := tmp_path / "model", "W4A16", r"^mtp\.fc\.")
+    with contextlib.closing(read_checkpoint(folder).open_weights()) as weights:
+        sizes = weights.sizes
+    tensors = load_file((folder / "model.safetensors").rename(tmp_path / "whole"))
+    places = {name: "model_mtp.safetensors" if name.startswith("mtp.") else trunk for name in tensors}
+    for file in set(places.values()):
+        save_file({name: each for name, each in tensors.items() if places[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    with contextlib.closing(read_checkpoint(folder).open_weights()) as weights:
+        assert weights.sizes == sizes

@@ -281,7 +281,7 @@ def test_what_would_give_wrong_answers_is_refused_from_the_config_alone(config, 
 def test_a_quantised_model_scores_like_its_values_as_floats(model, options, scheme, tmp_path):
     """The kernels round differently, and a few tokens go to other experts."""
     plain = write_checkpoint(tmp_path / "plain", model(), **options)
-    values = write_quantized(plain, tmp_path / "quantised", scheme, PROJECTIONS + "|lm_head|embed_tokens")
+    values = write_quantized(plain, tmp_path / "quantised", scheme, PROJECTIONS + r"|lm_head|embed_|mlp\.gate\.")
     floats = shutil.copytree(plain, tmp_path / "floats")
     save_file(load_file(plain / "model.safetensors") | values, floats / "model.safetensors")
     tokens = random.Random(0).choices(range(VOCABULARY), k=40)

@@ -20,6 +20,7 @@ from .safetensors_file import FLOATS, SafetensorsFile, StoredTensor
 from .weight_source import TensorSlice
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_MTP = "model_mtp.safetensors"
 _OTHER_FORMATS = ("pytorch_model*.bin",)
 _WRAPPERS = re.compile(r"^((language_)?model\.)+")
 _VISION_TOWER = "visual."
@@ -30,8 +31,9 @@ class SafetensorsWeights:
 
     def __init__(self, folder: Path) -> None:
         config = HfConfig.read(folder)
+        paths = dict.fromkeys(_find(folder) + _mtp_file(folder, config))
         with contextlib.ExitStack() as stack:
-            self._files = [stack.enter_context(contextlib.closing(SafetensorsFile(each))) for each in _find(folder)]
+            self._files = [stack.enter_context(contextlib.closing(SafetensorsFile(each))) for each in paths]
             tensors = _by_name(tensor for file in self._files for tensor in file.tensors())
             self._quantization = read_quantization(config, tensors)
             self._hashing = stack.enter_context(contextlib.closing(Hashing(self._files)))
@@ -111,6 +113,15 @@ def _find(folder: Path) -> list[Path]:
     if not isinstance(names, dict):
         raise CheckpointError(f"{path} has no weight_map")
     return [folder / name for name in sorted(set(map(str, names.values())))]
+
+
+def _mtp_file(folder: Path, config: HfConfig) -> list[Path]:
+    """llm-compressor puts the MTP module in a file of its own, even beside a single file, which hides the index."""
+    method = config.section("text_config").section("quantization_config").values.get("quant_method")
+    if method != "compressed-tensors" or not (folder / _MTP).exists() or not (folder / _INDEX).exists():
+        return []
+    names = read_json(folder / _INDEX).get("weight_map")
+    return [folder / _MTP] if isinstance(names, dict) and _MTP in names.values() else []
 
 
 def _by_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
