@@ -9,7 +9,7 @@ import torch
 
 from samebits_row_kernels import QuantFormat, QuantizedMatrix
 
-PIECE_VALUES = 1 << 22
+PIECE_VALUES = 1 << 21
 
 
 @attrs.frozen
