@@ -42,6 +42,7 @@ _UNPACKED = MOST_ROWS * PANEL
 _CHUNK_BYTES = 20 << 10
 _ARGUMENTS = _UNPACKED + _CHUNK_BYTES // 4
 _FEW_ROWS = 4
+_UNROLLED_ROWS = 2
 _PREFETCH_BYTES = 4096
 
 
@@ -97,12 +98,21 @@ class _Product:
             operand = emit_index(builder, self.operand, (block, block_bytes))
             for line in range(0, 4 * rows * kernel.row_words + CACHE_LINE, CACHE_LINE):  # Another core wrote these.
                 emit_prefetch(builder, emit_advance(builder, operand, ahead * block_bytes + line))
-            with self._loop(I64(STRIPS), step=kernel.strips) as first:
+
+            def some_strips(first: Any) -> None:
                 packed = [self._block(builder.add(first, I64(j)), block) for j in range(kernel.strips)]
                 for each in packed:
                     each.prefetch_codes(ahead)
                 strips = [functools.partial(lambda each, name: kernel.unpackers[name](each), each) for each in packed]
                 kernel.emit(builder, rows, strips, operand, emit_index(builder, self.scratch, (first, 4 * LANES)))
+
+            # For so little work, computing each strip's addresses would take a tenth of the time.
+            if rows <= _UNROLLED_ROWS and self.form.bits <= 4:
+                for first in range(0, STRIPS, kernel.strips):
+                    some_strips(I64(first))
+            else:
+                with self._loop(I64(STRIPS), step=kernel.strips) as first:
+                    some_strips(first)
 
     def _from_unpacked(self) -> None:
         builder, kernel, block_bytes = self.builder, microkernel(self.form), 4 * operand_block_words(self.form)
