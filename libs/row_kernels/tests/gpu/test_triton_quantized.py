@@ -190,6 +190,8 @@ def sample(form, seed=0):
         (lambda: pack(normal(2, 32), sample(Q4_K)), "in torch.bfloat16 cannot take rows in QuantFormat"),
         (lambda: pack(sample(Q4_K), sample(Q4_K)[:1]), r"up must have the shape \[2, 32\]"),
         (lambda: pack(attrs.evolve(sample(FORMATS["FP8"]), codes=torch.full((2, 32), 127).byte())), "holds NaN"),
+        (lambda: pack(attrs.evolve(sample(FORMATS["FP8"]), factors=(torch.full((2, 1), -(2.0**104)),))), "below 2"),
+        (lambda: Weight.empty(1 << 20, 1 << 14, Q4_K, device=DEVICE), "smaller than 8 GiB"),
         (lambda: Weight.empty(4, 32, torch.int8, device=DEVICE), "bfloat16 or a QuantFormat, not in torch.int8"),
         (lambda: silu_and_mul(normal(2, 8), normal(2, 9)), r"up must have the shape \[2, 8\]"),
     ],

@@ -24,6 +24,8 @@ CHUNK_INPUTS = 128
 _ROW_MULTIPLE = 4  # Then a line is a whole number of words.
 _PIECE_CODES = 1 << 24  # Packed at once, which bounds the temporary tensors.
 _TABLE_BIAS, _TABLE_WORDS = 128, 4
+_WORD_LIMIT = 1 << 31  # Offsets within a matrix are int32.
+_SCALE_LIMIT = 2.0**104  # `widen` multiplies a scale by 2**24.
 
 _FP32_PRECISION = 24
 _PRECISION = {
@@ -149,6 +151,8 @@ class PackedMatrices:
         cls, form: QuantFormat, count: int, rows: int, inputs: int, device: torch.device | str
     ) -> "PackedMatrices":
         layout = _layout(form, rows, inputs)
+        if layout.words >= _WORD_LIMIT:
+            raise ValueError(f"a quantised matrix must be smaller than 8 GiB on a GPU, and {rows} x {inputs} is not")
         words = torch.zeros(count, layout.words, dtype=torch.int32, device=device)
         if form.table:
             values = torch.tensor([value + _TABLE_BIAS for value in form.table], dtype=torch.uint8)
@@ -177,6 +181,8 @@ class PackedMatrices:
         codes = [matrix.codes.view(torch.float8_e4m3fn)] if self.format.fp8 else []
         if any(map(_has_fp8_nan, [*codes, *matrix.factors])):
             raise ValueError("a quantised matrix holds NaN in FP8")
+        if _largest_scale(matrix) >= _SCALE_LIMIT:
+            raise ValueError("a quantised matrix's scales must be below 2**104 on a GPU")
         return matrix
 
     def _write(self, number: int, first: int, step: int, matrix: QuantizedMatrix) -> None:
@@ -212,6 +218,12 @@ def _has_fp8_nan(values: torch.Tensor) -> bool:
     """The kernels would read it as a number."""
     sign = {torch.float8_e4m3fn: 0x80, torch.float8_e8m0fnu: 0}.get(values.dtype)
     return sign is not None and values.numel() > 0 and float((values.view(torch.uint8) | sign).max()) == 0xFF
+
+
+def _largest_scale(matrix: QuantizedMatrix) -> float:
+    """A bound on the product of a group's scales."""
+    scales = matrix.factors[: len(matrix.format.scales)]
+    return matrix.format.unit * math.prod(float(each.float().abs().max()) for each in scales if each.numel())
 
 
 def _in_pieces(matrix: torch.Tensor, size: int) -> torch.Tensor:
