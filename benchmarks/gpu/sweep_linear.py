@@ -62,9 +62,7 @@ def prepare_linear(rows, outputs, inputs, mode, device):
 
 def prepare_experts(rows, top, experts, outputs, inputs, gated, device):
     """The copies are different routings. Up to 8 rows are timed as one row and its padding, as in a lone decode."""
-    weights = ExpertWeights(
-        experts, outputs, inputs, gated, random(experts, outputs * (1 + gated), inputs, device=device)
-    )
+    weights = ExpertWeights(experts, outputs, inputs, random(experts, outputs, 1 + gated, inputs, device=device))
     x = random(rows, inputs, device=device) if gated else random(rows, top, inputs, device=device)
     live = 1 if rows <= 8 else rows
     copies = copies_beyond_l2(min(live * top, experts) * weights._matrices[0].nbytes)

@@ -33,9 +33,8 @@ class ExpertWeights:
     experts: int
     outputs: int
     inputs: int
-    _gated: bool
     _matrices: torch.Tensor | PackedMatrices = attrs.field(repr=False)
-    """Each is laid out like a `Weight`'s."""
+    """Each is laid out like a `Weight`'s. A tensor is [experts, outputs, parts, inputs]."""
 
     @classmethod
     def empty(
@@ -52,18 +51,26 @@ class ExpertWeights:
         if not 0 < experts <= MAX_EXPERTS:
             raise ValueError(f"there must be 1 to {MAX_EXPERTS} experts, not {experts}")
         matrices = empty_matrices(experts, outputs * (2 if gated else 1), inputs, dtype, device)
-        return cls(experts, outputs, inputs, gated, matrices)
+        if isinstance(matrices, torch.Tensor):
+            matrices = matrices.view(experts, outputs, -1, inputs)
+        return cls(experts, outputs, inputs, matrices)
+
+    @property
+    def _parts(self) -> int:
+        """2 if gated, and otherwise 1."""
+        matrices = self._matrices
+        return matrices.shape[0] // self.outputs if isinstance(matrices, PackedMatrices) else matrices.shape[2]
 
     def fill(self, expert: int, *matrices: Matrix) -> None:
         """Write one expert's matrix, or its gate and up matrices, from any device. Each expert has its own order."""
-        shapes, parts = [list(matrix.shape) for matrix in matrices], 2 if self._gated else 1
-        if not 0 <= expert < self.experts or shapes != [[self.outputs, self.inputs]] * parts:
+        shapes = [list(matrix.shape) for matrix in matrices]
+        if not 0 <= expert < self.experts or shapes != [[self.outputs, self.inputs]] * self._parts:
             raise ValueError(f"matrices of {shapes} do not fit expert {expert} of {self}")
         if isinstance(self._matrices, PackedMatrices):
             self._matrices.fill(expert, *matrices)
         else:
             for number, matrix in enumerate([*map(floats, matrices)]):
-                self._matrices[expert, number::parts] = matrix
+                self._matrices[expert, :, number] = matrix
 
 
 def _default_tile(architecture: int, rows: int, top: int, experts: int, columns: int, inputs: int) -> Tile:
@@ -106,7 +113,7 @@ def expert_linear(
     if it has another type. Nothing is written for an expert number that is out of range.
     """
     choices = strided("chosen", chosen, None, None, dtypes=INT32)
-    (rows, top), matrices, parts = chosen.shape, weights._matrices, 2 if weights._gated else 1
+    (rows, top), matrices, parts = chosen.shape, weights._matrices, weights._parts
     experts, outputs, inputs = weights.experts, weights.outputs, weights.inputs
     x, _ = aligned_bf16("x", x, *((rows, top, inputs) if x.ndim == 3 else (rows, inputs)))
     out, pairs = output(out, x, rows, top, outputs), rows * top
