@@ -28,6 +28,10 @@ class Tool:
     """The client wants raw text, which the model passes as the one parameter `input`."""
     as_sent: Mapping[str, Any] | None = attrs.field(default=None, eq=False, repr=False)
     """The client's original entry, if it was in OpenAI's chat format. Templates print it key by key."""
+    strict: bool = attrs.field(default=False, kw_only=True)
+    """The client relies on arguments that match `parameters`."""
+    grammar: tuple[str, str] | None = attrs.field(default=None, kw_only=True)
+    """The syntax (`lark` or `regex`) and the definition that a freeform tool's input must match."""
 
     @property
     def local_name(self) -> str:
@@ -61,6 +65,8 @@ class Message:
     added_tools: tuple[Tool, ...] = ()
     removed_tools: tuple[str, ...] = ()
     name: str | None = None
+    source: str = attrs.field(default="", kw_only=True, eq=False, repr=False)
+    """Where the request has it, such as `messages[3]` or `instructions`."""
 
 
 @attrs.frozen
@@ -80,6 +86,8 @@ class Chat:
     forced_tool: str | None = None
     parallel_calls: bool = True
     output_schema: Mapping[str, Any] | None = None
+    allowed_tools: frozenset[str] | None = attrs.field(default=None, kw_only=True)
+    """The only tools that may be called. The prompt still has them all, so that its prefix is kept."""
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:
@@ -92,4 +100,5 @@ class Chat:
                 offered.pop(name, None)
             for tool in message.added_tools:
                 offered[tool.name] = tool
-        return tuple(tool for tool in offered.values() if self.forced_tool in (None, tool.name))
+        allowed = offered if self.allowed_tools is None else self.allowed_tools
+        return tuple(tool for name, tool in offered.items() if name in allowed and self.forced_tool in (None, name))

@@ -132,9 +132,7 @@ class ResponsesHandler(ApiHandler):
 
     def _finished_item(self, block: Block) -> Json:
         [choice] = self.generation.choices
-        stopped_in_call = choice.stop_reason is StopReason.STOP_STRING and block.kind is BlockKind.TOOL_CALL
-        cut_short = (choice.stop_reason is StopReason.LENGTH or stopped_in_call) and block is choice.blocks[-1]
-        item = self._empty_item(block) | {"status": "incomplete" if cut_short else "completed"}
+        item = self._empty_item(block) | {"status": "incomplete" if block.truncated else "completed"}
         if block.kind is BlockKind.REASONING:
             return item | {"content": [_part(block, block.text)], "encrypted_content": seal_reasoning(block.text)}
         if block.kind is BlockKind.TEXT:

@@ -50,6 +50,8 @@ class Block:
     name: str = ""
     call_id: str = ""
     parts: list[str] = attrs.field(factory=list)
+    truncated: bool = False
+    """The output limit or a stop string has left it unfinished."""
 
     @property
     def text(self) -> str:
@@ -162,6 +164,8 @@ class Choice:
 
     def _set_stop_reason(self, reason: StopReason) -> list[BlockEvent]:
         self.stop_reason = StopReason.TOOL_CALLS if reason is StopReason.END_TURN and self.calls else reason
+        if self.blocks and reason is not StopReason.END_TURN:
+            self.blocks[-1].truncated = reason is StopReason.LENGTH or self.blocks[-1].kind is BlockKind.TOOL_CALL
         return self._close()
 
     def _call_id(self) -> str:

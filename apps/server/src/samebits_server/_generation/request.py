@@ -15,6 +15,8 @@ class GenerationRequest:
     skip_special: bool = True
     conversation: tuple[Chat, Prompt] | None = None
     """A chat and its rendered prompt. If given, the output is parsed into reasoning, text and tool calls."""
+    structured: bool = False
+    """The answer is data in a given format, so tags in it are text."""
 
     @property
     def sampling(self) -> Sampling:

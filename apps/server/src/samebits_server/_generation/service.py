@@ -15,10 +15,9 @@ from samebits_engine import Engine, Request, Sampling
 from .._errors import TOO_LONG, ApiError
 from .._heap import release_freed_memory
 from .._limits import CHOICES, MESSAGES, TEXT_CHARACTERS, TOOLS, check_limit
-from .grammar import reply_grammar
+from .constraints import ConstraintBuilder
 from .request import GenerationRequest
 from .sampling_params import read_stop_strings
-from .structured_output import GrammarCompiler
 
 _LARGE_TEXT_CHARACTERS = 1_000_000
 
@@ -36,7 +35,7 @@ class ModelService:
         # Hashing a large vocabulary holds the GIL, so it is done at start-up, where it cannot stall a stream.
         self.template_fingerprint = template.fingerprint.as_json()
         self._end_tokens = engine.end_tokens | template.stop_ids
-        self._grammar_compiler = GrammarCompiler(template.tokenizer, engine.vocabulary, self._end_tokens)
+        self._constraints = ConstraintBuilder(template, engine.vocabulary, self._end_tokens)
         self._large_text = threading.Lock()
 
     def encode(self, texts: Sequence[str], body: Field) -> list[list[int]]:
@@ -60,12 +59,8 @@ class ModelService:
         self, chat: Chat, sampling: Sampling, body: Field, *, stop_field: str = "stop"
     ) -> GenerationRequest:
         prompt = self.render(chat)
-        grammar = reply_grammar(chat, prompt, self.template)
-        if grammar is not None and sampling.ignore_eos:
-            raise body["ignore_eos"].error("cannot be combined with an output schema or a forced tool choice")
-        constraint = None if grammar is None else self._grammar_compiler.compile(grammar)
-        request = Request(tuple(prompt.token_ids), fork=prompt.fork, anchors=prompt.anchors, constraint=constraint)
-        return attrs.evolve(self._prepare([request], sampling, body, stop_field), conversation=(chat, prompt))
+        request = Request(tuple(prompt.token_ids), fork=prompt.fork, anchors=prompt.anchors)
+        return self._prepare([request], sampling, body, stop_field, (chat, prompt))
 
     @contextlib.contextmanager
     def _limit_tokenizing(self, texts: Iterable[str]) -> Iterator[None]:
@@ -81,14 +76,25 @@ class ModelService:
             release_freed_memory()
 
     def _prepare(
-        self, requests: Sequence[Request], sampling: Sampling, body: Field, stop_field: str
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        body: Field,
+        stop_field: str,
+        conversation: tuple[Chat, Prompt] | None = None,
     ) -> GenerationRequest:
         check_limit("the number of choices (prompts times n)", len(requests) * sampling.n, CHOICES, param="n")
         if not sampling.ignore_eos:
             sampling = attrs.evolve(sampling, stop_token_ids=self._end_tokens.union(sampling.stop_token_ids))
         salt = body["cache_salt"].optional_text() or ""
+        constraints = self._constraints.build(body, sampling, conversation)
         return GenerationRequest(
-            engine_requests=tuple(attrs.evolve(request, sampling=sampling, cache_salt=salt) for request in requests),
+            engine_requests=tuple(
+                attrs.evolve(request, sampling=sampling, cache_salt=salt, constraint=constraints.factory)
+                for request in requests
+            ),
+            conversation=conversation,
+            structured=constraints.structured,
             stop=read_stop_strings(body[stop_field]),
             include_stop=body["include_stop_str_in_output"].flag(),
             skip_special=body["skip_special_tokens"].flag(default=True),
