@@ -257,7 +257,7 @@ def with_arguments(arguments):
         ("messages", {"messages": [said("tool", "a")]}, "messages[0].role: must be one of user, assistant, system"),
         ("messages", ONE_CHAT["messages"] | {"tools": []}, "tool_choice: asks for a call of the tool 'read', but"),
         ("messages", {"messages": [QUERY], "tools": ONE_CHAT["chat"]["tools"]}, "tools[0]: has OpenAI's shape"),
-        ("chat", {"messages": [QUERY], "tool_choice": {"type": "allowed_tools"}}, "tool_choice.type: must be one of"),
+        ("chat", {"messages": [QUERY], "tool_choice": {"type": "mcp"}}, "tool_choice.type: must be one of"),
         ("responses", {"input": "a", "previous_response_id": "r"}, "previous_response_id: refers to stored state"),
         ("responses", {"input": [{"type": "item_reference"}]}, "input[0]: refers to stored state"),
         ("other", {}, "api: must be one of chat, messages, responses, not 'other'"),
@@ -297,3 +297,50 @@ def test_text_in_a_part_of_an_unknown_type_is_kept(part):
 def test_fields_borrowed_from_another_api_do_not_change_how_a_request_is_read():
     borrowed = {"thinking": {"type": "enabled"}, "reasoning": True}
     assert from_request(ONE_CHAT["chat"] | borrowed) == from_openai_chat(ONE_CHAT["chat"])
+
+
+@pytest.mark.parametrize(
+    ("api", "sources"),
+    [
+        ("chat", ["messages[0]", "messages[1]", "messages[2]", "messages[3]", "messages[4]"]),
+        ("responses", ["instructions", "input[0]", "input[1]", "input[5]", "input[6]"]),
+        ("messages", ["system", "messages[0]", "messages[1]", "messages[2]", "messages[3]"]),
+    ],
+)
+def test_each_message_knows_its_place_in_the_request(api, sources):
+    assert [message.source for message in from_request(ONE_CHAT[api], api).messages] == sources
+
+
+@pytest.mark.parametrize("strict", [True, False, None])
+def test_a_tool_is_strict_only_if_it_says_so(strict):
+    tool = READ | {"strict": strict}
+    chats = (
+        from_openai_chat({"messages": [QUERY], "tools": [{"function": tool}]}),
+        from_openai_responses({"input": "a", "tools": [tool | {"type": "function"}]}),
+        from_anthropic({"messages": [QUERY], "tools": [tool]}),
+    )
+    assert [chat.tools[0].strict for chat in chats] == [bool(strict)] * 3
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_custom_and_allowed_tools_are_the_same_in_both_of_openais_apis(mode):
+    grammar = {"syntax": "regex", "definition": "[0-9]+"}
+    dial = {"type": "custom", "custom": {"name": "dial", "format": {"type": "grammar", "grammar": grammar}}}
+    call = {"id": "a", "type": "custom", "custom": {"name": "dial", "input": "12"}}
+    chat = from_openai_chat(
+        {
+            "messages": [QUERY, said("assistant", None, tool_calls=[call])],
+            "tools": [{"type": "function", "function": READ}, dial],
+            "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [dial]}},
+        }
+    )
+    dial = {"type": "custom", "name": "dial", "format": {"type": "grammar", **grammar}}
+    assert chat == from_openai_responses(
+        {
+            "input": [QUERY, {"type": "custom_tool_call", "call_id": "a", "name": "dial", "input": "12"}],
+            "tools": [READ | {"type": "function"}, dial],
+            "tool_choice": {"type": "allowed_tools", "mode": mode, "tools": [dial, {"type": "web_search"}]},
+        }
+    )
+    assert (chat.tool_choice, len(chat.tools)) == (mode, 2)
+    assert [(tool.name, tool.grammar) for tool in chat.callable_tools] == [("dial", ("regex", "[0-9]+"))]

@@ -8,6 +8,8 @@ announces it, wherever it is listed in `tools`. Tools that Anthropic defines or 
 import re
 from collections.abc import Iterator, Mapping
 
+import attrs
+
 from .._chat import Chat, Message, Role, Tool, ToolCall, ToolChoice
 from . import conversion as convert
 from .fields import Field
@@ -47,7 +49,7 @@ def from_anthropic(body: object) -> Chat:
 
 def _system_prompt(system: Field) -> list[Message]:
     text = convert.joined(_ATTRIBUTION.sub("", convert.part_text(block)) for block in _blocks(system))
-    return [Message("system", text)] if text else []
+    return [Message("system", text, source=system.path)] if text else []
 
 
 def _runs_on_client(entry: Field) -> bool:
@@ -57,7 +59,8 @@ def _runs_on_client(entry: Field) -> bool:
 
 
 def _tool(entry: Field) -> Tool:
-    return Tool(entry["name"].name(), entry["description"].optional_text(), entry["input_schema"].optional_mapping())
+    description, schema = entry["description"].optional_text(), entry["input_schema"].optional_mapping()
+    return Tool(entry["name"].name(), description, schema, strict=entry["strict"].value is True)
 
 
 def _blocks(content: Field) -> list[Field]:
@@ -77,16 +80,20 @@ class _MessageReader:
     def read(self, messages: list[Field]) -> Iterator[Message]:
         newest = convert.unanswered_user_message(messages)
         for message in messages:
-            role = message["role"].choice(_ROLES)
-            content = message["content"]
-            if isinstance(content.value, str):
-                yield Message(role, content.value)
-            elif not isinstance(content.value, list):
-                raise content.mismatch("a string or a list")
-            elif role == "assistant":
-                yield _reply(content.items())
-            else:
-                yield from self._results_then_rest(role, content.items(), newest=message is newest)
+            for converted in self._convert(message, newest=message is newest):
+                yield attrs.evolve(converted, source=message.path)
+
+    def _convert(self, message: Field, *, newest: bool) -> Iterator[Message]:
+        role = message["role"].choice(_ROLES)
+        content = message["content"]
+        if isinstance(content.value, str):
+            yield Message(role, content.value)
+        elif not isinstance(content.value, list):
+            raise content.mismatch("a string or a list")
+        elif role == "assistant":
+            yield _reply(content.items())
+        else:
+            yield from self._results_then_rest(role, content.items(), newest=newest)
 
     def _results_then_rest(self, role: Role, blocks: list[Field], *, newest: bool) -> Iterator[Message]:
         results = [self._result(block) for block in blocks if _kind(block) == "tool_result"]

@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from .._chat import EFFORTS, Chat, Role, ToolChoice
+from .._chat import EFFORTS, Chat, Role
 from .fields import Field
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -37,11 +37,6 @@ _OPENAI_ROLES: Mapping[str, Role] = {
 
 def openai_role(message: Field) -> Role:
     return _OPENAI_ROLES[message["role"].choice(tuple(_OPENAI_ROLES))]
-
-
-def openai_tool_mode(mode: Field) -> ToolChoice:
-    modes: tuple[ToolChoice, ...] = ("auto", "none", "required")
-    return mode.choice(modes) if mode.given else "auto"
 
 
 def unanswered_user_message(messages: Sequence[Field]) -> Field | None:

@@ -4,9 +4,10 @@ Templates are written for this format, so everything that they could print is pr
 key order, and text parts are joined with no separator.
 """
 
-from .._chat import Chat, Message, Tool, ToolCall, ToolChoice
+from .._chat import Chat, Message, Tool, ToolCall
 from . import conversion as convert
 from .fields import Field
+from .tools import ToolSelection, allowed_selection, freeform_tool, plain_selection
 
 
 def from_openai_chat(body: object) -> Chat:
@@ -18,7 +19,7 @@ def from_openai_chat(body: object) -> Chat:
     if not level.given and isinstance(request["reasoning"].value, dict):
         level = request["reasoning"]["effort"]
     effort = convert.effort(level)
-    tool_choice, forced_tool = _tool_choice(request["tool_choice"])
+    selection = _tool_choice(request["tool_choice"])
     response_format = request["response_format"]
     chat = Chat(
         messages=tuple(_message(message, newest=message is newest) for message in messages),
@@ -28,8 +29,9 @@ def from_openai_chat(body: object) -> Chat:
         template_kwargs=convert.template_kwargs(request),
         prefill=request["continue_final_message"].flag(),
         add_generation_prompt=request["add_generation_prompt"].flag(default=True),
-        tool_choice=tool_choice,
-        forced_tool=forced_tool,
+        tool_choice=selection.mode,
+        forced_tool=selection.forced,
+        allowed_tools=selection.allowed,
         parallel_calls=request["parallel_tool_calls"].flag(default=True),
         output_schema=convert.output_schema(response_format, response_format["json_schema"]["schema"]),
     )
@@ -43,7 +45,7 @@ def _message(message: Field, *, newest: bool) -> Message:
         raise message["content"].mismatch("a string or a list")
     content = convert.content_text(message["content"], "", newest=newest)
     if role != "assistant":
-        return Message(role, content, call_id=message["tool_call_id"].optional_text(), name=name)
+        return Message(role, content, call_id=message["tool_call_id"].optional_text(), name=name, source=message.path)
     reasoning = message["reasoning_content"]
     return Message(
         role,
@@ -51,18 +53,28 @@ def _message(message: Field, *, newest: bool) -> Message:
         reasoning=(reasoning if reasoning.given else message["reasoning"]).optional_text(),
         calls=tuple(_call(call) for call in message["tool_calls"].items()),
         name=name,
+        source=message.path,
     )
 
 
+def _kind(entry: Field) -> str:
+    """The type of a tool, or of a call or a mention of one. It is also the key that holds the details."""
+    return entry["type"].choice(("function", "custom")) if entry["type"].given else "function"
+
+
 def _call(call: Field) -> ToolCall:
+    call_id = call["id"].optional_text() or ""
+    if call["type"].value == "custom":
+        return ToolCall(call_id, call["custom"]["name"].name(), {"input": call["custom"]["input"].text()})
     function = call["function"]
     arguments = convert.call_arguments(function["arguments"])
-    return ToolCall(call["id"].optional_text() or "", function["name"].name(), arguments)
+    return ToolCall(call_id, function["name"].name(), arguments)
 
 
 def _tool(entry: Field) -> Tool:
-    if entry["type"].given:
-        entry["type"].choice(("function",))
+    if _kind(entry) == "custom":
+        custom = entry["custom"]
+        return freeform_tool(custom["name"].name(), custom["description"].optional_text(), custom["format"]["grammar"])
     function = entry["function"]
     return Tool(
         function["name"].name(),
@@ -70,11 +82,15 @@ def _tool(entry: Field) -> Tool:
         function["parameters"].optional_mapping(),
         # Clients move `cache_control` from turn to turn, which must not change the prompt.
         as_sent={key: value for key, value in entry.mapping().items() if key != "cache_control"},
+        strict=function["strict"].value is True,
     )
 
 
-def _tool_choice(choice: Field) -> tuple[ToolChoice, str | None]:
-    if isinstance(choice.value, dict):
-        choice["type"].choice(("function",))
-        return "required", choice["function"]["name"].name()
-    return convert.openai_tool_mode(choice), None
+def _tool_choice(choice: Field) -> ToolSelection:
+    if not isinstance(choice.value, dict):
+        return plain_selection(choice)
+    kind = choice["type"].choice(("function", "custom", "allowed_tools"))
+    if kind != "allowed_tools":
+        return ToolSelection("required", forced=choice[kind]["name"].name())
+    entries = choice[kind]["tools"].required_items()
+    return allowed_selection(choice[kind]["mode"], (entry[_kind(entry)]["name"].name() for entry in entries))

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 
 import attrs
 
-from .._chat import NAMESPACE_SEPARATOR, Chat, Message, Tool, ToolCall, ToolChoice
+from .._chat import NAMESPACE_SEPARATOR, Chat, Message, Tool, ToolCall
 from . import conversion as convert
 from .fields import Field
 from .sealed_reasoning import unseal_reasoning
+from .tools import ToolSelection, allowed_selection, freeform_tool, plain_selection
 
 _STATELESS = "refers to stored state, but nothing is stored here: send the whole conversation in `input`"
 
@@ -24,9 +25,9 @@ def from_openai_responses(body: object) -> Chat:
         if request[reference].value:
             raise request[reference].error(_STATELESS)
     instructions = request["instructions"].optional_text()
-    system = [Message("system", instructions)] if instructions else []
+    system = [Message("system", instructions, source="instructions")] if instructions else []
     effort = convert.effort(request["reasoning"]["effort"])
-    tool_choice, forced_tool = _tool_choice(request["tool_choice"])
+    selection = _tool_choice(request["tool_choice"])
     output_format = request["text"]["format"]
     chat = Chat(
         messages=(*system, *_messages(request["input"])),
@@ -34,8 +35,9 @@ def from_openai_responses(body: object) -> Chat:
         thinking=convert.thinking_for(effort),
         effort=effort,
         template_kwargs=convert.template_kwargs(request),
-        tool_choice=tool_choice,
-        forced_tool=forced_tool,
+        tool_choice=selection.mode,
+        forced_tool=selection.forced,
+        allowed_tools=selection.allowed,
         parallel_calls=request["parallel_tool_calls"].flag(default=True),
         output_schema=convert.output_schema(output_format, output_format["schema"]),
     )
@@ -44,13 +46,14 @@ def from_openai_responses(body: object) -> Chat:
 
 def _messages(conversation: Field) -> list[Message]:
     if isinstance(conversation.value, str):
-        return [Message("user", conversation.value)]
+        return [Message("user", conversation.value, source=conversation.path)]
     items = conversation.required_items()
     newest = convert.unanswered_user_message(items)
     messages: list[Message] = []
     for item in items:
         if (message := _message(item, newest=item is newest)) is None:
             continue
+        message = attrs.evolve(message, source=item.path)
         if messages and _same_reply(messages[-1], message):
             message = _combined(messages.pop(), message)
         messages.append(message)
@@ -123,15 +126,15 @@ def _tool(entry: Field, namespace: str | None) -> Tool:
     name = convert.joined([namespace or "", entry["name"].name()], NAMESPACE_SEPARATOR)
     description = entry["description"].optional_text()
     if entry["type"].text() == "function":
-        return Tool(name, description, entry["parameters"].optional_mapping(), namespace)
-    grammar = entry["format"]["definition"].optional_text()
-    text = {"type": "string", "description": f"Text in this grammar:\n{grammar}" if grammar else "Free text"}
-    parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-    return Tool(name, description, parameters, namespace, freeform=True)
+        parameters = entry["parameters"].optional_mapping()
+        return Tool(name, description, parameters, namespace, strict=entry["strict"].value is True)
+    return freeform_tool(name, description, entry["format"], namespace)
 
 
-def _tool_choice(choice: Field) -> tuple[ToolChoice, str | None]:
+def _tool_choice(choice: Field) -> ToolSelection:
     if not isinstance(choice.value, dict):
-        return convert.openai_tool_mode(choice), None
-    choice["type"].choice(("function", "custom"))
-    return "required", _full_name(choice)
+        return plain_selection(choice)
+    if choice["type"].choice(("function", "custom", "allowed_tools")) != "allowed_tools":
+        return ToolSelection("required", forced=_full_name(choice))
+    entries = [entry for entry in choice["tools"].required_items() if entry["type"].text() in ("function", "custom")]
+    return allowed_selection(choice["mode"], map(_full_name, entries))
