@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from checkpoints import VOCABULARY, hybrid_model, write_checkpoint
 from oracle import small_engine
-from samebits_engine import ErrorKind, FinishReason, Request, Sampling
+from samebits_engine import ErrorKind, FinishReason, Request, RequestError, Sampling
 from samebits_engine._backend import SamplingInput
 from samebits_engine._runner.cpu.penalties import process_logits
 
@@ -76,6 +76,32 @@ def test_a_mask_holds_and_an_empty_one_fails_its_own_request(engine):
     assert set(masked.token_ids) == {31, 32, 299}
     assert (empty.finish_reason, empty.error) == (FinishReason.ERROR, "no token is allowed here")
     assert empty.error_kind is ErrorKind.NO_TOKEN_ALLOWED
+
+
+def test_allowed_token_ids_hold_alone_and_beside_a_constraint(engine):
+    sampling = Sampling(max_tokens=30, seed=1, allowed_token_ids=[31, 32, 299])
+    alone, narrowed, at_odds = engine.generate(
+        [Request(PROMPT, sampling, constraint=each) for each in (None, lambda: Only(32, 33), lambda: Only(33))]
+    )
+    assert (set(alone.token_ids), set(narrowed.token_ids)) == ({31, 32, 299}, {32})
+    assert (at_odds.error_kind, "allowed_token_ids" in at_odds.error) == (ErrorKind.BAD_REQUEST, True)
+
+
+def test_min_tokens_holds_back_stop_tokens_unless_nothing_else_is_allowed(engine):
+    sampling = Sampling(max_tokens=30, seed=1, min_tokens=5, stop_token_ids=[7], logit_bias={7: 100})
+    free, complete = engine.generate([Request(PROMPT, sampling), Request(PROMPT, sampling, constraint=lambda: Only(7))])
+    assert (free.token_ids.index(7), free.finish_reason) == (5, FinishReason.STOP)
+    assert (len(complete.tokens), complete.finish_reason) == (1, FinishReason.STOP)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"min_tokens": -1}, {"min_tokens": 4}, {"allowed_token_ids": []}, {"allowed_token_ids": [VOCABULARY]}],
+    ids=str,
+)
+def test_impossible_token_limits_are_refused(engine, fields):
+    with pytest.raises(RequestError, match=next(iter(fields))):
+        engine.generate([Request(PROMPT, Sampling(max_tokens=3, **fields))])
 
 
 def test_logits_that_are_not_finite_fail_their_own_request_and_poison_no_later_one(tmp_path):

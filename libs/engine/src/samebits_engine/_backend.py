@@ -100,7 +100,7 @@ class SamplingInput:
     drafts: Sequence[int] = ()
     """Up to 31 tokens that follow `output`, and that may yet be rejected."""
     allowed: NDArray[np.int32] | None = None
-    """The constraint's token bitmask."""
+    """The bitmask of the tokens that may be sampled."""
 
     @property
     def position(self) -> int:

@@ -29,7 +29,7 @@ def _biases(value: Any, name: str) -> dict[int, float]:
     return {token(key, f"a key of {name}"): bias(amount, f"{name}[{key}]") for key, amount in items}
 
 
-def _prompt(value: Any, name: str) -> tuple[int, ...]:
+def _some_tokens(value: Any, name: str) -> tuple[int, ...]:
     return naturals(value, name) or refuse(name, "at least one token", value)
 
 
@@ -59,6 +59,10 @@ class Sampling:
     stop_token_ids: Collection[int] = frozenset()
     ignore_eos: bool = False
     """Run on past the model's own end tokens, though not past `stop_token_ids`."""
+    min_tokens: int = 0
+    """No stop token is sampled until the output has this many tokens, unless nothing else is allowed."""
+    allowed_token_ids: Collection[int] | None = None
+    """Only these tokens are sampled. None allows all."""
 
     def __attrs_post_init__(self) -> None:
         checked(
@@ -78,7 +82,11 @@ class Sampling:
             top_logprobs=integer(0, INT32_MAX),
             stop_token_ids=lambda value, name: frozenset(naturals(value, name)),
             ignore_eos=instance(bool),
+            min_tokens=integer(0),
+            allowed_token_ids=optional(lambda value, name: frozenset(_some_tokens(value, name))),
         )
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens must be at most max_tokens, which is {self.max_tokens}")
 
 
 class Constraint(Protocol):
@@ -118,7 +126,7 @@ class Request:
     """Makes a fresh constraint for each choice."""
 
     def __attrs_post_init__(self) -> None:
-        checked(self, RequestError, prompt=_prompt)
+        checked(self, RequestError, prompt=_some_tokens)
         position = integer(0, len(self.prompt))
         checked(
             self,

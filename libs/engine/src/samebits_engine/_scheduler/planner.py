@@ -93,7 +93,7 @@ class Planner:
 
     def _sampling_input(self, seq: Sequence) -> SamplingInput | None:
         try:
-            return seq.sampling_input(self._config.info.vocabulary)
+            return seq.sampling_input()
         except BaseException as error:
             self._constraint_failed(seq, error)
             return None

@@ -9,8 +9,6 @@ from array import array
 from collections import abc
 
 import attrs
-import numpy as np
-from numpy.typing import NDArray
 
 from samebits_chunking import Anchor, fork_before
 
@@ -19,6 +17,7 @@ from .._api.requests import Constraint, PromptTooLongError, Request, RequestErro
 from .._backend import SamplingInput, ScheduledChunk
 from .._cache.prefix_cache import Lease
 from .._config import EngineConfig
+from .token_masks import TokenMasks
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -55,6 +54,7 @@ class Sequence:
     seed: int
     max_tokens: int
     stop_tokens: frozenset[int]
+    masks: TokenMasks
     fork: int | None
     prompt: "array[int]"
     scores: list[Token]
@@ -85,7 +85,7 @@ class Sequence:
         boundary = len(self.prompt)
         return self.prompt[start:stop] + array("I", self.output[max(start - boundary, 0) : max(stop - boundary, 0)])
 
-    def sampling_input(self, vocabulary: int, drafts: abc.Sequence[int] = ()) -> SamplingInput:
+    def sampling_input(self, drafts: abc.Sequence[int] = ()) -> SamplingInput:
         """How to sample the token after `drafts`, which the constraint has accepted. Raises what it raises."""
         if self.constraint is None and self.request.constraint is not None:
             self.constraint = self.request.constraint()
@@ -93,13 +93,13 @@ class Sequence:
                 self.constraint.accept(token)
         allowed = None if self.constraint is None else self.constraint.allowed()
         return SamplingInput(
-            sampling=self.request.sampling,
+            sampling=self.masks.sampling,
             seed=self.seed % 2**64,
             choice=self.index,
             prompt=self.request.prompt,
             output=self.output,
             drafts=tuple(drafts),
-            allowed=None if allowed is None else _padded_mask(allowed, vocabulary),
+            allowed=self.masks.combine(allowed, len(self.output) + len(drafts)),
         )
 
     def accept(self, token: int) -> FinishReason | None:
@@ -112,21 +112,19 @@ class Sequence:
         return FinishReason.LENGTH if len(self.output) == self.max_tokens else None
 
 
-def _padded_mask(allowed: NDArray[np.int32], vocabulary: int) -> NDArray[np.int32]:
-    """A tokenizer can be smaller than its model's vocabulary; the tokens that a mask leaves out are forbidden."""
-    if not isinstance(allowed, np.ndarray) or allowed.dtype != np.int32 or allowed.ndim != 1:
-        raise TypeError("a token mask must be a one-dimensional array of int32")
-    missing = -(-vocabulary // 32) - len(allowed)
-    return np.pad(allowed, (0, missing)) if missing > 0 else np.ascontiguousarray(allowed)
-
-
 def make_sequences(requests: abc.Sequence[Request], config: EngineConfig) -> list[Sequence]:
     """The sequences of all the requests, in order. Raises `RequestError` if the model cannot serve one of them."""
     if not isinstance(requests, abc.Sequence) or not all(isinstance(request, Request) for request in requests):
         raise RequestError("requests must be a list of Request objects")
     for request in requests:
         _check(request, config)
-    return [seq for index, request in enumerate(requests) for seq in _sequences(request, index, config)]
+    samplings = {id(request.sampling): request.sampling for request in requests}
+    masks = {key: TokenMasks(sampling, config.info) for key, sampling in samplings.items()}
+    return [
+        seq
+        for index, request in enumerate(requests)
+        for seq in _sequences(request, index, masks[id(request.sampling)], config)
+    ]
 
 
 def _check(request: Request, config: EngineConfig) -> None:
@@ -143,7 +141,7 @@ def _check(request: Request, config: EngineConfig) -> None:
         raise RequestError(f"top_logprobs is {sampling.top_logprobs}, but the vocabulary has {vocabulary} tokens")
 
 
-def _sequences(request: Request, request_index: int, config: EngineConfig) -> list[Sequence]:
+def _sequences(request: Request, request_index: int, masks: TokenMasks, config: EngineConfig) -> list[Sequence]:
     sampling, fork = request.sampling, request.fork
     if fork is None and config.options.fork_token is not None:
         fork = fork_before(request.prompt, config.options.fork_token)
@@ -155,7 +153,8 @@ def _sequences(request: Request, request_index: int, config: EngineConfig) -> li
         # 53 bits survive a trip through any JSON parser.
         seed=secrets.randbits(53) if sampling.seed is None else sampling.seed,
         max_tokens=room if sampling.max_tokens is None else min(sampling.max_tokens, room),
-        stop_tokens=frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else config.info.end_tokens),
+        stop_tokens=masks.stop_tokens,
+        masks=masks,
         fork=fork,
         prompt=array("I", request.prompt),
         scores=[],

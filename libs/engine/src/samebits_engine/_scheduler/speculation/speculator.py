@@ -137,7 +137,7 @@ class Speculator:
                         samples[-1] = attrs.evolve(samples[-1], allowed=mask.copy())
                     seq.constraint.accept(token)
                 drafts.append(token)
-                samples.append(seq.sampling_input(self._config.info.vocabulary, drafts))
+                samples.append(seq.sampling_input(drafts))
         except BaseException:
             self._disable_drafts(seq, drafting)
             return [], samples[:1]
