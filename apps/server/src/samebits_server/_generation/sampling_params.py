@@ -25,6 +25,8 @@ def read_sampling(body: Field, *, max_tokens: int | None, n: int | None = None, 
         logit_bias=_read_bias(body["logit_bias"]),
         stop_token_ids=frozenset(body["stop_token_ids"].integers()),
         ignore_eos=body["ignore_eos"].flag(),
+        min_tokens=read_count(body["min_tokens"]) or 0,
+        allowed_token_ids=body["allowed_token_ids"].integers() if body["allowed_token_ids"].given else None,
     )
 
 
