@@ -6,6 +6,7 @@ Rendering is a pure function of the chat and the options. A `ChatTemplate` is im
 import datetime
 import functools
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -107,6 +108,16 @@ class ChatTemplate:
         the model's own template.
         """
         return cls(read_model(model, revision).with_template(template), options or RenderOptions())
+
+    @property
+    def source(self) -> str | None:
+        """The template's Jinja text."""
+        return self._files.template
+
+    @property
+    def named_tokens(self) -> Mapping[str, str]:
+        """The special tokens by role, such as `eos_token`."""
+        return self._files.named_tokens
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:

@@ -47,11 +47,15 @@ class Tokenizer:
         pieces = (self.token_bytes(token_id) for token_id in token_ids if token_id not in skipped)
         return b"".join(pieces).decode(errors="replace")
 
+    def piece(self, token_id: int) -> str:
+        """The token as the vocabulary spells it, such as `Ġworld`."""
+        return (self._tokenizer.id_to_token(token_id) or "") if 0 <= token_id < self.size else ""
+
     def token_bytes(self, token_id: int) -> bytes:
         """The token's bytes, which may be only part of a UTF-8 character."""
         if token_id in self._added_bytes:
             return self._added_bytes[token_id]
-        piece: str = (self._tokenizer.id_to_token(token_id) or "") if 0 <= token_id < self.size else ""
+        piece = self.piece(token_id)
         if self._is_byte_level:
             return b"".join([self._byte_of_letter.get(letter) or letter.encode() for letter in piece])
         if byte := _BYTE_PIECE.fullmatch(piece):
