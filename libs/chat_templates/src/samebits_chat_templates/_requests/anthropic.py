@@ -12,7 +12,7 @@ import attrs
 
 from .._chat import Chat, Message, Role, Tool, ToolCall, ToolChoice
 from . import conversion as convert
-from .fields import Field
+from .fields import Field, as_field
 from .sealed_reasoning import unseal_reasoning
 
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -23,20 +23,23 @@ _TOOL_CHOICES: Mapping[str, ToolChoice] = {"auto": "auto", "none": "none", "any"
 
 def from_anthropic(body: object) -> Chat:
     """Convert the parsed body of a request to `/v1/messages` or `/v1/messages/count_tokens`."""
-    request = Field(body)
+    request = as_field(body)
     entries = [entry for entry in request["tools"].items() if _runs_on_client(entry)]
     tools = [_tool(entry) for entry in entries]
     reader = _MessageReader({tool.name: tool for tool in tools})
     messages = (*_system_prompt(request["system"]), *reader.read(request["messages"].required_items()))
+    if not messages:
+        raise request["messages"].error("holds no message with content")
     choice = request["tool_choice"]
     mode = choice["type"].choice(tuple(_TOOL_CHOICES)) if choice.given else "auto"
     output = request["output_config"]
+    effort = convert.effort(output["effort"])
     output_format = output["format"] if output["format"].given else request["output_format"]
     chat = Chat(
         messages=messages,
         tools=tuple(tool for tool, entry in zip(tools, entries, strict=True) if not entry["defer_loading"].flag()),
-        thinking=request["thinking"]["type"].text() != "disabled" if request["thinking"].given else None,
-        effort=convert.effort(output["effort"]),
+        thinking=convert.thinking(request),
+        effort=reader.effort or effort,
         template_kwargs=convert.template_kwargs(request),
         prefill=messages[-1].role == "assistant" and not messages[-1].calls,
         tool_choice=_TOOL_CHOICES[mode],
@@ -55,7 +58,10 @@ def _system_prompt(system: Field) -> list[Message]:
 def _runs_on_client(entry: Field) -> bool:
     if entry["type"].value == "function":
         raise entry.error("has OpenAI's shape: here a tool has `name` and `input_schema`")
-    return entry["type"].optional_text() in (None, "custom")
+    if entry["type"].optional_text() in (None, "custom"):
+        return True
+    entry.skip()
+    return False
 
 
 def _tool(entry: Field) -> Tool:
@@ -76,6 +82,8 @@ class _MessageReader:
 
     def __init__(self, tools: dict[str, Tool]) -> None:
         self._tools = tools
+        self.effort: str | None = None
+        """The last that a system message has set."""
 
     def read(self, messages: list[Field]) -> Iterator[Message]:
         newest = convert.unanswered_user_message(messages)
@@ -86,6 +94,10 @@ class _MessageReader:
     def _convert(self, message: Field, *, newest: bool) -> Iterator[Message]:
         role = message["role"].choice(_ROLES)
         content = message["content"]
+        if role == "system":
+            self.effort = convert.effort(message["output_config"]["effort"]) or self.effort
+            if not content.given and message["output_config"].given:
+                return
         if isinstance(content.value, str):
             yield Message(role, content.value)
         elif not isinstance(content.value, list):
@@ -106,6 +118,8 @@ class _MessageReader:
             yield self._message(role, rest, newest=newest and not results)
 
     def _result(self, block: Field) -> Message:
+        if block["is_error"].value:
+            block["is_error"].skip()  # Templates have no place for it. The result's text is the error.
         return self._message("tool", _blocks(block["content"]), call_id=block["tool_use_id"].text())
 
     def _message(self, role: Role, blocks: list[Field], *, newest: bool = False, call_id: str | None = None) -> Message:
@@ -131,7 +145,9 @@ class _MessageReader:
         definition = block["tool"]["definition"]
         if not definition.given:
             name = block["tool_name"] if block["tool_name"].given else block["tool"]["name"]
-            return self._tools.get(name.optional_text() or "")
+            if (tool := self._tools.get(name.optional_text() or "")) is None:
+                block.skip()
+            return tool
         if not _runs_on_client(definition):
             return None
         tool = _tool(definition)
@@ -146,7 +162,13 @@ def _reply(blocks: list[Field]) -> Message:
             case "text":
                 texts.append(convert.part_text(block))
             case "thinking":
-                thoughts.append(block["thinking"].text() or unseal_reasoning(block["signature"].optional_text()))
+                signature = block["signature"]
+                thoughts.append(block["thinking"].text() or unseal_reasoning(signature.optional_text()))
+            case "compaction":
+                summary = block["content"].optional_text()
+                texts.append(f"{summary}\n\n" if summary else "")
             case "tool_use":
                 calls.append(ToolCall(block["id"].text(), block["name"].name(), convert.call_arguments(block["input"])))
+            case _:
+                block.skip()
     return Message("assistant", "".join(texts), convert.joined(thoughts) or None, tuple(calls))

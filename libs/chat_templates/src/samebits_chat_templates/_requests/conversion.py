@@ -74,10 +74,23 @@ def part_text(part: Field, *, newest: bool = False) -> str:
     if kind == "search_result":
         body = [passage["text"].text() for passage in part["content"].items()]
         return joined([part["title"].text(), part["source"].text(), *body], "\n")
+    if kind == "document" and part["source"]["type"].value in ("text", "content"):
+        return _document_text(part, newest=newest)
     medium = _MEDIA.get(kind, kind)
     if newest:
         raise part.error(f"{medium!a} content is not supported: this model reads only text")
+    part.skip()
     return f"[{medium} omitted: this model reads only text]"
+
+
+def _document_text(document: Field, *, newest: bool) -> str:
+    source = document["source"]
+    body = (
+        source["data"].text()
+        if source["type"].value == "text"
+        else content_text(source["content"], "\n", newest=newest)
+    )
+    return joined([document["title"].optional_text() or "", document["context"].optional_text() or "", body], "\n")
 
 
 def joined(texts: Iterable[str], separator: str = "\n\n") -> str:
@@ -101,9 +114,30 @@ def effort(level: Field) -> str | None:
     return level.choice(EFFORTS) if level.given else None
 
 
-def thinking_for(level: str | None) -> bool | None:
-    """In OpenAI's APIs the effort is also the switch for reasoning."""
-    return None if level is None else level != "none"
+def thinking(request: Field, level: str | None = None) -> bool | None:
+    """The switch for reasoning, which every provider spells differently. The first that is given wins.
+
+    In OpenAI's APIs the effort, `level`, is also a switch.
+    """
+    switch, reasoning = request["thinking"], request["reasoning"]
+    candidates = (
+        request["enable_thinking"].flag() if request["enable_thinking"].given else None,
+        _switch(switch) if not isinstance(switch.value, dict) else _typed_switch(switch["type"]),
+        _switch(reasoning["enabled"] if isinstance(reasoning.value, dict) else reasoning),
+        None if level is None else level != "none",
+    )
+    return next((candidate for candidate in candidates if candidate is not None), None)
+
+
+def _switch(switch: Field) -> bool | None:
+    if isinstance(switch.value, bool):
+        return switch.value
+    switch.skip()
+    return None
+
+
+def _typed_switch(kind: Field) -> bool | None:
+    return kind.text() != "disabled" if kind.given else None
 
 
 def output_schema(output_format: Field, schema: Field) -> Mapping[str, Any] | None:
@@ -118,7 +152,8 @@ def template_kwargs(request: Field) -> Mapping[str, Any]:
     for reserved in ("messages", "tools", "add_generation_prompt"):
         if reserved in (kwargs.optional_mapping() or {}):
             raise kwargs[reserved].error("is taken from the request itself and cannot be set here")
-    return kwargs.optional_mapping() or {}
+    documents = [document.mapping() for document in request["documents"].items()]
+    return ({"documents": documents} if documents else {}) | (kwargs.optional_mapping() or {})
 
 
 def checked(chat: Chat, request: Field) -> Chat:
@@ -126,6 +161,8 @@ def checked(chat: Chat, request: Field) -> Chat:
     if chat.tool_choice == "required" and not chat.callable_tools:
         wanted = f"the tool {chat.forced_tool!a}" if chat.forced_tool else "a tool"
         raise request["tool_choice"].error(f"asks for a call of {wanted}, but no such tool is on offer")
+    if chat.allowed_tools and chat.tool_choice == "auto" and not chat.callable_tools:
+        raise request["tool_choice"].error("allows only tools that are not on offer")
     if chat.prefill and (chat.messages[-1].role != "assistant" or chat.messages[-1].calls):
         raise request["continue_final_message"].error("needs a last message from the assistant, with no tool calls")
     return chat

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._chat import Chat
 from .anthropic import from_anthropic
-from .fields import Field
+from .fields import Field, as_field
 from .openai_chat import from_openai_chat
 from .openai_responses import from_openai_responses
 
@@ -25,7 +25,7 @@ def from_request(body: object, api: str | None = None) -> Chat:
 
 
 def detect_api(body: object) -> str:
-    request = Field(body).mapping()
+    request = as_field(body).mapping()
     if "input" in request and "messages" not in request:
         return "responses"
     messages, tools = _objects(request.get("messages")), _objects(request.get("tools"))

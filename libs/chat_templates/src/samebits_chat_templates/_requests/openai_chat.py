@@ -6,13 +6,13 @@ key order, and text parts are joined with no separator.
 
 from .._chat import Chat, Message, Tool, ToolCall
 from . import conversion as convert
-from .fields import Field
+from .fields import Field, as_field
 from .tools import ToolSelection, allowed_selection, freeform_tool, plain_selection
 
 
 def from_openai_chat(body: object) -> Chat:
     """Convert the parsed body of a request to `/v1/chat/completions`."""
-    request = Field(body)
+    request = as_field(body)
     messages = request["messages"].required_items()
     newest = convert.unanswered_user_message(messages)
     level = request["reasoning_effort"]
@@ -24,7 +24,7 @@ def from_openai_chat(body: object) -> Chat:
     chat = Chat(
         messages=tuple(_message(message, newest=message is newest) for message in messages),
         tools=tuple(_tool(entry) for entry in request["tools"].items()),
-        thinking=convert.thinking_for(effort),
+        thinking=convert.thinking(request, effort),
         effort=effort,
         template_kwargs=convert.template_kwargs(request),
         prefill=request["continue_final_message"].flag(),
@@ -40,19 +40,37 @@ def from_openai_chat(body: object) -> Chat:
 
 def _message(message: Field, *, newest: bool) -> Message:
     role = convert.openai_role(message)
-    name = message["name"].optional_text()
-    if role in ("system", "user") and not message["content"].given:
+    if role == "assistant":
+        return _reply(message)
+    if role != "tool" and not message["content"].given:
         raise message["content"].mismatch("a string or a list")
-    content = convert.content_text(message["content"], "", newest=newest)
-    if role != "assistant":
-        return Message(role, content, call_id=message["tool_call_id"].optional_text(), name=name, source=message.path)
-    reasoning = message["reasoning_content"]
     return Message(
         role,
-        content,
-        reasoning=(reasoning if reasoning.given else message["reasoning"]).optional_text(),
-        calls=tuple(_call(call) for call in message["tool_calls"].items()),
-        name=name,
+        convert.content_text(message["content"], "", newest=newest),
+        call_id=message["tool_call_id"].optional_text(),
+        name=message["name"].optional_text(),
+        source=message.path,
+    )
+
+
+def _reply(message: Field) -> Message:
+    content = message["content"]
+    texts, thoughts = [], []
+    for part in [content] if isinstance(content.value, str) else convert.parts(content):
+        if isinstance(part.value, dict) and isinstance(part["thinking"].value, str | list):
+            thoughts.append(convert.content_text(part["thinking"], ""))
+        else:
+            texts.append(convert.part_text(part))
+    named = [field for field in (message["reasoning_content"], message["reasoning"]) if field.given]
+    calls = [_call(call) for call in message["tool_calls"].items()]
+    if not calls and message["function_call"].given:
+        calls = [_function_call("", message["function_call"])]
+    return Message(
+        "assistant",
+        convert.joined(["".join(texts), message["refusal"].optional_text() or ""]),
+        reasoning=named[0].text() if named else convert.joined(thoughts) or None,
+        calls=tuple(calls),
+        name=message["name"].optional_text(),
         source=message.path,
     )
 
@@ -66,7 +84,10 @@ def _call(call: Field) -> ToolCall:
     call_id = call["id"].optional_text() or ""
     if call["type"].value == "custom":
         return ToolCall(call_id, call["custom"]["name"].name(), {"input": call["custom"]["input"].text()})
-    function = call["function"]
+    return _function_call(call_id, call["function"])
+
+
+def _function_call(call_id: str, function: Field) -> ToolCall:
     arguments = convert.call_arguments(function["arguments"])
     return ToolCall(call_id, function["name"].name(), arguments)
 
@@ -81,7 +102,7 @@ def _tool(entry: Field) -> Tool:
         function["description"].optional_text(),
         function["parameters"].optional_mapping(),
         # Clients move `cache_control` from turn to turn, which must not change the prompt.
-        as_sent={key: value for key, value in entry.mapping().items() if key != "cache_control"},
+        as_sent={key: value for key, value in entry.verbatim().items() if key != "cache_control"},
         strict=function["strict"].value is True,
     )
 

@@ -1,98 +1,169 @@
-"""Converts an OpenAI Responses request to a `Chat`.
+"""Converts an OpenAI Responses request, with Codex's own items, to a `Chat`.
 
 Requests are stateless: one that refers to stored items is refused. The reasoning, text and calls of one reply come
-as separate items, and become one assistant message again. Hosted tools and their items are left out, since nothing
-here could run them.
+as separate items, and become one assistant message again. The items of hosted tools are skipped, as is whatever
+another provider has encrypted: clients resend history unchanged, so an error would end the conversation.
 """
 
-from collections.abc import Iterator
+import json
 
 import attrs
 
-from .._chat import NAMESPACE_SEPARATOR, Chat, Message, Tool, ToolCall
+from .._chat import Chat, Message, ToolCall
 from . import conversion as convert
-from .fields import Field
+from .fields import Field, as_field
+from .responses_tools import Toolbox, full_name, read_selection
 from .sealed_reasoning import unseal_reasoning
-from .tools import ToolSelection, allowed_selection, freeform_tool, plain_selection
 
 _STATELESS = "refers to stored state, but nothing is stored here: send the whole conversation in `input`"
+_CIPHERTEXT_START = "gAAAAA"  # Of a Fernet token, which is what OpenAI's servers write.
+# The calls of tools that OpenAI defines and the client runs: the tool's name, and the key of its arguments.
+_BUILT_IN_CALLS = {
+    "local_shell_call": ("local_shell", "action"),
+    "shell_call": ("shell", "action"),
+    "apply_patch_call": ("apply_patch", "operation"),
+}
 
 
 def from_openai_responses(body: object) -> Chat:
     """Convert the parsed body of a request to `/v1/responses`."""
-    request = Field(body)
+    request = as_field(body)
     for reference in ("previous_response_id", "conversation"):
         if request[reference].value:
             raise request[reference].error(_STATELESS)
+    if isinstance(request["prompt"].value, dict):
+        raise request["prompt"].error(_STATELESS)
+    request["prompt"].skip()
     instructions = request["instructions"].optional_text()
     system = [Message("system", instructions, source="instructions")] if instructions else []
-    effort = convert.effort(request["reasoning"]["effort"])
-    selection = _tool_choice(request["tool_choice"])
-    output_format = request["text"]["format"]
+    reader = _ItemReader(Toolbox(), convert.effort(request["reasoning"]["effort"]), request["text"]["format"])
+    tools = reader.toolbox.define(request["tools"].items(), with_deferred=False)
+    messages = reader.read(request["input"])
+    selection = read_selection(request["tool_choice"], reader.toolbox)
     chat = Chat(
-        messages=(*system, *_messages(request["input"])),
-        tools=tuple(_tools(request["tools"], with_deferred=False)),
-        thinking=convert.thinking_for(effort),
-        effort=effort,
+        messages=(*system, *messages),
+        tools=tools,
+        thinking=convert.thinking(request, reader.effort),
+        effort=reader.effort,
         template_kwargs=convert.template_kwargs(request),
         tool_choice=selection.mode,
         forced_tool=selection.forced,
         allowed_tools=selection.allowed,
         parallel_calls=request["parallel_tool_calls"].flag(default=True),
-        output_schema=convert.output_schema(output_format, output_format["schema"]),
+        output_schema=convert.output_schema(reader.output_format, reader.output_format["schema"]),
     )
     return convert.checked(chat, request)
 
 
-def _messages(conversation: Field) -> list[Message]:
-    if isinstance(conversation.value, str):
-        return [Message("user", conversation.value, source=conversation.path)]
-    items = conversation.required_items()
-    newest = convert.unanswered_user_message(items)
-    messages: list[Message] = []
-    for item in items:
-        if (message := _message(item, newest=item is newest)) is None:
-            continue
-        message = attrs.evolve(message, source=item.path)
-        if messages and _same_reply(messages[-1], message):
-            message = _combined(messages.pop(), message)
-        messages.append(message)
-    if not messages:
-        raise conversation.error("holds no message")
-    return messages
+@attrs.define
+class _ItemReader:
+    """Reads items in order, since an item can change the tools and the settings that the request began with."""
+
+    toolbox: Toolbox
+    effort: str | None
+    output_format: Field
+
+    def read(self, conversation: Field) -> list[Message]:
+        if isinstance(conversation.value, str):
+            return [Message("user", conversation.value, source=conversation.path)]
+        items = conversation.required_items()
+        newest = convert.unanswered_user_message(items)
+        messages: list[Message] = []
+        for item in items:
+            if (message := self._message(item, newest=item is newest)) is None:
+                continue
+            message = attrs.evolve(message, source=item.path)
+            if messages and _same_reply(messages[-1], message):
+                message = _combined(messages.pop(), message)
+            messages.append(message)
+        if not messages:
+            raise conversation.error("holds no message")
+        return messages
+
+    def _message(self, item: Field, *, newest: bool) -> Message | None:
+        match kind := item["type"].optional_text() or "message":
+            case "message":
+                role = convert.openai_role(item)
+                separator = "" if role == "assistant" else "\n\n"
+                return Message(role, convert.content_text(item["content"], separator, newest=newest))
+            case "agent_message":
+                return Message("user", _agent_text(item))
+            case "reasoning":
+                return Message("assistant", reasoning=_reasoning(item))
+            case "additional_tools" | "tool_search_output":
+                return Message("system", added_tools=self.toolbox.define(item["tools"].items(), with_deferred=True))
+            case "configuration_update":
+                return self._configure(item)
+            case "item_reference":
+                raise item.error(_STATELESS)
+            case "compaction_trigger":
+                raise item.error("asks the server to compact, which it cannot: ask the model for a summary instead")
+        if (message := _call(item, kind) or _result(item, kind)) is None:
+            item.skip()
+        return message
+
+    def _configure(self, update: Field) -> Message | None:
+        self.effort = convert.effort(update["reasoning"]["effort"]) or self.effort
+        if update["text"]["format"].given:
+            self.output_format = update["text"]["format"]
+        return self.toolbox.update(update["tools"])
 
 
-def _message(item: Field, *, newest: bool) -> Message | None:
-    match item["type"].optional_text() or "message":
-        case "message":
-            role = convert.openai_role(item)
-            separator = "" if role == "assistant" else "\n\n"
-            return Message(role, convert.content_text(item["content"], separator, newest=newest))
-        case "reasoning":
-            return Message("assistant", reasoning=_reasoning(item))
-        case "function_call":
-            call = ToolCall(item["call_id"].text(), _full_name(item), convert.call_arguments(item["arguments"]))
-            return Message("assistant", calls=(call,))
-        case "custom_tool_call":
-            call = ToolCall(item["call_id"].text(), _full_name(item), {"input": item["input"].text()})
-            return Message("assistant", calls=(call,))
-        case "function_call_output" | "custom_tool_call_output":
-            return Message("tool", convert.content_text(item["output"], "\n\n"), call_id=item["call_id"].text())
-        case "additional_tools" | "tool_search_output":
-            return Message("system", added_tools=tuple(_tools(item["tools"], with_deferred=True)))
-        case "item_reference":
-            raise item.error(_STATELESS)
-        case _:
-            return None
+def _call(item: Field, kind: str) -> Message | None:
+    if kind == "function_call":
+        call = ToolCall(item["call_id"].text(), full_name(item), convert.call_arguments(item["arguments"]))
+    elif kind == "custom_tool_call":
+        call = ToolCall(item["call_id"].text(), full_name(item), {"input": item["input"].text()})
+    elif kind in _BUILT_IN_CALLS:
+        name, key = _BUILT_IN_CALLS[kind]
+        call = ToolCall(_call_id(item) or "", name, item[key].optional_mapping() or {})
+    else:
+        return None
+    return Message("assistant", calls=(call,))
+
+
+def _result(item: Field, kind: str) -> Message | None:
+    if kind in ("function_call_output", "custom_tool_call_output"):
+        text = convert.content_text(item["output"], "\n\n")
+    elif kind.endswith("_output") and kind.removesuffix("_output") in _BUILT_IN_CALLS:
+        output = item["output"].value or item["status"].value or ""
+        text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+    else:
+        return None
+    return Message("tool", text, call_id=_call_id(item))
+
+
+def _call_id(item: Field) -> str | None:
+    """Older items have the call's id in `id`, and Codex may leave out both."""
+    return (item["call_id"] if item["call_id"].given else item["id"]).optional_text()
+
+
+def _agent_text(item: Field) -> str:
+    """What one of Codex's agents says to another. Unless OpenAI wrote it, its `encrypted_content` is plain text."""
+    author, recipient = item["author"].optional_text(), item["recipient"].optional_text()
+    texts = [convert.joined([f"From: {author}" if author else "", f"To: {recipient}" if recipient else ""], "\n")]
+    content = item["content"]
+    for part in [content] if isinstance(content.value, str) else convert.parts(content):
+        if not isinstance(part.value, dict) or part["type"].value != "encrypted_content":
+            texts.append(convert.part_text(part))
+        elif (text := part["encrypted_content"].text()).startswith(_CIPHERTEXT_START):
+            part.skip()
+            texts.append("[text omitted: another provider encrypted it]")
+        else:
+            texts.append(text)
+    return convert.joined(texts)
 
 
 def _reasoning(item: Field) -> str | None:
-    return (
-        unseal_reasoning(item["encrypted_content"].optional_text())
-        or convert.joined(part["text"].text() for part in item["content"].items())
-        or convert.joined(part["text"].text() for part in item["summary"].items())
-        or None
+    sealed, content, summary = item["encrypted_content"], item["content"], item["summary"]
+    text = (
+        unseal_reasoning(sealed.optional_text())
+        or convert.joined(part["text"].text() for part in content.items())
+        or convert.joined(part["text"].text() for part in summary.items())
     )
+    if sealed.value and not text:
+        sealed.skip()
+    return text or None
 
 
 def _same_reply(earlier: Message, later: Message) -> bool:
@@ -107,34 +178,3 @@ def _combined(earlier: Message, later: Message) -> Message:
         reasoning=convert.joined([earlier.reasoning or "", later.reasoning or ""]) or None,
         calls=earlier.calls + later.calls,
     )
-
-
-def _full_name(item: Field) -> str:
-    return convert.joined([item["namespace"].optional_text() or "", item["name"].name()], NAMESPACE_SEPARATOR)
-
-
-def _tools(entries: Field, *, with_deferred: bool) -> Iterator[Tool]:
-    for entry in entries.items():
-        namespace = entry["name"].name() if entry["type"].text() == "namespace" else None
-        for member in entry["tools"].items() if namespace else [entry]:
-            runs_on_client = member["type"].text() in ("function", "custom")
-            if runs_on_client and (with_deferred or not member["defer_loading"].flag()):
-                yield _tool(member, namespace)
-
-
-def _tool(entry: Field, namespace: str | None) -> Tool:
-    name = convert.joined([namespace or "", entry["name"].name()], NAMESPACE_SEPARATOR)
-    description = entry["description"].optional_text()
-    if entry["type"].text() == "function":
-        parameters = entry["parameters"].optional_mapping()
-        return Tool(name, description, parameters, namespace, strict=entry["strict"].value is True)
-    return freeform_tool(name, description, entry["format"], namespace)
-
-
-def _tool_choice(choice: Field) -> ToolSelection:
-    if not isinstance(choice.value, dict):
-        return plain_selection(choice)
-    if choice["type"].choice(("function", "custom", "allowed_tools")) != "allowed_tools":
-        return ToolSelection("required", forced=_full_name(choice))
-    entries = [entry for entry in choice["tools"].required_items() if entry["type"].text() in ("function", "custom")]
-    return allowed_selection(choice["mode"], map(_full_name, entries))
