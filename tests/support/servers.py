@@ -88,7 +88,13 @@ def serve(model, *flags, **app_options):
     resolve_flags(arguments)
     with load_service(arguments) as service, socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        app = create_app(service, api_key=arguments.api_key, max_queued=arguments.max_queued, **app_options)
+        app = create_app(
+            service,
+            api_key=arguments.api_key,
+            max_queued=arguments.max_queued,
+            allowed_origins=arguments.allowed_origins,
+            **app_options,
+        )
         runner = HttpServer(app, arguments.drain_timeout, service.engine.close)
         thread = threading.Thread(target=runner.run, args=([listener],), daemon=True)
         with Server(f"http://127.0.0.1:{listener.getsockname()[1]}", arguments.api_key or "unused") as server:

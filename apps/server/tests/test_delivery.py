@@ -29,7 +29,7 @@ def test_a_client_that_disconnects_cancels_its_request(server, route, stream):
 @pytest.mark.parametrize(
     ("route", "ping", "end"),
     [
-        ("/v1/chat/completions", ": ping", "data: [DONE]"),
+        ("/v1/chat/completions", "", "data: [DONE]"),
         ("/v1/messages", "event: ping", "event: message_stop"),
         ("/v1/responses", "event: response.in_progress", "event: response.incomplete"),
     ],
@@ -89,7 +89,7 @@ def test_a_failed_generation_returns_500_and_the_server_stays_healthy(server, ro
 def test_each_request_logs_one_line_with_its_cache_report_and_none_of_its_text(server, caplog):
     caplog.set_level(logging.INFO, "samebits.requests")
     for _ in range(2):
-        reply = server.post(ROUTES[0], **SHORT | {"prompt": "secret " * 10})
+        reply = server.post(ROUTES[0], prompt="secret " * 10, max_tokens=4, ignore_eos=True)
     server.http.post(ROUTES[0], json=SHORT | {"logit_bias": {"a\nb\x1b": 1}})
     wait_until(lambda: len(caplog.messages) == 3)
     account = "prompt 70 = reused 64 (device 64) + computed 6 (alignment 6), prefetch no_store; output 4, length"

@@ -1,7 +1,8 @@
-"""Parsers for flag values: counts, sizes and URLs."""
+"""Parsers for flag values: counts, sizes, origins and URLs."""
 
 import argparse
 import contextlib
+import json
 import math
 import re
 from typing import TYPE_CHECKING
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     import httpx
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])i?)?B?", re.IGNORECASE)
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.:*\[\]-]*")
+_DEFAULT_PORT = re.compile(r"(http://.*):80|(https://.*):443")
 
 
 def count(text: str) -> int:
@@ -34,6 +37,26 @@ def positive(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def origins(text: str) -> list[str]:
+    """One origin, or a JSON list of them as vLLM takes it. They are returned as browsers write them."""
+    listed = [text]
+    if text.lstrip().startswith("["):
+        try:
+            listed = [str(origin) for origin in json.loads(text)]
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a JSON list of origins") from None
+    return [_origin(origin) for origin in listed]
+
+
+def _origin(text: str) -> str:
+    origin = text.strip().lower()
+    origin = origin if origin.endswith("://") else origin.removesuffix("/")
+    if not _ORIGIN.fullmatch(origin):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an origin such as https://app.example:8443, with no path")
+    bare = _DEFAULT_PORT.fullmatch(origin)
+    return bare[1] or bare[2] if bare else origin
 
 
 def server_url(text: str, name: str, route: str = "") -> "httpx.URL":

@@ -9,6 +9,7 @@ from ._api.options import EngineOptions
 from ._api.requests import Constraint, PromptTooLongError, Request, RequestError, Sampling
 from ._api.stats import Stats
 from ._checkpoint.files import CheckpointError, CheckpointUnavailableError
+from ._checkpoint.sampling_defaults import read_sampling_defaults
 from ._distributed.follower import follow_leader
 from ._distributed.messages import RankError
 from ._engine import Engine
@@ -47,4 +48,5 @@ __all__ = [
     "Token",
     "fetch_checkpoint",
     "follow_leader",
+    "read_sampling_defaults",
 ]

@@ -12,11 +12,17 @@ from .._errors import ApiError
 from .._generation.generation import ChoiceUpdate
 from .._generation.output_processor import Block, BlockDelta, BlockEvent, BlockKind, BlockStart, BlockStop, StopReason
 from .._generation.request import GenerationRequest
-from .._generation.sampling_params import read_count, read_sampling, read_top_logprobs
+from .._generation.sampling_params import read_max_tokens
 from .._http.responses import Json
-from .handler import ApiHandler, named_event, parse_arguments
+from .handler import ApiHandler, named_event, parse_arguments, refuse_several_choices
 
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 _STOP_REASONS = {
     None: None,
     StopReason.END_TURN: "end_turn",
@@ -40,9 +46,12 @@ class MessagesHandler(ApiHandler):
     id_prefix = "msg_"
 
     def parse_request(self, body: Field) -> GenerationRequest:
-        chat = from_anthropic(body.value)
-        top_logprobs = read_top_logprobs(body["top_logprobs"])
-        sampling = read_sampling(body, max_tokens=read_count(body["max_tokens"]), top_logprobs=top_logprobs)
+        refuse_several_choices(body)
+        chat = self.read_chat(body, from_anthropic)
+        top_logprobs = self.read_alternatives(body["top_logprobs"])
+        sampling = self.service.sampling.read(
+            body, max_tokens=read_max_tokens(body, "max_tokens"), top_logprobs=top_logprobs
+        )
         self.wants_logprobs = body["logprobs"].flag() or top_logprobs > 0
         self._start_sent = False
         return self.service.prepare_chat(chat, sampling, body, stop_field="stop_sequences")

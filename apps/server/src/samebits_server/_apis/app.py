@@ -1,24 +1,22 @@
 """The routes and their middleware. Whatever parses, renders or blocks on the engine runs in a worker thread."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import attrs
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-
-from samebits_chat_templates import Field, from_anthropic, from_request
+from starlette.types import ASGIApp
 
 from .. import _disaggregation
 from .._generation.service import ModelService
 from .._http.auth import AuthenticationMiddleware
-from .._http.body import parse_body, read_body
+from .._http.origins import OriginMiddleware
 from .._http.queue_limit import QueueLimitMiddleware, RequestQueue
 from .._http.responses import Json, json_response
 from .._limits import QUEUE
@@ -28,9 +26,11 @@ from .anthropic_messages import MessagesHandler
 from .endpoint import GenerationEndpoint
 from .error_responses import CLIENT_ERRORS, as_api_error, error_response
 from .handler import ApiHandler
+from .ignored_fields import IgnoredFieldLog
 from .openai_chat import ChatCompletionsHandler
 from .openai_completions import CompletionsHandler
 from .openai_responses import ResponsesHandler
+from .tokenizer_routes import tokenizer_routes
 
 _HANDLERS: dict[str, type[ApiHandler]] = {
     "/v1/completions": CompletionsHandler,
@@ -41,19 +41,23 @@ _HANDLERS: dict[str, type[ApiHandler]] = {
 
 
 def create_app(
-    service: ModelService, *, api_key: str | None = None, max_queued: int = QUEUE, ping_seconds: float = 10.0
-) -> Starlette:
-    monitor = RequestMonitor(service.engine)
+    service: ModelService,
+    *,
+    api_key: str | None = None,
+    max_queued: int = QUEUE,
+    allowed_origins: Sequence[str] = (),
+    ping_seconds: float = 10.0,
+) -> ASGIApp:
+    monitor, ignored = RequestMonitor(service.engine), IgnoredFieldLog()
     endpoints = _Endpoints(service, monitor, loaded_at=int(time.time()))
     routes = [
-        Route(path, GenerationEndpoint(handler_type, service, monitor, ping_seconds), methods=["POST"])
+        Route(path, GenerationEndpoint(handler_type, service, monitor, ignored, ping_seconds), methods=["POST"])
         for path, handler_type in _HANDLERS.items()
     ]
     routes += [
-        Route("/v1/messages/count_tokens", endpoints.count_tokens, methods=["POST"]),
+        *tokenizer_routes(service),
         Route("/v1/models", endpoints.models),
         Route("/v1/models/{name:path}", endpoints.model),
-        Route("/tokenize", endpoints.tokenize, methods=["POST"]),
         Route("/flush_cache", endpoints.flush_cache, methods=["POST"]),
         Route("/health", endpoints.health),
         Route("/metrics", endpoints.metrics),
@@ -63,11 +67,13 @@ def create_app(
     if service.role == "prefill":
         prefill = _disaggregation.PrefillRoute(service, monitor)
         routes.append(Route(_disaggregation.PATH, prefill.handle, methods=["GET", "POST"]))
-    return Starlette(
+    app = Starlette(
         routes=routes,
         middleware=[*authentication, Middleware(QueueLimitMiddleware, RequestQueue(max_queued), endpoints.refuse)],
         exception_handlers=dict.fromkeys((*CLIENT_ERRORS, Exception), endpoints.refuse),
     )
+    # Around the whole application, so that a page can read the replies to internal errors too.
+    return OriginMiddleware(app, allowed_origins, endpoints.refuse, keyed=bool(api_key))
 
 
 @attrs.frozen
@@ -77,12 +83,6 @@ class _Endpoints:
     service: ModelService
     monitor: RequestMonitor
     loaded_at: int
-
-    async def count_tokens(self, request: Request) -> Response:
-        return await _answer(request, self._count_tokens)
-
-    async def tokenize(self, request: Request) -> Response:
-        return await _answer(request, self._tokenize)
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [self._model(name) for name in self.service.names]})
@@ -111,18 +111,6 @@ class _Endpoints:
             response.headers.update(cause.headers or {})
         return response
 
-    def _count_tokens(self, body: Field) -> Json:
-        return {"input_tokens": len(self.service.render(from_anthropic(body.value)).token_ids)}
-
-    def _tokenize(self, body: Field) -> Json:
-        found: Json
-        if (text := body["prompt"].optional_text()) is not None:
-            found = {"tokens": self.service.encode([text], body)[0]}
-        else:
-            prompt = self.service.render(from_request(body.value, body["api"].value))
-            found = {"tokens": prompt.token_ids, "fork": prompt.fork, "anchors": prompt.anchors}
-        return found | {"count": len(found["tokens"]), "fingerprint": self.service.template_fingerprint}
-
     def _model(self, name: str) -> Json:
         return {
             "id": name,
@@ -132,8 +120,3 @@ class _Endpoints:
             "max_model_len": self.service.engine.context_limit,
             "system_fingerprint": self.service.engine.fingerprint,
         }
-
-
-async def _answer(request: Request, compute: Callable[[Field], Json]) -> Response:
-    body = await read_body(request)
-    return await run_in_threadpool(lambda: json_response(compute(parse_body(body))))

@@ -23,6 +23,7 @@ from .._http.responses import json_response
 from .._observability.monitor import RequestMonitor
 from .error_responses import as_api_error, error_response
 from .handler import ApiHandler
+from .ignored_fields import IgnoredFieldLog
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -38,13 +39,14 @@ class GenerationEndpoint:
     handler_type: type[ApiHandler]
     service: ModelService
     monitor: RequestMonitor
+    ignored: IgnoredFieldLog
     ping_seconds: float
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         arrived = time.monotonic()
         request = Request(scope, receive)
         body = await read_body(request)
-        responder = await run_in_threadpool(self._begin, body, Reservation.of(scope), asyncio.get_running_loop())
+        responder = await run_in_threadpool(self._begin, body, scope, asyncio.get_running_loop())
         generation = responder.handler.generation
         del body  # A request may wait long, and its body may be large.
         try:
@@ -53,9 +55,11 @@ class GenerationEndpoint:
             generation.cancel()
             self.monitor.ended(scope["path"], responder.handler.id, generation, arrived, responder.error)
 
-    def _begin(self, body: bytearray, reservation: Reservation, loop: asyncio.AbstractEventLoop) -> "_Responder":
-        handler = self.handler_type(self.service, parse_body(body))
-        reservation.resize(len(handler.generation.choices))
+    def _begin(self, body: bytearray, scope: Scope, loop: asyncio.AbstractEventLoop) -> "_Responder":
+        fields = parse_body(body)
+        handler = self.handler_type(self.service, fields)
+        self.ignored.report(scope["path"], fields)
+        Reservation.of(scope).resize(len(handler.generation.choices))
         try:
             handler.generation.start(loop, streamed=handler.streamed)
         except PromptTooLongError as error:

@@ -8,20 +8,21 @@ import abc
 import json
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 import attrs
 
-from samebits_chat_templates import Field
-from samebits_engine import Token
+from samebits_chat_templates import Chat, Field
 
 from .._errors import ApiError
 from .._generation.generation import ChoiceUpdate, Generation
-from .._generation.output_processor import Choice
+from .._generation.output_processor import Block, Choice
 from .._generation.request import GenerationRequest
 from .._generation.service import ModelService
 from .._http.responses import Json, to_json
+from .logprobs import LogprobFormat
+from .unsupported_fields import check_template_fields, refuse_unsupported
 
 
 def named_event(name: str, /, **fields: object) -> str:
@@ -37,6 +38,17 @@ def parse_arguments(text: str) -> Json:
     return arguments
 
 
+def freeform_input(call: Block) -> str:
+    """The raw text that a custom tool takes."""
+    text = parse_arguments(call.text).get("input", "")
+    return text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
+
+
+def refuse_several_choices(body: Field) -> None:
+    if body["n"].optional_integer() not in (None, 1):
+        raise body["n"].error("must be 1, since a reply of this API has one choice; chat completions can have more")
+
+
 class ApiHandler(abc.ABC):
     id_prefix: ClassVar[str]
     streams_context_overflow: ClassVar[bool] = False
@@ -49,12 +61,23 @@ class ApiHandler(abc.ABC):
         self.streamed = body["stream"].flag()
         self.wants_token_ids = body["return_token_ids"].flag()
         self.wants_logprobs = False
+        self.logprobs = LogprobFormat(service.tokenizer, 0, body["return_tokens_as_token_ids"].flag())
+        refuse_unsupported(body)
         self.request = self.parse_request(body)
         self.generation = Generation(self.request, service)
 
     @abc.abstractmethod
     def parse_request(self, body: Field) -> GenerationRequest:
         """Build the generation request, and keep the options that shape the reply."""
+
+    def read_chat(self, body: Field, convert: Callable[[Field], Chat]) -> Chat:
+        check_template_fields(body, self.service.template)
+        return convert(body)
+
+    def read_alternatives(self, field: Field) -> int:
+        """Keep how many alternatives the reply lists for each token, and return how many the engine must report."""
+        self.logprobs = attrs.evolve(self.logprobs, alternatives=self.service.sampling.read_top_logprobs(field))
+        return self.logprobs.engine_alternatives
 
     @abc.abstractmethod
     def full_response(self) -> Json:
@@ -91,18 +114,8 @@ class ApiHandler(abc.ABC):
         """Token ids and log-probabilities, for the APIs that have no standard field for them."""
         details: Json = {}
         if self.wants_token_ids:
+            details["prompt_token_ids"] = choice.engine_request.prompt
             details["token_ids"] = [token.id for token in choice.tokens]
         if self.wants_logprobs:
-            details["logprobs"] = self.logprob_entries(choice.tokens)
+            details["logprobs"] = self.logprobs.entries(choice.tokens)
         return details
-
-    def logprob_entries(self, tokens: Sequence[Token]) -> list[Json]:
-        return [
-            self._logprob_entry(token.id, token.logprob)
-            | {"top_logprobs": [self._logprob_entry(*pair) for pair in token.top]}
-            for token in tokens
-        ]
-
-    def _logprob_entry(self, token: int, logprob: float) -> Json:
-        spelling = self.service.tokenizer.token_bytes(token)
-        return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}

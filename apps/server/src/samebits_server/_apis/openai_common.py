@@ -2,11 +2,16 @@
 
 The last event before `[DONE]` always has the usage. Unless `include_usage` was asked for, that is the last
 choice's final chunk, because such clients read `choices[0]` of every chunk.
+
+A keep-alive is an empty line, which even readers that parse every other line as JSON skip. It is never a chunk with
+a choice, which benchmarks would take for the first token.
 """
 
 import abc
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
+
+import attrs
 
 from samebits_chat_templates import Field
 from samebits_engine import Token
@@ -38,7 +43,8 @@ class OpenAIHandler(ApiHandler):
     chunk_object: ClassVar[str]
 
     def __init__(self, service: ModelService, body: Field) -> None:
-        self._include_usage = body["stream_options"]["include_usage"].flag()
+        self.include_usage = body["stream_options"]["include_usage"].flag()
+        self._continuous_usage = body["stream_options"]["continuous_usage_stats"].flag()
         self._last_choices: list[Json] = []
         super().__init__(service, body)
         self._chunk = self._envelope(self.chunk_object)
@@ -49,6 +55,27 @@ class OpenAIHandler(ApiHandler):
     @abc.abstractmethod
     def chunk_choice(self, update: ChoiceUpdate) -> Json | None:
         """None if the update needs no chunk."""
+
+    def read_prompt_logprobs(self, body: Field) -> bool:
+        """Whether the prompt is to be scored. Call this before `read_alternatives`."""
+        if not (field := body["prompt_logprobs"]).given:
+            return False
+        if self.streamed:
+            raise field.error("cannot be streamed")
+        self.logprobs = attrs.evolve(self.logprobs, prompt_alternatives=self.service.sampling.read_top_logprobs(field))
+        return True
+
+    def prompt_fields(self, choice: Choice) -> Json:
+        fields: Json = {"prompt_token_ids": choice.engine_request.prompt} if self.wants_token_ids else {}
+        if self.logprobs.prompt_alternatives is not None and choice.started:
+            fields["prompt_logprobs"] = self.logprobs.prompt_entries(choice.started.prompt_scores)
+        return fields
+
+    def chunk_fields(self, update: ChoiceUpdate) -> Json:
+        """What a chunk has beside its choice. A running usage counts that choice alone, as in vLLM."""
+        if not self._continuous_usage:
+            return {}
+        return {"usage": _token_counts(len(update.choice.engine_request.prompt), len(update.choice.tokens))}
 
     def choice_fields(self, choice: Choice, tokens: Sequence[Token]) -> Json:
         fields: Json = {"index": choice.index, "finish_reason": _FINISH_REASONS[choice.stop_reason]}
@@ -65,13 +92,16 @@ class OpenAIHandler(ApiHandler):
         choice = self.chunk_choice(update)
         if choice is None:
             return
-        if self.generation.finished and not self._include_usage:
+        if self.generation.finished and not self.include_usage:
             self._last_choices = [choice]
         else:
-            yield _event(self._chunk | {"choices": [choice]})
+            yield _event(self._chunk | {"choices": [choice]} | self.chunk_fields(update))
 
     def stream_ping(self) -> Iterator[str]:
-        yield ": ping\n\n"
+        yield "\n"
+
+    def chunk_without_choices(self) -> str:
+        return _event(self._chunk | {"choices": []})
 
     def stream_end(self) -> Iterator[str]:
         yield _event(self._chunk | {"choices": self._last_choices} | self._summary())
@@ -90,15 +120,15 @@ class OpenAIHandler(ApiHandler):
         }
 
     def _summary(self) -> Json:
-        prompt, output = self.request.prompt_tokens, self.generation.output_tokens
-        usage = {
-            "prompt_tokens": prompt,
-            "completion_tokens": output,
-            "total_tokens": prompt + output,
+        usage = _token_counts(self.request.prompt_tokens, self.generation.output_tokens) | {
             "prompt_tokens_details": {"cached_tokens": self.generation.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": self.generation.reasoning_tokens},
         }
         return {"usage": usage} | self.extension_fields()
+
+
+def _token_counts(prompt: int, output: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
 
 
 def _event(data: Json) -> str:

@@ -14,7 +14,7 @@ from samebits_engine import Token
 from .._generation.generation import ChoiceUpdate
 from .._generation.output_processor import BlockDelta, BlockKind, Choice
 from .._generation.request import GenerationRequest
-from .._generation.sampling_params import read_count, read_sampling, read_top_logprobs
+from .._generation.sampling_params import read_max_tokens
 from .._http.responses import Json
 from .._limits import CHOICES, check_limit
 from .openai_common import OpenAIHandler
@@ -27,28 +27,34 @@ class CompletionsHandler(OpenAIHandler):
     response_object = chunk_object = "text_completion"
 
     def parse_request(self, body: Field) -> GenerationRequest:
-        if body["suffix"].optional_text():
-            raise body["suffix"].error(
-                "is not supported; write the model's own fill-in-the-middle tokens in the prompt"
-            )
+        score = self.read_prompt_logprobs(body)
         self.wants_logprobs = body["logprobs"].optional_integer() is not None
         self._echo = body["echo"].flag()
         self._offsets = Counter[int]()
+        self._begun: set[int] = set()
         self._kept, sampled = _read_choice_counts(body, self.streamed)
-        max_tokens = read_count(body["max_tokens"])
-        sampling = read_sampling(
+        max_tokens = read_max_tokens(body, "max_tokens", "max_completion_tokens")
+        sampling = self.service.sampling.read(
             body,
             max_tokens=_DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens,
             n=sampled,
-            top_logprobs=read_top_logprobs(body["logprobs"]),
+            top_logprobs=self.read_alternatives(body["logprobs"]),
         )
         self._prompts = _read_prompts(body)
         token_ids = self.service.encode(self._prompts, body) if isinstance(self._prompts[0], str) else self._prompts
-        return self.service.prepare_prompts(token_ids, sampling, body, score=self._echo and self.wants_logprobs)
+        request = self.service.prepare_prompts(
+            token_ids, sampling, body, score=score or (self._echo and self.wants_logprobs)
+        )
+        for index, prepared in enumerate(request.engine_requests):
+            if len(prepared.prompt) < len(token_ids[index]):
+                self._prompts[index] = prepared.prompt  # It was truncated, and `echo` returns what the model read.
+        return request
 
     def response_choices(self) -> list[Json]:
         return [
-            self._choice(choice, choice.text(BlockKind.TEXT), choice.tokens, echo=self._echo) | {"index": index}
+            self._choice(choice, choice.text(BlockKind.TEXT), choice.tokens, echo=self._echo)
+            | {"index": index}
+            | self.prompt_fields(choice)
             for index, choice in enumerate(self._best_choices())
         ]
 
@@ -56,7 +62,11 @@ class CompletionsHandler(OpenAIHandler):
         if update.first and not self._echo:
             return None
         text = "".join(event.text for event in update.block_events if isinstance(event, BlockDelta))
-        return self._choice(update.choice, text, [update.token] if update.token else [], echo=update.first)
+        chunk = self._choice(update.choice, text, [update.token] if update.token else [], echo=update.first)
+        if update.choice.index not in self._begun:
+            self._begun.add(update.choice.index)
+            chunk |= self.prompt_fields(update.choice)
+        return chunk
 
     def _best_choices(self) -> list[Choice]:
         choices, sampled = self.generation.choices, self.request.sampling.n
@@ -85,11 +95,14 @@ class CompletionsHandler(OpenAIHandler):
         }
 
     def _alternatives(self, token: Token) -> dict[str, float]:
-        return {self._token_name(other): logprob for other, logprob in (*token.top, (token.id, token.logprob))}
+        return {
+            self._token_name(other): logprob
+            for other, logprob in (*self.logprobs.top(token), (token.id, token.logprob))
+        }
 
     def _token_name(self, token: int) -> str:
         """Names are keys of `top_logprobs`, so tokens that are not valid UTF-8 need distinct names too."""
-        spelling = self.service.tokenizer.token_bytes(token)
+        spelling = b"" if self.logprobs.ids_as_names else self.service.tokenizer.token_bytes(token)
         try:
             return spelling.decode() or f"token_id:{token}"
         except UnicodeDecodeError:
@@ -110,7 +123,7 @@ def _read_prompts(body: Field) -> list[Any]:
     if not isinstance(prompt, list) or not (all(isinstance(p, str) for p in prompt) or all(map(_is_token_ids, prompt))):
         raise body["prompt"].error("must be a string, a list of token ids, or a list of either")
     check_limit("the number of prompts", len(prompt), CHOICES, param="prompt")
-    return prompt
+    return list(prompt)
 
 
 def _is_token_ids(value: object) -> bool:
@@ -125,6 +138,7 @@ def _read_choice_counts(body: Field, streamed: bool) -> tuple[int, int]:
         return kept, kept
     if not 0 < kept < best_of:
         raise body["best_of"].error("must be at least n, and n at least 1")
+    check_limit("best_of", best_of, CHOICES, param="best_of")
     if streamed:
         raise body["best_of"].error("cannot be streamed when it is more than n")
     return kept, best_of

@@ -13,9 +13,9 @@ from .._errors import ApiError
 from .._generation.generation import ChoiceUpdate
 from .._generation.output_processor import Block, BlockDelta, BlockKind, BlockStart, BlockStop, StopReason
 from .._generation.request import GenerationRequest
-from .._generation.sampling_params import read_count, read_sampling, read_top_logprobs
+from .._generation.sampling_params import read_max_tokens
 from .._http.responses import Json
-from .handler import ApiHandler, named_event, parse_arguments
+from .handler import ApiHandler, freeform_input, named_event, refuse_several_choices
 
 _ECHOED_FIELDS: Json = {
     "instructions": None,
@@ -36,11 +36,18 @@ class ResponsesHandler(ApiHandler):
     streams_context_overflow = True
 
     def parse_request(self, body: Field) -> GenerationRequest:
-        if body["background"].flag():
-            raise body["background"].error("is not supported, since no response is stored")
-        chat = from_openai_responses(body.value)
-        top_logprobs = read_top_logprobs(body["top_logprobs"])
-        sampling = read_sampling(body, max_tokens=read_count(body["max_output_tokens"]), top_logprobs=top_logprobs)
+        refuse_several_choices(body)
+        if body["truncation"].value != "disabled":
+            body["truncation"].skip()  # A prompt that is too long is refused all the same, so that its client compacts.
+        chat = self.read_chat(body, from_openai_responses)
+        top_logprobs = self.read_alternatives(body["top_logprobs"])
+        max_tokens = read_max_tokens(body, "max_output_tokens")
+        if body["prompt_cache_options"]["prewarm"].flag():
+            max_tokens = 0
+        sampling = self.service.sampling.read(body, max_tokens=max_tokens, top_logprobs=top_logprobs)
+        self._shows_reasoning = body["include_reasoning"].flag(default=True)
+        self._output_indices: dict[int, int] = {}
+        self._tokens_sent = 0
         self.wants_logprobs = "message.output_text.logprobs" in body["include"].texts() or top_logprobs > 0
         self._echoed = _ECHOED_FIELDS | {
             k: v for k, v in body.mapping().items() if k in _ECHOED_FIELDS and v is not None
@@ -54,7 +61,8 @@ class ResponsesHandler(ApiHandler):
         response = self._response("completed") | self.extension_fields() | self.token_details(choice)
         if choice.stop_reason is StopReason.LENGTH:
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        return response | {"output": [self._finished_item(block) for block in choice.blocks], "usage": self._usage()}
+        output = [self._finished_item(block) for block in choice.blocks if self._is_shown(block)]
+        return response | {"output": output, "usage": self._usage()}
 
     def stream_start(self) -> Iterator[str]:
         yield self._event("response.created", response=self._response("in_progress"))
@@ -62,6 +70,8 @@ class ResponsesHandler(ApiHandler):
 
     def stream_update(self, update: ChoiceUpdate) -> Iterator[str]:
         for event in update.block_events:
+            if not self._is_shown(event.block):
+                continue
             match event:
                 case BlockDelta():
                     yield from self._delta_events(event.block, event.text)
@@ -114,6 +124,14 @@ class ResponsesHandler(ApiHandler):
     def _item_id(self, block: Block) -> str:
         return f"{_ITEM_PREFIXES[block.kind]}_{self.id.removeprefix(self.id_prefix)}_{block.index}"
 
+    def _is_shown(self, block: Block) -> bool:
+        return self._shows_reasoning or block.kind is not BlockKind.REASONING
+
+    def _logprobs(self, block: Block, start: int) -> list[Json]:
+        [choice] = self.generation.choices
+        wanted = self.wants_logprobs and block.kind is BlockKind.TEXT
+        return self.logprobs.entries(choice.tokens[start : block.end]) if wanted else []
+
     def _is_freeform(self, block: Block) -> bool:
         return block.name in self._tools and self._tools[block.name].freeform
 
@@ -131,27 +149,30 @@ class ResponsesHandler(ApiHandler):
         return item | {"type": "function_call", "arguments": ""}
 
     def _finished_item(self, block: Block) -> Json:
-        [choice] = self.generation.choices
         item = self._empty_item(block) | {"status": "incomplete" if block.truncated else "completed"}
         if block.kind is BlockKind.REASONING:
             return item | {"content": [_part(block, block.text)], "encrypted_content": seal_reasoning(block.text)}
         if block.kind is BlockKind.TEXT:
-            tokens = choice.tokens[block.start : block.end] if self.wants_logprobs else []
-            return item | {"content": [_part(block, block.text) | {"logprobs": self.logprob_entries(tokens)}]}
+            return item | {"content": [_part(block, block.text) | {"logprobs": self._logprobs(block, block.start)}]}
         if self._is_freeform(block):
-            return item | {"input": parse_arguments(block.text).get("input", "")}
+            return item | {"input": freeform_input(block)}
         return item | {"arguments": block.text}
 
     # Events
 
     def _start_events(self, block: Block) -> Iterator[str]:
-        yield self._event("response.output_item.added", output_index=block.index, item=self._empty_item(block))
+        self._output_indices[block.index] = index = len(self._output_indices)
+        self._tokens_sent = block.start
+        yield self._event("response.output_item.added", output_index=index, item=self._empty_item(block))
         if block.kind is not BlockKind.TOOL_CALL:
             yield self._item_event("content_part.added", block, content_index=0, part=_part(block, ""))
 
     def _delta_events(self, block: Block, text: str) -> Iterator[str]:
         if block.kind is not BlockKind.TOOL_CALL:
-            yield self._item_event(f"{_TEXT_TYPES[block.kind]}.delta", block, content_index=0, delta=text, logprobs=[])
+            # The parser may hold text back, so a delta has all the tokens since the one before.
+            logprobs, self._tokens_sent = self._logprobs(block, self._tokens_sent), block.end
+            name = f"{_TEXT_TYPES[block.kind]}.delta"
+            yield self._item_event(name, block, content_index=0, delta=text, logprobs=logprobs)
         elif not self._is_freeform(block):
             yield self._item_event("function_call_arguments.delta", block, delta=text)
 
@@ -167,10 +188,11 @@ class ResponsesHandler(ApiHandler):
             yield self._item_event("custom_tool_call_input.done", block, input=item["input"])
         else:
             yield self._item_event("function_call_arguments.done", block, name=item["name"], arguments=block.text)
-        yield self._event("response.output_item.done", output_index=block.index, item=item)
+        yield self._event("response.output_item.done", output_index=self._output_indices[block.index], item=item)
 
     def _item_event(self, name: str, block: Block, /, **fields: object) -> str:
-        return self._event(f"response.{name}", item_id=self._item_id(block), output_index=block.index, **fields)
+        index = self._output_indices[block.index]
+        return self._event(f"response.{name}", item_id=self._item_id(block), output_index=index, **fields)
 
     def _event(self, name: str, /, **fields: object) -> str:
         return named_event(name, sequence_number=next(self._sequence), **fields)

@@ -9,7 +9,7 @@ from samebits_engine import Request, Sampling
 @attrs.frozen(kw_only=True)
 class GenerationRequest:
     engine_requests: tuple[Request, ...]
-    """One for each prompt. They share their sampling parameters."""
+    """One for each prompt. They share their sampling parameters, but for the seed of a repeated prompt."""
     stop: tuple[str, ...] = ()
     include_stop: bool = False
     skip_special: bool = True

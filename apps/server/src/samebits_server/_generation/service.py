@@ -17,13 +17,21 @@ from .._heap import release_freed_memory
 from .._limits import CHOICES, MESSAGES, TEXT_CHARACTERS, TOOLS, check_limit
 from .constraints import ConstraintBuilder
 from .request import GenerationRequest
-from .sampling_params import read_stop_strings
+from .sampling_params import SamplingReader, read_stop_strings, sampling_for_each
+from .truncation import read_kept_tokens, truncate_chat
 
 _LARGE_TEXT_CHARACTERS = 1_000_000
 
 
 class ModelService:
-    def __init__(self, names: Sequence[str], engine: Engine, template: ChatTemplate, role: str | None = None) -> None:
+    def __init__(
+        self,
+        names: Sequence[str],
+        engine: Engine,
+        template: ChatTemplate,
+        sampling: SamplingReader,
+        role: str | None = None,
+    ) -> None:
         self.names = tuple(dict.fromkeys(names))
         """What /v1/models lists. A request is served whatever `model` it names."""
         self.name = names[0]
@@ -32,6 +40,7 @@ class ModelService:
         self.engine = engine
         self.template = template
         self.tokenizer = template.tokenizer
+        self.sampling = sampling
         # Hashing a large vocabulary holds the GIL, so it is done at start-up, where it cannot stall a stream.
         self.template_fingerprint = template.fingerprint.as_json()
         self._end_tokens = engine.end_tokens | template.stop_ids
@@ -52,14 +61,20 @@ class ModelService:
     def prepare_prompts(
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, body: Field, *, score: bool
     ) -> GenerationRequest:
-        requests = [Request(tuple(prompt), score_prompt=score) for prompt in prompts]
+        kept = read_kept_tokens(body, self.engine.context_limit, sampling.max_tokens)
+        for prompt in prompts:
+            if not prompt:
+                raise body["prompt"].error("must have at least one token")
+            self.sampling.check_tokens(body["prompt"], prompt)
+        requests = [Request(tuple(prompt[kept]), score_prompt=score) for prompt in prompts]
         return self._prepare(requests, sampling, body, "stop")
 
     def prepare_chat(
-        self, chat: Chat, sampling: Sampling, body: Field, *, stop_field: str = "stop"
+        self, chat: Chat, sampling: Sampling, body: Field, *, stop_field: str = "stop", score: bool = False
     ) -> GenerationRequest:
-        prompt = self.render(chat)
-        request = Request(tuple(prompt.token_ids), fork=prompt.fork, anchors=prompt.anchors)
+        kept = read_kept_tokens(body, self.engine.context_limit, sampling.max_tokens)
+        prompt = truncate_chat(self.render(chat), kept, self.tokenizer)
+        request = Request(tuple(prompt.token_ids), fork=prompt.fork, anchors=prompt.anchors, score_prompt=score)
         return self._prepare([request], sampling, body, stop_field, (chat, prompt))
 
     @contextlib.contextmanager
@@ -88,15 +103,16 @@ class ModelService:
             sampling = attrs.evolve(sampling, stop_token_ids=self._end_tokens.union(sampling.stop_token_ids))
         salt = body["cache_salt"].optional_text() or ""
         constraints = self._constraints.build(body, sampling, conversation)
+        samplings = sampling_for_each((request.prompt for request in requests), sampling)
         return GenerationRequest(
             engine_requests=tuple(
-                attrs.evolve(request, sampling=sampling, cache_salt=salt, constraint=constraints.factory)
-                for request in requests
+                attrs.evolve(request, sampling=own, cache_salt=salt, constraint=constraints.factory)
+                for request, own in zip(requests, samplings, strict=True)
             ),
             conversation=conversation,
             structured=constraints.structured,
             stop=read_stop_strings(body[stop_field]),
-            include_stop=body["include_stop_str_in_output"].flag(),
+            include_stop=body["include_stop_str_in_output"].flag(default=body["no_stop_trim"].flag()),
             skip_special=body["skip_special_tokens"].flag(default=True),
         )
 

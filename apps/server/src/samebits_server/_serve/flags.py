@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from .._errors import CommandError
-from .._flag_types import count
-from .._limits import QUEUE
+from .._flag_types import count, origins
+from .._limits import QUEUE, TOP_LOGPROBS
 from .tier_flags import add_tier_flags, check_role
 
 DEFAULT_MODEL = "Qwen/Qwen3.5-0.8B"
@@ -46,6 +46,15 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         help="require this key on every route but /health and / (default: $SAMEBITS_API_KEY)",
     )
     flag(
+        "--allowed-origins",
+        action="extend",
+        nargs="+",
+        type=origins,
+        default=[],
+        metavar="ORIGIN",
+        help="web pages that may call the server, such as https://app.example or '*'; loopback origins always may",
+    )
+    flag(
         "--max-queued",
         type=count,
         default=QUEUE,
@@ -58,6 +67,21 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         default=30,
         metavar="S",
         help="how long open requests may run after SIGTERM (default: 30)",
+    )
+
+    flag = parser.add_argument_group("sampling").add_argument
+    flag(
+        "--generation-config",
+        choices=["auto", "none"],
+        default="none",
+        help="auto takes the defaults for temperature, top_p and the like from the checkpoint (default: %(default)s)",
+    )
+    flag(
+        "--max-logprobs",
+        type=_logprob_limit,
+        default=TOP_LOGPROBS,
+        metavar="N",
+        help="the most alternatives that a request may list for each token; -1 for no limit (default: %(default)s)",
     )
 
     # Each of these is stored under the name of its field in EngineOptions.
@@ -138,7 +162,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def resolve_flags(arguments: argparse.Namespace) -> None:
-    """Refuse flags that contradict each other, and set `model` and `torchrun`. Nothing slow is imported for this."""
+    """Refuse flags that contradict each other, and fill in what follows from them. Nothing slow is imported."""
     if arguments.positional_model is not None:
         if arguments.model not in (None, arguments.positional_model):
             raise CommandError(
@@ -152,6 +176,7 @@ def resolve_flags(arguments: argparse.Namespace) -> None:
             "put the model first, or use --model"
         )
     check_role(arguments)
+    arguments.allowed_origins = [origin for listed in arguments.allowed_origins for origin in listed]
     # A single-rank server that a trainer has started may have inherited torchrun's environment variables.
     several = max(arguments.pipeline_parallel or 1, arguments.tensor_parallel or 1) > 1
     arguments.torchrun = several and "TORCHELASTIC_RUN_ID" in os.environ
@@ -167,6 +192,12 @@ def _key(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("the key is empty, which would protect nothing")
     return text.strip()
+
+
+def _logprob_limit(text: str) -> int:
+    if not (text.isdecimal() or text == "-1"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, or -1")
+    return int(text)
 
 
 def _date(text: str) -> datetime.date:

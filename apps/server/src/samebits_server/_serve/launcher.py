@@ -45,7 +45,12 @@ def serve(arguments: argparse.Namespace) -> None:
 
             gc.freeze()  # The collection after loading then skips what the imports made, which is most objects.
             service = resources.enter_context(load_service(arguments))
-        app = create_app(service, api_key=arguments.api_key, max_queued=arguments.max_queued)
+        app = create_app(
+            service,
+            api_key=arguments.api_key,
+            max_queued=arguments.max_queued,
+            allowed_origins=arguments.allowed_origins,
+        )
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, signal.default_int_handler)  # uvicorn raises the signal again once it has drained.
         sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)

@@ -24,8 +24,10 @@ from samebits_engine import (
 
 from .._disaggregation import identity_of
 from .._errors import CommandError
+from .._generation.sampling_params import SamplingReader
 from .._generation.service import ModelService
 from .flags import DEFAULT_MODEL, FALLBACK_MODEL
+from .generation_config import sampling_defaults
 
 _log = logging.getLogger("samebits")
 
@@ -56,7 +58,11 @@ def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> ModelSe
     # Before the engine, so that a bad template or tokenizer is reported without waiting for the weights to load.
     template = ChatTemplate.load(folder, template=arguments.template, options=render_options)
     names = arguments.served_model_name or [name]
-    service = ModelService(names, stack.enter_context(Engine(folder, options)), template, role=arguments.role)
+    defaults = sampling_defaults(folder, arguments.generation_config)
+    engine = stack.enter_context(Engine(folder, options))
+    max_logprobs = engine.vocabulary if arguments.max_logprobs == -1 else arguments.max_logprobs
+    sampling = SamplingReader(engine.vocabulary, defaults, max_logprobs)
+    service = ModelService(names, engine, template, sampling, role=arguments.role)
     if prefiller is not None:
         service.engine.use_prefiller(prefiller, arguments.prefill_threshold)
         prefiller.connect(identity_of(service))

@@ -1,0 +1,55 @@
+"""Log-probabilities in the shapes that several APIs share: OpenAI's entries, and vLLM's `prompt_logprobs`."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from samebits_chat_templates import Tokenizer
+from samebits_engine import Token
+
+from .._http.responses import Json
+
+
+@attrs.frozen
+class LogprobFormat:
+    tokenizer: Tokenizer
+    alternatives: int
+    """How many are listed for each token. The engine reports more if the prompt's scores need them."""
+    ids_as_names: bool
+    prompt_alternatives: int | None = None
+    """None unless the request has `prompt_logprobs`."""
+
+    @property
+    def engine_alternatives(self) -> int:
+        """A prompt's scores need at least the likeliest token, to tell whether a token has the first rank."""
+        return max(self.alternatives, 0 if self.prompt_alternatives is None else self.prompt_alternatives or 1)
+
+    def top(self, token: Token) -> Sequence[tuple[int, float]]:
+        return token.top[: self.alternatives]
+
+    def entries(self, tokens: Sequence[Token]) -> list[Json]:
+        return [
+            self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*pair) for pair in self.top(token)]}
+            for token in tokens
+        ]
+
+    def prompt_entries(self, scores: Sequence[Token]) -> list[Json | None]:
+        """Nothing predicts a prompt's first token, so its entry is None."""
+        return [None, *map(self._prompt_entry, scores)]
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        spelling = self.tokenizer.token_bytes(token)
+        name = f"token_id:{token}" if self.ids_as_names else spelling.decode(errors="replace")
+        return {"token": name, "logprob": logprob, "bytes": list(spelling)}
+
+    def _prompt_entry(self, token: Token) -> Json:
+        """A token that is not among the likeliest gets the rank after them, which is a lower bound."""
+        ranks = {other: rank for rank, (other, _) in enumerate(token.top, 1)}
+        return {
+            str(other): {
+                "logprob": logprob,
+                "rank": ranks.get(other, len(ranks) + 1),
+                "decoded_token": self.tokenizer.decode([other]),
+            }
+            for other, logprob in ((token.id, token.logprob), *token.top[: self.prompt_alternatives])
+        }

@@ -1,0 +1,79 @@
+"""The routes that only use the tokenizer and the chat template: vLLM's three, and Anthropic's token count."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from samebits_chat_templates import Field, Prompt, from_request
+
+from .._generation.service import ModelService
+from .._http.body import parse_body, read_body
+from .._http.responses import Json, json_response
+from .._limits import DETOKENIZED_TOKENS, check_limit
+from .unsupported_fields import check_template_fields
+
+
+def tokenizer_routes(service: ModelService) -> list[Route]:
+    async def tokenizer_info(request: Request) -> Response:
+        return json_response(_describe(service))
+
+    posted = {"/v1/messages/count_tokens": _count_tokens, "/tokenize": _tokenize, "/detokenize": _detokenize}
+    routes = [Route(path, _in_thread(partial(answer, service)), methods=["POST"]) for path, answer in posted.items()]
+    return [*routes, Route("/tokenizer_info", tokenizer_info)]
+
+
+def _in_thread(answer: Callable[[Field], Json]) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        body = await read_body(request)
+        return await run_in_threadpool(lambda: json_response(answer(parse_body(body))))
+
+    return endpoint
+
+
+def _count_tokens(service: ModelService, body: Field) -> Json:
+    return {"input_tokens": len(_render(service, body, "messages").token_ids)}
+
+
+def _tokenize(service: ModelService, body: Field) -> Json:
+    spelled = body["return_token_strs"].flag()
+    found: Json
+    if (text := body["prompt"].optional_text()) is not None:
+        found = {"tokens": service.encode([text], body)[0]}
+    else:
+        prompt = _render(service, body, body["api"].value)
+        found = {"tokens": prompt.token_ids, "fork": prompt.fork, "anchors": prompt.anchors}
+    return found | {
+        "count": len(found["tokens"]),
+        "max_model_len": service.engine.context_limit,
+        "token_strs": list(map(service.tokenizer.piece, found["tokens"])) if spelled else None,
+        "fingerprint": service.template_fingerprint,
+    }
+
+
+def _render(service: ModelService, body: Field, api: str | None) -> Prompt:
+    check_template_fields(body, service.template)
+    return service.render(from_request(body, api))
+
+
+def _detokenize(service: ModelService, body: Field) -> Json:
+    if not body["tokens"].given:
+        raise body["tokens"].mismatch("a list of integers")
+    tokens = body["tokens"].integers()
+    check_limit("the number of tokens", len(tokens), DETOKENIZED_TOKENS, param="tokens")
+    service.sampling.check_tokens(body["tokens"], tokens)
+    return {"prompt": service.tokenizer.decode(tokens, skip_special=body["skip_special_tokens"].flag())}
+
+
+def _describe(service: ModelService) -> Json:
+    """The keys are those of `tokenizer_config.json`. The class is the one that loads any `tokenizer.json`."""
+    return {
+        **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")),
+        **service.template.named_tokens,
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": service.engine.context_limit,
+        "chat_template": service.template.source,
+    }
