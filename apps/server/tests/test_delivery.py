@@ -1,3 +1,4 @@
+import json
 import logging
 import re
 
@@ -26,19 +27,23 @@ def test_a_client_that_disconnects_cancels_its_request(server, route, stream):
     assert server.metric("requests_total", route=route, outcome="cancelled") == counted + 1
 
 
+@pytest.fixture(scope="module")
+def one_at_a_time(random_model):
+    with serve(random_model, "--max-running", 1, ping_seconds=0.02) as server:
+        yield server
+
+
 @pytest.mark.parametrize(
     ("route", "ping", "end"),
     [
-        ("/v1/chat/completions", "", "data: [DONE]"),
         ("/v1/messages", "event: ping", "event: message_stop"),
         ("/v1/responses", "event: response.in_progress", "event: response.incomplete"),
     ],
 )
-def test_a_stream_that_waits_is_pinged_and_then_served(random_model, route, ping, end):
-    with (
-        serve(random_model, "--max-running", 1, ping_seconds=0.02) as server,
-        send_raw(server, ROUTES[0], ENDLESS) as hog,
-    ):
+def test_a_stream_that_waits_is_pinged_and_then_served(one_at_a_time, route, ping, end):
+    server = one_at_a_time
+    wait_until(lambda: server.metric("running") == 0)
+    with send_raw(server, ROUTES[0], ENDLESS) as hog:
         wait_until(lambda: server.metric("running") == 1)
         with server.http.stream("POST", route, json=SHORT | {"stream": True}) as response:
             lines, heard = response.iter_lines(), []
@@ -48,6 +53,27 @@ def test_a_stream_that_waits_is_pinged_and_then_served(random_model, route, ping
             heard += lines
     assert end in heard
     assert heard.count("event: message_start") == (heard[0] == "event: message_start") == (route == "/v1/messages")
+
+
+@pytest.mark.parametrize(
+    ("route", "usage"), [(ROUTES[0], False), (ROUTES[0], True), (ROUTES[1], False), (ROUTES[1], True)]
+)
+def test_a_keep_alive_is_no_token_to_a_reader_that_takes_every_line_for_json(one_at_a_time, route, usage):
+    """SGLang's benchmark reads like this. vLLM's takes the first chunk with a choice for the first token."""
+    server, body = one_at_a_time, SHORT | {"stream": True, "stream_options": {"include_usage": usage}}
+    wait_until(lambda: server.metric("running") == 0)
+    with send_raw(server, ROUTES[0], ENDLESS) as hog:
+        wait_until(lambda: server.metric("running") == 1)
+        with server.http.stream("POST", route, json=body) as response:
+            lines = response.iter_lines()
+            waiting = [next(lines) for _ in range(4)]
+            hog.close()
+            rest = list(lines)
+    pings, chunks = (
+        [json.loads(line[6:]) for line in part if line and line != "data: [DONE]"] for part in (waiting, rest)
+    )
+    assert [ping["choices"] for ping in pings] == ([[], []] if usage and route == ROUTES[1] else [])
+    assert [chunk["usage"]["completion_tokens"] for chunk in pings + chunks if "usage" in chunk] == [4]
 
 
 def break_constraints(monkeypatch, error):

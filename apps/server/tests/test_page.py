@@ -13,6 +13,7 @@ from servers import serve
 from waiting import wait_until
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+SITES = "--host-resolver-rules=MAP *.test 127.0.0.1"
 PATIENCE_MS = 30_000
 
 
@@ -22,7 +23,7 @@ def browser():
     if path is None:
         pytest.skip("Chromium is not on PATH")
     expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=path, args=QUIET) as running:
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=path, args=[*QUIET, SITES]) as running:
         yield running
 
 
@@ -39,6 +40,23 @@ def page(browser):
 def tiered(random_model, tmp_path):
     with serve(random_model, "--store", tmp_path / "store", *FLAGS) as server:
         yield server
+
+
+def test_a_foreign_page_reaches_the_server_only_if_its_origin_is_allowed(browser, random_model):
+    post = """async ([url, mode]) => {
+        const body = JSON.stringify({prompt: "a", max_tokens: 1, stream: true});
+        const headers = mode == "cors" ? {"content-type": "application/json", "x-stainless-os": "any"} : {};
+        return (await fetch(url + "/v1/completions", {method: "POST", mode, headers, body})).text();
+    }"""
+    with serve(random_model, "--allowed-origins", "http://friend.test:*") as server:
+        port, page = server.url.rpartition(":")[2], browser.new_page()
+        page.goto(f"http://foe.test:{port}/health")
+        page.evaluate(post, [server.url, "no-cors"])
+        assert "--allowed-origins" in page.evaluate(post, ["", "cors"]), "its name has been rebound to the server"
+        assert (server.metric("refusals_total", status="403"), server.metric("prompt_tokens_total")) == (2, 0)
+        assert page.evaluate("async () => (await fetch('/activity')).status") == 200, "the dashboard works by any name"
+        page.goto(f"http://friend.test:{port}/health")
+        assert page.evaluate(post, [server.url, "cors"]).endswith("data: [DONE]\n\n")
 
 
 def terms(text):

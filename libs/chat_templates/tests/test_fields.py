@@ -40,3 +40,19 @@ def test_a_value_of_another_type_is_refused_by_its_path(read, values):
         with pytest.raises(ChatError, match=r"^a\.b: must be") as caught:
             read(Field({"a": {"b": value}})["a"]["b"])
         assert caught.value.field == "a.b"
+
+
+def test_what_nobody_asked_for_is_listed_once_without_indices():
+    parts = [{"text": "a", "extra": 0}, {"text": "b", "extra": 1}, {"type": "video", "url": "c"}]
+    body = Field(
+        {"parts": parts, "schema": {"a": 1}, "tool": {"a": 1, "b": 2}, "off": False, "none": None, "empty": []}
+    )
+    for part in body["parts"].items():
+        if not part["text"].given:
+            part.skip()
+    body["schema"].mapping()
+    body["tool"]["a"].integer()
+    body["missing"].skip()
+    assert body.unread() == ["parts[] of type video", "parts[].extra", "tool.b", "off"]
+    body["tool"].verbatim()
+    assert "tool.b" not in body.unread()

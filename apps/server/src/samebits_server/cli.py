@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from . import __version__, _serve
-from ._client import bench, verify
+from ._client import bench, chat, verify
 from ._errors import CommandError
 
 
@@ -18,6 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     root.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _serve.add_command(commands)
+    chat.add_command(commands)
     verify.add_command(commands)
     bench.add_command(commands)
     return root

@@ -24,20 +24,21 @@ _HARMLESS_PATHS = frozenset(
         *("service_tier", "speed", "inference_geo", "prediction", "store", "storage_routing"),
         *("stream_options.include_obfuscation", "tools[].eager_input_streaming"),
         # Every prompt is cached.
-        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options.mode", "prompt_cache_options.ttl"),
+        *("cache_control", "prompt_cache_key", "prompt_cache_retention"),
+        *("prompt_cache_options.mode", "prompt_cache_options.ttl"),
         # An output schema is always enforced.
         *("response_format.json_schema.name", "response_format.json_schema.strict"),
         *("text.format.name", "text.format.strict"),
         # It limits the calls of hosted tools, and there are none.
         "max_tool_calls",
-        # A result is matched to its call by id.
-        *("input[].name", "input[].namespace"),
+        # Labels of items. A result is matched to its call by id, not by name.
+        *("input[].name", "input[].namespace", "input[].status", "input[].phase"),
     }
 )
 # Labels and notes on messages, items and parts, at any depth.
 _HARMLESS_KEYS = frozenset(
     {
-        *("type", "id", "index", "role", "status", "phase", "annotations", "logprobs", "parsed", "parsed_arguments"),
+        *("type", "id", "index", "role", "annotations", "logprobs", "parsed", "parsed_arguments"),
         *("cache_control", "prompt_cache_breakpoint", "internal_chat_message_metadata_passthrough"),
     }
 )
@@ -67,4 +68,4 @@ class IgnoredFieldLog:
 
 def _harmless(path: str) -> bool:
     parent, _, key = path.rpartition(".")
-    return path in _HARMLESS_PATHS or path == "cache_control" or (bool(parent) and key in _HARMLESS_KEYS)
+    return path in _HARMLESS_PATHS or (bool(parent) and key in _HARMLESS_KEYS)

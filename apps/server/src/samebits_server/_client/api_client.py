@@ -1,10 +1,10 @@
-"""A client for any OpenAI-compatible server, for the commands that measure or audit one."""
+"""A client for any OpenAI-compatible server, for the commands that talk to, measure or audit one."""
 
 import argparse
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, Self
 
 from .._errors import CommandError
@@ -15,15 +15,31 @@ _REPLY_SECONDS, _CONNECT_SECONDS = 3600, 10
 
 def add_client_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="the server, such as http://127.0.0.1:8000")
+    add_connection_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def add_connection_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="the model's name (default: the first that the server lists)")
     parser.add_argument(
         "--api-key", metavar="KEY", default=os.environ.get("SAMEBITS_API_KEY"), help="default: $SAMEBITS_API_KEY"
     )
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
 class RefusedError(CommandError):
     """The server answered, but with an error."""
+
+    def __init__(self, message: str, body: str = "") -> None:
+        super().__init__(message)
+        self._body = body
+
+    @property
+    def reason(self) -> str:
+        """The server's own message, if its answer has OpenAI's error shape."""
+        try:
+            return str(json.loads(self._body)["error"]["message"])
+        except (ValueError, LookupError, TypeError):
+            return str(self)
 
 
 class ApiClient:
@@ -61,7 +77,7 @@ class ApiClient:
     def post(self, path: str, **body: Any) -> dict[str, Any]:
         return self._parse(path, "".join(self._lines("POST", path, {"model": self.model} | body)))
 
-    def stream(self, path: str, **body: Any) -> Iterator[tuple[float, dict[str, Any]]]:
+    def stream(self, path: str, **body: Any) -> Generator[tuple[float, dict[str, Any]], None, None]:
         """Yields each event with its arrival time. Closing the iterator disconnects."""
         body = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}} | body
         for line in self._lines("POST", path, body):
@@ -75,7 +91,9 @@ class ApiClient:
             with self._client.stream(method, path, json=body) as response:
                 if not response.is_success:
                     response.read()
-                    raise RefusedError(f"{path} answered {response.status_code}: {response.text[:300]!r}")
+                    raise RefusedError(
+                        f"{path} answered {response.status_code}: {response.text[:300]!r}", response.text
+                    )
                 # Not iter_lines, which also ends a line at separators that JSON strings may hold, such as U+2028.
                 rest = ""
                 for text in response.iter_text():
@@ -92,5 +110,5 @@ class ApiClient:
         except ValueError:
             content = None
         if not isinstance(content, dict) or content.get("error"):
-            raise RefusedError(f"{path} answered {text[:300]!r}")
+            raise RefusedError(f"{path} answered {text[:300]!r}", text)
         return content

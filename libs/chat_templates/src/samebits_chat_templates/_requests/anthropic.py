@@ -96,7 +96,7 @@ class _MessageReader:
         content = message["content"]
         if role == "system":
             self.effort = convert.effort(message["output_config"]["effort"]) or self.effort
-            if not content.given and message["output_config"].given:
+            if not content.given:
                 return
         if isinstance(content.value, str):
             yield Message(role, content.value)

@@ -156,14 +156,14 @@ def _agent_text(item: Field) -> str:
 
 def _reasoning(item: Field) -> str | None:
     sealed, content, summary = item["encrypted_content"], item["content"], item["summary"]
-    text = (
-        unseal_reasoning(sealed.optional_text())
+    if not (unsealed := unseal_reasoning(sealed.optional_text())) and sealed.value:
+        sealed.skip()
+    return (
+        unsealed
         or convert.joined(part["text"].text() for part in content.items())
         or convert.joined(part["text"].text() for part in summary.items())
+        or None
     )
-    if sealed.value and not text:
-        sealed.skip()
-    return text or None
 
 
 def _same_reply(earlier: Message, later: Message) -> bool:
