@@ -57,7 +57,9 @@ def test_curl_examples_are_answered(command, server):
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.parametrize("command", commands(r"(?:.*\s)?(?:samebits |hatch run server:)((?:serve|bench|verify)\b.*)"))
+@pytest.mark.parametrize(
+    "command", commands(r"(?:.*\s)?(?:samebits |hatch run server:)((?:serve|chat|bench|verify)\b.*)")
+)
 def test_commands_parse(command):
     assert callable(cli._parser().parse_args(shlex.split(command, comments=True)).run)
 

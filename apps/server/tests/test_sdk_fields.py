@@ -61,7 +61,7 @@ NO_BEARING = [
     # Labels on what the server once returned. Thinking with text needs no signature.
     r"input\[]\.(id|name|namespace|phase|status)|.*\.(annotations|logprobs)\[].*|messages\[]\.content\[]\.signature",
     # Ways to ask for the default.
-    r".*format \(text\)|tool_choice \(auto\)|function_call|modalities\[]",
+    r".*format \(text\)|tool_choice \(auto\)|thread \(create\)|function_call|modalities\[]",
     # A schema is always enforced, no hosted tool is ever called, and a tool that is announced is no longer deferred.
     r"(response_format\.json_schema|.*text\.format)\.(name|strict)|max_tool_calls|input\[]\.tools.*\.defer_loading",
 ]

@@ -139,3 +139,9 @@ def test_what_cannot_be_served_is_refused_by_name(fields, field):
     with pytest.raises(ChatError) as refusal:
         convert("responses", **{"input": [QUERY]} | fields)
     assert refusal.value.field == field
+
+
+@pytest.mark.parametrize("kind", ["json_object", "json_schema"])
+def test_a_schema_is_found_where_llama_cpp_takes_it(kind):
+    chat, _ = convert("chat", messages=[QUERY], response_format={"type": kind, "schema": {"type": "array"}})
+    assert chat.output_schema == {"type": "array"}

@@ -44,7 +44,7 @@ _UNSUPPORTED: Mapping[str, tuple[str, tuple[object, ...]]] = {
     "mcp_servers": (_HOSTED, ()),
     "container": (_HOSTED, ()),
     "compaction": ("ask the model for a summary instead", ()),
-    "thread": (_STATELESS, ()),
+    "thread": (_STATELESS, ({"type": "create"},)),
     "previous_input_messages": (_STATELESS, ()),
     "background": ("no response is stored, so none could be fetched later", (False,)),
 }

@@ -144,7 +144,11 @@ def output_schema(output_format: Field, schema: Field) -> Mapping[str, Any] | No
     kind = output_format["type"].choice(("text", "json_object", "json_schema")) if output_format.given else "text"
     if kind == "text":
         return None
-    return {"type": "object"} if kind == "json_object" else schema.mapping()
+    if not schema.given and output_format["schema"].given:
+        schema = output_format["schema"]  # Where llama.cpp's clients put it, with either type.
+    elif kind == "json_object":
+        return {"type": "object"}
+    return schema.mapping()
 
 
 def template_kwargs(request: Field) -> Mapping[str, Any]:
