@@ -4,6 +4,7 @@ from ._chat import Chat, Message, Tool, ToolCall
 from ._errors import ChatError, LoadError
 from ._parse.deltas import CallArguments, CallStart, Delta, ReasoningDelta, TextDelta
 from ._parse.output_parser import OutputParser
+from ._parse.xml_values import parameter_types
 from ._requests.anthropic import from_anthropic
 from ._requests.detection import from_request
 from ._requests.fields import Field
@@ -40,5 +41,6 @@ __all__ = [
     "from_openai_chat",
     "from_openai_responses",
     "from_request",
+    "parameter_types",
     "seal_reasoning",
 ]

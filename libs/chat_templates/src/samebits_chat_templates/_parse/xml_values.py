@@ -9,6 +9,7 @@ import ast
 import json
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from .._surrogates import replace_surrogates
 from .stream import Sink
@@ -23,20 +24,34 @@ _TYPE_NAMES = {
     type(None): "null",
 }
 _ANY_TYPE = frozenset(_TYPE_NAMES.values())
+_ANY_SCHEMA = {"type": sorted(_ANY_TYPE)}
+_COMBINING = ("anyOf", "oneOf", "allOf", "then", "else")
+_OTHER_NAMES = ("additionalProperties", "unevaluatedProperties")
 _LONGEST_SCALAR = 48
 
 
 def parameter_types(parameters: Mapping[str, Any], key: str) -> frozenset[str]:
-    """The JSON types that the schema allows for a parameter; all of them where it does not say."""
-    types: set[str] = set()
-    for whole in _alternatives(parameters, parameters):
-        properties = whole.get("properties")
-        described = isinstance(properties, Mapping) and properties.get(key)
-        for schema in _alternatives(described or whole.get("additionalProperties"), parameters):
-            types |= _own_types(schema)
-    if "number" in types:
-        types.add("integer")
-    return _ANY_TYPE & types or _ANY_TYPE
+    """The JSON types that the schema allows for a parameter; all of them where it does not say.
+
+    For a name that the schema does not declare, every pattern of names counts, whether or not it matches.
+    """
+    wholes = _alternatives(parameters, parameters)
+    declared = [whole["properties"][key] for whole in wholes if key in _mapping(whole, "properties")]
+    others = [
+        schema
+        for whole in wholes
+        if not _mapping(whole, "properties").get(key)
+        for schema in (*_mapping(whole, "patternProperties").values(), *map(whole.get, _OTHER_NAMES))
+    ]
+    for schemas in (declared, others):
+        if types := _ANY_TYPE & set().union(*map(_own_types, _alternatives(schemas, parameters))):
+            return types | {"integer"} if "number" in types else types
+    return _ANY_TYPE
+
+
+def _mapping(schema: Mapping[str, Any], keyword: str) -> Mapping[str, Any]:
+    value = schema.get(keyword)
+    return value if isinstance(value, Mapping) else {}
 
 
 def _own_types(schema: Mapping[str, Any]) -> set[str]:
@@ -58,17 +73,26 @@ def _alternatives(schema: object, root: Mapping[str, Any]) -> list[Mapping[str, 
             waiting += current
         elif isinstance(current, Mapping) and id(current) not in found:
             found[id(current)] = current
-            waiting += [current.get("anyOf"), current.get("oneOf"), current.get("allOf"), _target(current, root)]
+            waiting += [*map(current.get, _COMBINING), _target(current, root)]
+            waiting += [*_mapping(current, "dependentSchemas").values(), *_mapping(current, "dependencies").values()]
     return list(found.values())
 
 
 def _target(schema: Mapping[str, Any], root: Mapping[str, Any]) -> object:
+    """What the schema refers to. A reference other than a JSON pointer may lead to any type."""
     reference = schema.get("$ref")
-    if not isinstance(reference, str) or not reference.startswith("#"):
+    if not isinstance(reference, str):
         return None
+    if reference != "#" and not reference.startswith("#/"):
+        return _ANY_SCHEMA
     target: object = root
-    for step in reference.split("/")[1:]:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = target[int(step)] if step.isdecimal() and len(step) < 10 and int(step) < len(target) else None
+        elif isinstance(target, Mapping):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        else:
+            return None
     return target
 
 

@@ -33,6 +33,12 @@ def _some_tokens(value: Any, name: str) -> tuple[int, ...]:
     return naturals(value, name) or refuse(name, "at least one token", value)
 
 
+def _token_set(value: Any, name: str) -> frozenset[int]:
+    """A set can be as large as the vocabulary, so copies of a `Sampling` share it."""
+    tokens = _some_tokens(value, name)
+    return value if isinstance(value, frozenset) and set(map(type, value)) == {int} else frozenset(tokens)
+
+
 @attrs.frozen(kw_only=True)
 class Sampling:
     """How tokens are chosen. Noise is a pure function of (seed, choice, position, token id)."""
@@ -83,7 +89,7 @@ class Sampling:
             stop_token_ids=lambda value, name: frozenset(naturals(value, name)),
             ignore_eos=instance(bool),
             min_tokens=integer(0),
-            allowed_token_ids=optional(lambda value, name: frozenset(_some_tokens(value, name))),
+            allowed_token_ids=optional(_token_set),
         )
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens must be at most max_tokens, which is {self.max_tokens}")

@@ -1,0 +1,7 @@
+"""Everything in a request that limits which tokens may be sampled: formats, tool calls, budgets and bad words."""
+
+from .builder import ConstraintBuilder
+from .thinking_budget import without_spent_reasoning
+from .token_index import TokenIndex
+
+__all__ = ["ConstraintBuilder", "TokenIndex", "without_spent_reasoning"]

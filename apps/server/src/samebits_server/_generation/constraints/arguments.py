@@ -1,0 +1,199 @@
+"""The grammar of one tool's arguments, in either call format.
+
+They may come in any order, each once: under a fixed order, a model that starts with a later one could never write
+those before it. Names that the schema does not mention are allowed only where it asks for them.
+"""
+
+import abc
+import logging
+import re
+
+from samebits_chat_templates import Tool, parameter_types
+
+from .lark import OWN, Rules, literal
+from .regexes import UnsupportedRegexError, escape, translate
+from .regular_lark import as_regex
+from .schemas.effort import Effort
+from .schemas.json_schema import node_schema
+from .schemas.nodes import Node, Object, String
+from .schemas.reduction import argument_objects
+from .schemas.references import Schema
+from .xml_value import END_OF_VALUE, xml_value
+
+_log = logging.getLogger("samebits")
+
+FUNCTION_OPEN, FUNCTION_CLOSE = "<function=", "</function>"
+
+# The rules for the arguments pass on 64 bits: one for each name that has been written, and a count of optional ones.
+_NAME_BITS = 56
+_COUNT = f"[{_NAME_BITS}:64]"
+_LARGEST_COUNT = 255
+_NO_PARAMETERS: Schema = {"properties": {}}
+_UNDECLARED = "\0"
+
+
+class Arguments(abc.ABC):
+    _start: str
+    _separator: str
+    _end: str
+    _key_open: str
+    """What comes before each name. A member is the rest: the name and its value."""
+    _other_name: str
+    """A regex for the undeclared names that can be written."""
+
+    def __init__(self, tool: Tool, rules: Rules, effort: Effort) -> None:
+        self._effort = effort
+        self._tool = tool
+        self._rules = rules
+        self._parameters = tool.parameters or _NO_PARAMETERS
+
+    def expression(self) -> str | None:
+        """None if no arguments fit the schema. Raises `TooComplexError` and `RecursionError`."""
+        if self._tool.grammar is not None and (custom := self._custom_input(*self._tool.grammar)):
+            return custom
+        return self._objects(argument_objects(self._parameters, self._effort))
+
+    @abc.abstractmethod
+    def _member(self, name: str, node: Node) -> str: ...
+
+    @abc.abstractmethod
+    def _other_member(self, names: str, node: Node) -> str:
+        """`names` is an expression for a terminal."""
+
+    @abc.abstractmethod
+    def _in_order(self, arguments: Object) -> str:
+        """For more properties than there are bits to track them."""
+
+    def _enclosed(self, members: str) -> str:
+        return f"{literal(self._start)} {members} {literal(self._end)}"
+
+    def _can_write(self, name: str) -> bool:
+        return True
+
+    def _recursive_input(self, lark: str) -> str | None:
+        return None
+
+    def _objects(self, objects: list[Object]) -> str | None:
+        forms = [self._object(each) for each in objects if all(map(self._can_write, each.required))]
+        return self._rules.rule(" | ".join(forms)) if forms else None
+
+    def _custom_input(self, syntax: str, definition: str) -> str | None:
+        """The one argument of a custom tool, under the tool's own grammar. None if that cannot be enforced."""
+        problem, rules = None, Rules()
+        try:
+            regex = translate(as_regex(definition) if syntax == "lark" else definition, search=False)
+            problem = rules.problem(rules.json({"type": "string", "pattern": f"^{regex}$"}))
+        except UnsupportedRegexError as error:
+            problem = rules.problem(rules.subgrammar(definition)) if syntax == "lark" else str(error)
+            if problem is None and (recursive := self._recursive_input(definition)):
+                return recursive
+            problem = problem or f"{error}, which calls in JSON do not allow"
+        if problem is not None:
+            _log.warning("The grammar of the tool %.80a is not enforced: %.200a", self._tool.name, problem)
+            return None
+        return self._enclosed(f"{literal(self._key_open)} {self._member('input', Node([String((regex,))]))}")
+
+    def _object(self, arguments: Object) -> str:
+        """The rules named `_required` and `_optional` follow a member of that kind.
+
+        Each of their branches has text of its own: llguidance mishandles a parametric branch that has none.
+        """
+        required = [name for name in arguments.properties if name in arguments.required]
+        names = required + list(filter(self._can_write, arguments.optional))
+        if len(names) > _NAME_BITS:
+            return self._in_order(arguments)
+        fewest = min(max(arguments.fewest - len(required), 0), _LARGEST_COUNT)
+        most = _LARGEST_COUNT if arguments.most is None else arguments.most - len(required)
+        has_required, has_all = _all_written(len(required)), _all_written(len(names))
+        has_room = "true" if most >= _LARGEST_COUNT else f"lt({_COUNT}, {most})"
+        members = []
+        for bit, name in enumerate(names):
+            member = self._rules.rule(self._member(name, arguments.properties[name]))
+            following, condition = ("required", "true") if bit < len(required) else ("optional", has_room)
+            members.append(f"{member} {OWN}_{following}::set_bit({bit}) %if and(bit_clear({bit}), {condition})")
+        others = [f"{member} {OWN}_optional::_ %if {has_room}" for member in self._other_members(arguments)]
+        if not members and not others:
+            return self._enclosed("")
+
+        def continuation(separator: str, counted: int) -> str:
+            """The end, or another member. `counted` is 1 after an optional member, which the count lacks so far."""
+            has_enough = f"ge({_COUNT}, {max(fewest - counted, 0)})"
+            fits = "true" if most >= _LARGEST_COUNT else f"lt({_COUNT}, {max(most - counted, 0)})"
+            has_more = f"or(not({has_required}), and({fits}, {'true' if others else f'not({has_all})'}))"
+            member = f"{literal(separator + self._key_open)} {OWN}_member::{f'incr({_COUNT})' if counted else '_'}"
+            return f"{literal(self._end)} %if and({has_required}, {has_enough}) | {member} %if {has_more}"
+
+        start = self._rules.parametric(
+            f"{OWN}::_: {continuation('', 0)}",
+            f"{OWN}_required::_: {continuation(self._separator, 0)}",
+            f"{OWN}_optional::_: {continuation(self._separator, 1)}",
+            f"{OWN}_member::_: {' | '.join(members + others)}",
+        )
+        return f"{self._start and literal(self._start)} {start}::0"
+
+    def _other_members(self, arguments: Object) -> list[str]:
+        if not arguments.invites_more:
+            return []
+        declared = "|".join(map(escape, filter(None, arguments.properties)))
+        names = f"/{self._other_name}/" + (f" & ~/{declared}/" if declared else "")
+        unmatched = "".join(f" & ~/{regex}/" for regex in arguments.patterns)
+        kinds = [(f"{names} & /{regex}/", node) for regex, node in arguments.patterns.items()]
+        kinds.append((names + unmatched, arguments.additional))
+        return [self._rules.rule(self._other_member(names, node)) for names, node in kinds if node.options]
+
+
+class JsonArguments(Arguments):
+    """An object, as in Hermes' format."""
+
+    _start, _separator, _end = "{", ", ", "}"
+    _key_open = '"'
+    _other_name = r'[^"\\\x00-\x1f]+'
+
+    def _member(self, name: str, node: Node) -> str:
+        return f"{literal(literal(name)[1:] + ': ')} {self._value(node)}"
+
+    def _other_member(self, names: str, node: Node) -> str:
+        key = self._rules.terminal(rf'({names}) "\": "')
+        return f"{key} {self._value(node)}"
+
+    def _in_order(self, arguments: Object) -> str:
+        return self._value(Node([arguments]))
+
+    def _value(self, node: Node) -> str:
+        return self._rules.json(node_schema(node), lenient=True)
+
+
+class XmlArguments(Arguments):
+    """`<parameter=NAME>` elements and the `</function>` after them, as in Qwen3.5's format."""
+
+    _start, _separator, _end = "", "", FUNCTION_CLOSE
+    _key_open = "<parameter="
+    _other_name = r"""[^<>\s"'\x00-\x1f]([^<>\n]*[^<>\s"'\x00-\x1f])?"""
+
+    def _member(self, name: str, node: Node) -> str:
+        tag = literal(f"{name}>\n")
+        return f"{tag} {xml_value(node, parameter_types(self._parameters, name), self._rules)}"
+
+    def _other_member(self, names: str, node: Node) -> str:
+        tag = self._rules.terminal(rf'({names}) ">\n"')
+        return f"{tag} {xml_value(node, parameter_types(self._parameters, _UNDECLARED), self._rules)}"
+
+    def _in_order(self, arguments: Object) -> str:
+        members = []
+        for name, node in arguments.properties.items():
+            if node.options and self._can_write(name):
+                member = self._rules.rule(f"{literal(self._key_open)} {self._member(name, node)}")
+                members.append(member if name in arguments.required else f"{member}?")
+        return self._enclosed(" ".join(members))
+
+    def _can_write(self, name: str) -> bool:
+        return re.fullmatch(self._other_name, name) is not None
+
+    def _recursive_input(self, lark: str) -> str:
+        """The closing tag may come without its newline, which the grammar's last lexeme can have taken."""
+        endings = f"{literal(END_OF_VALUE)} | {literal(END_OF_VALUE[1:])}"
+        return self._enclosed(rf'"<parameter=input>\n" {self._rules.subgrammar(lark)} ({endings})')
+
+
+def _all_written(names: int) -> str:
+    return f"is_ones([0:{names}])" if names else "true"
