@@ -15,7 +15,7 @@ from samebits_engine import Engine, Request, Sampling
 from .._errors import TOO_LONG, ApiError
 from .._heap import release_freed_memory
 from .._limits import CHOICES, MESSAGES, TEXT_CHARACTERS, TOOLS, check_limit
-from .constraints import ConstraintBuilder
+from .constraints import ConstraintBuilder, TokenIndex, without_spent_reasoning
 from .request import GenerationRequest
 from .sampling_params import SamplingReader, read_stop_strings, sampling_for_each
 from .truncation import read_kept_tokens, truncate_chat
@@ -31,6 +31,7 @@ class ModelService:
         template: ChatTemplate,
         sampling: SamplingReader,
         role: str | None = None,
+        index: TokenIndex | None = None,
     ) -> None:
         self.names = tuple(dict.fromkeys(names))
         """What /v1/models lists. A request is served whatever `model` it names."""
@@ -44,7 +45,7 @@ class ModelService:
         # Hashing a large vocabulary holds the GIL, so it is done at start-up, where it cannot stall a stream.
         self.template_fingerprint = template.fingerprint.as_json()
         self._end_tokens = engine.end_tokens | template.stop_ids
-        self._constraints = ConstraintBuilder(template, engine.vocabulary, self._end_tokens)
+        self._constraints = ConstraintBuilder(template, engine.vocabulary, self._end_tokens, index)
         self._large_text = threading.Lock()
 
     def encode(self, texts: Sequence[str], body: Field) -> list[list[int]]:
@@ -73,6 +74,7 @@ class ModelService:
         self, chat: Chat, sampling: Sampling, body: Field, *, stop_field: str = "stop", score: bool = False
     ) -> GenerationRequest:
         kept = read_kept_tokens(body, self.engine.context_limit, sampling.max_tokens)
+        chat = without_spent_reasoning(chat, body)
         prompt = truncate_chat(self.render(chat), kept, self.tokenizer)
         request = Request(tuple(prompt.token_ids), fork=prompt.fork, anchors=prompt.anchors, score_prompt=score)
         return self._prepare([request], sampling, body, stop_field, (chat, prompt))

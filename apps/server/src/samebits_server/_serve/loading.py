@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from samebits_engine import (
 
 from .._disaggregation import identity_of
 from .._errors import CommandError
+from .._generation.constraints import TokenIndex
 from .._generation.sampling_params import SamplingReader
 from .._generation.service import ModelService
 from .flags import DEFAULT_MODEL, FALLBACK_MODEL
@@ -59,10 +61,13 @@ def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> ModelSe
     template = ChatTemplate.load(folder, template=arguments.template, options=render_options)
     names = arguments.served_model_name or [name]
     defaults = sampling_defaults(folder, arguments.generation_config)
-    engine = stack.enter_context(Engine(folder, options))
+    # Indexing holds the GIL, so it must end before any stream starts. Most of loading the weights leaves the GIL free.
+    with ThreadPoolExecutor(1) as background:
+        index = background.submit(TokenIndex, template)
+        engine = stack.enter_context(Engine(folder, options))
     max_logprobs = engine.vocabulary if arguments.max_logprobs == -1 else arguments.max_logprobs
     sampling = SamplingReader(engine.vocabulary, defaults, max_logprobs)
-    service = ModelService(names, engine, template, sampling, role=arguments.role)
+    service = ModelService(names, engine, template, sampling, role=arguments.role, index=index.result())
     if prefiller is not None:
         service.engine.use_prefiller(prefiller, arguments.prefill_threshold)
         prefiller.connect(identity_of(service))
