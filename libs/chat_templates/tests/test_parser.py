@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 
 from chat_models import called, said
+from replies import as_json, collect, xml
 from samebits_chat_templates import (
-    CallArguments,
     CallStart,
     OutputParser,
     ReasoningDelta,
@@ -41,38 +41,11 @@ def parser_for(calls="xml", **options):
     return OutputParser(Syntax("<think>", "</think>", calls), TOOLS, **options)
 
 
-def collect(parser, pieces):
-    """The reply's parts in order: ("reasoning", text), ("text", text) or (name, arguments)."""
-    parts, calls = [], 0
-    for delta in [*(delta for piece in pieces for delta in parser.push(piece)), *parser.finish()]:
-        if isinstance(delta, CallStart):
-            assert delta.index == calls
-            parts.append([CallArguments, delta.name, ""])
-            calls += 1
-            continue
-        assert delta.text
-        if isinstance(delta, CallArguments):
-            assert (delta.index, parts[-1][0]) == (calls - 1, CallArguments)
-        elif not parts or parts[-1][0] is not type(delta):
-            parts.append([type(delta), "text" if isinstance(delta, TextDelta) else "reasoning", ""])
-        parts[-1][2] += delta.text
-    return [(label, json.loads(text) if kind is CallArguments else text) for kind, label, text in parts]
-
-
 def parse(text, **options):
     whole = collect(parser_for(**options), [text])
     for pieces in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
         assert collect(parser_for(**options), pieces) == whole, pieces
     return whole
-
-
-def xml(name="edit", **values):
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
-    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
-
-
-def as_json(name="edit", **values):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': values}, ensure_ascii=False)}\n</tool_call>"
 
 
 both_formats = pytest.mark.parametrize(("calls", "call"), [("xml", xml), ("json", as_json)])
@@ -246,8 +219,6 @@ def test_reasoning_and_text_stream():
         ("xml", "<tool_call>\n<function=>\n</function>\n</tool_call>"),
         ("xml", "<tool_call>\n<function=edit>\nI changed my mind."),
         ("xml", "<tool_call>\n<function=ed"),
-        ("xml", as_json(a=1)),
-        ("json", xml(a=1)),
         ("json", '<tool_call>{"name": "edit", "arguments": {"a": oops}}</tool_call>'),
         ("json", '<tool_call>{"name": 3, "arguments": {}}</tool_call>'),
         ("json", '<tool_call>{"name": "edit", "arguments": [1]}</tool_call>'),
@@ -276,18 +247,17 @@ def test_json_calls_tolerate_common_model_mistakes(body, arguments, ending):
     assert parse(f"<tool_call>\n{body}{ending}", calls="json") == [("edit", arguments)]
 
 
-def test_a_long_json_call_that_breaks_is_closed_and_the_rest_is_text():
-    start = as_json(text=LONG).removesuffix("}}\n</tool_call>")
-    assert parse(start[:-1], calls="json") == [("edit", {"text": LONG})]
-    assert parse(start + ', "b": [oops]}}', calls="json") == [
-        ("edit", {"text": LONG, "b": [None]}),
-        ("text", "oops]}}"),
-    ]
+def test_the_arguments_of_a_call_that_breaks_off_still_join_to_an_object():
+    parser = parser_for("json")
+    start, *pieces = parser.push(as_json(text=LONG).partition('"}}')[0]) + parser.finish()
+    assert (start, json.loads("".join(piece.text for piece in pieces))) == (CallStart(0, "edit"), {"text": LONG})
+    assert [piece.cut_short for piece in pieces] == [False, True]
 
 
 FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=edit>", "</function>", "</parameter>"),
     *("<parameter=text>", "<parameter=day>", "<parameter=items>", "<tool_call>\n<function=edit>\n<parameter=id>\n"),
+    *("\n<parameter=path>\n", "\n</parameter>\n", "</param", "\n<text>\n", "\n```\n", "`", "<parameter>", '{"name"'),
     *('<tool_call>{"name": "edit", "arguments": {"text": "', '"a": ', '"}}', "null", "x" * 70, *'<>\n \\"{}[],1u'),
 ]
 
@@ -297,7 +267,9 @@ FRAGMENTS = [
 def test_any_text_parses_and_any_split_gives_the_same_result(calls, text, in_reasoning, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-    results = [collect(parser_for(calls, in_reasoning=in_reasoning), split) for split in ([text], list(text), pieces)]
+    ending = {"cut_short": data.draw(st.booleans())}
+    splits = [text], list(text), pieces
+    results = [collect(parser_for(calls, in_reasoning=in_reasoning), split, **ending) for split in splits]
     assert results[0] == results[1] == results[2]
 
 

@@ -3,7 +3,7 @@
 from ._chat import Chat, Message, Tool, ToolCall
 from ._errors import ChatError, LoadError
 from ._parse.deltas import CallArguments, CallStart, Delta, ReasoningDelta, TextDelta
-from ._parse.output_parser import OutputParser
+from ._parse.output_parser import OutputParser, TokenParser
 from ._parse.xml_values import parameter_types
 from ._requests.anthropic import from_anthropic
 from ._requests.detection import from_request
@@ -34,6 +34,7 @@ __all__ = [
     "RenderOptions",
     "Syntax",
     "TextDelta",
+    "TokenParser",
     "Tokenizer",
     "Tool",
     "ToolCall",

@@ -8,6 +8,7 @@ CallFormat = Literal["xml", "json"]
 
 REASONING_OPEN, REASONING_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+MARKERS = (REASONING_OPEN, REASONING_CLOSE, CALL_OPEN, CALL_CLOSE)
 
 
 @attrs.frozen

@@ -6,7 +6,7 @@ Rendering is a pure function of the chat and the options. A `ChatTemplate` is im
 import datetime
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -16,12 +16,13 @@ from ._chat import Chat
 from ._errors import ChatError
 from ._loading import read_model
 from ._loading.model_files import ModelFiles
-from ._parse.output_parser import OutputParser
+from ._parse.output_parser import OutputParser, TokenParser
 from ._render import anchors
 from ._render.capabilities import detect_capabilities
 from ._render.layout import Layout, lay_out
 from ._render.renderer import Renderer
 from ._render.sandbox import Sandbox, TemplateFailure
+from ._stop_strings import StopStrings
 from ._surrogates import replace_surrogates
 from ._syntax import Syntax
 from ._tokenizer.prompt_encoder import PromptEncoder, random_digits
@@ -140,13 +141,33 @@ class ChatTemplate:
             raise ChatError("the request is nested too deeply") from None
 
     def parser(self, chat: Chat, prompt: Prompt) -> OutputParser:
-        """A parser for one reply to this chat."""
-        return OutputParser(
+        """A parser for the text of one reply to this chat."""
+        return OutputParser(self.syntax, chat.callable_tools, **_reply_options(chat, prompt))
+
+    def token_parser(
+        self,
+        chat: Chat,
+        prompt: Prompt,
+        stop: Sequence[str] = (),
+        *,
+        structured: bool = False,
+        skip_special: bool = True,
+        include_stop: bool = False,
+        min_tokens: int = 0,
+    ) -> TokenParser:
+        """A parser for the tokens of one reply to this chat.
+
+        `structured` says that the answer is data although the chat has no output schema. The other options are those
+        of `Detokenizer`, except that stop strings do not apply to reasoning.
+        """
+        return TokenParser(
+            self.tokenizer,
             self.syntax,
             chat.callable_tools,
-            in_reasoning=prompt.reasoning_open,
-            continues=chat.prefill and bool(chat.messages[-1].content or chat.messages[-1].reasoning),
-            structured=chat.output_schema is not None,
+            StopStrings(stop, include=include_stop),
+            skip_special=skip_special,
+            min_tokens=min_tokens,
+            **_reply_options(chat, prompt, structured),
         )
 
     def _render(self, chat: Chat) -> Prompt:
@@ -178,6 +199,14 @@ class ChatTemplate:
         text = self.tokenizer.decode(reply_start)
         opener, closer = self.syntax.reasoning_open, self.syntax.reasoning_close
         return opener is not None and closer is not None and text.rfind(opener) > text.rfind(closer)
+
+
+def _reply_options(chat: Chat, prompt: Prompt, structured: bool = False) -> dict[str, bool]:
+    return {
+        "in_reasoning": prompt.reasoning_open,
+        "continues": chat.prefill and bool(chat.messages[-1].content or chat.messages[-1].reasoning),
+        "structured": structured or chat.output_schema is not None,
+    }
 
 
 def _render_prefill(layout: Layout, renderer: Renderer) -> str:

@@ -98,6 +98,8 @@ class Generation:
     def start(self, loop: asyncio.AbstractEventLoop, *, streamed: bool) -> None:
         """Submit the request. This may be called from any thread."""
         interval = _STREAMING_INTERVAL_SECONDS if streamed or self.request.stop else _NON_STREAMING_INTERVAL_SECONDS
+        for choice in self.choices:
+            choice.streamed = streamed
         try:
             self._job = self._engine.submit(self.request.engine_requests, _EventBatcher(loop, self._steps, interval))
         except RuntimeError as error:

@@ -5,9 +5,11 @@ A finished choice takes no more: tokens that the engine generated after a stop s
 """
 
 import enum
+import functools
 import hashlib
 from array import array
 from collections.abc import Iterable
+from typing import Any
 
 import attrs
 
@@ -19,6 +21,7 @@ from samebits_chat_templates import (
     Detokenizer,
     ReasoningDelta,
     TextDelta,
+    TokenParser,
 )
 from samebits_engine import Started, Token
 
@@ -51,7 +54,7 @@ class Block:
     call_id: str = ""
     parts: list[str] = attrs.field(factory=list)
     truncated: bool = False
-    """The output limit or a stop string has left it unfinished."""
+    """It is unfinished: the output was cut short in it, or it is a call that turned out malformed."""
 
     @property
     def text(self) -> str:
@@ -77,6 +80,34 @@ class BlockStop:
 BlockEvent = BlockStart | BlockDelta | BlockStop
 
 
+class _RawParser:
+    """For a raw prompt, whose output is all text."""
+
+    def __init__(self, detokenizer: Detokenizer) -> None:
+        self._detokenizer = detokenizer
+
+    @property
+    def stopped(self) -> str | None:
+        return self._detokenizer.stopped
+
+    def push(self, token_id: int) -> list[Delta]:
+        return [TextDelta(text)] if (text := self._detokenizer.push(token_id)) else []
+
+    def finish(self, *, cut_short: bool) -> list[Delta]:
+        return [TextDelta(text)] if (text := self._detokenizer.finish()) else []
+
+
+def _parser(request: GenerationRequest, template: ChatTemplate) -> TokenParser | _RawParser:
+    options: dict[str, Any] = {
+        "skip_special": request.skip_special,
+        "include_stop": request.include_stop,
+        "min_tokens": request.sampling.min_tokens,
+    }
+    if request.conversation is None:
+        return _RawParser(Detokenizer(template.tokenizer, request.stop, **options))
+    return template.token_parser(*request.conversation, request.stop, structured=request.structured, **options)
+
+
 class Choice:
     def __init__(self, index: int, request: GenerationRequest, template: ChatTemplate) -> None:
         self.index = index
@@ -86,15 +117,15 @@ class Choice:
         self.blocks: list[Block] = []
         self.calls: list[Block] = []
         self.stop_reason: StopReason | None = None
-        self._detokenizer = Detokenizer(
-            template.tokenizer, request.stop, skip_special=request.skip_special, include_stop=request.include_stop
-        )
-        self._parser = template.parser(*request.conversation) if request.conversation else None
+        self.streamed = False
+        """Blocks are sent as they grow, so none can be taken back."""
+        self._parser = _parser(request, template)
+        self._hashed = 0
         self._one_call = request.conversation is not None and not request.conversation[0].parallel_calls
 
     @property
     def stop_string(self) -> str | None:
-        return self._detokenizer.stopped
+        return self._parser.stopped
 
     @property
     def reasoning_tokens(self) -> int:
@@ -107,27 +138,16 @@ class Choice:
         self.tokens.append(token)
         if token.id in self.engine_request.sampling.stop_token_ids:
             return self.finish(StopReason.END_TURN)
-        events = self._apply(self._parse(self._detokenizer.push(token.id)))
+        events = self._apply(self._parser.push(token.id))
         if self.stop_reason is None and self.stop_string is not None:
             events += self.finish(StopReason.STOP_STRING)
         return events
 
     def finish(self, reason: StopReason) -> list[BlockEvent]:
-        deltas = self._parse(self._detokenizer.finish())
-        if self.stop_string is not None:
-            reason = StopReason.STOP_STRING
-        if self._parser is not None:
-            # The parser would complete the JSON of a truncated call, and a client would run half a command.
-            deltas += [
-                d for d in self._parser.finish() if reason is StopReason.END_TURN or not isinstance(d, CallArguments)
-            ]
-        events = self._apply(deltas)
-        return events if self.stop_reason else events + self._set_stop_reason(reason)
-
-    def _parse(self, text: str) -> list[Delta]:
-        if not text:
-            return []
-        return self._parser.push(text) if self._parser else [TextDelta(text)]
+        events = self._apply(self._parser.finish(cut_short=reason is not StopReason.END_TURN))
+        if self.stop_reason is not None:
+            return events
+        return events + self._set_stop_reason(reason if self.stop_string is None else StopReason.STOP_STRING)
 
     def _apply(self, deltas: Iterable[Delta]) -> list[BlockEvent]:
         events: list[BlockEvent] = []
@@ -137,14 +157,28 @@ class Choice:
                     events += self._extend(BlockKind.TEXT, delta.text)
                 case ReasoningDelta():
                     events += self._extend(BlockKind.REASONING, delta.text)
+                case CallArguments(cut_short=True):
+                    events += self._abandon_call(delta.malformed)
                 case CallArguments():
                     events += self._extend(BlockKind.TOOL_CALL, delta.text)
-                case CallStart() if self.calls and self._one_call:
+                case CallStart() if self._one_call and self._has_whole_call():
                     return events + self._set_stop_reason(StopReason.END_TURN)
                 case CallStart():
-                    events += self._open(BlockKind.TOOL_CALL, name=delta.name, call_id=self._call_id())
+                    events += self._open(BlockKind.TOOL_CALL, name=delta.name, call_id=self._call_id(delta))
                     self.calls.append(self.blocks[-1])
         return events
+
+    def _abandon_call(self, malformed: str | None) -> list[BlockEvent]:
+        """The call's JSON stays unfinished, so that no client runs half a command. A malformed call becomes text."""
+        self.blocks[-1].truncated = True
+        if malformed is None:
+            return []
+        if not self.streamed:
+            del self.blocks[-1], self.calls[-1]
+        return self._extend(BlockKind.TEXT, malformed)
+
+    def _has_whole_call(self) -> bool:
+        return not all(call.truncated for call in self.calls)
 
     def _extend(self, kind: BlockKind, text: str) -> list[BlockEvent]:
         events = [] if self.blocks and self.blocks[-1].kind is kind else self._open(kind)
@@ -163,12 +197,18 @@ class Choice:
         return [BlockStop(self.blocks[-1])] if self.blocks else []
 
     def _set_stop_reason(self, reason: StopReason) -> list[BlockEvent]:
-        self.stop_reason = StopReason.TOOL_CALLS if reason is StopReason.END_TURN and self.calls else reason
-        if self.blocks and reason is not StopReason.END_TURN:
-            self.blocks[-1].truncated = reason is StopReason.LENGTH or self.blocks[-1].kind is BlockKind.TOOL_CALL
+        called = reason is StopReason.END_TURN and self._has_whole_call()
+        self.stop_reason = StopReason.TOOL_CALLS if called else reason
+        if reason is StopReason.LENGTH and self.blocks and self.blocks[-1].kind is not BlockKind.TOOL_CALL:
+            self.blocks[-1].truncated = True
         return self._close()
 
-    def _call_id(self) -> str:
+    def _call_id(self, call: CallStart) -> str:
         """Deterministic, because some templates print the id: a random one would change the next turn's prompt."""
-        history = array("q", [len(self.calls), *self.engine_request.prompt, *(token.id for token in self.tokens)])
-        return hashlib.sha256(history).hexdigest()[:24]
+        self._history.update(array("q", [call.index, *(token.id for token in self.tokens[self._hashed :])]))
+        self._hashed = len(self.tokens)
+        return self._history.hexdigest()[:12] + call.id_suffix
+
+    @functools.cached_property
+    def _history(self) -> "hashlib._Hash":
+        return hashlib.sha256(array("q", self.engine_request.prompt))

@@ -4,34 +4,32 @@ Reasoning is stripped at both ends. Text loses the newlines that follow reasonin
 between tool calls. All other white space is kept.
 """
 
-from itertools import groupby
-
 from .deltas import CallArguments, CallStart, Delta, ReasoningDelta, TextDelta
 
 
 class DeltaBuilder:
     def __init__(self, *, calls_possible: bool) -> None:
         self._calls_possible = calls_possible
-        self._pieces: list[tuple[type[Delta], int, str]] = []  # The kind, the latest call's index, and the text.
+        self._deltas: list[Delta] = []
+        self._kind: type[ReasoningDelta | TextDelta | CallArguments] = TextDelta
+        self._pieces: list[str] = []
+        """Of that kind, and to be merged into the next delta."""
         self._call_index = -1
-        self._space = ""  # Held back until it is known what follows.
+        self._space: list[str] = []  # Held back until it is known what follows.
         self._after_call = False
         self._has_text = False
 
     def take(self) -> list[Delta]:
         """The deltas since the previous call, with adjacent pieces of one kind merged."""
-        deltas: list[Delta] = []
-        for (kind, index), pieces in groupby(self._pieces, key=lambda piece: piece[:2]):
-            text = "".join(piece[2] for piece in pieces)
-            deltas.append(kind(index, text) if issubclass(kind, CallStart | CallArguments) else kind(text))
-        self._pieces.clear()
+        self._merge()
+        deltas, self._deltas = self._deltas, []
         return deltas
 
     def reasoning(self, text: str) -> None:
         self._add(ReasoningDelta, self._without_final_space(text))
 
     def end_reasoning(self) -> None:
-        self._space = ""
+        self._space = []
 
     def text(self, text: str) -> None:
         if ready := (self._without_final_space(text) if self._calls_possible else text):
@@ -40,23 +38,37 @@ class DeltaBuilder:
 
     def end_text(self) -> None:
         if not self._after_call:
-            self._add(TextDelta, self._space)
+            self._add(TextDelta, "".join(self._space))
 
-    def call(self, name: str) -> None:
+    def call(self, name: str, id_suffix: str) -> None:
+        self._merge()
         self._call_index += 1
-        self._add(CallStart, name)
-        self._space, self._after_call = "", True
+        self._deltas.append(CallStart(self._call_index, name, id_suffix=id_suffix))
+        self._space, self._after_call = [], True
 
     def arguments(self, text: str) -> None:
         self._add(CallArguments, text)
 
-    def _add(self, kind: type[Delta], text: str) -> None:
+    def cut_call_short(self, closing: str, malformed: str | None) -> None:
+        self._merge()
+        self._deltas.append(CallArguments(self._call_index, closing, cut_short=True, malformed=malformed))
+
+    def _add(self, kind: type[ReasoningDelta | TextDelta | CallArguments], text: str) -> None:
         if text:
-            self._pieces.append((kind, self._call_index, text))
+            if kind is not self._kind:
+                self._merge()
+                self._kind = kind
+            self._pieces.append(text)
+
+    def _merge(self) -> None:
+        if self._pieces:
+            kind, text = self._kind, "".join(self._pieces)
+            self._deltas.append(kind(self._call_index, text) if issubclass(kind, CallArguments) else kind(text))
+            self._pieces.clear()
 
     def _without_final_space(self, text: str) -> str:
         if not (words := text.rstrip()):
-            self._space += text
+            self._space.append(text)
             return ""
-        ready, self._space = self._space + words, text[len(words) :]
+        ready, self._space = "".join(self._space) + words, [text[len(words) :]]
         return ready

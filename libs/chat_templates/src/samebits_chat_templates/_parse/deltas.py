@@ -19,6 +19,8 @@ class CallStart:
 
     index: int
     name: str
+    id_suffix: str = attrs.field(default="", kw_only=True, eq=False, repr=False)
+    """Records how the call was written. If the call's id ends with it, the call is later rendered the same way."""
 
 
 @attrs.frozen
@@ -27,6 +29,10 @@ class CallArguments:
 
     index: int
     text: str
+    cut_short: bool = attrs.field(default=False, kw_only=True, eq=False, repr=False)
+    """The call is unfinished and must not be run: this last piece only closes its JSON."""
+    malformed: str | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
+    """If the cause is its markup and not the end of the output: what the model wrote, to be shown instead."""
 
 
 Delta = ReasoningDelta | TextDelta | CallStart | CallArguments

@@ -1,162 +1,98 @@
 """The parser for Hermes-style JSON tool calls, `{"name": NAME, "arguments": {...}}`, as in Qwen2.5 and Qwen3.
 
-A short call is buffered until it is complete, so that a malformed one can still be returned as text. A long one is
-streamed: if it then turns out malformed, its open brackets are closed and the rest is text. Tags inside strings are
-part of the strings.
+Tags inside strings are part of the strings. A missing or doubled last brace is repaired. Any other member makes the
+call malformed, since it may be an argument that has slipped out, unless the tool's parameters stand there instead of
+`arguments`.
 """
 
-import json
 import re
+from collections.abc import Collection, Mapping
 
-from .._surrogates import replace_surrogates
+import attrs
+
 from .._syntax import Syntax
-from .delta_builder import DeltaBuilder
-from .stream import Reading, Sink, TextStream
+from .call_writer import CallWriter, Ending
+from .json_values import JsonReader
+from .stream import Reading, TextStream
 
-STREAM_FROM = 200
-"""A call is streamed once its arguments are longer than this many characters."""
-
-_MAX_DEPTH = 64
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_UNESCAPED = re.compile(r'[^"\\]*')
-_ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
-_BARE = re.compile(r"[\w.+-]*")
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
-_WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_LABELS = ("id", "type")
+_CLOSING_TAG = re.compile(r"[\w/>]*")
 
 
-class _Call:
-    """One call as far as it has been read."""
-
-    def __init__(self, output: DeltaBuilder) -> None:
-        self.name: str | None = None
-        self.arguments = ""
-        self.streaming = False
-        self._output = output
-
-    def write(self, text: str) -> None:
-        if self.streaming:
-            self._output.arguments(text)
-            return
-        self.arguments += text
-        if self.name and len(self.arguments) > STREAM_FROM and self.arguments.startswith("{"):
-            self._send(self.name, self.arguments)
-
-    def send_whole(self) -> bool:
-        arguments = self.arguments if self.arguments not in ("", "null") else "{}"
-        if arguments.startswith('"'):  # Some models quote the object, as OpenAI's API does.
-            arguments = replace_surrogates(json.loads(arguments))
-        if not (self.name and _is_object(arguments)):
-            return False
-        self._send(self.name, arguments)
-        return True
-
-    def _send(self, name: str, arguments: str) -> None:
-        self.streaming = True
-        self._output.call(name)
-        self._output.arguments(arguments)
-
-
+@attrs.frozen
 class JsonToolParser:
-    """Reads from just after the marker that opens a call."""
-
-    def __init__(self, stream: TextStream, output: DeltaBuilder, syntax: Syntax) -> None:
-        self._stream = stream
-        self._output = output
-        self._syntax = syntax
+    _stream: TextStream
+    _syntax: Syntax
+    _parameters: Mapping[str, Collection[str]]
+    """The names that each tool declares."""
 
     def is_call_next(self) -> Reading[bool]:
-        """Whether a call follows. Reads nothing."""
+        """Reads nothing."""
         start = self._stream.position
-        key = (yield from self._key()) if (yield from self._stream.accept("{")) else None
+        key = (yield from JsonReader(self._stream).key()) if (yield from self._stream.accept("{")) else None
         self._stream.position = start
-        return key in ("name", *_ARGUMENT_KEYS)
+        return key in ("name", *_ARGUMENT_KEYS, *_LABELS)
 
-    def read(self) -> Reading[bool]:
-        """Read one call into the output, or output nothing and return false."""
-        stream, call = self._stream, _Call(self._output)
-        whole = (yield from stream.accept("{")) and (yield from self._members(call))
-        closed = yield from stream.accept(self._syntax.call_close)
-        return call.streaming or (whole and (closed or (yield from stream.at_end())) and call.send_whole())
-
-    def _members(self, call: _Call) -> Reading[bool]:
-        while (key := (yield from self._key())) is not None:
-            pieces: list[str] = []
-            is_arguments = key in _ARGUMENT_KEYS and not call.arguments
-            if not (yield from self._value(call.write if is_arguments else pieces.append, depth=0)):
-                return False
-            if key == "name" and pieces[0] == '"':
-                call.name = replace_surrogates(json.loads("".join(pieces)))
-            if not (yield from self._stream.accept(",")):
-                break
-        return (yield from self._stream.accept("}"))
-
-    def _key(self) -> Reading[str | None]:
-        """Read a key and its colon, or read nothing."""
-        start = self._stream.position
-        pieces: list[str] = []
-        is_string = (yield from self._stream.accept('"')) and (yield from self._string(pieces.append))
-        if is_string and (yield from self._stream.accept(":")):
-            return replace_surrogates(json.loads("".join(pieces)))
-        self._stream.position = start
-        return None
-
-    def _value(self, sink: Sink, depth: int) -> Reading[bool]:
-        """Copy one value. Even on failure, the sink has received one complete JSON value."""
-        stream, start = self._stream, self._stream.position
-        if (yield from stream.accept('"')):
-            return (yield from self._string(sink))
-        for opener, closer in ("{}", "[]") if depth < _MAX_DEPTH else ():
-            if (yield from stream.accept(opener)):
-                sink(opener)
-                whole = yield from self._elements(sink, closer, depth + 1)
-                sink(closer)
-                return whole
-        yield from stream.skip_space()
-        word = yield from stream.run(_BARE)
-        valid = word in _WORDS or bool(_NUMBER.fullmatch(word))
-        sink(_WORDS.get(word, word) if valid else "null")
-        if not valid:
-            stream.position = start
-        return valid
-
-    def _elements(self, sink: Sink, closer: str, depth: int) -> Reading[bool]:
-        separator = ""
-        while not (yield from self._stream.accept(closer)):
-            label = ""
-            if closer == "}":
-                if (key := (yield from self._key())) is None:
-                    return False
-                label = json.dumps(key, ensure_ascii=False) + ": "
-            sink(separator + label)
-            separator = ", "
-            if not (yield from self._value(sink, depth)):
-                return False
-            if not (yield from self._stream.accept(",")):
-                return (yield from self._stream.accept(closer))
-        return True
-
-    def _string(self, sink: Sink) -> Reading[bool]:
-        """Copy a string from after its opening quote. Bare line ends and stray backslashes are escaped."""
+    def read(self, call: CallWriter) -> Reading[Ending]:
+        """Read the call that is next. If it is malformed, stop at the fault."""
         stream = self._stream
-        sink('"')
-        while True:
-            yield from stream.run(_UNESCAPED, lambda text: sink(json.dumps(text, ensure_ascii=False)[1:-1]))
-            if (following := (yield from stream.peek())) != "\\":
+        yield from stream.accept("{")
+        has_arguments, whole = yield from self._members(call)
+        braces = 0
+        while whole and (yield from stream.accept("}")):
+            braces += 1
+        if whole and (yield from self._ends(braces > 0, has_arguments)):
+            return Ending.WHOLE
+        return Ending.CUT_SHORT if stream.cut_short and (yield from stream.at_end()) else Ending.MALFORMED
+
+    def _ends(self, closed: bool, has_arguments: bool) -> Reading[bool]:
+        stream = self._stream
+        if (yield from stream.accept(self._syntax.call_close)):
+            return closed or has_arguments
+        if (yield from stream.at_end()):
+            return closed or has_arguments
+        if not closed:
+            return False
+        start = stream.position
+        if (yield from stream.accept("<")):
+            yield from stream.run(_CLOSING_TAG)
+            if (yield from stream.at_end()):
+                return True
+            stream.position = start
+        return (yield from stream.sees(self._syntax.call_open)) or (yield from self.is_call_next())
+
+    def _members(self, call: CallWriter) -> Reading[tuple[bool, bool]]:
+        """Whether an object of arguments was read, and whether all members were."""
+        reader, has_arguments = JsonReader(self._stream), False
+        while (yield from self._stream.sees('"')):
+            key = yield from reader.key()
+            is_parameter = key in self._parameters.get(call.name or "", ()) and not has_arguments
+            if key == "name" and call.name is None:
+                call.name = (yield from reader.text()) or None
+                good = call.name is not None
+            elif key in _ARGUMENT_KEYS[: 2 if is_parameter else None] and not (has_arguments or call.values):
+                good = has_arguments = yield from self._arguments(call)
+            elif key is not None and is_parameter:
+                good = yield from reader.argument(key, call)
+            else:
+                good = key in _LABELS and (yield from reader.text()) is not None
+            if not good:
+                return has_arguments, False
+            if not (yield from self._stream.accept(",")):
                 break
-            length = 6 if (yield from stream.peek(2)) == "\\u" else 2
-            escape = _ESCAPE.match((yield from stream.peek(length)))
-            sink(escape[0] if escape else "\\\\")
-            stream.position += length if escape else 1
-        stream.position += len(following)
-        sink('"')
-        return bool(following)
+        return has_arguments, True
 
-
-def _is_object(text: str) -> bool:
-    try:
-        value = json.loads(text)
-        json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(value, dict)
+    def _arguments(self, call: CallWriter) -> Reading[bool]:
+        stream = self._stream
+        if (yield from stream.accept("{")):
+            return (yield from JsonReader(stream).arguments(call))
+        if (yield from stream.accept("null")):
+            return True
+        if (quoted := (yield from JsonReader(stream).text())) is None:
+            return False
+        inner = TextStream()  # Some models quote the object, as OpenAI's API does.
+        inner.append(quoted)
+        inner.end(cut_short=False)
+        whole = (yield from inner.accept("{")) and (yield from JsonReader(inner).arguments(call))
+        return whole and (yield from inner.at_end())

@@ -1,22 +1,28 @@
-"""The streaming output parser: runs the reasoning parser, then splits the answer into text and tool calls.
+"""The streaming parsers for a reply: one for text, and one for token ids.
 
-However the text is chunked, the deltas join to the same result. What cannot be parsed is text, never an error.
+However the output is chunked, the deltas join to the same result.
 """
 
 from collections.abc import Sequence
+from typing import Any
+
+import attrs
 
 from .._chat import Tool
-from .._syntax import Syntax
-from .delta_builder import DeltaBuilder
+from .._stop_strings import StopStrings
+from .._surrogates import replace_surrogates
+from .._syntax import CALL_CLOSE, Syntax
+from .._tokenizer.detokenizer import Detokenizer
+from .._tokenizer.tokenizer import Tokenizer
 from .deltas import Delta
-from .json_tool_parser import JsonToolParser
-from .reasoning_parser import ReasoningParser
-from .stream import Reading, TextStream
-from .xml_tool_parser import XmlToolParser
+from .reply_parser import ReplyParser
+from .stream import as_token
+
+_MARKER_FIELDS = ("reasoning_open", "reasoning_close", "call_open", "call_close")
 
 
 class OutputParser:
-    """Parses one reply.
+    """Parses the text of one reply.
 
     `in_reasoning`: the prompt has opened a reasoning block. `continues`: the reply continues a prefill, so leading
     white space is kept. `structured`: the answer is either tool calls or structured output, in which tags are text.
@@ -31,36 +37,66 @@ class OutputParser:
         continues: bool = False,
         structured: bool = False,
     ) -> None:
-        self._syntax = syntax
-        self._call_markers = (syntax.call_open,) if tools and syntax.calls else ()
-        self._stream = TextStream()
-        self._output = DeltaBuilder(calls_possible=bool(self._call_markers))
-        parts = self._stream, self._output, syntax
-        self._tool_parser = XmlToolParser(*parts, tools) if syntax.calls == "xml" else JsonToolParser(*parts)
-        self._reading = self._reply(in_reasoning, continues, structured)
+        self._parser = ReplyParser(
+            syntax, tools, StopStrings(), in_reasoning=in_reasoning, continues=continues, structured=structured
+        )
 
     def push(self, text: str) -> list[Delta]:
-        self._stream.text += text
-        next(self._reading, None)
-        return self._output.take()
+        self._parser.stream.append(replace_surrogates(text))
+        return self._parser.take_deltas()
 
-    def finish(self) -> list[Delta]:
-        """End the reply. A call that was cut short is closed."""
-        self._stream.ended = True
-        return self.push("")
+    def finish(self, *, cut_short: bool = False) -> list[Delta]:
+        """End the reply. `cut_short`: the model did not end it, so a call that is still open is unfinished."""
+        self._parser.stream.end(cut_short=cut_short)
+        return self._parser.take_deltas()
 
-    def _reply(self, in_reasoning: bool, continues: bool, structured: bool) -> Reading[None]:
-        reasoning = ReasoningParser(self._stream, self._output, self._syntax, self._tool_parser, self._call_markers)
-        yield from reasoning.read(in_reasoning=in_reasoning, continues=continues)
-        yield from self._answer(structured)
 
-    def _answer(self, structured: bool) -> Reading[None]:
-        stream, start = self._stream, self._stream.position
-        is_data = structured and not (yield from stream.accept(self._syntax.call_open))
-        stream.position = start
-        while marker := (yield from stream.until(() if is_data else self._call_markers, self._output.text)):
-            stream.position = after_marker = stream.position + len(marker)
-            if not (yield from self._tool_parser.read()):
-                stream.position = after_marker
-                self._output.text(marker)
-        self._output.end_text()
+class TokenParser:
+    """Detokenizes and parses one reply. Make one with `ChatTemplate.token_parser`.
+
+    Where the vocabulary has a token for a marker such as `</think>`, the same text in other tokens is plain text.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        syntax: Syntax,
+        tools: Sequence[Tool],
+        stops: StopStrings,
+        *,
+        skip_special: bool,
+        min_tokens: int,
+        **reply: bool,
+    ) -> None:
+        markers = {name: text for name in _MARKER_FIELDS if (text := getattr(syntax, name)) in tokenizer.added_tokens}
+        stored: dict[str, Any] = {name: as_token(text) for name, text in markers.items()}
+        self._markers = {tokenizer.added_tokens[text]: text for text in markers.values()}
+        self._skipped = tokenizer.special_ids - self._markers.keys() if skip_special else frozenset()
+        self._detokenizer = Detokenizer(tokenizer, skip_special=False)
+        self._parser = ReplyParser(attrs.evolve(syntax, **stored), tools, stops, **reply)
+        self._stops = stops
+        self._after_call = False
+        self._tokens_until_stops = min_tokens
+
+    @property
+    def stopped(self) -> str | None:
+        """The stop string that ended the reply."""
+        return self._stops.found
+
+    def push(self, token_id: int) -> list[Delta]:
+        self._tokens_until_stops -= 1
+        self._stops.enabled = self._tokens_until_stops < 0
+        if token_id in self._skipped and (self._after_call or not self._parser.may_be_in_call):
+            return []  # In a call it stays, since dropping it would change an argument.
+        text = self._detokenizer.push(token_id)
+        if marker := self._markers.get(token_id):
+            text = text.removesuffix(marker) + as_token(marker)
+            self._after_call = marker == CALL_CLOSE
+        self._parser.stream.append(text)
+        return self._parser.take_deltas()
+
+    def finish(self, *, cut_short: bool = False) -> list[Delta]:
+        """As `OutputParser.finish`."""
+        self._parser.stream.append(self._detokenizer.finish())
+        self._parser.stream.end(cut_short=cut_short)
+        return self._parser.take_deltas()

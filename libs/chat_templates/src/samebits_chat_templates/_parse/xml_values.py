@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from .._partial_json import close_json
 from .._surrogates import replace_surrogates
 from .stream import Sink
 
@@ -52,6 +53,11 @@ def parameter_types(parameters: Mapping[str, Any], key: str) -> frozenset[str]:
 def _mapping(schema: Mapping[str, Any], keyword: str) -> Mapping[str, Any]:
     value = schema.get(keyword)
     return value if isinstance(value, Mapping) else {}
+
+
+def parameter_names(parameters: Mapping[str, Any]) -> frozenset[str]:
+    listed = (whole.get("properties") for whole in _alternatives(parameters, parameters))
+    return frozenset(name for properties in listed if isinstance(properties, Mapping) for name in properties)
 
 
 def _own_types(schema: Mapping[str, Any]) -> set[str]:
@@ -102,33 +108,47 @@ class ValueWriter:
     def __init__(self, types: frozenset[str], sink: Sink) -> None:
         self._types = types
         self._sink = sink
-        self._held = ""
+        self._held: list[str] = []
+        self._start = ""
+        """Its first characters after any white space."""
         self._streaming = False
 
     def write(self, text: str) -> None:
-        self._held += text
-        if not self._streaming and self._must_be_string(self._held):
+        self._held.append(text)
+        if not self._streaming:
+            self._start = (self._start + text).lstrip()[: _LONGEST_SCALAR + 1]
+            if not self._must_be_string():
+                return
             self._streaming = True
             self._sink('"')
-        if self._streaming:
-            ready = self._held.removesuffix("\n")
-            self._held = self._held[len(ready) :]
-            self._sink(json.dumps(ready, ensure_ascii=False)[1:-1])
+        held = "".join(self._held)
+        ready = held.removesuffix("\n")
+        self._held = [held[len(ready) :]]
+        self._sink(json.dumps(ready, ensure_ascii=False)[1:-1])
 
     def close(self) -> None:
         if self._streaming:
             self._sink('"')
             return
-        text = self._held.removesuffix("\n")
+        text = "".join(self._held).removesuffix("\n")
         self._sink(self._typed(text) or json.dumps(text, ensure_ascii=False))
 
-    def _must_be_string(self, start: str) -> bool:
-        """Whether a value that starts like this is a string, however it continues."""
+    def cut_short(self) -> None:
+        """Write what there is of the value, as unfinished JSON."""
+        if self._streaming or not self._start:
+            return
+        text = "".join(self._held).removesuffix("\n")
+        if self._start[0] in "[{" and (closed := close_json(text)):
+            self._sink(closed[0])
+        else:
+            self._sink(json.dumps(text, ensure_ascii=False)[:-1])
+
+    def _must_be_string(self) -> bool:
+        """Whether the value is a string, however it continues."""
         if "string" not in self._types or self._types == {"string"}:
             return "string" in self._types
-        start = start.lstrip()
-        container = {"{": "object", "[": "array"}.get(start[:1])
-        return len(start) > _LONGEST_SCALAR and container not in self._types
+        container = {"{": "object", "[": "array"}.get(self._start[:1])
+        return len(self._start) > _LONGEST_SCALAR and container not in self._types
 
     def _typed(self, text: str) -> str | None:
         """The text as JSON, unless it is not JSON or is better taken as a string."""

@@ -11,7 +11,8 @@ import attrs
 from .._chat import EFFORTS, Message, Tool, ToolCall
 from .._parse.deltas import CallArguments, CallStart
 from .._parse.output_parser import OutputParser
-from .._syntax import REASONING_CLOSE, REASONING_OPEN, CallFormat, Syntax
+from .._parse.xml_tags import FUNCTION
+from .._syntax import CALL_OPEN, REASONING_CLOSE, REASONING_OPEN, CallFormat, Syntax
 from .renderer import MessageFormat, Renderer
 
 TOOL = Tool(
@@ -27,7 +28,6 @@ ANSWER = Message("assistant", "ProbeAnswer", "ProbeThought")
 NEXT_QUERY = Message("user", "ProbeFollowUp")
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
-_CALL_FORMATS: tuple[CallFormat, ...] = ("xml", "json")
 
 
 @attrs.frozen
@@ -100,7 +100,8 @@ def _efforts(renderer: Renderer) -> tuple[str, ...]:
 
 def _syntax(renderer: Renderer) -> Syntax:
     loop = with_probe_tool(renderer).try_render([QUERY, CALL, RESULT]).partition(QUERY.content)[2]
-    calls = next((form for form in _CALL_FORMATS if _parses(loop, Syntax(calls=form))), None)
+    form: CallFormat = "xml" if FUNCTION in loop else "json"
+    calls = form if CALL_OPEN in loop and _parses(loop, Syntax(calls=form)) else None
     thought_inline = Message("assistant", f"{REASONING_OPEN}ProbeThought{REASONING_CLOSE}ProbeAnswer")
     history = renderer.try_render([QUERY, thought_inline, NEXT_QUERY])
     strips_thought = ANSWER.content in history and "ProbeThought" not in history

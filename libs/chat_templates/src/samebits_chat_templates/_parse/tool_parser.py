@@ -1,0 +1,78 @@
+"""Reads a tool call in either format, whichever the model's template has: models slip into the other one."""
+
+from collections.abc import Sequence
+
+from .._chat import Tool
+from .._syntax import Syntax
+from .call_writer import CallWriter, Ending
+from .delta_builder import DeltaBuilder
+from .json_tool_parser import JsonToolParser
+from .markdown import MarkdownContext
+from .stream import Reading, TextStream, as_text
+from .xml_tags import FUNCTION
+from .xml_tool_parser import XmlToolParser
+from .xml_values import parameter_names
+
+_BARE_STARTS = {"xml": FUNCTION, "json": '{"name"'}
+
+
+class ToolParser:
+    def __init__(self, stream: TextStream, output: DeltaBuilder, syntax: Syntax, tools: Sequence[Tool]) -> None:
+        self._stream, self._output, self._syntax = stream, output, syntax
+        self._tools = {tool.name: tool for tool in tools}
+        self._schemas = {tool.name: tool.parameters or {} for tool in tools}
+        self.markers: tuple[str, ...] = (syntax.call_open, _BARE_STARTS[syntax.calls]) if tools and syntax.calls else ()
+        """What a call starts with: its opening tag or, if the model leaves that out, its first words."""
+        self.is_reading = False
+        self._parsers: tuple[XmlToolParser | JsonToolParser, ...] = ()
+
+    def format_of_next(self) -> Reading[XmlToolParser | JsonToolParser | None]:
+        """The parser for the call that follows, if one does. Reads nothing."""
+        if not self._parsers:  # Most replies never get here, and a request may have thousands of tools.
+            names = {name: parameter_names(schema) for name, schema in self._schemas.items()}
+            stream, syntax = self._stream, self._syntax
+            self._parsers = XmlToolParser(stream, syntax, self._schemas, names), JsonToolParser(stream, syntax, names)
+        for parser in self._parsers:
+            if (yield from parser.is_call_next()):
+                return parser
+        return None
+
+    def read_tagged(self) -> Reading[str]:
+        """Read from an opening tag. Returns the text that was read but turned out to be no call."""
+        stream, start = self._stream, self._stream.position
+        while (yield from stream.accept(self._syntax.call_open)):
+            pass
+        while parser := (yield from self.format_of_next()):
+            call, ending = yield from self._read(parser, may_stream=True)
+            if not call.end(ending, stream.since(start)):
+                break
+            start = stream.position
+            if ending is not Ending.WHOLE or self._has_closed():
+                break
+        return stream.since(start)
+
+    def read_bare(self, markdown: MarkdownContext) -> Reading[str]:
+        """As `read_tagged`, where the opening tag is missing. Only a flawless call of an offered tool counts."""
+        stream, start = self._stream, self._stream.position
+        if (parser := (yield from self.format_of_next())) is None:
+            stream.position += 1
+            return stream.since(start)
+        call, ending = yield from self._read(parser, may_stream=False)
+        is_xml, tool = isinstance(parser, XmlToolParser), self._tools.get(call.name or "")
+        is_last = (yield from stream.at_end()) and not stream.cut_short
+        is_followed = (yield from stream.sees(self.markers[0])) or (yield from stream.sees(self.markers[1]))
+        is_meant = self._has_closed(start) or ((is_last or is_followed) and (is_xml or markdown.is_blank))
+        # A strict tool's arguments are enforced only from a tag, or from a `<function=` at the start of a line.
+        is_allowed = tool is not None and (not tool.strict or (is_xml and markdown.at_line_start))
+        written = stream.since(start)
+        return "" if is_meant and is_allowed and ending is Ending.WHOLE and call.end(ending, written) else written
+
+    def _read(self, parser: XmlToolParser | JsonToolParser, *, may_stream: bool) -> Reading[tuple[CallWriter, Ending]]:
+        call, self.is_reading = CallWriter(self._stream, self._output, may_stream=may_stream), True
+        ending = yield from parser.read(call)
+        self.is_reading = False
+        return call, ending
+
+    def _has_closed(self, start: int = 0) -> bool:
+        position, closer = self._stream.position, as_text(self._syntax.call_close)
+        return self._stream.text(max(position - len(closer), start), position) == closer
