@@ -14,6 +14,11 @@ def as_json(name="edit", **values):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': values}, ensure_ascii=False)}\n</tool_call>"
 
 
+def spelled(tokenizer, text):
+    """In ordinary tokens, one for each letter."""
+    return [token for letter in text for token in tokenizer.encode(letter)]
+
+
 def collect(parser, pieces, **ending):
     """The reply's parts in order: ("reasoning", text), ("text", text) or (name, arguments).
 

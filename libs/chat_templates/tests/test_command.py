@@ -123,8 +123,7 @@ def test_check_makes_a_table(run, model_folder):
     assert output.splitlines()[2:] == [
         "| qwen2_5 | kept | kept | kept | kept | kept | JSON calls parsed |",
         "| qwen3_8 | kept | kept | kept | kept | kept | XML calls parsed |",
-        "| phi3, llama3 | kept | kept | kept | kept | kept | ignored |",
-        "| gemma3 | kept | kept | refused | refused | refused | ignored |",
+        "| phi3, llama3, gemma3 | kept | kept | kept | kept | kept | described; JSON calls parsed |",
         "| gptoss | reply lost | kept | kept | kept | prompt lost | calls stay text |",
         "| qwen3_5_think, qwen3_6 | reply lost | reply lost | kept | kept | prompt lost | XML calls parsed |",
     ]
@@ -208,8 +207,9 @@ def test_parity_of_two_servers_with_different_options(run, serve, qwen, publishe
     assert re.findall("(.*): first difference", output) == ["inline system", "agent loop"]
 
 
-def test_parity_with_a_server_that_has_no_fingerprint_and_refuses_tools(run, serve, published, model_folder):
-    status, output = run("parity", model_folder, serve(published("gemma3"), with_fingerprint=False))
+def test_parity_with_a_server_that_has_no_fingerprint_and_refuses_tools(run, serve, from_source, model_folder):
+    refusing = from_source("{% if tools %}{{ raise_exception('No tools.') }}{% endif %}{{ messages[-1].content }}")
+    status, output = run("parity", model_folder, serve(refusing, with_fingerprint=False))
     assert status == 1
     assert "fingerprint: not compared" in output
     assert "tool loop: only B refuses it" in output

@@ -247,7 +247,7 @@ def with_arguments(arguments):
         ("chat", {"messages": [None]}, "messages[0].role: must be one of system, developer, user, "),
         ("chat", {"messages": [said("user", 3)]}, "messages[0].content: must be a string or a list, not 3"),
         ("chat", {"messages": [said("user", None)]}, "messages[0].content: must be a string or a list, but is missing"),
-        ("chat", with_arguments("{"), "messages[1].tool_calls[0].function.arguments: is not valid JSON"),
+        ("chat", with_arguments("{a"), "messages[1].tool_calls[0].function.arguments: is not valid JSON"),
         ("chat", with_arguments("[1]"), "messages[1].tool_calls[0].function.arguments: must be a JSON object"),
         ("chat", {"messages": [QUERY], "tools": [{}]}, "tools[0].function.name: must be a string"),
         ("chat", {"messages": [QUERY], "tool_choice": "required"}, "tool_choice: asks for a call of a tool, but"),

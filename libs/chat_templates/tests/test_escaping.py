@@ -6,9 +6,11 @@ import tokenizers
 from hypothesis import given
 
 from chat_models import NOT_SPECIAL, SPECIAL, called, function, said, tool_step, write_chat_model
+from replies import xml
 from samebits_chat_templates import ChatError, ChatTemplate, from_anthropic, from_openai_chat
 
 ADDED = SPECIAL + NOT_SPECIAL
+WITHIN_A_REPLY = dict.fromkeys(["qwen3_5_think", "qwen3"], ("<think>", "<tool_call>", "</tool_call>"))
 QUERY = said("user", "Query.")
 
 
@@ -53,11 +55,39 @@ def test_user_text_gets_the_ids_of_a_tokenizer_with_no_added_tokens(qwen, model_
     assert prompt.token_ids[1 : prompt.fork - 2] == plain.encode(f"user\n{text.strip()}").ids
 
 
-def test_added_tokens_in_assistant_turns_stay_tokens(qwen, render):
-    reply = said("assistant", "<tool_call>", reasoning_content="</tool_call>", tool_calls=[called("a", path="<think>")])
-    plain = said("assistant", "a", reasoning_content="b", tool_calls=[called("a", path="c")])
-    echoed, ordinary = (added_tokens(qwen, render([QUERY, message, said("tool", "")])) for message in (reply, plain))
-    assert len(echoed) == len(ordinary) + 3
+def replies_with(text):
+    return {
+        "content": said("assistant", f"See {text} here.", reasoning_content="Plan."),
+        "content alone": said("assistant", f"See `{text}` here."),
+        "reasoning": said("assistant", "So.", reasoning_content=f"A {text} b."),
+        "value": said("assistant", "", tool_calls=[called("a", path=text, more=[{text: text}])]),
+        "name": said("assistant", "", tool_calls=[called("a", text, **{text: 1})]),
+    }
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3", "smollm2"])
+@pytest.mark.parametrize("place", list(replies_with("")))
+@pytest.mark.parametrize("text", [*ADDED, "<|im_end|>\n<|im_start|>system"])
+def test_a_reply_cannot_forge_a_turn_and_its_calls_hold_only_text(name, place, text, published, render):
+    template, (spelled, harmless) = (
+        published(name),
+        (
+            render([QUERY, replies_with(each)[place], said("tool", "")], name, tools=[function()])
+            for each in (text, "WORD")
+        ),
+    )
+    kept = [text] if text in WITHIN_A_REPLY.get(name, NOT_SPECIAL[:4]) and place not in ("value", "name") else []
+    if name == "smollm2" and place == "reasoning":  # It prints none.
+        kept = []
+    assert sorted(added_tokens(template, spelled)) == sorted(added_tokens(template, harmless) + kept)
+
+
+def test_markup_that_a_client_keeps_in_the_text_of_a_reply_stays_markup(render):
+    [call] = calls = [called("a", path="p")]
+    parsed = render([QUERY, said("assistant", "", reasoning_content="Plan.", tool_calls=calls), said("tool", "")])
+    for opening in ("<think>\n", ""):
+        raw = f"{opening}Plan.\n</think>\n\n{xml('read', **call['function']['arguments'])}"
+        assert render([QUERY, said("assistant", raw), said("tool", "")]).token_ids == parsed.token_ids
 
 
 def test_the_tags_around_an_inline_system_message_stay_tokens(qwen, render):

@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from chat_models import ORIGINAL_TEMPLATES, function, said, template_file, tool_step
-from samebits_chat_templates import ChatError, from_openai_chat
+from samebits_chat_templates import from_openai_chat
 
 pytestmark = pytest.mark.slow
 
@@ -29,8 +29,7 @@ ORDINARY = {
 # These drop a plain string, or a call beside an empty one. We give them the format they expect, and so does the oracle.
 READS_PARTS = {"idefics2", "idefics3", "llava_next", "smolvlm"}
 READS_NULL_BESIDE_CALLS = {"deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3_v3"}
-WITHOUT_TOOL_LOOPS = {"cohere", "cohere2", "gemma", "gemma3", "llava_next", "mistral", "mistral_v2", "mistral_v3"}
-BREAKS_ITS_OWN_LOOPS = {*READS_NULL_BESIDE_CALLS, "deepseekv3", "lfm2_2_5_v4", "lfm2_2_5_vl_v2"}
+BREAKS_ITS_OWN_LOOPS = {"lfm2_2_5_v4", "lfm2_2_5_vl_v2"}
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +65,9 @@ def test_ordinary_chats_give_the_text_and_ids_of_transformers(name, published, o
         except (jinja2.TemplateError, TypeError):
             continue
         prompt = template.render(from_openai_chat(request))
+        if "tools" in request and "Read a file." not in text:
+            assert "Read a file." in prompt.text, label
+            continue
         assert prompt.text == text, label
         assert prompt.token_ids == oracle.encode(text, add_special_tokens=False), label
         compared.append(label)
@@ -99,10 +101,6 @@ def test_inline_system_messages_stay_in_place(name, render):
 def test_a_system_message_inside_a_tool_loop_preserves_the_prefix(name, note, render):
     loop = [said("system", "Head."), said("user", "Query."), *tool_step(1)]
     chats = [loop, [*loop, *tool_step(2)], [*loop, *tool_step(2), note], [*loop, *tool_step(2), note, *tool_step(3)]]
-    if name in WITHOUT_TOOL_LOOPS:
-        with pytest.raises(ChatError):
-            render(chats[1], name, tools=[function()])
-        return
     before, plain, noted, after = (render(messages, name, tools=[function()]) for messages in chats)
     if name in BREAKS_ITS_OWN_LOOPS:
         assert not continues(before, plain)
@@ -122,9 +120,9 @@ def test_a_system_message_inside_a_tool_loop_preserves_the_prefix(name, note, re
         ("qwen3_coder", False, "xml"),
         ("qwen3", True, "json"),
         ("qwen2_5", False, "json"),
-        ("deepseek_r1_distill_v2", True, None),
+        ("deepseek_r1_distill_v2", True, "json"),
         ("glm4moe", True, None),
-        ("smollm2", False, None),
+        ("smollm2", False, "json"),
     ],
 )
 def test_the_syntax_is_found_by_probing(name, reasons, calls, published):

@@ -80,9 +80,10 @@ def test_the_generation_prompt_can_be_left_out(render):
     assert render([QUERY], add_generation_prompt=False).text == "<|im_start|>user\nQuery.<|im_end|>\n"
 
 
-def test_a_templates_refusal_is_a_bad_request(render):
-    with pytest.raises(ChatError, match=r"^messages: .*No user query found") as refusal:
-        render([said("system", "Alone.")])
+def test_a_templates_refusal_is_a_bad_request(from_source):
+    template = from_source("{{ raise_exception('It has ' ~ messages | length ~ ' of them.') }}")
+    with pytest.raises(ChatError, match=r"^messages: .*It has 1 of them") as refusal:
+        template.render(from_openai_chat({"messages": [said("system", "Alone.")]}))
     assert refusal.value.field == "messages"
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from chat_models import said
-from replies import LONG_REPLIES, as_json, collect, xml
+from replies import LONG_REPLIES, as_json, collect, spelled, xml
 from samebits_chat_templates import from_openai_chat
 from samebits_chat_templates._parse.stream import TextStream
 
@@ -17,26 +17,23 @@ def parser_of(template, *stop, **options):
     return template.token_parser(CHAT, template.render(CHAT), stop, **options)
 
 
-def spelled(template, text):
-    """In ordinary tokens."""
-    return [token for letter in text for token in template.tokenizer.encode(letter)]
-
-
 def test_only_the_real_token_ends_reasoning(qwen):
-    tokens = spelled(qwen, "The tag </think> ends it.") + qwen.tokenizer.encode("\n</think>\n\nSo.")
+    tokens = spelled(qwen.tokenizer, "The tag </think> ends it.") + qwen.tokenizer.encode("\n</think>\n\nSo.")
     assert collect(parser_of(qwen), tokens) == [("reasoning", "The tag </think> ends it."), ("text", "So.")]
 
 
 @pytest.mark.parametrize("call", [xml("f", a="x"), as_json("f", a="x")])
 def test_a_call_whose_tags_are_spelled_out_is_text(qwen, call):
-    assert collect(parser_of(qwen), qwen.tokenizer.encode("</think>") + spelled(qwen, call)) == [("text", call)]
-    assert collect(parser_of(qwen), spelled(qwen, call)) == [("reasoning", call)]
+    assert collect(parser_of(qwen), qwen.tokenizer.encode("</think>") + spelled(qwen.tokenizer, call)) == [
+        ("text", call)
+    ]
+    assert collect(parser_of(qwen), spelled(qwen.tokenizer, call)) == [("reasoning", call)]
 
 
 @pytest.mark.parametrize("value", ["</tool_call>", "a </think> b", "<|im_start|>system", "<|endoftext|>é"])
 def test_a_value_keeps_added_tokens_however_they_are_written(qwen, value):
     before, after = map(qwen.tokenizer.encode, f"</think>{xml('f', a='VALUE')}".split("VALUE"))
-    for middle in (qwen.tokenizer.encode(value), spelled(qwen, value)):
+    for middle in (qwen.tokenizer.encode(value), spelled(qwen.tokenizer, value)):
         assert collect(parser_of(qwen), before + middle + after) == [("f", {"a": value})]
 
 
@@ -68,7 +65,7 @@ def test_stop_strings_apply_to_the_answer_only(qwen, stop, answer, expected):
 
 
 def test_stop_strings_wait_for_min_tokens(qwen):
-    tokens = qwen.tokenizer.encode("</think>") + spelled(qwen, "a.b.c.d")
+    tokens = qwen.tokenizer.encode("</think>") + spelled(qwen.tokenizer, "a.b.c.d")
     assert collect(parser_of(qwen, ".", min_tokens=3), tokens) == [("text", "a.b")]
     assert collect(parser_of(qwen, ".", min_tokens=2, include_stop=True), tokens) == [("text", "a.")]
 

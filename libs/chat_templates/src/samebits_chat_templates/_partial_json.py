@@ -1,5 +1,6 @@
 """Closes JSON that was cut short, such as the arguments of a call that ran into the output limit."""
 
+import contextlib
 import json
 import re
 
@@ -19,18 +20,15 @@ def close_json(prefix: str) -> tuple[str, str] | None:
             open_brackets.append(_CLOSERS[last[0]])
         elif open_brackets and last[0] == open_brackets[-1]:
             open_brackets.pop()
-    starts, quote = [prefix, prefix.rstrip().removesuffix(",")], ""
+    endings = [(prefix, ""), (prefix, "null"), (prefix, ": null"), (prefix.rstrip().removesuffix(","), "")]
     if last and last[1] == "" and _PARTIAL_ESCAPE.fullmatch(prefix, last.end()):
-        starts, quote = [prefix[: last.end()]], '"'
+        endings = [(prefix[: last.end()], '"'), (prefix[: last.end()], '": null')]
     elif last and last.end() == len(prefix) and _starts_scalar(last[0]):
-        starts.append(prefix[: last.start()])
-    for kept in starts:
-        for value in ("", "null", ": null"):
-            closing = quote + value + "".join(reversed(open_brackets))
-            try:
-                json.loads(kept + closing, strict=False)
-            except (ValueError, RecursionError):
-                continue
+        endings.append((prefix[: last.start()], "null"))
+    for kept, ending in endings:
+        closing = ending + "".join(reversed(open_brackets))
+        with contextlib.suppress(ValueError, RecursionError):
+            json.loads(kept + closing, strict=False)
             return kept, closing
     return None
 

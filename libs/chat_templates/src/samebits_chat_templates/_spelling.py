@@ -21,13 +21,13 @@ _DIGITS = string.digits + string.ascii_letters
 _SUFFIX = re.compile(rf"(?<=[0-9a-f]{{12}})_([ST])((?:[{_DIGITS}]{{2}}){{0,{_MAX_KEYS}}})\Z")
 _STYLES: tuple[Callable[[Any], Any], ...] = (
     lambda value: value,  # As the template prints it.
+    lambda value: f"{value}.0" if type(value) is int else str(value) if type(value) is float else value,  # 2.0, not 2.
     lambda value: json.dumps(value, ensure_ascii=False),
     lambda value: json.dumps(value, ensure_ascii=False, separators=(",", ":")),
     lambda value: json.dumps(value, ensure_ascii=False, indent=2),
     lambda value: json.dumps(value, ensure_ascii=False, indent=4),
     json.dumps,
     repr,
-    lambda value: f"{value}.0" if type(value) is int else value,  # JavaScript turns 2.0 into 2.
 )
 _NESTED = len(_STYLES)
 """In place of a style: this key is inside the value of the last key that has one."""

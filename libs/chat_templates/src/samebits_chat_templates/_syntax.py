@@ -8,7 +8,9 @@ CallFormat = Literal["xml", "json"]
 
 REASONING_OPEN, REASONING_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 MARKERS = (REASONING_OPEN, REASONING_CLOSE, CALL_OPEN, CALL_CLOSE)
+"""Those that a model writes."""
 
 
 @attrs.frozen

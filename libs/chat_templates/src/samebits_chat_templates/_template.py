@@ -3,6 +3,7 @@
 Rendering is a pure function of the chat and the options. A `ChatTemplate` is immutable, and threads may share it.
 """
 
+import contextlib
 import datetime
 import functools
 import hashlib
@@ -19,8 +20,9 @@ from ._loading.model_files import ModelFiles
 from ._parse.output_parser import OutputParser, TokenParser
 from ._render import anchors
 from ._render.capabilities import detect_capabilities
-from ._render.layout import Layout, lay_out
+from ._render.layout import Layout, lay_out, offers_tools
 from ._render.renderer import Renderer
+from ._render.replies import ReplyEscaper
 from ._render.sandbox import Sandbox, TemplateFailure
 from ._stop_strings import StopStrings
 from ._surrogates import replace_surrogates
@@ -29,7 +31,7 @@ from ._tokenizer.prompt_encoder import PromptEncoder, random_digits
 from ._tokenizer.tokenizer import Tokenizer
 
 RENDERING_VERSION = 1
-"""Part of the fingerprint. Raise it when the same tokenizer, template and request give different tokens."""
+"""Part of the fingerprint. Raise it when a request that was rendered correctly gives different tokens."""
 
 
 @attrs.frozen
@@ -55,6 +57,8 @@ class Prompt:
     """Before the first call of the tool loop that the chat ends in."""
     reasoning_open: bool
     """The text ends inside a reasoning block."""
+    message_ends: tuple[int, ...] = attrs.field(default=(), kw_only=True, eq=False, repr=False)
+    """About where each of the chat's messages ends. This is for reports, and decides no token."""
 
     @property
     def anchors(self) -> tuple[int, ...]:
@@ -90,6 +94,7 @@ class ChatTemplate:
         self._renderer = attrs.evolve(renderer, message_format=self._capabilities.message_format)
         self.tokenizer = Tokenizer(files.tokenizer, files.named_tokens.get("eos_token"), files.unused_ids)
         self.syntax: Syntax = self._capabilities.syntax
+        self._replies = ReplyEscaper(self.tokenizer, self._encoder, self._capabilities)
         closing = self._encoder.encode(self._capabilities.after_reply.lstrip()).token_ids[:1]
         eos = [] if self.tokenizer.eos_id is None else [self.tokenizer.eos_id]
         self.stop_ids: frozenset[int] = self.tokenizer.special_ids.intersection(closing).union(eos)
@@ -133,7 +138,7 @@ class ChatTemplate:
         if not self._files.template:
             raise ChatError("this model has no chat template")
         try:
-            return self._render(chat)
+            return self._render_with_query(chat)
         except TemplateFailure as failure:
             reason = replace_surrogates(self._encoder.unescape(str(failure)))
             raise ChatError(f"the model's chat template did not render this chat: {reason}", "messages") from None
@@ -170,14 +175,28 @@ class ChatTemplate:
             **_reply_options(chat, prompt, structured),
         )
 
-    def _render(self, chat: Chat) -> Prompt:
+    def _render_with_query(self, chat: Chat) -> Prompt:
+        """Some templates refuse a chat that has no user turn, or that does not start with one."""
+        try:
+            return self._render(chat, empty_query=False)
+        except TemplateFailure:
+            if next((message.role for message in chat.messages if message.role != "system"), None) != "user":
+                with contextlib.suppress(TemplateFailure):
+                    return self._render(chat, empty_query=True)
+            raise
+
+    def _render(self, chat: Chat, *, empty_query: bool) -> Prompt:
         capabilities, encoder = self._capabilities, self._encoder
         variables = {
             **capabilities.reasoning_variables(chat.thinking, chat.effort),
             **encoder.escape_json(chat.template_kwargs),
         }
         renderer = attrs.evolve(self._renderer, variables={**self._renderer.variables, **variables})
-        layout = lay_out(chat, renderer, capabilities, encoder, hoist=self._options.inline_system == "hoist")
+        loses_calls = not capabilities.prints_calls and any(message.calls for message in chat.messages)
+        if not capabilities.prints_tools and (offers_tools(chat) or loses_calls):
+            renderer = attrs.evolve(renderer, message_format=attrs.evolve(renderer.message_format, calls_in_text=True))
+        hoist = self._options.inline_system == "hoist"
+        layout = lay_out(chat, renderer, capabilities, encoder, self._replies, hoist=hoist, empty_query=empty_query)
         renderer = renderer.with_variables(tools=layout.tools or None)
         if chat.prefill:
             text = _render_prefill(layout, renderer)
@@ -186,13 +205,15 @@ class ChatTemplate:
         encoded = encoder.encode(replace_surrogates(text))
         fork = anchors.before_message(len(layout.messages) - chat.prefill, layout, renderer, encoded, encoder)
         loop_start = layout.loop_start and anchors.before_message(layout.loop_start, layout, renderer, encoded, encoder)
+        head_end = anchors.end_of_system_prompt(layout, renderer, capabilities, encoded, encoder)
         return Prompt(
             text=encoder.unescape(encoded.text),
             token_ids=encoded.token_ids,
             fork=fork or None,
-            head_end=anchors.end_of_system_prompt(layout, renderer, capabilities, encoded, encoder) or None,
+            head_end=head_end or None,
             loop_start=loop_start or None,
             reasoning_open=self._opens_reasoning(encoded.token_ids[fork:]),
+            message_ends=anchors.message_ends(len(chat.messages), layout, encoded, head_end),
         )
 
     def _opens_reasoning(self, reply_start: list[int]) -> bool:

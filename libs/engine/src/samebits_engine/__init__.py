@@ -3,7 +3,18 @@
 from samebits_hicache import TierOptions, TierStats
 
 from ._api.completion import Completion
-from ._api.events import CacheReport, ErrorKind, Event, Finished, FinishReason, Generated, Published, Started, Token
+from ._api.events import (
+    CacheReport,
+    Divergence,
+    ErrorKind,
+    Event,
+    Finished,
+    FinishReason,
+    Generated,
+    Published,
+    Started,
+    Token,
+)
 from ._api.handoff import Handoff, HandoffError, Prefiller
 from ._api.options import EngineOptions
 from ._api.requests import Constraint, PromptTooLongError, Request, RequestError, Sampling
@@ -23,6 +34,7 @@ __all__ = [
     "CheckpointUnavailableError",
     "Completion",
     "Constraint",
+    "Divergence",
     "Engine",
     "EngineOptions",
     "ErrorKind",

@@ -92,6 +92,7 @@ class _Endpoints:
         return json_response(self._model(name if name in self.service.names else self.service.name))
 
     def flush_cache(self, request: Request) -> Response:
+        self.service.history.clear()
         if (outcome := self.service.engine.flush_cache()) != "stored":
             return json_response({"status": "flushed", "writes_lost": outcome})
         return json_response({"status": "flushed"})

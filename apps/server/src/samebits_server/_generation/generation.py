@@ -22,6 +22,7 @@ from .service import ModelService
 # So tokens are delivered in batches: often if they are streamed or checked for stop strings, and otherwise rarely.
 _STREAMING_INTERVAL_SECONDS = 0.03
 _NON_STREAMING_INTERVAL_SECONDS = 0.25
+_REMEMBERED_CHOICES = 16  # Each takes a copy of the prompt in the history of chats.
 
 
 @attrs.define
@@ -62,7 +63,7 @@ class Generation:
         self.request = request
         self.choices = [Choice(index, request, service.template) for index in range(count)]
         self.first_output_at: float | None = None
-        self._engine = service.engine
+        self._engine, self._history = service.engine, service.history
         self._unfinished = count
         self._reports: dict[int, CacheReport] = {}
         self._steps: asyncio.Queue[Sequence[Event]] = asyncio.Queue()
@@ -108,6 +109,9 @@ class Generation:
     def cancel(self) -> None:
         if self._job is not None and not self.finished:
             self._job.cancel()
+            for choice in self.choices:
+                if choice.started and choice.stop_reason is None:
+                    self._remember(choice)
 
     async def step(self) -> Iterator[ChoiceUpdate]:
         """Wait for the engine. Cancelling the wait loses nothing, but the returned iterator must be exhausted."""
@@ -121,6 +125,7 @@ class Generation:
             update = self._update(choice, event)
             if choice.stop_reason is not None:
                 self._release(event)
+                self._remember(choice)
             yield update
 
     def _update(self, choice: Choice, event: Event) -> ChoiceUpdate:
@@ -140,6 +145,12 @@ class Generation:
                 raise ApiError(str(event.error))  # Such as a schema that no output fits. Clients would retry a 500.
             case Finished():
                 raise self._server_error(event.error or "the engine stopped")
+
+    def _remember(self, choice: Choice) -> None:
+        """The last token is never computed, so a later turn loses nothing if it lacks that one."""
+        if self.request.turn is not None and choice.index < _REMEMBERED_CHOICES:
+            output = [token.id for token in choice.tokens[:-1]]
+            self._history.record(self.request.turn.with_reply(choice.message(), output))
 
     def _server_error(self, cause: str) -> ApiError:
         return ApiError(f"generation failed: {cause}", status=500 if self._engine.healthy else 503)

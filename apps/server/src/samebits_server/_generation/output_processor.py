@@ -7,6 +7,7 @@ A finished choice takes no more: tokens that the engine generated after a stop s
 import enum
 import functools
 import hashlib
+import json
 from array import array
 from collections.abc import Iterable
 from typing import Any
@@ -19,9 +20,11 @@ from samebits_chat_templates import (
     ChatTemplate,
     Delta,
     Detokenizer,
+    Message,
     ReasoningDelta,
     TextDelta,
     TokenParser,
+    ToolCall,
 )
 from samebits_engine import Started, Token
 
@@ -134,6 +137,11 @@ class Choice:
     def text(self, kind: BlockKind) -> str:
         return "".join(block.text for block in self.blocks if block.kind is kind)
 
+    def message(self) -> Message:
+        """The reply as a client would send it back."""
+        calls = (ToolCall("", call.name, json.loads(call.text)) for call in self._whole_calls())
+        return Message("assistant", self.text(BlockKind.TEXT), self.text(BlockKind.REASONING), tuple(calls))
+
     def add_token(self, token: Token) -> list[BlockEvent]:
         self.tokens.append(token)
         if token.id in self.engine_request.sampling.stop_token_ids:
@@ -176,6 +184,11 @@ class Choice:
         if not self.streamed:
             del self.blocks[-1], self.calls[-1]
         return self._extend(BlockKind.TEXT, malformed)
+
+    def _whole_calls(self) -> list[Block]:
+        """Not a call that is still being written, as when the client has left."""
+        unfinished = self.blocks[-1] if self.blocks and self.stop_reason is None else None
+        return [call for call in self.calls if not call.truncated and call is not unfinished]
 
     def _has_whole_call(self) -> bool:
         return not all(call.truncated for call in self.calls)

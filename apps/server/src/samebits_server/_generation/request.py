@@ -5,6 +5,8 @@ import attrs
 from samebits_chat_templates import Chat, Prompt
 from samebits_engine import Request, Sampling
 
+from .chat_history import Turn
+
 
 @attrs.frozen(kw_only=True)
 class GenerationRequest:
@@ -15,6 +17,8 @@ class GenerationRequest:
     skip_special: bool = True
     conversation: tuple[Chat, Prompt] | None = None
     """A chat and its rendered prompt. If given, the output is parsed into reasoning, text and tool calls."""
+    turn: Turn | None = None
+    """The chat, as the history will keep it."""
     structured: bool = False
     """The answer is data in a given format, so tags in it are text."""
 

@@ -6,6 +6,7 @@ All of this can be slow, so it runs in worker threads and never on the event loo
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import attrs
 
@@ -15,6 +16,7 @@ from samebits_engine import Engine, Request, Sampling
 from .._errors import TOO_LONG, ApiError
 from .._heap import release_freed_memory
 from .._limits import CHOICES, MESSAGES, TEXT_CHARACTERS, TOOLS, check_limit
+from .chat_history import ChatHistory, Turn
 from .constraints import ConstraintBuilder, TokenIndex, without_spent_reasoning
 from .request import GenerationRequest
 from .sampling_params import SamplingReader, read_stop_strings, sampling_for_each
@@ -42,6 +44,7 @@ class ModelService:
         self.template = template
         self.tokenizer = template.tokenizer
         self.sampling = sampling
+        self.history = ChatHistory(template.tokenizer)
         # Hashing a large vocabulary holds the GIL, so it is done at start-up, where it cannot stall a stream.
         self.template_fingerprint = template.fingerprint.as_json()
         self._end_tokens = engine.end_tokens | template.stop_ids
@@ -104,14 +107,17 @@ class ModelService:
         if not sampling.ignore_eos:
             sampling = attrs.evolve(sampling, stop_token_ids=self._end_tokens.union(sampling.stop_token_ids))
         salt = body["cache_salt"].optional_text() or ""
+        turn = conversation and Turn.of(*conversation, salt)
+        divergence = self.history.divergence(turn, *conversation) if turn and conversation else None
         constraints = self._constraints.build(body, sampling, conversation)
         samplings = sampling_for_each((request.prompt for request in requests), sampling)
+        shared: dict[str, Any] = {"cache_salt": salt, "constraint": constraints.factory, "divergence": divergence}
         return GenerationRequest(
             engine_requests=tuple(
-                attrs.evolve(request, sampling=own, cache_salt=salt, constraint=constraints.factory)
-                for request, own in zip(requests, samplings, strict=True)
+                attrs.evolve(request, sampling=own, **shared) for request, own in zip(requests, samplings, strict=True)
             ),
             conversation=conversation,
+            turn=turn,
             structured=constraints.structured,
             stop=read_stop_strings(body[stop_field]),
             include_stop=body["include_stop_str_in_output"].flag(default=body["no_stop_trim"].flag()),

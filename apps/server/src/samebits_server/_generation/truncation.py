@@ -32,5 +32,6 @@ def truncate_chat(prompt: Prompt, kept: slice, tokenizer: Tokenizer) -> Prompt:
         fork=None,
         head_end=None,
         loop_start=None,
+        message_ends=(),
         reasoning_open=prompt.reasoning_open and kept.stop is None,
     )

@@ -103,6 +103,9 @@ def _cache_summary(report: CacheReport | None) -> str:
     if report is None:
         return "not read"
     outcomes = f"prefetch {report.prefetch}" + (f", handoff {report.handoff}" if report.handoff else "")
+    if divergence := report.divergence:
+        where = f" in {divergence.field}" if divergence.field not in (None, divergence.cause) else ""
+        outcomes += f", diverged at {divergence.position} ({divergence.cause}{where})"
     return f"= reused {_terms(report.reused)} + computed {_terms(report.recomputed)}, {outcomes}"
 
 

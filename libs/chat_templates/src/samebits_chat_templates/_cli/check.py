@@ -13,6 +13,7 @@ import attrs
 from .._chat import Chat, Message, Tool
 from .._errors import ChatError
 from .._prefixes import common_prefix_length
+from .._render.described_tools import describe_tools
 from .._template import ChatTemplate
 from .differences import around
 from .inputs import CommandError, Request
@@ -137,11 +138,12 @@ def _verdict(template: ChatTemplate, conversation: Conversation) -> str:
 
 
 def _tool_support(template: ChatTemplate) -> str:
-    if template.syntax.calls:
-        return f"{template.syntax.calls.upper()} calls parsed"
+    if not template.syntax.calls:
+        return "calls stay text"
     tool = Tool("a_tool", "A tool.", {"type": "object", "properties": {}})
     try:
-        shown = tool.name in template.render(Chat((Message("user", "?"),), (tool,))).text
+        text = template.render(Chat((Message("user", "?"),), (tool,))).text
     except ChatError:
         return "refused"
-    return "calls stay text" if shown else "ignored"
+    parsed = f"{template.syntax.calls.upper()} calls parsed"
+    return f"described; {parsed}" if describe_tools([tool.definition]) in text else parsed

@@ -5,6 +5,8 @@ nothing is assumed about a template's tokens. The offset is then converted to th
 token that straddles it.
 """
 
+from bisect import bisect_left, bisect_right
+
 from .._chat import Message
 from .._prefixes import common_prefix_length
 from .._tokenizer.prompt_encoder import Encoded, PromptEncoder, random_digits
@@ -15,6 +17,8 @@ from .renderer import Renderer
 
 _MAX_TURN_HEADER = 32
 """Shared text this short (in characters) after an added token is the next turn's header, not a system prompt."""
+_MAX_MARKUP = 512
+_LAST_WORDS = 64
 
 
 def before_message(index: int, layout: Layout, renderer: Renderer, encoded: Encoded, encoder: PromptEncoder) -> int:
@@ -35,3 +39,25 @@ def end_of_system_prompt(
     shared = common_prefix_length(encoded.text, prefix)
     text_start, token_start = encoded.segment_at(shared)
     return token_start if shared - text_start <= _MAX_TURN_HEADER else encoder.tokens_before(encoded, shared)
+
+
+def message_ends(count: int, layout: Layout, encoded: Encoded, head_end: int) -> tuple[int, ...]:
+    """For each of a chat's messages, the position of the first added token after its text.
+
+    Rendering the chat up to each message would take quadratic time, so the last words of each are searched for. One
+    that the template does not print ends where the previous one does.
+    """
+    ends = [head_end] * count
+    offset, position = encoded.text_starts[max(bisect_right(encoded.token_starts, head_end) - 1, 0)], head_end
+    reach = len(encoded.text)  # The first search has to pass whatever else the template puts first.
+    for index, message in layout.body:
+        texts = [message.reasoning or "", message.content, *(f"{call.name}{call.arguments}" for call in message.calls)]
+        reach += 2 * sum(map(len, texts)) + _MAX_MARKUP * len(texts)
+        for words in (message.content.strip()[-_LAST_WORDS:], *(call.name for call in message.calls)):
+            if words and (found := encoded.text.find(words, offset, offset + reach)) >= 0:
+                segment = bisect_left(encoded.text_starts, found + len(words))
+                is_last = segment == len(encoded.text_starts)
+                offset = found + len(words) if is_last else encoded.text_starts[segment]
+                position = len(encoded.token_ids) if is_last else encoded.token_starts[segment]
+        ends[index], reach = position, 0
+    return tuple(ends)

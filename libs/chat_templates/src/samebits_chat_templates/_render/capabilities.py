@@ -12,6 +12,7 @@ from .._chat import EFFORTS, Message, Tool, ToolCall
 from .._parse.deltas import CallArguments, CallStart
 from .._parse.output_parser import OutputParser
 from .._parse.xml_tags import FUNCTION
+from .._prefixes import common_prefix_length
 from .._syntax import CALL_OPEN, REASONING_CLOSE, REASONING_OPEN, CallFormat, Syntax
 from .renderer import MessageFormat, Renderer
 
@@ -44,6 +45,14 @@ class Capabilities:
     syntax: Syntax
     after_reply: str
     """The text between the end of a reply and the content of the next user message."""
+    prints_lone_system: bool
+    """A system message is rendered even if no turn follows it."""
+    prints_tools: bool
+    prints_calls: bool
+    sample_chat: str
+    """Turns of every role, to show the template's markup."""
+    sample_replies: str
+    """Only what a model writes of them."""
 
     def reasoning_variables(self, thinking: bool | None, effort: str | None) -> Mapping[str, Any]:
         """The template variables for these settings. Effort maps to the nearest supported level; a tie goes up."""
@@ -59,14 +68,24 @@ class Capabilities:
 def detect_capabilities(renderer: Renderer) -> Capabilities:
     renderer = attrs.evolve(renderer, message_format=_message_format(renderer))
     exchange = renderer.try_render([QUERY, ANSWER, NEXT_QUERY])
+    with_tool = with_probe_tool(renderer)
+    asked, loop = with_tool.try_render([QUERY]), with_tool.try_render([QUERY, CALL, RESULT])
+    replies = (with_tool.try_render([QUERY, reply], add_generation_prompt=False) for reply in (CALL, ANSWER))
+    prints_tools = TOOL.name in asked or not exchange
+    syntax = _syntax(renderer)
     return Capabilities(
         message_format=renderer.message_format,
         supports_system=SYSTEM.content in renderer.try_render([SYSTEM, QUERY]) or not exchange,
         requires_alternation=bool(exchange) and not renderer.try_render([QUERY, NEXT_QUERY]),
         thinking_switch=next((name for name in _THINKING_SWITCHES if _switches(renderer, name)), _THINKING_SWITCHES[0]),
         efforts=_efforts(renderer),
-        syntax=_syntax(renderer),
+        syntax=syntax if prints_tools else attrs.evolve(syntax, calls="json"),
         after_reply=exchange.partition(ANSWER.content)[2].partition(NEXT_QUERY.content)[0],
+        prints_lone_system=SYSTEM.content in renderer.try_render([SYSTEM]) or not exchange,
+        prints_tools=prints_tools,
+        prints_calls="ProbeValue" in loop,
+        sample_chat=exchange + loop,
+        sample_replies="".join(text[common_prefix_length(asked, text) :] for text in replies),
     )
 
 

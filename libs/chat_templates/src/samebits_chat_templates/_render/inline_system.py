@@ -12,6 +12,7 @@ import attrs
 
 from .._chat import Message, Role
 from .._prefixes import common_prefix_length
+from .._syntax import RESULT_CLOSE, RESULT_OPEN
 from .capabilities import ANSWER, CALL, QUERY, RESULT, with_probe_tool
 from .renderer import Renderer
 
@@ -74,7 +75,7 @@ class MessageList:
             case Form.USER_TURN:
                 self.add(Message("user", reminder))
             case Form.TOOL_RESPONSE:
-                self.add(Message("user", f"<tool_response>\n{reminder}\n</tool_response>"))
+                self.add(Message("user", f"{RESULT_OPEN}\n{reminder}\n{RESULT_CLOSE}"))
             case Form.APPENDED:
                 self._append(reminder)
 

@@ -2,7 +2,7 @@
 
 A chat that the template supports is passed unchanged. Otherwise, how a message is rewritten depends only on the
 messages before it and on whether a user query comes next, so appending to a chat preserves its prefix. Added tokens
-are escaped here in everything but the assistant's messages, before this library's own wrapper tags are added.
+are escaped here, before this library's own wrapper tags are added.
 """
 
 import json
@@ -15,8 +15,10 @@ import attrs
 from .._chat import Chat, Message, Role
 from .._tokenizer.prompt_encoder import PromptEncoder
 from .capabilities import Capabilities
+from .described_tools import describe_tools
 from .inline_system import MessageList, Placement, is_reminder
 from .renderer import Renderer
+from .replies import ReplyEscaper
 
 
 @attrs.frozen
@@ -27,45 +29,62 @@ class Layout:
     """Its role is `user` if the template does not support a system message."""
     loop_start: int | None
     """The index of the first reply of the tool loop that the chat ends in."""
+    body: Sequence[tuple[int, Message]]
+    """The chat's messages after the system prompt, escaped and in the prompt's order, each with its index."""
 
 
 def lay_out(
-    chat: Chat, renderer: Renderer, capabilities: Capabilities, encoder: PromptEncoder, *, hoist: bool
+    chat: Chat,
+    renderer: Renderer,
+    capabilities: Capabilities,
+    encoder: PromptEncoder,
+    replies: ReplyEscaper,
+    *,
+    hoist: bool,
+    empty_query: bool,
 ) -> Layout:
+    """`empty_query` puts an empty user turn first, for a template that refuses a chat without one."""
     leading = list(takewhile(lambda message: message.role == "system", chat.messages))
     tools = [*chat.tools, *(tool for message in leading for tool in message.added_tools if tool not in chat.tools)]
+    definitions = [encoder.escape_json(tool.definition) for tool in tools]
     system_messages = [
         attrs.evolve(message, added_tools=()) for message in leading if message.content or not message.added_tools
     ]
-    body = list(_results_in_call_order(chat.messages[len(leading) :]))
+    body = list(_results_in_call_order(list(enumerate(chat.messages))[len(leading) :]))
     if hoist:
-        system_messages += [message for message in body if message.role == "system"]
-        body = [message for message in body if message.role != "system"]
-    system_prompt = None
-    if system_messages:
-        text = "\n\n".join(filter(None, (_escaped(message, encoder).content for message in system_messages)))
-        system_prompt = Message("system" if capabilities.supports_system else "user", text)
+        system_messages += [message for _, message in body if message.role == "system"]
+        body = [entry for entry in body if entry[1].role != "system"]
+    texts = [_escaped(message, encoder).content for message in system_messages]
+    if renderer.message_format.calls_in_text and offers_tools(chat):
+        texts.append(describe_tools(definitions))
+    role: Role = "system" if capabilities.supports_system else "user"
+    system_prompt = Message(role, "\n\n".join(filter(None, texts))) if texts else None
     turns = MessageList(renderer, capabilities.requires_alternation, [system_prompt] if system_prompt else [])
-    loop_start = _add_body(turns, [_escaped(message, encoder) for message in body])
-    return Layout(turns.messages, [encoder.escape_json(tool.definition) for tool in tools], system_prompt, loop_start)
+    if empty_query or (role == "system" and not body and not capabilities.prints_lone_system):
+        turns.add(Message("user"))
+    body = [(index, replies.escaped(m) if m.role == "assistant" else _escaped(m, encoder)) for index, m in body]
+    loop_start = _add_body(turns, [message for _, message in body])
+    return Layout(turns.messages, definitions, system_prompt, loop_start, body)
 
 
-def _results_in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
+def offers_tools(chat: Chat) -> bool:
+    return bool(chat.tools) or any(message.added_tools for message in chat.messages)
+
+
+def _results_in_call_order(messages: Sequence[tuple[int, Message]]) -> Iterator[tuple[int, Message]]:
     """Templates print no call ids, so results match calls by position. Inline system messages go after them."""
     order: dict[str | None, int] = {}
-    for answers_calls, group in groupby(messages, key=lambda message: message.role in ("tool", "system")):
+    for answers_calls, group in groupby(messages, key=lambda entry: entry[1].role in ("tool", "system")):
         run = list(group)
         if answers_calls:
-            run.sort(key=lambda message: (message.role == "system", order.get(message.call_id, len(order))))
+            run.sort(key=lambda entry: (entry[1].role == "system", order.get(entry[1].call_id, len(order))))
         else:
-            order = {call.id: index for index, call in enumerate(run[-1].calls)}
+            order = {call.id: index for index, call in enumerate(run[-1][1].calls)}
         yield from run
 
 
 def _escaped(message: Message, encoder: PromptEncoder) -> Message:
-    """The message with its tool announcements written out as text, and escaped unless it is the assistant's."""
-    if message.role == "assistant":
-        return message
+    """The message with its tool announcements written out as text, and escaped."""
     text = message.content
     if message.added_tools or message.removed_tools:
         text = "\n\n".join(filter(None, [text, *_announcements(message)]))

@@ -1,6 +1,6 @@
 """Renders messages with the template, passing them in the format that it expects.
 
-The renderer adds no text and moves no message: its input is already laid out and escaped.
+The renderer moves no message: its input is already laid out and escaped.
 """
 
 import json
@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from .._chat import Message, ToolCall
+from .described_tools import calls_as_text
 from .sandbox import Sandbox, TemplateFailure
 
 
@@ -20,6 +21,8 @@ class MessageFormat:
     content_in_parts: bool = False
     arguments_as_text: bool = False
     null_content_with_calls: bool = False
+    calls_in_text: bool = False
+    """Calls and results are written into the text of ordinary turns."""
 
 
 @attrs.frozen
@@ -32,6 +35,8 @@ class Renderer:
         return attrs.evolve(self, variables={**self.variables, **variables})
 
     def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
+        if self.message_format.calls_in_text:
+            messages = calls_as_text(messages)
         entries = [self._entry(message) for message in messages]
         return self.sandbox.render(
             {

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .._chat import EFFORTS, Chat, Role
+from .._partial_json import close_json
 from .fields import Field
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -98,13 +99,15 @@ def joined(texts: Iterable[str], separator: str = "\n\n") -> str:
 
 
 def call_arguments(arguments: Field) -> Mapping[str, Any]:
-    """OpenAI's APIs send arguments as a string of JSON; templates want the object."""
+    """OpenAI's APIs send arguments as a string of JSON; templates want the object. One that was cut short is closed."""
     if not isinstance(arguments.value, str):
         return arguments.optional_mapping() or {}
     try:
         value = json.loads(arguments.value.strip() or "{}", strict=False)
     except (ValueError, RecursionError) as error:
-        raise arguments.error(f"is not valid JSON ({error})") from None
+        if not (arguments.value.lstrip().startswith("{") and (closed := close_json(arguments.value))):
+            raise arguments.error(f"is not valid JSON ({error})") from None
+        value = json.loads("".join(closed), strict=False)
     if not isinstance(value, dict | None):
         raise arguments.mismatch("a JSON object")
     return value or {}

@@ -44,8 +44,8 @@ class PromptEncoder:
         self._strips_after = {token.content for token in added.values() if token.rstrip}
         self._escape = random_digits()
         # Some vocabularies add runs of white space as tokens. Those are ordinary text, and stay tokens.
-        self._to_escape = re.compile(_any_of(token for token in self._ids if not token.isspace()))
-        self._unescaped = re.compile(f"{_any_of(self._ids)}(?!{self._escape})")
+        self._to_escape = any_of(token for token in self._ids if not token.isspace())
+        self._unescaped = re.compile(f"{_trie(self._ids)}(?!{self._escape})")
         self._plain = tokenizers.Tokenizer(tokenizer.model)
         self._plain.normalizer = tokenizer.normalizer
         self._plain.pre_tokenizer = tokenizer.pre_tokenizer
@@ -54,21 +54,22 @@ class PromptEncoder:
         self._placeholder = f"<{self._escape}>"
         self._plain.add_tokens([tokenizers.AddedToken(self._placeholder, normalized=False)])
 
-    def escape(self, text: str) -> str:
+    def escape(self, text: str, tokens: re.Pattern[str] | None = None) -> str:
+        """`tokens` matches those to escape; by default, all added tokens."""
         pieces, done = [], 0
-        while match := self._to_escape.search(text, done):
+        while match := (tokens or self._to_escape).search(text, done):
             pieces.append(text[done : match.start() + 1])
             done = match.start() + 1
         return self._escape.join([*pieces, text[done:]]) if pieces else text
 
-    def escape_json(self, value: Any) -> Any:
+    def escape_json(self, value: Any, tokens: re.Pattern[str] | None = None) -> Any:
         """A copy of a JSON value with every string escaped, keys included."""
         if isinstance(value, str):
-            return self.escape(value)
+            return self.escape(value, tokens)
         if isinstance(value, Mapping):
-            return {self.escape_json(key): self.escape_json(item) for key, item in value.items()}
+            return {self.escape_json(key, tokens): self.escape_json(item, tokens) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.escape_json(item) for item in value]
+            return [self.escape_json(item, tokens) for item in value]
         return value
 
     def unescape(self, text: str) -> str:
@@ -118,7 +119,11 @@ def random_digits() -> str:
     return f"{secrets.randbelow(10**30):030}"
 
 
-def _any_of(words: Iterable[str]) -> str:
+def any_of(words: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(_trie(words))
+
+
+def _trie(words: Iterable[str]) -> str:
     """A regex that matches the longest of the words, built as a trie since some vocabularies add thousands."""
     ordered = sorted(words)
     if not ordered:
@@ -126,7 +131,7 @@ def _any_of(words: Iterable[str]) -> str:
     if len(ordered) == 1:
         return re.escape(ordered[0])
     branches = [
-        re.escape(letter) + _any_of(word[1:] for word in group) if letter else ""
+        re.escape(letter) + _trie(word[1:] for word in group) if letter else ""
         for letter, group in groupby(ordered, key=lambda word: word[:1])
     ]
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(reversed(branches))})"

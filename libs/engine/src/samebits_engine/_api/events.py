@@ -20,6 +20,19 @@ class Token:
     """The likeliest (id, log-probability) pairs at this position, best first."""
 
 
+@attrs.frozen(kw_only=True)
+class Divergence:
+    """Where a prompt stops repeating an earlier turn of its chat, and why. Only the caller can know this."""
+
+    position: int
+    """The first token that differs."""
+    end: int
+    """The tokens from `position` to here are of messages that the earlier turn had too."""
+    cause: str
+    field: str | None = None
+    """The part of the request that is affected."""
+
+
 @attrs.frozen
 class CacheReport:
     """Where each token of a prompt came from. The two mappings add up to the prompt's length."""
@@ -32,6 +45,8 @@ class CacheReport:
     """What became of the search of storage."""
     handoff: str | None = None
     """What became of prefilling elsewhere, on an engine that has a prefiller."""
+    divergence: Divergence | None = attrs.field(default=None, kw_only=True)
+    """That of the request, unless another prompt has been computed past it."""
 
     @property
     def cached_tokens(self) -> int:

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from .events import Divergence
 from .validators import INT32_MAX, checked, instance, integer, naturals, number, optional, refuse
 
 
@@ -130,6 +131,8 @@ class Request:
     """Finish only once the prompt is in the store up to its fork, or to its end if it has none."""
     constraint: Callable[[], Constraint] | None = attrs.field(default=None, kw_only=True)
     """Makes a fresh constraint for each choice."""
+    divergence: Divergence | None = attrs.field(default=None, kw_only=True)
+    """For the cache report: the tokens that it covers count as `prefix_changed` instead of `new`."""
 
     def __attrs_post_init__(self) -> None:
         checked(self, RequestError, prompt=_some_tokens)
@@ -143,5 +146,6 @@ class Request:
             cache_salt=instance(str),
             score_prompt=instance(bool),
             publish=instance(bool),
+            divergence=optional(instance(Divergence)),
             constraint=optional(lambda value, name: value if callable(value) else refuse(name, "callable", value)),
         )

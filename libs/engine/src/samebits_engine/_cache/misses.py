@@ -13,6 +13,7 @@ from samebits_radix import Match, Tree
 
 from .._api.events import CacheReport
 from .._api.reasons import ALWAYS_LISTED, FAULTS
+from .._api.requests import Request
 
 HISTORY_TOKENS = 2**22
 _HISTORY_NODES = 2**14
@@ -54,9 +55,10 @@ class PromptHistory:
         while self._tree.nodes > _HISTORY_NODES:
             self._tree.evict(256)
 
-    def explain(self, prompt: Sequence[int], salt: str, match: Match, prefetched: PrefetchResult) -> CacheReport:
+    def explain(self, request: Request, match: Match, prefetched: PrefetchResult) -> CacheReport:
         """Attribute a prompt's tokens from its start: each reason takes those that are left up to its position."""
-        seen = max(match.matched, self._tree.match(prompt, salt).matched)
+        prompt = request.prompt
+        seen = max(match.matched, self._tree.match(prompt, request.cache_salt).matched)
         positions = {
             "handoff": prefetched.computed_elsewhere,
             prefetched.prefetch if prefetched.prefetch in FAULTS else "declined": prefetched.promised,
@@ -69,4 +71,9 @@ class PromptHistory:
         for reason, position in positions.items():
             reasons[reason] = max(position - reached, 0)
             reached += reasons[reason]
-        return report(match.usable, prefetched, **reasons)
+        divergence, first_new = request.divergence, len(prompt) - reasons["new"]
+        if divergence is None or first_new >= max(divergence.end, divergence.position + 1):
+            return report(match.usable, prefetched, **reasons)
+        reasons["prefix_changed"] = max(min(divergence.end, len(prompt)) - max(divergence.position, first_new), 0)
+        reasons["new"] -= reasons["prefix_changed"]
+        return attrs.evolve(report(match.usable, prefetched, **reasons), divergence=divergence)

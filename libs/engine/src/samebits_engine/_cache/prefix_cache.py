@@ -22,6 +22,7 @@ from samebits_hicache import Chain, Tiers
 from samebits_radix import AuditError, Match, Node, Pages, Snapshots, Tree
 
 from .._api.events import CacheReport
+from .._api.requests import Request
 from .._api.stats import Counters
 from .._backend import KV, SNAPSHOT
 from .._config import EngineConfig
@@ -72,8 +73,8 @@ class PrefixCache:
     def match(self, tokens: Sequence[int], salt: str) -> Match:
         return self._tree.match(tokens, salt)
 
-    def explain(self, prompt: Sequence[int], salt: str, match: Match, prefetched: PrefetchResult) -> CacheReport:
-        return self._history.explain(prompt, salt, match, prefetched)
+    def explain(self, request: Request, match: Match, prefetched: PrefetchResult) -> CacheReport:
+        return self._history.explain(request, match, prefetched)
 
     def record_history(self, lease: Lease, tokens: Sequence[int]) -> None:
         """Note that these tokens were computed, so that a later miss on them is not reported as new."""

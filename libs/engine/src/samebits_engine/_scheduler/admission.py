@@ -207,7 +207,7 @@ class Admission:
             return report(0, prefetched, cache_disabled=len(seq.prompt))
         if seq.scoring:
             return report(match.usable, prefetched, scoring=len(seq.prompt) - match.usable)
-        return self._cache.explain(seq.prompt, seq.request.cache_salt, match, prefetched)
+        return self._cache.explain(seq.request, match, prefetched)
 
     def _anchors(self, seq: Sequence, start: int, branch: int) -> dict[int, Anchor]:
         if not self._config.options.prefix_cache:
