@@ -94,6 +94,8 @@ def test_equal_prompts_give_independent_samples_that_the_seed_repeats(server):
     assert sampled(server.post(COMPLETIONS, **body | {"seed": reply["seed"]})) == sampled(reply)
     alone = [sampled(server.post(COMPLETIONS, **body | {"seed": reply["seed"], "prompt": text})) for text in "ab"]
     assert sampled(reply)[:4] == [*alone[0], *alone[1]]
+    seeded = sampled(server.post(COMPLETIONS, **body | {"seed": 5}))
+    assert seeded[:2] == seeded[4:6] == seeded[6:] != seeded[2:4]
 
 
 @pytest.mark.parametrize("count", [0, 3])

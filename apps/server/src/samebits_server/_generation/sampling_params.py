@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -16,6 +16,7 @@ from .._limits import STOP_CHARACTERS, STOP_STRINGS, TOP_LOGPROBS, check_limit
 
 _NUMBERS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 _SEEDS = 2**53  # A random seed has to survive a client that reads every number as a double.
+_SEEDS_FOR_REPEATS = range(7_777_770_000_000_000, 7_777_780_000_000_000)
 
 
 @attrs.frozen
@@ -64,15 +65,17 @@ class SamplingReader:
                 raise field.error(f"holds {shown}, but token ids are from 0 to {self.vocabulary - 1}")
 
 
-def sampling_for_each(prompts: Iterable[Sequence[int]], sampling: Sampling) -> Iterator[Sampling]:
-    """Equal prompts would give equal samples under one seed, so each repeat gets a seed derived from it.
+def sampling_for_each(prompts: Sequence[Sequence[int]], sampling: Sampling, *, seeded: bool) -> Iterator[Sampling]:
+    """Under a client's own seed, equal prompts give equal samples. Without one, each repeat gets a derived seed.
 
-    This holds for a given seed too, because sending back the seed of a reply must give that reply again.
+    Sending back the seed of that reply must give it again, so such a seed is drawn from a range of its own.
     """
-    seen = Counter[Sequence[int]]()
+    if not seeded and len(set(prompts)) < len(prompts):
+        sampling = attrs.evolve(sampling, seed=secrets.choice(_SEEDS_FOR_REPEATS))
+    seen, derives = Counter[Sequence[int]](), (sampling.seed or 0) in _SEEDS_FOR_REPEATS
     for prompt in prompts:
-        if repeat := seen[prompt]:
-            digest = hashlib.sha256(f"{(sampling.seed or 0) % 2**64} repeat {repeat}".encode()).digest()
+        if derives and (repeat := seen[prompt]):
+            digest = hashlib.sha256(f"{sampling.seed} repeat {repeat}".encode()).digest()
             yield attrs.evolve(sampling, seed=int.from_bytes(digest[:8]))
         else:
             yield sampling

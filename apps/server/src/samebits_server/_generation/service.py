@@ -110,7 +110,7 @@ class ModelService:
         turn = conversation and Turn.of(*conversation, salt)
         divergence = self.history.divergence(turn, *conversation) if turn and conversation else None
         constraints = self._constraints.build(body, sampling, conversation)
-        samplings = sampling_for_each((request.prompt for request in requests), sampling)
+        samplings = sampling_for_each([request.prompt for request in requests], sampling, seeded=body["seed"].given)
         shared: dict[str, Any] = {"cache_salt": salt, "constraint": constraints.factory, "divergence": divergence}
         return GenerationRequest(
             engine_requests=tuple(
