@@ -25,7 +25,7 @@ _CORPUS = [
 class Dialect:
     """A published template with a small tokenizer that merges as real ones do. Its tags are tokens, or else text."""
 
-    def __init__(self, folder, template="qwen3_5_think", *, tags_are_tokens=True):
+    def __init__(self, folder, template="qwen3_5_think", *, tags_are_tokens=True, **config):
         tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
         words = pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated")
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
@@ -36,7 +36,7 @@ class Dialect:
         tokenizer.add_special_tokens(SPECIAL)
         if tags_are_tokens:
             tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in NOT_SPECIAL])
-        self.template = ChatTemplate.load(write_chat_model(folder, template, tokenizer))
+        self.template = ChatTemplate.load(write_chat_model(folder, template, tokenizer, **config))
         self.tokenizer = self.template.tokenizer
         self.end = self.tokenizer.eos_id
         self.size = self.tokenizer.size + 20  # Models pad their vocabularies.
@@ -111,9 +111,9 @@ class ChatRequest:
 
     def calls(self, tokens):
         """The names and arguments that the parser finds."""
-        parser = self.dialect.template.parser(self.chat, self.prompt)
+        parser = self.dialect.template.token_parser(self.chat, self.prompt)
         calls = []
-        for delta in parser.push(self.dialect.tokenizer.decode(tokens)) + parser.finish():
+        for delta in [*(delta for token in tokens for delta in parser.push(token)), *parser.finish()]:
             if isinstance(delta, CallStart):
                 calls.append([delta.name, ""])
             elif isinstance(delta, CallArguments):

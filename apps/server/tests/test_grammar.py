@@ -19,6 +19,10 @@ edit: "*** File: " /(.+)/ LF line~1..3 -> file
      | "@@" [" " ("a".."z")+] LF
 %import common.LF
 """
+NO_TOOLS = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 SUMS = 'start: sum\nsum: /[0-9]+/ | "(" sum "+" sum ")"'
 
 
@@ -178,6 +182,7 @@ def test_a_tools_grammar_that_cannot_be_compiled_is_logged(dialect, caplog, synt
 
 
 SMALL = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+TAGGED = {"oneOf": [{"$ref": "#/$defs/a"}, {"type": "null"}], "discriminator": {}, "$defs": {"a": SMALL}}
 
 
 @pytest.mark.parametrize(
@@ -195,6 +200,7 @@ SMALL = {"type": "object", "properties": {"a": {"type": "integer"}}, "required":
         ({"structured_outputs": {"choice": ["yes", "yes, /.*/", ""]}}, "yes, /.*/", "yes, a"),
         ({"structured_outputs": {"grammar": SUMS}}, "(1+2)", "(1+2"),
         ({"guided_json": '{"type": "boolean"}'}, "true", "1"),
+        ({"guided_json": TAGGED}, '{"a": 1}', "{}"),
         ({"guided_choice": ["red", "green"]}, "green", "gree"),
         ({"guided_regex": "(?i)ab|c"}, "AB", "abc"),
         ({"guided_grammar": 'root ::= "a" root "b" | "-"'}, "aa-bb", "aa-b"),
@@ -230,6 +236,9 @@ def test_an_answer_follows_its_format(xml, fields, good, bad):
         ({"grammar": "root ::= " + "(" * 5000}, "grammar", "nor GBNF"),
         ({"grammar": 'root ::= "a"' + " " * 2**16}, "grammar", "the limit is 65536"),
         ({"guided_choice": ["a" * 2**20]}, "guided_choice", "the limit is 1048576"),
+        ({"regex": "a" * 8193}, "regex", "the limit is 8192"),
+        ({"guided_json": '{"items":' * 400 + "{}" + "}" * 400}, "guided_json", "100 levels"),
+        ({"regex": "a", "tools": CHAT_TOOLS, "tool_choice": "required"}, "regex", "forces a call"),
         ({"bad_words": [""]}, "bad_words", "empty string"),
         ({"bad_words": ["a"] * 1025}, "bad_words", "the limit is 1024"),
         ({"thinking_token_budget": -2}, "thinking_token_budget", "0 or more"),
@@ -254,3 +263,24 @@ def test_bad_words_cannot_be_completed(dialect):
 def test_bad_words_that_leave_a_format_no_token_fail_the_request(dialect):
     with pytest.raises(RequestError, match="bad_words"):
         dialect.request(bad_words=["xy"], guided_choice=["xyz"], **NO_REASONING).can_write("xyz")
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(dialects):
+    chain = {f"d{index}": {"$ref": f"#/$defs/d{index + 1}"} for index in range(20_000)} | {"d20000": {"type": "null"}}
+    request = dialects["xml, tags are tokens"].request(guided_json={"$ref": "#/$defs/d0", "$defs": chain})
+    assert [request.can_write(THOUGHT + answer) for answer in ("null", "1")] == [True, False]
+
+
+def test_calls_are_enforced_where_the_template_prints_no_tools(tmp_path):
+    plain = Dialect(tmp_path, None, tags_are_tokens=False, chat_template=NO_TOOLS)
+    for choice in ("auto", "required"):
+        request = plain.request(tools=MIXED, tool_choice=choice)
+        assert [request.can_write(plain.call("weather", each)) for each in ({"city": "Bern"}, {})] == [True, False]
+
+
+def test_a_repeated_list_of_tools_is_compiled_once(dialect):
+    def grammar(**fields):
+        return dialect.request(tools=MIXED, tool_choice="required", **fields).start.__self__
+
+    assert grammar() is grammar(messages=[{"role": "user", "content": "Again."}])
+    assert grammar() is not grammar(parallel_tool_calls=False)

@@ -219,6 +219,12 @@ def test_one_bad_tool_leaves_the_others_usable(dialect, caplog):
 def test_tools_are_refused_beyond_the_size_limit(dialect):
     with pytest.raises(ApiError, match="the limit is 1048576"):
         dialect.forced(*(closed(a={"const": str(index) * 400_000}) for index in range(3)))
+    doubling = {
+        f"d{index}": {"anyOf": [{"$ref": f"#/$defs/d{index + 1}", bound: 1} for bound in ("minimum", "maximum")]}
+        for index in range(40)
+    }
+    with pytest.raises(ChatError, match=r"^tools: .* too complex"):
+        dialect.forced(*[{"$ref": "#/$defs/d0", "$defs": doubling}] * 20)
 
 
 def test_markup_in_a_raw_value_never_changes_the_call(dialect):

@@ -10,11 +10,12 @@ import re
 
 from samebits_chat_templates import Tool, parameter_types
 
+from ..._limits import GRAMMAR_CHARACTERS, REGEX_CHARACTERS
 from .lark import OWN, Rules, literal
 from .regexes import UnsupportedRegexError, escape, translate
 from .regular_lark import as_regex
 from .schemas.effort import Effort
-from .schemas.json_schema import node_schema
+from .schemas.json_schema import node_schema, option_schema
 from .schemas.nodes import Node, Object, String
 from .schemas.reduction import argument_objects
 from .schemas.references import Schema
@@ -28,6 +29,7 @@ FUNCTION_OPEN, FUNCTION_CLOSE = "<function=", "</function>"
 _NAME_BITS = 56
 _COUNT = f"[{_NAME_BITS}:64]"
 _LARGEST_COUNT = 255
+_CHARACTERS_PER_STEP = 20
 _NO_PARAMETERS: Schema = {"properties": {}}
 _UNDECLARED = "\0"
 
@@ -46,11 +48,13 @@ class Arguments(abc.ABC):
         self._tool = tool
         self._rules = rules
         self._parameters = tool.parameters or _NO_PARAMETERS
+        self._forms = 1
 
     def expression(self) -> str | None:
         """None if no arguments fit the schema. Raises `TooComplexError` and `RecursionError`."""
-        if self._tool.grammar is not None and (custom := self._custom_input(*self._tool.grammar)):
-            return custom
+        self._effort.begin_tool()
+        if self._tool.grammar is not None:
+            return self._custom_input(*self._tool.grammar)
         return self._objects(argument_objects(self._parameters, self._effort))
 
     @abc.abstractmethod
@@ -73,25 +77,38 @@ class Arguments(abc.ABC):
     def _recursive_input(self, lark: str) -> str | None:
         return None
 
+    def _member_rule(self, name: str, node: Node) -> str:
+        """Each member repeats the definitions that it refers to, so writing it counts as effort."""
+        size = self._rules.size
+        rule = self._rules.rule(self._member(name, node))
+        self._effort.spend(self._forms + (self._rules.size - size) // _CHARACTERS_PER_STEP)
+        return rule
+
     def _objects(self, objects: list[Object]) -> str | None:
+        self._forms = len(objects)
         forms = [self._object(each) for each in objects if all(map(self._can_write, each.required))]
         return self._rules.rule(" | ".join(forms)) if forms else None
 
-    def _custom_input(self, syntax: str, definition: str) -> str | None:
-        """The one argument of a custom tool, under the tool's own grammar. None if that cannot be enforced."""
-        problem, rules = None, Rules()
+    def _custom_input(self, syntax: str, definition: str) -> str:
+        """The one argument of a custom tool, under the tool's own grammar if that can be enforced."""
+        is_lark, rules = syntax == "lark", Rules()
+        if len(definition) > (GRAMMAR_CHARACTERS if is_lark else REGEX_CHARACTERS):
+            return self._unenforced("it is too long")
         try:
-            regex = translate(as_regex(definition) if syntax == "lark" else definition, search=False)
-            problem = rules.problem(rules.json({"type": "string", "pattern": f"^{regex}$"}))
+            string = String((translate(as_regex(definition) if is_lark else definition, search=False),))
         except UnsupportedRegexError as error:
-            problem = rules.problem(rules.subgrammar(definition)) if syntax == "lark" else str(error)
-            if problem is None and (recursive := self._recursive_input(definition)):
-                return recursive
-            problem = problem or f"{error}, which calls in JSON do not allow"
-        if problem is not None:
-            _log.warning("The grammar of the tool %.80a is not enforced: %.200a", self._tool.name, problem)
-            return None
-        return self._enclosed(f"{literal(self._key_open)} {self._member('input', Node([String((regex,))]))}")
+            if problem := rules.problem(rules.subgrammar(definition)) if is_lark else str(error):
+                return self._unenforced(problem)
+            return self._recursive_input(definition) or self._unenforced(
+                f"{error}, which a call in JSON does not allow"
+            )
+        if problem := rules.problem(rules.json(option_schema(string))):
+            return self._unenforced(problem)
+        return self._enclosed(f"{literal(self._key_open)} {self._member('input', Node([string]))}")
+
+    def _unenforced(self, problem: str) -> str:
+        _log.warning("The grammar of the tool %.80a is not enforced: %.200a", self._tool.name, problem)
+        return self._enclosed(f"{literal(self._key_open)} {self._member('input', Node([String()]))}")
 
     def _object(self, arguments: Object) -> str:
         """The rules named `_required` and `_optional` follow a member of that kind.
@@ -108,7 +125,7 @@ class Arguments(abc.ABC):
         has_room = "true" if most >= _LARGEST_COUNT else f"lt({_COUNT}, {most})"
         members = []
         for bit, name in enumerate(names):
-            member = self._rules.rule(self._member(name, arguments.properties[name]))
+            member = self._member_rule(name, arguments.properties[name])
             following, condition = ("required", "true") if bit < len(required) else ("optional", has_room)
             members.append(f"{member} {OWN}_{following}::set_bit({bit}) %if and(bit_clear({bit}), {condition})")
         others = [f"{member} {OWN}_optional::_ %if {has_room}" for member in self._other_members(arguments)]
@@ -182,7 +199,7 @@ class XmlArguments(Arguments):
         members = []
         for name, node in arguments.properties.items():
             if node.options and self._can_write(name):
-                member = self._rules.rule(f"{literal(self._key_open)} {self._member(name, node)}")
+                member = f"({literal(self._key_open)} {self._member_rule(name, node)})"
                 members.append(member if name in arguments.required else f"{member}?")
         return self._enclosed(" ".join(members))
 

@@ -13,6 +13,7 @@ from samebits_engine import Constraint, Sampling
 
 from .bad_words import BadWords, read_bad_words
 from .call_grammar import CallGrammar, is_enforced
+from .deep_stack import on_deep_stack
 from .lark import Rules
 from .masks import Intersection, Vocabulary
 from .matcher import CompiledGrammar
@@ -120,7 +121,7 @@ class ConstraintBuilder:
             if key in self._grammars:
                 self._grammars.move_to_end(key)
                 return self._grammars[key]
-        grammar = CompiledGrammar(write(), self._vocabulary, field)
+        grammar = on_deep_stack(lambda: CompiledGrammar(write(), self._vocabulary, field))
         with self._lock:
             self._grammars[key] = grammar
             if len(self._grammars) > _CACHED_GRAMMARS:

@@ -11,7 +11,7 @@ import attrs
 
 from samebits_chat_templates import ChatError, ChatTemplate, Tool
 
-from ..._limits import GRAMMAR_BYTES, SCHEMA_BYTES, check_limit
+from ..._limits import SCHEMA_BYTES, check_limit
 from .arguments import FUNCTION_OPEN, JsonArguments, XmlArguments
 from .lark import Rules, literal, marker
 from .regexes import escape
@@ -80,7 +80,6 @@ class CallGrammar:
             if (arguments := self._arguments(tool, rules, self._effort).expression()) is None:
                 _log.warning("The tool %.80a cannot be called: no arguments fit its schema", tool.name)
                 return None
-            check_limit("the size of the tools' grammar", self._rules.size + rules.size, GRAMMAR_BYTES, param="tools")
             problem = rules.problem(arguments)
         except (TooComplexError, RecursionError):
             problem = "it is too complex"

@@ -31,6 +31,7 @@ class Rules:
     _definitions: dict[str, str] = attrs.field(factory=dict)
     _subgrammars: dict[str, str] = attrs.field(factory=dict)
     size: int = 0
+    """How many characters have been written, those of repeated rules too."""
 
     def rule(self, expression: str, attributes: str = "") -> str:
         name = f"rule_{_digest(attributes + expression)}"
@@ -73,9 +74,8 @@ class Rules:
         return cause(matcher.get_error()) if matcher.is_error() else None
 
     def _define(self, name: str, definition: str) -> str:
-        if name not in self._definitions:
-            self._definitions[name] = definition
-            self.size += len(definition)
+        self._definitions[name] = definition
+        self.size += len(definition)
         return name
 
 
@@ -96,9 +96,15 @@ def marker(text: str, added_tokens: Mapping[str, int]) -> str:
 
 def cause(error: str) -> str:
     """llguidance's error as one line, without positions in our grammar or quotes from it, which no client has seen."""
+    if "symbols.len()" in error:
+        return "it has too many rules"
     first, *rest = error.splitlines() or [""]
     details = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
-    first = re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: |:\s+\(And .*", "", first)
+    first = re.sub(
+        r"(at )?\d+\(\d+\): |at EOF: |failed to compile JSON schema: |:\s+\(And .*|\. Enable 'coerce_one_of'.*",
+        "",
+        first,
+    )
     return " ".join([first, *details[:1]]).rstrip(": ")
 
 

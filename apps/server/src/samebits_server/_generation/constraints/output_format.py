@@ -1,7 +1,7 @@
 """Reads the format that an answer must have, from the fields of OpenAI, Anthropic, vLLM, SGLang and llama.cpp."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import attrs
@@ -9,7 +9,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from samebits_chat_templates import Chat, ChatError, Field
 
-from ..._limits import GBNF_BYTES, SCHEMA_BYTES, check_limit
+from ..._limits import GRAMMAR_CHARACTERS, JSON_DEPTH, REGEX_CHARACTERS, SCHEMA_BYTES, check_limit
 from .lark import Rules, literal
 from .regexes import UnsupportedRegexError, translate
 
@@ -52,9 +52,9 @@ class OutputFormat:
 
     def _lark(self) -> str:
         text: str = self.value
+        check_limit(f"the length of {self.field}", len(text), GRAMMAR_CHARACTERS, param=self.field)
         if is_lark_syntax(text):
             return text
-        check_limit(f"the size of {self.field}, in bytes,", len(text), GBNF_BYTES, param=self.field)
         try:
             return gbnf_to_lark(text)
         except Exception as error:  # The converter raises plain exceptions.
@@ -78,6 +78,8 @@ def read_output_format(body: Field, chat: Chat | None) -> OutputFormat | None:
     if not formats:
         return None
     output = formats[0]
+    if chat is not None and chat.tool_choice == "required" and chat.output_schema is None:
+        raise ChatError("cannot be combined with a tool_choice that forces a call", output.field)
     size = len(json.dumps(output.value, ensure_ascii=False))
     check_limit(f"the size of {output.field}, in bytes,", size, SCHEMA_BYTES, param=output.field)
     return _with_options(output, body) if output.kind == "json" else output
@@ -127,13 +129,25 @@ def _read_value(field: Field, kind: Kind) -> Any:
             schema = None
     if not isinstance(schema, dict):
         raise field.mismatch("a JSON schema, as an object or as its text")
+    if _depth(schema) > JSON_DEPTH:
+        raise field.error(f"is nested more than {JSON_DEPTH} levels deep")
     return schema
+
+
+def _depth(value: object) -> int:
+    level, depth = [value], 0
+    while containers := [each for each in level if isinstance(each, dict | list)]:
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth
 
 
 def _with_options(output: OutputFormat, body: Field) -> OutputFormat:
     options = body["structured_outputs"]
+    schema = _rewritten(output.value, _tagged_union)
     if options["disable_additional_properties"].flag():
-        output = attrs.evolve(output, value=_closed(output.value))
+        schema = _rewritten(schema, _closed)
+    output = attrs.evolve(output, value=schema)
     fixed = options["disable_any_whitespace"].flag()
     for field in (options["whitespace_pattern"], body["guided_whitespace_pattern"]):
         if field.given and fixed:
@@ -143,22 +157,35 @@ def _with_options(output: OutputFormat, body: Field) -> OutputFormat:
     return output
 
 
-def _closed(schema: Any) -> Any:
-    """The schema, with no additional properties in the objects that list properties and do not say."""
+def _rewritten(schema: Any, rewrite: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """The schema with `rewrite` applied to it and to each schema in it."""
     if isinstance(schema, list):
-        return [_closed(item) for item in schema]
+        return [_rewritten(item, rewrite) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    closed = {keyword: _closed(value) if keyword in _SUBSCHEMAS else value for keyword, value in schema.items()}
+    copy = {
+        keyword: _rewritten(value, rewrite) if keyword in _SUBSCHEMAS else value for keyword, value in schema.items()
+    }
     for keyword in _NAMED_SCHEMAS:
         if isinstance(schema.get(keyword), dict):
-            closed[keyword] = {name: _closed(inner) for name, inner in schema[keyword].items()}
-    if "properties" in schema or "patternProperties" in schema:
-        closed.setdefault("additionalProperties", False)
-    return closed
+            copy[keyword] = {name: _rewritten(inner, rewrite) for name, inner in schema[keyword].items()}
+    return rewrite(copy)
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    lists_names = "properties" in schema or "patternProperties" in schema
+    return schema | {"additionalProperties": schema.get("additionalProperties", False)} if lists_names else schema
+
+
+def _tagged_union(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance takes `oneOf` only if it can prove that the branches exclude each other, which a tag implies."""
+    if "discriminator" not in schema or "anyOf" in schema:
+        return schema
+    return {"anyOf" if keyword == "oneOf" else keyword: value for keyword, value in schema.items()}
 
 
 def _regex(pattern: str, field: str) -> str:
+    check_limit(f"the length of {field}", len(pattern), REGEX_CHARACTERS, param=field)
     try:
         return translate(pattern, search=False)
     except UnsupportedRegexError as error:

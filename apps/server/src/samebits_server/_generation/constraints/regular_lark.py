@@ -16,7 +16,7 @@ _PIECE = re.compile(
     r"|(?P<operator>[][()|?*+]|\{\d+(?:,\d*)?\})|."
 )
 _DEFINITION = re.compile(r"^[ \t]*+(?:[?!]?([A-Za-z_][\w-]*+)[ \t]*:|(%\w+))", re.MULTILINE)
-_IMPORT = re.compile(r"\s*common\.(\w+)(?:\s*->\s*(\w+))?\s*(?:(?://|#)[^\n]*\s*)*")
+_IMPORT = re.compile(r"\s*common\.(\w+)(?:\s*->\s*(\w+))?\s*+(?:(?://|#)[^\n]*+\s*+)*+")
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 _COMMON = {
     "LF": r"\n",
@@ -34,7 +34,7 @@ _COMMON = {
     "WORD": "[A-Za-z]+",
     "CNAME": r"[A-Za-z_]\w*",
 }
-_LONGEST = 100_000
+_LONGEST = 30_000
 
 
 def as_regex(grammar: str) -> str:

@@ -19,7 +19,6 @@ def argument_objects(parameters: Schema, effort: Effort) -> list[Object]:
     Generators write the intersection of two closed objects as `allOf`, which strictly allows nothing. So if nothing
     fits, `additionalProperties` is read as they mean it: for the names that no part mentions.
     """
-    effort.begin_tool()
     return _Reduction(parameters, effort, as_meant=False).run() or _Reduction(parameters, effort, as_meant=True).run()
 
 
@@ -76,6 +75,7 @@ class _Reduction:
     def _object(self, parts: Alternative) -> Object:
         required = [name for part in parts for name in member(part, "required", list) if isinstance(name, str)]
         declared = [name for part in parts for name in member(part, "properties", dict)]
+        self._effort.spend((len(declared) + len(required)) ** 2 // 200)  # llguidance takes quadratic time.
         naming = self._name_options(parts)
         listed = [option.value for option in naming if isinstance(option, Constant)]
         properties = {

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, TypeGuard
 
+from ...._limits import REGEX_CHARACTERS
 from ..lark import Rules, byte_matcher
 from ..regexes import UnsupportedRegexError, escape, translate
 from .alternatives import EXCLUDED, TYPES, Alternative, declared_types, member
@@ -35,13 +36,16 @@ class Scalars:
         """Why llguidance cannot compile a schema, if it cannot."""
         key = json.dumps(schema)
         if key not in self._problems:
-            self._spend(_PROBE_STEPS)
+            self._spend(_PROBE_STEPS + len(key) // 10)
             rules = Rules()
             self._problems[key] = rules.problem(rules.json(schema))
         return self._problems[key]
 
     def regex(self, pattern: str) -> str | None:
         """The value of `pattern` as a regex for the whole string, or None if it cannot be enforced."""
+        if len(pattern) > REGEX_CHARACTERS:
+            return None
+        self._spend(1 + len(pattern) // 10)
         try:
             regex = translate(pattern, search=True)
         except UnsupportedRegexError:
