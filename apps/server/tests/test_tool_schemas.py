@@ -235,6 +235,18 @@ def test_markup_in_a_raw_value_never_changes_the_call(dialect):
         assert not dialect.is_xml or dialect.call("f0", arguments) == dialect.tokenizer.decode(tokens)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<suite>\n  <parameter name="a">1</parameter>\n  <parameter>\n    <b>2</b>\n  </parameter>\n</suite>\n',
+        "<function>\n  <a>1</a>\n</function>",
+        "\n\n```\n  indented \n```\n\n",
+    ],
+)
+def test_other_markup_can_be_written_in_a_value(dialect, text):
+    assert_writes(dialect.forced(closed(a=STRING, b=STRING)), [{"a": text, "b": text}], [])
+
+
 _ATOMS = st.sampled_from(["a", "b", ".", r"\.", "/", "[ab]", "[^a]", "[a-c.-]", r"\d", r"[\W]", r"\x61", "{", "]"])
 _REGEXES = st.recursive(
     _ATOMS,

@@ -16,8 +16,10 @@ from .schemas.nodes import Array, Constant, Node, Number, Object, Option, String
 
 END_OF_VALUE = "\n</parameter>\n"
 
-# Lines that the parser could take for the call's own markup.
-_MARKUP = rf"(?:{ANY_TEXT}\n)?(?:<\/parameter|<parameter=|<\/function>|<\/tool_call>){ANY_TEXT}"
+# Text that the parser could take for the call's own markup. Other XML, even with `<parameter>` elements, is allowed.
+_TAGS = r"<parameter=|<function=|<\/(?:param|func|tool_call)[^<>\n]*>\s*<(?:\/function|\/?tool_call)>"
+_LINES = r"<\/parameter>|<\/tool_call>"
+_MARKUP = rf"(?:{ANY_TEXT}(?:{_TAGS})|(?:{ANY_TEXT}\n)?(?:{_LINES})){ANY_TEXT}"
 _SPACE = r"[\s\x1c-\x1f]*"
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
 _SPELLINGS = {

@@ -22,6 +22,6 @@ class Effort:
         self._before_this_tool = self.total
 
     def spend(self, steps: int) -> None:
-        self.total += steps
+        self.total += min(steps, _STEPS_FOR_A_TOOL + 1)
         if self.total - self._before_this_tool > _STEPS_FOR_A_TOOL:
             raise TooComplexError
