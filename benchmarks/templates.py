@@ -16,7 +16,7 @@ import time
 
 import transformers
 
-from samebits_chat_templates import ChatTemplate, Detokenizer, from_openai_chat
+from samebits_chat_templates import ChatTemplate, from_openai_chat
 
 TOKENS = 100_000
 MAX_RATIO = 1.2
@@ -115,21 +115,6 @@ def compare(make, template, oracle):
     return ours / reference <= MAX_RATIO and growth <= MAX_GROWTH and stall <= MAX_STALL_SECONDS
 
 
-def streaming(template):
-    chat = from_openai_chat(tool_loop(1))
-    prompt = template.render(chat)
-    call = f"<function=tool_0>\n<parameter=text>\n{passage(0, 60_000)}\n</parameter>\n</function>"
-    token_ids = template.tokenizer.encode(f"{passage(1, 60_000)}\n</think>\n\n<tool_call>\n{call}\n</tool_call>")
-
-    def stream():
-        detokenizer, parser = Detokenizer(template.tokenizer, ["\nObservation:"]), template.parser(chat, prompt)
-        for token_id in token_ids:
-            parser.push(detokenizer.push(token_id))
-
-    [seconds] = best_times(stream)
-    print(f"\nDetokenising and parsing {len(token_ids):,} tokens: {seconds / len(token_ids) * 1e6:.1f} µs a token")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", nargs="?", default="Qwen/Qwen3.5-0.8B", help="a hub name or a folder")
@@ -138,7 +123,6 @@ def main():
     gc.freeze()  # As a server should: a full collection of torch's objects holds the GIL for longer than any request.
     print("| Chat | Messages | Tokens | samebits | transformers | Ratio | Growth | Stall |\n" + "| --- " * 8 + "|")
     met = [compare(make, template, oracle) for make in (tool_loop, short_messages, one_document)]
-    streaming(template)
     return 0 if all(met) else 1
 
 

@@ -48,6 +48,11 @@ def collect(parser, pieces, **ending):
     return [(label, json.loads(text, strict=False) if kind is CallArguments else text) for kind, label, text in texts]
 
 
+_SCHEMA = {"properties": {"a": {"type": "string"}, "b": {"type": "string"}, "list": {"type": "array"}}}
+LONG_REPLY_CHAT = {
+    "messages": [{"role": "user", "content": "Go."}],
+    "tools": [{"function": {"name": "f", "parameters": _SCHEMA}}],
+}
 # Replies of about n parts, in the shapes that could make a parser look back or ahead again and again.
 LONG_REPLIES = {
     "prose": lambda n: xml("f", a="A line of the file.\n" * n),

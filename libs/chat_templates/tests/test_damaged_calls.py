@@ -63,6 +63,8 @@ def runnable(parts):
         ('<tool_call>\n{"name": "f", "arguments": {"a": "x"}\n</tool_call>', ONE),
         ('<tool_call>\n{"name": "f", "arguments": {"a": "x"}}}\n</tool_call>', ONE),
         ('<tool_call>\n{"name": "f", "arguments": {"a": "x", "a": "x"}}\n</tool_call>', ONE),
+        ("<tool_call>\n{'name': 'f', 'arguments': {'a': 'it\\'s \"x\"'}}\n</tool_call>", ("f", {"a": 'it\'s "x"'})),
+        ('<tool_call>\n{name: "f", arguments: {a: "x", b: "y"}}\n</tool_call>', BOTH),
         ('<tool_call>\n{"name": "f", "a": "x", "b": "y"}\n</tool_call>', BOTH),
         ('<tool_call>\n{"type": "function", "name": "f", "args": {"a": "x"}}\n</tool_call>', ONE),
     ],

@@ -2,15 +2,11 @@
 
 import pytest
 
-from chat_models import said
-from replies import LONG_REPLIES, as_json, collect, spelled, xml
+from replies import LONG_REPLIES, LONG_REPLY_CHAT, as_json, collect, spelled, xml
 from samebits_chat_templates import from_openai_chat
 from samebits_chat_templates._parse.stream import TextStream
 
-SCHEMA = {"properties": {"a": {"type": "string"}, "b": {"type": "string"}, "list": {"type": "array"}}}
-CHAT = from_openai_chat(
-    {"messages": [said("user", "Go.")], "tools": [{"function": {"name": "f", "parameters": SCHEMA}}]}
-)
+CHAT = from_openai_chat(LONG_REPLY_CHAT)
 
 
 def parser_of(template, *stop, **options):

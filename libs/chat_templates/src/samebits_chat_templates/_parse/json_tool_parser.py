@@ -65,7 +65,7 @@ class JsonToolParser:
     def _members(self, call: CallWriter) -> Reading[tuple[bool, bool]]:
         """Whether an object of arguments was read, and whether all members were."""
         reader, has_arguments = JsonReader(self._stream), False
-        while (yield from self._stream.sees('"')):
+        while not (yield from self._stream.sees("}")):
             key = yield from reader.key()
             is_parameter = key in self._parameters.get(call.name or "", ()) and not has_arguments
             if key == "name" and call.name is None:

@@ -1,4 +1,4 @@
-"""Reads JSON as models write it: with Python's `True` and `None`, trailing commas, and line ends inside strings."""
+"""Reads JSON as models write it: in Python's spelling, with bare keys, trailing commas, and line ends in strings."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from .call_writer import CallWriter
 from .stream import Reading, Sink, TextStream
 
 _MAX_DEPTH = 64
-_UNESCAPED = re.compile(r'[^"\\]*')
+_UNESCAPED = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
 _ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _BARE = re.compile(r"[\w.+-]*")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,999})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
@@ -40,20 +40,21 @@ class JsonReader:
 
     def key(self) -> Reading[str | None]:
         """Read a key and its colon."""
-        key = yield from self.text()
+        yield from self._stream.skip_space()
+        key = (yield from self._stream.run(_BARE)) or (yield from self.text())
         return key if key is not None and (yield from self._stream.accept(":")) else None
 
     def text(self) -> Reading[str | None]:
         """Read a string and decode it."""
         pieces: list[str] = []
-        if (yield from self._stream.accept('"')) and (yield from self._string(pieces.append)):
+        if (quote := (yield from self._quote())) and (yield from self._string(pieces.append, quote)):
             return replace_surrogates(json.loads("".join(pieces)))
         return None
 
     def _value(self, sink: Sink, depth: int) -> Reading[bool]:
         stream, start = self._stream, self._stream.position
-        if (yield from stream.accept('"')):
-            return (yield from self._string(sink))
+        if quote := (yield from self._quote()):
+            return (yield from self._string(sink, quote))
         for opener, closer in ("{}", "[]") if depth < _MAX_DEPTH else ():
             if (yield from stream.accept(opener)):
                 sink(opener)
@@ -86,20 +87,26 @@ class JsonReader:
                 return (yield from self._stream.accept(closer))
         return True
 
-    def _string(self, sink: Sink) -> Reading[bool]:
+    def _quote(self) -> Reading[str | None]:
+        for quote in _UNESCAPED:
+            if (yield from self._stream.accept(quote)):
+                return quote
+        return None
+
+    def _string(self, sink: Sink, quote: str) -> Reading[bool]:
         """Copy a string from after its opening quote. Bare line ends and stray backslashes are escaped."""
         stream = self._stream
         sink('"')
         while True:
-            yield from stream.run(_UNESCAPED, lambda text: sink(json.dumps(text, ensure_ascii=False)[1:-1]))
+            yield from stream.run(_UNESCAPED[quote], lambda text: sink(json.dumps(text, ensure_ascii=False)[1:-1]))
             if (following := (yield from stream.peek())) != "\\":
                 break
             length = 6 if (yield from stream.peek(2)) == "\\u" else 2
             if len(ahead := (yield from stream.peek(length))) < length:
                 stream.position = stream.length
                 return False
-            escape = _ESCAPE.match(ahead)
-            sink(escape[0] if escape else "\\\\")
+            escape = "'" if ahead == "\\'" and quote == "'" else ahead if _ESCAPE.match(ahead) else None
+            sink(escape or "\\\\")
             stream.position += length if escape else 1
         if following:
             stream.position += 1

@@ -16,7 +16,7 @@ def describe_tools(definitions: Iterable[Mapping[str, Any]]) -> str:
     return (
         f"You can call these functions:\n<tools>\n{listed}</tools>\n\n"
         "To call one, write its name and arguments as JSON in this form, and then wait for the result:\n"
-        f'{CALL_OPEN}\n{{"name": NAME, "arguments": {{KEY: VALUE, ...}}}}\n{CALL_CLOSE}'
+        f'{CALL_OPEN}\n{{"name": <name of the function>, "arguments": <object of its arguments>}}\n{CALL_CLOSE}'
     )
 
 
