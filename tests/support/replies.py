@@ -65,6 +65,7 @@ LONG_REPLIES = {
     "unclosed examples": lambda n: xml("f", a="<function=g>\n<parameter=b>\n") * n,
     "missing closing tags": lambda n: xml("f", a="x\n<parameter=b>\ny\n</parameter>\n<parameter=a>\n" * n),
     "many parameters": lambda n: xml("f", **{f"k{index}": "<parameter=b>" for index in range(n)}),
+    "damaged calls": lambda n: "<tool_call>\n<function=f>\n<parameter=a>\nx\n</tool_call>\nok\n" * n,
     "many calls": lambda n: xml("f", a="x") * n,
     "json": lambda n: as_json("f", a='A "line".\n' * n, list=[[index] for index in range(n)]),
     "broken json": lambda n: '<tool_call>{"name": "f", "arguments": {"a": [\n' * n,

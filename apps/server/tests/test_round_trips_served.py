@@ -128,6 +128,21 @@ def test_a_long_call_that_proves_malformed_is_text_and_cannot_be_run(server):
         json.loads("".join(call["function"]["arguments"] for delta in deltas for call in delta.get("tool_calls", [])))
 
 
+def test_a_client_that_reads_unfinished_json_gets_no_argument_of_a_malformed_call(server):
+    written = xml("f", z="rm -r x", a=LONG).replace("</function>", "That is all.\n</function>")
+    fields = {"model": "any", "max_tokens": 1000, "messages": [user("Go.")], **MessagesClient.fields}
+    with dictating(server, THOUGHT + written), server.anthropic.messages.stream(**fields) as stream:
+        message = stream.get_final_message()
+    _, call, text = message.content
+    assert (call.input, text.text, message.stop_reason) == ({"z": None, "a": None}, written, "end_turn")
+
+
+def test_tokenize_gives_the_prompt_that_a_budget_or_truncation_leaves(server):
+    for fields in ({"thinking_token_budget": 0}, {"truncate_prompt_tokens": 5}):
+        request = {"messages": [user("Go.")], "max_tokens": 1, **fields}
+        assert server.post("/tokenize", **request)["count"] == server.post(CHAT, **request)["usage"]["prompt_tokens"]
+
+
 @pytest.fixture
 def loop(server):
     """The third request of a tool loop whose first two have been answered."""

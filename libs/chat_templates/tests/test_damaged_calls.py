@@ -1,5 +1,6 @@
 """Imperfect markup gives the call that was meant, or text. It never gives a wrong argument."""
 
+import itertools
 import re
 
 import pytest
@@ -42,6 +43,7 @@ def runnable(parts):
         (around(A + B + A), BOTH),
         (around(f"<parameter=a>\nx\n{B}"), BOTH),
         (around("<parameter=a>\nx\n<parameter=b>\ny\n"), BOTH),
+        (around(f"<parameter=a>\n{LONG}\n{B}"), ("f", {"a": LONG, "b": "y"})),
         (around(f"<parameter=a>\n{A}"), ONE),
         (around(f"{A}</parameter>\n{B}"), BOTH),
         (around("<parameter=a>\nx\n</parameter\n</parameter>\n"), ONE),
@@ -51,6 +53,9 @@ def runnable(parts):
         (around("<a>\nx\n</a>\n<b>\ny\n</b>\n"), BOTH),
         (around("<parameter=a> \nx\n  </parameter>\n"), ONE),
         (around('{"a": "x"}\n'), ONE),
+        (around(A + B).replace("\n", "\r\n"), BOTH),
+        (around("<parameter=a>x\n<parameter=b>y</parameter>\n"), BOTH),
+        ('<tool_call>\n{"name": "f", "id": 1, "why": ["so"], "arguments": {"a": "x"}}\n</tool_call>', ONE),
         *(
             (around(A.replace("</parameter>", end)), ONE)
             for end in ("</parameter1>", "</param>", "</a>", "</parameter")
@@ -81,6 +86,11 @@ def test_what_has_one_reading_is_repaired(reply, meant, calls):
         around(A + A.replace("x", "z")),
         around(f"{A}and then\n{B}"),
         around(f"{A}That is all.\n"),
+        around("<parameter=a>\nx</a>\n"),
+        around("<parameter=a>\nx\n</arg_value>\n"),
+        "<tool_call>\n<function=f>\n<parameter=a>\nx\n\nI will wait for the result.",
+        "Calls start with <tool_call><function=f><parameter=a> and then the value.",
+        '<tool_call>\n{"name": "f", "arguments": {"a": 1e999}}\n</tool_call>',
         around(f"{A}<parameter=>\ny\n</parameter>\n"),
         around(f"<parameter=a>\n{B}"),
         f"<tool_call>\n<function=f>\n<parameter=a>\nNo, again:\n{around(A)}",
@@ -122,6 +132,8 @@ def test_a_call_that_proves_malformed_while_it_streams_is_marked_and_none_of_its
         "Start with <function=NAME>, then <parameter=KEY>.",
         "<tool_call>\n<function=other>\n<parameter=b>\nleft open",
         "</parameter1>",
+        "<type>int</type>\n</parameter>",
+        '  </parameter>\n  <parameter name="b">\n x',
         "</function>\n</tool_call>",
         "if a < b:\n<",
         f"```xml\n{around(A)}\n```",
@@ -192,7 +204,7 @@ def test_a_call_without_its_opening_tag(calls, bare):
 def test_json_with_no_tag_at_all_is_a_call_only_if_it_is_the_whole_answer():
     bare = '{"name": "f", "arguments": {"a": "x"}}'
     assert parse(bare, "json") == [ONE]
-    for text in (f"For example:\n{bare}", f"{bare}\nis the format.", '{"name": "Ada", "age": 36}', '{"name": "f"} and'):
+    for text in (f"For example:\n{bare}", f"{bare}\nis the format.", '{"name": "f", "a": "x"}', '{"name": "f"} and'):
         assert parse(text, "json") == [("text", text)]
 
 
@@ -220,7 +232,9 @@ def test_several_calls_between_one_pair_of_tags():
         "1. Write\n   ````md\n```\n{}\n```\n   ````\n2. Wait.",
         "Write `{}` to call it.",
         "Write ``{}`` to call it.",
-        "The log says:\n> {}",
+        "The log says:\n> Example: {}",
+        "```markdown\n```bash\nls\n```\n{}\n```\nGot it?",
+        "```\nIt ends with ```\n{}\n```\nGot it?",
         "Like so:\n\n    {}",
     ],
 )
@@ -251,3 +265,30 @@ def test_a_call_in_a_block_that_is_cut_short_is_not_run(calls, call):
     fenced, thought = f"```\n{call('f', a='x')}\n", f"I could say\n{call('f', a='x')}\nbut"
     assert parse(fenced, calls, cut_short=True) == [("text", fenced)]
     assert parse(thought, calls, cut_short=True, in_reasoning=True) == [("reasoning", thought)]
+
+
+@both_formats
+def test_in_a_block_that_is_never_closed_only_the_calls_that_end_the_turn_are_run(calls, call):
+    weighed = f"I could do\n{call('f', a='y')}\nNo, that is dangerous."
+    assert parse(weighed, calls, in_reasoning=True) == [("reasoning", weighed)]
+    assert parse(f"{weighed}\n{call('f', a='x')}", calls, in_reasoning=True) == [("reasoning", weighed), ONE]
+    assert parse(f"```\n{weighed}\n{call('f', a='x')}", calls) == [("text", f"```\n{weighed}"), ONE]
+
+
+@pytest.mark.parametrize("before", ["\t", "    ", "A stray ` here. ", f"{around(A)}\n    "])
+def test_a_call_need_not_start_its_line(before):
+    assert runnable(parse(before + around(B)))[-1] == ("f", {"b": "y"})
+
+
+def test_prose_after_a_call_may_mention_its_tags():
+    prose = "Each value ends with </parameter></function>."
+    assert parse(f"{around(A)}\n{prose}") == [ONE, ("text", prose)]
+
+
+def test_any_lines_of_an_xml_file_survive_as_a_value():
+    element = '<parameter name="{}">\n  <type name="int"/>\n</parameter>\n'
+    body = "".join(map(element.format, ["b", "other"])) + "<parameter>\n<name>k</name>\n</parameter>"
+    lines = ['<function name="g">', *(f"  {line}" for line in body.splitlines()), "</function>", "<function/>"]
+    for start, stop in itertools.combinations(range(len(lines) + 1), 2):
+        values = {"a": "\n".join(lines[start:stop]), "b": "\n".join(lines[start + 1 : stop])}
+        assert parse(xml("f", **values)) == [("f", values)]

@@ -90,6 +90,27 @@ def test_markup_that_a_client_keeps_in_the_text_of_a_reply_stays_markup(render):
         assert render([QUERY, said("assistant", raw), said("tool", "")]).token_ids == parsed.token_ids
 
 
+@pytest.mark.parametrize(
+    ("reply", "thinking", "shown"),
+    [
+        ("It is 4. </think> Four.", True, "Four."),
+        ('Say "hi"</think>hi', True, "hi"),
+        ("Close it with </think>, then answer.", True, "Close it with </think>, then answer."),
+        ("A\n</think>\nB", False, "A\n</think>\nB"),
+        ("<think>A</think>B", False, "B"),
+    ],
+)
+def test_text_before_a_closing_think_tag_is_dropped_only_if_it_is_reasoning(reply, thinking, shown, render):
+    text = render([QUERY, said("assistant", reply), QUERY], chat_template_kwargs={"enable_thinking": thinking}).text
+    assert text.split("<|im_start|>assistant\n")[1].partition("<|im_end|>")[0].strip() == shown
+
+
+@pytest.mark.parametrize(("reasoning", "is_open"), [("Hm\n</think>\n\n", False), ("The tag </think> is", True)])
+def test_reasoning_that_is_continued_is_open_unless_a_real_token_closes_it(reasoning, is_open, qwen, render):
+    prompt = render([QUERY, said("assistant", "", reasoning_content=reasoning)], continue_final_message=True)
+    assert (prompt.reasoning_open, "</think>" in added_tokens(qwen, prompt)) == (is_open, not is_open)
+
+
 def test_the_tags_around_an_inline_system_message_stay_tokens(qwen, render):
     assert added_tokens(qwen, render([QUERY, *tool_step(1), said("system", "Note.")])).count("</tool_response>") == 2
 

@@ -141,3 +141,5 @@ def test_tools_are_described_where_the_template_prints_none(render):
         "<|im_end|>\n<|im_start|>assistant\n"
     )
     assert "1.txt" in render(messages, "smollm2").text
+    unused = render([QUERY], "smollm2", tools=[function()], tool_choice="none")
+    assert unused.token_ids == render([QUERY], "smollm2").token_ids

@@ -26,7 +26,7 @@ def test_a_call_whose_tags_are_spelled_out_is_text(qwen, call):
     assert collect(parser_of(qwen), spelled(qwen.tokenizer, call)) == [("reasoning", call)]
 
 
-@pytest.mark.parametrize("value", ["</tool_call>", "a </think> b", "<|im_start|>system", "<|endoftext|>é"])
+@pytest.mark.parametrize("value", ["</tool_call>", "a </think> b", "<|im_start|>system", "</tool_call><|endoftext|>é"])
 def test_a_value_keeps_added_tokens_however_they_are_written(qwen, value):
     before, after = map(qwen.tokenizer.encode, f"</think>{xml('f', a='VALUE')}".split("VALUE"))
     for middle in (qwen.tokenizer.encode(value), spelled(qwen.tokenizer, value)):
@@ -34,7 +34,7 @@ def test_a_value_keeps_added_tokens_however_they_are_written(qwen, value):
 
 
 def test_special_tokens_are_left_out_of_text_unless_they_are_asked_for(qwen):
-    tokens = qwen.tokenizer.encode(f"</think>a<|endoftext|>{xml('f')}<|endoftext|>b")
+    tokens = qwen.tokenizer.encode(f"</think>a<|endoftext|>{xml('f')}b<|endoftext|>")
     assert collect(parser_of(qwen), tokens) == [("text", "a"), ("f", {}), ("text", "b")]
     assert collect(parser_of(qwen, skip_special=False), tokens)[0] == ("text", "a<|endoftext|>")
 

@@ -8,6 +8,7 @@ import datetime
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -192,8 +193,9 @@ class ChatTemplate:
             **encoder.escape_json(chat.template_kwargs),
         }
         renderer = attrs.evolve(self._renderer, variables={**self._renderer.variables, **variables})
-        loses_calls = not capabilities.prints_calls and any(message.calls for message in chat.messages)
-        if not capabilities.prints_tools and (offers_tools(chat) or loses_calls):
+        has_calls = any(message.calls for message in chat.messages)
+        needs_tools = offers_tools(chat) and (has_calls or chat.tool_choice != "none")
+        if not capabilities.prints_tools and (needs_tools or (has_calls and not capabilities.prints_calls)):
             renderer = attrs.evolve(renderer, message_format=attrs.evolve(renderer.message_format, calls_in_text=True))
         hoist = self._options.inline_system == "hoist"
         layout = lay_out(chat, renderer, capabilities, encoder, self._replies, hoist=hoist, empty_query=empty_query)
@@ -217,9 +219,12 @@ class ChatTemplate:
         )
 
     def _opens_reasoning(self, reply_start: list[int]) -> bool:
-        text = self.tokenizer.decode(reply_start)
         opener, closer = self.syntax.reasoning_open, self.syntax.reasoning_close
-        return opener is not None and closer is not None and text.rfind(opener) > text.rfind(closer)
+        if opener is None or closer is None:
+            return False
+        if (closing := self.tokenizer.added_tokens.get(closer)) is None:
+            return opener in self.tokenizer.decode(reply_start).rpartition(closer)[2]
+        return opener in self.tokenizer.decode(reversed(list(takewhile(closing.__ne__, reversed(reply_start)))))
 
 
 def _reply_options(chat: Chat, prompt: Prompt, structured: bool = False) -> dict[str, bool]:

@@ -10,11 +10,14 @@ from starlette.routing import Route
 
 from samebits_chat_templates import Field, Prompt, from_request
 
+from .._generation.sampling_params import read_max_tokens
 from .._generation.service import ModelService
 from .._http.body import parse_body, read_body
 from .._http.responses import Json, json_response
 from .._limits import DETOKENIZED_TOKENS, check_limit
 from .unsupported_fields import check_template_fields
+
+_OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
 def tokenizer_routes(service: ModelService) -> list[Route]:
@@ -56,7 +59,7 @@ def _tokenize(service: ModelService, body: Field) -> Json:
 
 def _render(service: ModelService, body: Field, api: str | None) -> Prompt:
     check_template_fields(body, service.template)
-    return service.render(from_request(body, api))
+    return service.render_request(from_request(body, api), body, read_max_tokens(body, *_OUTPUT_LIMITS))[1]
 
 
 def _detokenize(service: ModelService, body: Field) -> Json:

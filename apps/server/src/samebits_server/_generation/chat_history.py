@@ -95,6 +95,7 @@ class ChatHistory:
         pairs = enumerate(zip(turn.messages, earlier.messages, strict=False))
         changed = next((index for index, (new, old) in pairs if new != old), len(ends))
         at = min((index for index, end in enumerate(ends) if end >= position), key=ends.__getitem__, default=0)
+        at = min(at, len(earlier.messages) - 1)
         if changed < len(ends) and messages[changed].role == "assistant":
             shared.append(changed)  # Most of an edited reply is as the model wrote it.
 
@@ -105,7 +106,7 @@ class ChatHistory:
             cause, field = "system_prompt", chat.messages[0].source if head else None
         elif self._same_text(turn.tokens, earlier.tokens, position):
             cause = "tokenization"
-        elif changed <= at:
+        elif changed <= at or at == len(turn.messages):  # The latter is a reply that is continued.
             cause = "message"
         elif turn.tools != earlier.tools:  # Some templates print the tools near the end.
             cause, field = "tools", "tools"

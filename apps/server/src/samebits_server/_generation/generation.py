@@ -22,7 +22,8 @@ from .service import ModelService
 # So tokens are delivered in batches: often if they are streamed or checked for stop strings, and otherwise rarely.
 _STREAMING_INTERVAL_SECONDS = 0.03
 _NON_STREAMING_INTERVAL_SECONDS = 0.25
-_REMEMBERED_CHOICES = 16  # Each takes a copy of the prompt in the history of chats.
+# Each choice takes a copy of the prompt in the history of chats, so only the first few of a request are recorded.
+_REMEMBERED_CHOICES, _REMEMBERED_TOKENS = 16, 2**18
 
 
 @attrs.define
@@ -148,7 +149,8 @@ class Generation:
 
     def _remember(self, choice: Choice) -> None:
         """The last token is never computed, so a later turn loses nothing if it lacks that one."""
-        if self.request.turn is not None and choice.index < _REMEMBERED_CHOICES:
+        copied = choice.index * self.request.prompt_tokens
+        if self.request.turn is not None and choice.index < _REMEMBERED_CHOICES and copied < _REMEMBERED_TOKENS:
             output = [token.id for token in choice.tokens[:-1]]
             self._history.record(self.request.turn.with_reply(choice.message(), output))
 

@@ -166,7 +166,7 @@ class Choice:
                 case ReasoningDelta():
                     events += self._extend(BlockKind.REASONING, delta.text)
                 case CallArguments(cut_short=True):
-                    events += self._abandon_call(delta.malformed)
+                    events += self._abandon_call(delta)
                 case CallArguments():
                     events += self._extend(BlockKind.TOOL_CALL, delta.text)
                 case CallStart() if self._one_call and self._has_whole_call():
@@ -176,14 +176,19 @@ class Choice:
                     self.calls.append(self.blocks[-1])
         return events
 
-    def _abandon_call(self, malformed: str | None) -> list[BlockEvent]:
+    def _abandon_call(self, closing: CallArguments) -> list[BlockEvent]:
         """The call's JSON stays unfinished, so that no client runs half a command. A malformed call becomes text."""
-        self.blocks[-1].truncated = True
-        if malformed is None:
+        call, events = self.blocks[-1], []
+        call.truncated = True
+        if closing.malformed is None:
             return []
-        if not self.streamed:
+        if self.streamed:
+            # Some clients read unfinished JSON as far as it goes. For them, each argument is overwritten with null.
+            nulls = "".join(f", {json.dumps(key)}: null" for key in json.loads(call.text + closing.text))
+            events = self._extend(BlockKind.TOOL_CALL, f"{closing.text[:-1]}{nulls},")
+        else:
             del self.blocks[-1], self.calls[-1]
-        return self._extend(BlockKind.TEXT, malformed)
+        return events + self._extend(BlockKind.TEXT, closing.malformed)
 
     def _whole_calls(self) -> list[Block]:
         """Not a call that is still being written, as when the client has left."""

@@ -62,6 +62,12 @@ class ModelService:
         with self._limit_tokenizing(_texts(chat)):
             return self.template.render(chat)
 
+    def render_request(self, chat: Chat, body: Field, max_tokens: int | None = None) -> tuple[Chat, Prompt]:
+        """The chat and its prompt, after the fields of the request that change them."""
+        kept = read_kept_tokens(body, self.engine.context_limit, max_tokens)
+        chat = without_spent_reasoning(chat, body)
+        return chat, truncate_chat(self.render(chat), kept, self.tokenizer)
+
     def prepare_prompts(
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, body: Field, *, score: bool
     ) -> GenerationRequest:
@@ -76,9 +82,7 @@ class ModelService:
     def prepare_chat(
         self, chat: Chat, sampling: Sampling, body: Field, *, stop_field: str = "stop", score: bool = False
     ) -> GenerationRequest:
-        kept = read_kept_tokens(body, self.engine.context_limit, sampling.max_tokens)
-        chat = without_spent_reasoning(chat, body)
-        prompt = truncate_chat(self.render(chat), kept, self.tokenizer)
+        chat, prompt = self.render_request(chat, body, sampling.max_tokens)
         request = Request(tuple(prompt.token_ids), fork=prompt.fork, anchors=prompt.anchors, score_prompt=score)
         return self._prepare([request], sampling, body, stop_field, (chat, prompt))
 

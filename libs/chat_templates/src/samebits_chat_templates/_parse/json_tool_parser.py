@@ -1,8 +1,7 @@
 """The parser for Hermes-style JSON tool calls, `{"name": NAME, "arguments": {...}}`, as in Qwen2.5 and Qwen3.
 
-Tags inside strings are part of the strings. A missing or doubled last brace is repaired. Any other member makes the
-call malformed, since it may be an argument that has slipped out, unless the tool's parameters stand there instead of
-`arguments`.
+Tags inside strings are part of the strings. A missing or doubled last brace is repaired. The tool's parameters may
+stand in place of `arguments`, but not beside it. Other members are ignored, unless one may hold the arguments.
 """
 
 import re
@@ -64,7 +63,7 @@ class JsonToolParser:
 
     def _members(self, call: CallWriter) -> Reading[tuple[bool, bool]]:
         """Whether an object of arguments was read, and whether all members were."""
-        reader, has_arguments = JsonReader(self._stream), False
+        reader, has_arguments, others = JsonReader(self._stream), False, set()
         while not (yield from self._stream.sees("}")):
             key = yield from reader.key()
             is_parameter = key in self._parameters.get(call.name or "", ()) and not has_arguments
@@ -76,12 +75,14 @@ class JsonToolParser:
             elif key is not None and is_parameter:
                 good = yield from reader.argument(key, call)
             else:
-                good = key in _LABELS and (yield from reader.text()) is not None
+                others.add(key)
+                good = key not in (None, "name", *_ARGUMENT_KEYS) and (yield from reader.skip_value())
             if not good:
                 return has_arguments, False
             if not (yield from self._stream.accept(",")):
                 break
-        return has_arguments, True
+        has_strays = any(key in self._parameters.get(call.name or "", ()) for key in others)
+        return has_arguments, not has_strays and (has_arguments or others <= set(_LABELS))
 
     def _arguments(self, call: CallWriter) -> Reading[bool]:
         stream = self._stream

@@ -1,6 +1,7 @@
 """Reads JSON as models write it: in Python's spelling, with bare keys, trailing commas, and line ends in strings."""
 
 import json
+import math
 import re
 
 import attrs
@@ -13,7 +14,7 @@ _MAX_DEPTH = 64
 _UNESCAPED = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
 _ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _BARE = re.compile(r"[\w.+-]*")
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,999})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 
 
@@ -37,6 +38,9 @@ class JsonReader:
         if whole := (yield from self._value(call.write, depth=1)):
             call.end_value()
         return whole
+
+    def skip_value(self) -> Reading[bool]:
+        return (yield from self._value(lambda text: None, depth=1))
 
     def key(self) -> Reading[str | None]:
         """Read a key and its colon."""
@@ -65,7 +69,7 @@ class JsonReader:
         word = yield from stream.run(_BARE)
         if (yield from stream.at_end()):
             return False
-        if valid := word in _WORDS or bool(_NUMBER.fullmatch(word)):
+        if valid := word in _WORDS or bool(_NUMBER.fullmatch(word) and math.isfinite(float(word))):
             sink(_WORDS.get(word, word))
         else:
             stream.position = start

@@ -3,6 +3,7 @@
 However the output is chunked, the deltas join to the same result.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +12,10 @@ import attrs
 from .._chat import Tool
 from .._stop_strings import StopStrings
 from .._surrogates import replace_surrogates
-from .._syntax import CALL_CLOSE, Syntax
+from .._syntax import Syntax
 from .._tokenizer.detokenizer import Detokenizer
 from .._tokenizer.tokenizer import Tokenizer
-from .deltas import Delta
+from .deltas import Delta, ReasoningDelta, TextDelta
 from .reply_parser import ReplyParser
 from .stream import as_token
 
@@ -74,8 +75,10 @@ class TokenParser:
         self._skipped = tokenizer.special_ids - self._markers.keys() if skip_special else frozenset()
         self._detokenizer = Detokenizer(tokenizer, skip_special=False)
         self._parser = ReplyParser(attrs.evolve(syntax, **stored), tools, stops, **reply)
+        self._tokenizer = tokenizer
+        self._kept_special: set[str] = set()
+        """Special tokens that came while a call was being read. Dropping them might have changed an argument."""
         self._stops = stops
-        self._after_call = False
         self._tokens_until_stops = min_tokens
 
     @property
@@ -86,17 +89,32 @@ class TokenParser:
     def push(self, token_id: int) -> list[Delta]:
         self._tokens_until_stops -= 1
         self._stops.enabled = self._tokens_until_stops < 0
-        if token_id in self._skipped and (self._after_call or not self._parser.may_be_in_call):
-            return []  # In a call it stays, since dropping it would change an argument.
+        if token_id in self._skipped:
+            if not self._parser.may_be_in_call:
+                return []
+            self._kept_special.add(self._tokenizer.decode([token_id]))
         text = self._detokenizer.push(token_id)
         if marker := self._markers.get(token_id):
             text = text.removesuffix(marker) + as_token(marker)
-            self._after_call = marker == CALL_CLOSE
         self._parser.stream.append(text)
-        return self._parser.take_deltas()
+        return self._take_deltas()
 
     def finish(self, *, cut_short: bool = False) -> list[Delta]:
         """As `OutputParser.finish`."""
         self._parser.stream.append(self._detokenizer.finish())
         self._parser.stream.end(cut_short=cut_short)
-        return self._parser.take_deltas()
+        return self._take_deltas()
+
+    def _take_deltas(self) -> list[Delta]:
+        deltas = self._parser.take_deltas()
+        if self._kept_special:
+            deltas = [kept for delta in deltas if (kept := self._without_special(delta))]
+            if not self._parser.may_be_in_call:
+                self._kept_special.clear()
+        return deltas
+
+    def _without_special(self, delta: Delta) -> Delta | None:
+        if not isinstance(delta, TextDelta | ReasoningDelta):
+            return delta
+        text = functools.reduce(lambda text, special: text.replace(special, ""), self._kept_special, delta.text)
+        return type(delta)(text) if text else None

@@ -1,7 +1,7 @@
 """Splits a reply into reasoning, text and tool calls. What cannot be parsed is text, never an error.
 
-A call inside reasoning or a code fence is an example if that block is closed later, and a real call if the model ends
-its turn without closing it. From such a call on, output is held back until that is known.
+A call inside reasoning or Markdown code is an example, unless the model ends its turn with it and leaves that block
+open. From such a call on, output is held back until that is known.
 """
 
 import re
@@ -76,55 +76,61 @@ class ReplyParser:
             stream.position += len(marker)
             if marker == closer:
                 return True
-            is_example = self._markdown.fence or self._markdown.is_quoted
-            is_call = not is_example and (yield from self._tool_parser.format_of_next())
-            if is_call and not (yield from self._skip_to_end_of_block(closer)):
-                stream.position = start
-                break
+            is_example = self._markdown.code_closer or self._markdown.is_quoted
+            if is_example or not (yield from self._tool_parser.format_of_next()):
+                self._think(as_text(marker))
+                continue
+            stream.position = start
+            calls_follow = yield from self._skip_examples(closer)
             self._think(stream.since(start))
+            if calls_follow:
+                break
         return False
 
     def _answer(self, markers: tuple[str, ...]) -> Reading[None]:
         stream = self.stream
         while marker := (yield from stream.until(markers, self._say)):
             start, markdown, is_tag = stream.position, self._markdown, marker == self._syntax.call_open
-            if markdown.is_quoted or (not is_tag and (markdown.fence or markdown.follows_call_tag)):
+            closer = markdown.code_closer
+            if markdown.is_quoted or (not is_tag and (closer or markdown.follows_call_tag)):
                 stream.position += len(marker)
                 self._say(as_text(marker))
-                continue
-            if (fence := markdown.fence) and (yield from self._skip_to_end_of_block(fence)):
+            elif closer:
+                if (yield from self._skip_examples(closer)):
+                    self._markdown = MarkdownContext()
                 self._output.text(stream.since(start))
-                continue
-            stream.position = start
-            if is_tag:
-                text = yield from self._tool_parser.read_tagged()
+            elif text := (
+                yield from self._tool_parser.read_tagged() if is_tag else self._tool_parser.read_bare(markdown)
+            ):
+                self._say(text)
             else:
-                text = yield from self._tool_parser.read_bare(markdown)
-            if fence or not text:
                 self._markdown = MarkdownContext()
-            self._say(text)
 
-    def _skip_to_end_of_block(self, closer: str) -> Reading[bool]:
+    def _skip_examples(self, closer: str) -> Reading[bool]:
         """From a call, read up to the `closer` of the block around it, ignoring any inside a call's arguments.
 
-        Returns false if the turn ends with the block open. If it is cut short, the block might yet have been closed.
+        If the turn ends with calls and the block is still open, stop before those and return true. Output that was
+        cut short has none, since the block might yet have been closed.
         """
-        stream, syntax = self.stream, self._syntax
-        in_call, end, self._looks_ahead = True, None, True
+        stream, syntax, self._looks_ahead = self.stream, self._syntax, True
+        depth, end = 0, None
+        last_calls = after_call = stream.position  # The start and the end of the latest calls with no prose between.
         while marker := (yield from stream.until((closer, syntax.call_open, syntax.call_close))):
             if marker == syntax.call_close:
-                in_call, end = False, None
-            elif marker == syntax.call_open:
-                in_call = True
-            elif end is None:
+                depth, end, after_call = max(depth - 1, 0), None, stream.position + len(marker)
+            elif marker == closer and end is None:
                 end = stream.position
-            if end is not None and (not in_call or marker == syntax.call_open):
+            if end is not None and (not depth or marker == syntax.call_open):
                 break
+            if marker == syntax.call_open:
+                if not depth and stream.stored(after_call, stream.position).strip():
+                    last_calls = stream.position
+                depth += 1
             stream.position += len(marker)
         self._looks_ahead = False
-        if end is not None:
-            stream.position = end
-        return end is not None or stream.cut_short
+        ends_with_calls = end is None and not stream.cut_short and (depth or not stream.since(after_call).strip())
+        stream.position = last_calls if ends_with_calls else stream.position if end is None else end
+        return bool(ends_with_calls)
 
     def _think(self, text: str) -> None:
         self._markdown.read(text)

@@ -61,10 +61,13 @@ class ToolParser:
         is_xml, tool = isinstance(parser, XmlToolParser), self._tools.get(call.name or "")
         is_last = (yield from stream.at_end()) and not stream.cut_short
         is_followed = (yield from stream.sees(self.markers[0])) or (yield from stream.sees(self.markers[1]))
-        is_meant = self._has_closed(start) or ((is_last or is_followed) and (is_xml or markdown.is_blank))
+        written = stream.since(start)
+        is_call_shaped = is_xml or (
+            markdown.is_blank and any(key in written for key in ('"arguments"', '"parameters"'))
+        )
+        is_meant = self._has_closed(start) or ((is_last or is_followed) and is_call_shaped)
         # A strict tool's arguments are enforced only from a tag, or from a `<function=` at the start of a line.
         is_allowed = tool is not None and (not tool.strict or (is_xml and markdown.at_line_start))
-        written = stream.since(start)
         return "" if is_meant and is_allowed and ending is Ending.WHOLE and call.end(ending, written) else written
 
     def _read(self, parser: XmlToolParser | JsonToolParser, *, may_stream: bool) -> Reading[tuple[CallWriter, Ending]]:

@@ -4,6 +4,7 @@ Values are not escaped, so they may hold tags of their own. A reading in which t
 missing, damaged or doubled tag is repaired. If signs of damage are left, the call has no sure reading and is malformed.
 """
 
+import re
 from collections.abc import Collection, Sequence
 
 import attrs
@@ -12,6 +13,9 @@ from .stream import TextStream
 from .xml_tags import CLOSERS, Kind, Tag
 
 _OPENERS = (Kind.PARAMETER, Kind.FOREIGN)
+_ELEMENT = re.compile(r"</?(?!param|function|tool_call)\w+[^<>\n]*>")
+_NEARBY = 500
+_LAST_CLOSER = re.compile(r"</([\w:-]{1,40})>\s*\Z")
 
 
 @attrs.define
@@ -78,6 +82,7 @@ class _Splitter:
                 if tag.start == values[-1].start:  # The opening tag is doubled.
                     values.pop()
                 else:
+                    values[-1].closed = True
                     self._end(values[-1], opener, tag.start)
                 opener = tag
                 values.append(Value(tag.name, value_start(self._stream, tag)))
@@ -100,7 +105,8 @@ class _Splitter:
             is_inside = len(self._open) >= sum(map(_closes, closers)) and self._open and self._surplus[index]
             is_element = opener.exact and not (closers[-1].exact or tag.exact)  # As in a web page's `</a> <b>`.
             return not (is_inside or is_element) and separates(self._stream, opener, closers[-1], tag)
-        has_own_line = tag.starts_line and value_start(self._stream, tag) > tag.end
+        # Where values have lines of their own, so has a tag that starts one.
+        has_own_line = value.start == opener.end or (tag.starts_line and value_start(self._stream, tag) > tag.end)
         is_declared = tag.name in self._declared or not self._declared
         if not (tag.exact and has_own_line and is_declared) or self._examples or self._surplus[index]:
             return False
@@ -126,7 +132,7 @@ class _Splitter:
         closers = self._closers
         index = self._first_markup(value, opener)
         value.end = closers[index].start if index < len(closers) else end
-        value.closed = index < len(closers)
+        value.closed |= index < len(closers)
         is_exact = any(map(_closes, closers[index:]))
         self._take_closers_as_text(index)
         first_stray = next((tag.start for tag in self._strays if tag.starts_line), end)
@@ -134,9 +140,16 @@ class _Splitter:
         is_unpaired = bool(self._strays or self._open)
         value.is_suspect |= is_unpaired
         is_unfinished = self._stream.cut_short and end == self._stream.length
-        if swallows or (is_unpaired and not is_exact and not is_unfinished):
+        if swallows or (not (is_exact or is_unfinished) and (is_unpaired or self._end_is_unclear(value, opener))):
             raise _NoSureReadingError
         self._open, self._strays, self._examples = [], [], 0
+
+    def _end_is_unclear(self, value: Value, opener: Tag) -> bool:
+        """For a value with no `</parameter>`: it ends in some other closing tag, or may run on into prose."""
+        text = self._stream.text(value.start, value.end)
+        if (closer := _LAST_CLOSER.search(text)) and f"<{closer[1]}" not in text:
+            return True
+        return not value.closed and (value.start == opener.end or "\n" in text.strip())
 
     def _first_markup(self, value: Value, opener: Tag) -> int:
         """The index of the closing tag that ends the value. Those before it are text."""
@@ -150,11 +163,16 @@ class _Splitter:
         index, kinds = exact[-1], [tag.kind for tag in closers]
         if kinds[-3:] == [Kind.FUNCTION_END, Kind.PARAMETER_END, Kind.CALL_END] and not self._examples:
             return index - 1  # Two tags are swapped.
-        while index > len(self._open) and (earlier := closers[index - 1]).starts_line and earlier.start > value.start:
-            if not "</parameter>".startswith(text(earlier.start, earlier.end)):
-                break
-            index -= 1  # The tag is doubled.
+        while index > len(self._open) and self._is_doubled(closers[index - 1], value):
+            index -= 1
         return index
+
+    def _is_doubled(self, closer: Tag, value: Value) -> bool:
+        """Not if it is all of the value, or if the value is XML, whose own element it may close."""
+        spelt_alike = "</parameter>".startswith(self._stream.text(closer.start, closer.end))
+        if not (spelt_alike and closer.starts_line and closer.start > value.start):
+            return False
+        return not _ELEMENT.search(self._stream.text(max(value.start, closer.start - _NEARBY), closer.start))
 
 
 def _closes(tag: Tag) -> bool:

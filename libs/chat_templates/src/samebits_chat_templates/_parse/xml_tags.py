@@ -78,6 +78,7 @@ class TagReader:
 
     def _tag(self, match: re.Match[str], read_from: int) -> Tag | None:
         stream, start, text = self._stream, self._stream.position, match[0]
+        before = match.string[match.start() - 1 : match.start()]
         exact = {self._syntax.call_open: Kind.CALL, self._syntax.call_close: Kind.CALL_END}
         if match.lastgroup == "opening":
             opening, _, name = text.partition(">")[0].partition("=")
@@ -85,16 +86,16 @@ class TagReader:
         elif match.lastgroup == "closing":
             found = exact.get(text) or Kind(text.lstrip()), ""
         else:
-            found = self._damaged(as_text(text), is_last=start + len(text) == stream.length and stream.ended)
+            is_last = start + len(text) == stream.length and stream.ended
+            found = self._damaged(as_text(text), is_last=is_last, is_indented=before in (" ", "\t"))
         if found is None:
             return None
         stream.position += len(text)
         is_exact = match.lastgroup in ("opening", "closing")
-        starts_line = match.string[match.start() - 1 : match.start()] == "\n"
         adjacent = not stream.stored(read_from, start).strip()
-        return Tag(found[0], start, stream.position, found[1], is_exact, starts_line, adjacent)
+        return Tag(found[0], start, stream.position, found[1], is_exact, before == "\n", adjacent)
 
-    def _damaged(self, text: str, *, is_last: bool) -> tuple[Kind, str] | None:
+    def _damaged(self, text: str, *, is_last: bool, is_indented: bool) -> tuple[Kind, str] | None:
         if text in (Kind.CALL.value, Kind.CALL_END.value):  # In ordinary tokens.
             return None
         if is_last and ">" not in text and any(kind.value.startswith(text[: len(kind.value)]) for kind in Kind):
@@ -113,7 +114,7 @@ class TagReader:
         name = opening[2] or opening[1].removeprefix(element or "")
         if element == "function":
             return (Kind.FUNCTION, name) if name in self._names else None
-        if name in self._names:
+        if name in self._names and not is_indented:
             return Kind.PARAMETER, name
         is_foreign = re.match(r"<param\w*(?:>| \w+=[\"'])", text)
         return Kind.FOREIGN if is_foreign else Kind.PARAMETER, ""

@@ -14,6 +14,7 @@ from .call_writer import CallWriter, Ending
 from .json_values import JsonReader
 from .stream import Reading, TextStream
 from .xml_boundaries import find_values, separates, value_start
+from .xml_call_end import CallEndFinder
 from .xml_tags import CLOSERS, Kind, Tag, TagReader
 from .xml_values import ValueWriter, parameter_types
 
@@ -25,6 +26,11 @@ class XmlToolParser:
     _schemas: Mapping[str, Mapping[str, Any]]
     _parameters: Mapping[str, Collection[str]]
     """The names that each tool declares."""
+    _ends: CallEndFinder = attrs.field(init=False)
+
+    @_ends.default
+    def _end_finder(self) -> CallEndFinder:
+        return CallEndFinder(self._stream, self._schemas)
 
     def is_call_next(self) -> Reading[bool]:
         """Reads nothing."""
@@ -67,6 +73,9 @@ class XmlToolParser:
             yield from stream.peek()
             stream.position = start = value_start(stream, opener)
             writer = self._begin_value(opener.name, call)
+            if is_crlf := stream.stored(opener.end - 1, start) == "\r\n":  # Its last line end must not be streamed.
+                tag = yield from tags.next()
+                break
             tag = yield from tags.next(writer.write)
             is_closer = tag is not None and tag.kind is Kind.PARAMETER_END and tag.exact
             following = (yield from tags.adjacent()) if is_closer else None
@@ -79,9 +88,9 @@ class XmlToolParser:
             call.end_value(stream.text(start, tag.start).removesuffix("\n"))
             opener = following
 
-        written = tag.start if tag else stream.position
+        written = start if is_crlf else tag.start if tag else stream.position
         stream.position = tag.end if tag else stream.position
-        rest, ending = yield from _CallEnd(stream, self._schemas).find(tag, tags)
+        rest, ending = yield from self._ends.find(tag, tags)
         values = find_values(stream, opener, rest, stream.position, self._parameters.get(call.name or "", ()))
         if values is None or ending is Ending.MALFORMED or not opener.name:
             return Ending.MALFORMED
@@ -91,7 +100,8 @@ class XmlToolParser:
         for value in values:
             if value is not values[0]:
                 writer = self._begin_value(value.key, call)
-            writer.write(stream.text(max(value.start, written), value.end))
+            text = stream.text(max(value.start, written), value.end)
+            writer.write(text.removesuffix("\r\n") + "\n" if is_crlf else text)
             if value is values[-1] and ending is Ending.CUT_SHORT and not value.closed:
                 writer.cut_short()
             else:
@@ -106,89 +116,3 @@ class XmlToolParser:
     def _lacks_required(self, call: CallWriter, keys: Collection[str]) -> bool:
         required = self._schemas.get(call.name or "", {}).get("required")
         return isinstance(required, list) and any(isinstance(key, str) and key not in keys for key in required)
-
-
-@attrs.define
-class _CallEnd:
-    """Finds the end of a call, from inside one of its values.
-
-    Two closing tags in a row end it, unless they belong to an example in the value, or an unmatched `</parameter>`
-    before the next call shows that the value goes on. A single one at the start of a line is a last resort.
-    """
-
-    _stream: TextStream
-    _tools: Collection[str]
-    _tags: list[Tag] = attrs.field(factory=list)
-    _end: int | None = None
-    """How many of the tags belong to the call."""
-    _is_sure: bool = False
-    _is_final: bool = False
-    """The end has a `</tool_call>`, and nothing after it speaks against it so far."""
-    _open_after_end: int = 0
-    _examples: list[str] = attrs.field(factory=list)
-    _example_end: tuple[int, str] | None = None
-
-    def find(self, tag: Tag | None, reader: TagReader) -> Reading[tuple[list[Tag], Ending]]:
-        """Read to the end, from after `tag`. Returns the tags up to there."""
-        stream = self._stream
-        while tag and not self._next_call_begins(tag):
-            self._add(tag)
-            tag = yield from reader.next()
-        tags, was_cut = self._tags, stream.cut_short and tag is None
-        if was_cut and not (self._is_sure and any(each.exact for each in self._last_closers())):
-            return tags, Ending.CUT_SHORT
-        if self._end is None and self._example_end:
-            self._end, name = self._example_end
-            if name in self._tools:  # Either an unfinished example in a value, or an unfinished call and another.
-                return tags, Ending.MALFORMED
-        if self._end is not None:
-            del tags[self._end :]
-            stream.position = tags[-1].end
-        return tags, Ending.WHOLE
-
-    def _last_closers(self) -> list[Tag]:
-        return [tag for tag in self._tags[: self._end][-2:] if tag.kind in (Kind.FUNCTION_END, Kind.CALL_END)]
-
-    def _next_call_begins(self, tag: Tag) -> bool:
-        if self._end is None:
-            return False
-        if tag.kind in (Kind.CALL, Kind.FUNCTION) and tag.adjacent and self._end == len(self._tags):
-            return (
-                self._is_sure or tag.kind is Kind.FUNCTION or Kind.CALL not in [each.kind for each in self._tags[-2:]]
-            )
-        return self._is_sure and self._is_header(tag)
-
-    def _is_header(self, tag: Tag) -> bool:
-        follows_function = bool(self._tags) and self._tags[-1].kind is Kind.FUNCTION and tag.adjacent
-        return follows_function and tag.kind in (Kind.PARAMETER, Kind.FUNCTION_END)
-
-    def _add(self, tag: Tag) -> None:
-        if self._is_header(tag):
-            self._examples.append(self._tags[-1].name)
-        count = len(self._tags)
-        previous = self._tags[-1].kind if self._tags and tag.adjacent else None
-        self._tags.append(tag)
-        if tag.kind in CLOSERS and previous and self._end == count and (tag.kind is not Kind.PARAMETER_END):
-            self._end_here(sure=True)
-        elif tag.kind in (Kind.PARAMETER, Kind.FOREIGN):
-            self._open_after_end += 1
-        elif tag.kind is Kind.PARAMETER_END:
-            self._open_after_end -= 1
-            self._is_final &= self._open_after_end >= 0
-        elif tag.kind in CLOSERS:
-            self._add_end(tag, previous, count)
-
-    def _add_end(self, tag: Tag, previous: Kind | None, count: int) -> None:
-        if self._example_end and self._example_end[0] == count and previous:
-            self._example_end = count + 1, self._example_end[1]
-        elif self._examples and (tag.exact or previous in CLOSERS):
-            self._example_end = count + 1, self._examples.pop()
-        elif previous in CLOSERS and (tag.exact or self._tags[-2].exact):
-            if not self._is_final and (previous is Kind.PARAMETER_END or not self._is_sure):
-                self._end_here(sure=True)
-        elif tag.starts_line and tag.exact and not self._is_sure:
-            self._end_here(sure=False)
-
-    def _end_here(self, *, sure: bool) -> None:
-        self._end, self._is_sure, self._open_after_end = len(self._tags), sure, 0
-        self._is_final = sure and self._tags[-1].kind is Kind.CALL_END

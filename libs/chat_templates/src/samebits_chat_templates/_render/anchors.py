@@ -53,7 +53,8 @@ def message_ends(count: int, layout: Layout, encoded: Encoded, head_end: int) ->
     for index, message in layout.body:
         texts = [message.reasoning or "", message.content, *(f"{call.name}{call.arguments}" for call in message.calls)]
         reach += 2 * sum(map(len, texts)) + _MAX_MARKUP * len(texts)
-        for words in (message.content.strip()[-_LAST_WORDS:], *(call.name for call in message.calls)):
+        prose = message.content.strip() or ("" if message.calls else (message.reasoning or "").strip())
+        for words in (prose[-_LAST_WORDS:], *(call.name for call in message.calls)):
             if words and (found := encoded.text.find(words, offset, offset + reach)) >= 0:
                 segment = bisect_left(encoded.text_starts, found + len(words))
                 is_last = segment == len(encoded.text_starts)

@@ -62,7 +62,11 @@ def lay_out(
     turns = MessageList(renderer, capabilities.requires_alternation, [system_prompt] if system_prompt else [])
     if empty_query or (role == "system" and not body and not capabilities.prints_lone_system):
         turns.add(Message("user"))
-    body = [(index, replies.escaped(m) if m.role == "assistant" else _escaped(m, encoder)) for index, m in body]
+    thinking = renderer.variables.get(capabilities.thinking_switch) is not False
+    body = [
+        (index, replies.escaped(each, thinking=thinking) if each.role == "assistant" else _escaped(each, encoder))
+        for index, each in body
+    ]
     loop_start = _add_body(turns, [message for _, message in body])
     return Layout(turns.messages, definitions, system_prompt, loop_start, body)
 

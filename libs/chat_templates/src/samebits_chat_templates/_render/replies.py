@@ -17,7 +17,7 @@ from .._tokenizer.tokenizer import Tokenizer
 from .capabilities import Capabilities
 
 _CLOSER = any_of([REASONING_CLOSE])
-_MENTIONS_CLOSER = re.compile(rf"""[^\n][ `'"(]{REASONING_CLOSE}[^\n]|[`'"]{REASONING_CLOSE}""")
+_MENTIONS_CLOSER = re.compile(rf"""\w {REASONING_CLOSE}[ .,:;]|[`'"(]{REASONING_CLOSE}[`'")]""")
 
 
 class ReplyEscaper:
@@ -35,12 +35,14 @@ class ReplyEscaper:
         self._markup = any_of(markup)
         self._turn_markup = any_of(markup - inside_reply)
 
-    def escaped(self, message: Message) -> Message:
+    def escaped(self, message: Message, *, thinking: bool) -> Message:
+        """`thinking` is false if the request turns reasoning off."""
         content, reasoning = self._escape(message.content), message.reasoning and self._escape(message.reasoning)
         if self._syntax.reasoning_close:
-            kept = 0 if reasoning is not None else _end_of_inline_reasoning(content)
+            kept = _end_of_inline_reasoning(content, needs_opener=bool(reasoning) or not thinking)
             content = content[:kept] + self._encoder.escape(content[kept:], _CLOSER)
-            reasoning = reasoning and self._encoder.escape(reasoning, _CLOSER)
+            is_closed_by_client = not content and (reasoning or "").rstrip().endswith(f"\n{REASONING_CLOSE}")
+            reasoning = reasoning and (reasoning if is_closed_by_client else self._encoder.escape(reasoning, _CLOSER))
         name = message.name and self._encoder.escape(message.name)
         return Message("assistant", content, reasoning, tuple(map(self._call, message.calls)), name=name)
 
@@ -59,10 +61,10 @@ class ReplyEscaper:
         )
 
 
-def _end_of_inline_reasoning(content: str) -> int:
-    """Templates take all that is before a `</think>` for reasoning. That is wrong if a sentence only mentions it."""
+def _end_of_inline_reasoning(content: str, *, needs_opener: bool) -> int:
+    """Templates take all that is before a `</think>` for reasoning. That is wrong if the answer only mentions it."""
     if (start := content.find(REASONING_CLOSE)) < 0:
         return 0
     end = start + len(REASONING_CLOSE)
-    is_mention = _MENTIONS_CLOSER.search(content, max(start - 2, 0), end + 1)
+    is_mention = needs_opener or _MENTIONS_CLOSER.search(content, max(start - 2, 0), end + 1)
     return 0 if is_mention and not content.lstrip().startswith(REASONING_OPEN) else end
