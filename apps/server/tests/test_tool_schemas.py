@@ -96,6 +96,7 @@ CASES = {
         [{}, {"path": "a", "line": 1}],
     ),
     "at least one": (EITHER | {"minProperties": 1}, [{"line": 1}, {"line": 1, "path": ""}], [{}]),
+    "more than it declares": ({"properties": {"a": False, "b": NULL}, "minProperties": 2}, [{"b": None, "c": 1}], [{}]),
     "at most one": (EITHER | {"maxProperties": 1}, [{}, {"line": 1}], [{"line": 1, "path": ""}]),
     "a dependency": (EITHER | {"dependentRequired": {"line": ["path"]}}, [{"line": 1, "path": "a"}], [{"line": 1}]),
     "a condition": (
@@ -203,6 +204,13 @@ def test_schemas_are_read_as_their_writers_mean_them(dialect, schema, good, bad)
     assert_writes(dialect.forced(schema), good, bad)
 
 
+@pytest.mark.parametrize("types", ["string", ["string", "null", "integer"]], ids=str)
+@pytest.mark.parametrize("patterns", [[], [r"\S"], ["[0-9]{2,}"], [r"^a\.", "m", "z$"]], ids=str)
+def test_a_long_limit_beside_patterns_is_no_dead_end(dialect, types, patterns):
+    schema = {"type": types, "maxLength": 4096, "allOf": [{"pattern": pattern} for pattern in patterns]}
+    assert_writes(dialect.forced(closed(a=schema)), [{"a": "a.<é\n<b>m</b> 12z"}], [])
+
+
 def test_one_bad_tool_leaves_the_others_usable(dialect, caplog):
     chain = {f"d{index}": {"$ref": f"#/$defs/d{index + 1}", "minimum": 0} for index in range(2000)}
     impossible, endless = closed(a={"$ref": "#"}), closed(a={"$ref": "#/$defs/d0"}) | {"$defs": chain}
@@ -225,6 +233,11 @@ def test_tools_are_refused_beyond_the_size_limit(dialect):
     }
     with pytest.raises(ChatError, match=r"^tools: .* too complex"):
         dialect.forced(*[{"$ref": "#/$defs/d0", "$defs": doubling}] * 20)
+
+
+@pytest.mark.parametrize("text", ["a\n</parameter", "</param><parameter=b>", "<function=f0><parameter=b>"])
+def test_a_value_that_the_parser_would_misread_cannot_be_written(dialect, text):
+    assert dialect.forced(closed(a=STRING)).can_write(dialect.call("f0", {"a": text})) != dialect.is_xml
 
 
 def test_markup_in_a_raw_value_never_changes_the_call(dialect):

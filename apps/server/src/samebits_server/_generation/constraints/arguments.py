@@ -30,6 +30,7 @@ _NAME_BITS = 56
 _COUNT = f"[{_NAME_BITS}:64]"
 _LARGEST_COUNT = 255
 _CHARACTERS_PER_STEP = 20
+_LONGEST_NAME = 128
 _NO_PARAMETERS: Schema = {"properties": {}}
 _UNDECLARED = "\0"
 
@@ -86,7 +87,7 @@ class Arguments(abc.ABC):
 
     def _objects(self, objects: list[Object]) -> str | None:
         self._forms = len(objects)
-        forms = [self._object(each) for each in objects if all(map(self._can_write, each.required))]
+        forms = [form for each in objects if all(map(self._can_write, each.required)) and (form := self._object(each))]
         return self._rules.rule(" | ".join(forms)) if forms else None
 
     def _custom_input(self, syntax: str, definition: str) -> str:
@@ -110,7 +111,7 @@ class Arguments(abc.ABC):
         _log.warning("The grammar of the tool %.80a is not enforced: %.200a", self._tool.name, problem)
         return self._enclosed(f"{literal(self._key_open)} {self._member('input', Node([String()]))}")
 
-    def _object(self, arguments: Object) -> str:
+    def _object(self, arguments: Object) -> str | None:
         """The rules named `_required` and `_optional` follow a member of that kind.
 
         Each of their branches has text of its own: llguidance mishandles a parametric branch that has none.
@@ -128,7 +129,11 @@ class Arguments(abc.ABC):
             member = self._member_rule(name, arguments.properties[name])
             following, condition = ("required", "true") if bit < len(required) else ("optional", has_room)
             members.append(f"{member} {OWN}_{following}::set_bit({bit}) %if and(bit_clear({bit}), {condition})")
-        others = [f"{member} {OWN}_optional::_ %if {has_room}" for member in self._other_members(arguments)]
+        needs_others = len(names) < arguments.fewest
+        undeclared = self._other_members(arguments) if arguments.invites_more or needs_others else []
+        others = [f"{member} {OWN}_optional::_ %if {has_room}" for member in undeclared]
+        if needs_others and not others:
+            return None
         if not members and not others:
             return self._enclosed("")
 
@@ -149,11 +154,10 @@ class Arguments(abc.ABC):
         return f"{self._start and literal(self._start)} {start}::0"
 
     def _other_members(self, arguments: Object) -> list[str]:
-        if not arguments.invites_more:
-            return []
         declared = "|".join(map(escape, filter(None, arguments.properties)))
         names = f"/{self._other_name}/" + (f" & ~/{declared}/" if declared else "")
-        unmatched = "".join(f" & ~/{regex}/" for regex in arguments.patterns)
+        # llguidance cannot afford to count characters beside a negated pattern.
+        unmatched = "".join(f" & ~/{regex}/" for regex in arguments.patterns) or f" & /.{{1,{_LONGEST_NAME}}}/"
         kinds = [(f"{names} & /{regex}/", node) for regex, node in arguments.patterns.items()]
         kinds.append((names + unmatched, arguments.additional))
         return [self._rules.rule(self._other_member(names, node)) for names, node in kinds if node.options]
@@ -204,7 +208,7 @@ class XmlArguments(Arguments):
         return self._enclosed(" ".join(members))
 
     def _can_write(self, name: str) -> bool:
-        return re.fullmatch(self._other_name, name) is not None
+        return len(name) <= _LONGEST_NAME and re.fullmatch(self._other_name, name) is not None
 
     def _recursive_input(self, lark: str) -> str:
         """The closing tag may come without its newline, which the grammar's last lexeme can have taken."""

@@ -15,7 +15,9 @@ import attrs
 import llguidance
 
 OWN = "\0"
-LIMITS = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=20_000, step_max_items=200_000)
+LIMITS = llguidance.LLParserLimits(
+    verbose_errors=False, max_items_in_row=20_000, step_max_items=200_000, step_lexer_fuel=1_000_000
+)
 
 # The spacing that templates render, so that the next turn's prompt repeats the same tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

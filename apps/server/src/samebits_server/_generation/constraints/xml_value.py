@@ -6,11 +6,11 @@ like one of them. llguidance's lexer never backtracks, so there a number or a wo
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 from .lark import Rules, literal
-from .regexes import ANY_TEXT
+from .regexes import ANY_TEXT, escape
 from .schemas.json_schema import node_schema
 from .schemas.nodes import Array, Constant, Node, Number, Object, Option, String, type_name
 
@@ -19,7 +19,9 @@ END_OF_VALUE = "\n</parameter>\n"
 # Text that the parser could take for the call's own markup. Other XML, even with `<parameter>` elements, is allowed.
 _TAGS = r"<parameter=|<function=|<\/(?:param|func|tool_call)[^<>\n]*>\s*<(?:\/function|\/?tool_call)>"
 _LINES = r"<\/parameter>|<\/tool_call>"
-_MARKUP = rf"(?:{ANY_TEXT}(?:{_TAGS})|(?:{ANY_TEXT}\n)?(?:{_LINES})){ANY_TEXT}"
+_LAST_LINE = r"<\/par[a-z]*\s*"
+_MARKUP = rf"(?:{ANY_TEXT}(?:{_TAGS})|(?:{ANY_TEXT}\n)?(?:{_LINES})){ANY_TEXT}|(?:{ANY_TEXT}\n)?{_LAST_LINE}"
+_TAG_STARTS = ("/param", "parameter=", "function=", "/tool_call>", "tool_call>")
 _SPACE = r"[\s\x1c-\x1f]*"
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
 _SPELLINGS = {
@@ -72,9 +74,23 @@ def _texts(option: Option, others: frozenset[str], lookalike: str) -> Iterator[s
 
 
 def _string(string: String, lookalike: str) -> str:
+    """Negating `_MARKUP` beside a pattern or a length takes llguidance seconds, so there a coarser rule stands in."""
     longest = "" if string.longest is None or string.longest > _LONGEST_COUNTED else string.longest
-    regexes = [f"/{regex}/" for regex in (f"(?s:.{{{string.shortest},{longest}}})", *string.regexes)]
-    return f"({' & '.join(regexes)} & ~/{'|'.join(filter(None, (_MARKUP, lookalike)))}/)"
+    required = [f"(?s:.{{{string.shortest},{longest}}})", *string.regexes]
+    excluded = [lookalike] if lookalike else []
+    if string.regexes or longest != "" or string.shortest > 1:
+        required.append(f"[^<]*(?:<{_starting_with_none(_TAG_STARTS)})*")
+    else:
+        excluded.append(_MARKUP)
+    return f"({' & '.join([*(f'/{regex}/' for regex in required), *(f'~/{regex}/' for regex in excluded)])})"
+
+
+def _starting_with_none(words: Sequence[str]) -> str:
+    """A regex for the text up to the next `<`, if it starts with none of the words."""
+    rests = {word[0]: [other[1:] for other in words if other[0] == word[0]] for word in words}
+    branches = [escape(letter) + _starting_with_none(rest) for letter, rest in rests.items() if "" not in rest]
+    other = f"[^<{escape(''.join(rests))}][^<]*"
+    return f"(?:{'|'.join([other, *branches])})?"
 
 
 def _is_word(option: Option) -> bool:

@@ -98,7 +98,7 @@ class _Reduction:
             additional=self._node(others),
             fewest=fewest,
             most=most,
-            invites_more=described or free_form or bool(patterns) or fewest > len(properties),
+            invites_more=described or free_form or bool(patterns),
         )
 
     def _name_options(self, parts: Alternative) -> list[Option]:
