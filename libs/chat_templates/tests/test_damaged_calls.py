@@ -1,6 +1,7 @@
 """Imperfect markup gives the call that was meant, or text. It never gives a wrong argument."""
 
 import itertools
+import json
 import re
 
 import pytest
@@ -292,3 +293,12 @@ def test_any_lines_of_an_xml_file_survive_as_a_value():
     for start, stop in itertools.combinations(range(len(lines) + 1), 2):
         values = {"a": "\n".join(lines[start:stop]), "b": "\n".join(lines[start + 1 : stop])}
         assert parse(xml("f", **values)) == [("f", values)]
+
+
+@pytest.mark.parametrize("text", ["</parameter>", "<parameter=b>", "</parameter></function></tool_call>", around(A)])
+def test_tags_in_the_strings_of_an_array_are_text(text):
+    edits = [{"old": text, "new": f"x{text}"}]
+    for values in ({"list": edits, "b": "y"}, {"b": "y", "list": edits}):
+        written = {key: json.dumps(value) if key == "list" else value for key, value in values.items()}
+        assert parse(reply := xml("f", **written)) == [("f", values)]
+        assert runnable(parse(reply[: reply.index('", "new"')], cut_short=True)) == []

@@ -66,8 +66,8 @@ class ToolParser:
             markdown.is_blank and any(key in written for key in ('"arguments"', '"parameters"'))
         )
         is_meant = self._has_closed(start) or ((is_last or is_followed) and is_call_shaped)
-        # A strict tool's arguments are enforced only from a tag, or from a `<function=` at the start of a line.
-        is_allowed = tool is not None and (not tool.strict or (is_xml and markdown.at_line_start))
+        # A strict tool's schema or grammar is enforced only from a tag, or from a `<function=` at the start of a line.
+        is_allowed = tool is not None and (not (tool.strict or tool.grammar) or (is_xml and markdown.at_line_start))
         return "" if is_meant and is_allowed and ending is Ending.WHOLE and call.end(ending, written) else written
 
     def _read(self, parser: XmlToolParser | JsonToolParser, *, may_stream: bool) -> Reading[tuple[CallWriter, Ending]]:

@@ -76,6 +76,8 @@ class XmlToolParser:
             if is_crlf := stream.stored(opener.end - 1, start) == "\r\n":  # Its last line end must not be streamed.
                 tag = yield from tags.next()
                 break
+            if writer.may_be_container:
+                writer.write((yield from self._container()))
             tag = yield from tags.next(writer.write)
             is_closer = tag is not None and tag.kind is Kind.PARAMETER_END and tag.exact
             following = (yield from tags.adjacent()) if is_closer else None
@@ -108,6 +110,16 @@ class XmlToolParser:
                 writer.close()
                 call.end_value(stream.text(value.start, value.end).removesuffix("\n"))
         return ending
+
+    def _container(self) -> Reading[str]:
+        """Read an array or object that is a whole value, or read nothing. Tags inside its strings are not markup."""
+        stream, start = self._stream, self._stream.position
+        if (yield from stream.peek()) not in ("[", "{"):
+            return ""
+        is_whole = (yield from JsonReader(stream).skip_value()) and (yield from stream.sees(Kind.PARAMETER_END.value))
+        if not (is_whole or ((yield from stream.at_end()) and stream.cut_short)):
+            stream.position = start
+        return stream.since(start)
 
     def _begin_value(self, key: str, call: CallWriter) -> ValueWriter:
         call.begin_value(key)

@@ -113,6 +113,10 @@ class ValueWriter:
         """Its first characters after any white space."""
         self._streaming = False
 
+    @property
+    def may_be_container(self) -> bool:
+        return not self._types.isdisjoint(("array", "object"))
+
     def write(self, text: str) -> None:
         self._held.append(text)
         if not self._streaming:

@@ -23,7 +23,7 @@ class Tokenizer:
         self._added_bytes: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
         self._added_bytes |= dict.fromkeys(unused_ids, b"")
         self._is_byte_level = tokenizer.decoder is not None and tokenizer.decoder.decode(["aĠb"]) == "a b"
-        self._byte_of_letter = _byte_level_alphabet()
+        self._alphabet = _ByteLevelAlphabet()
         self.added_tokens: Mapping[str, int] = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.eos_id: int | None = tokenizer.token_to_id(eos_token) if eos_token else None
@@ -57,14 +57,24 @@ class Tokenizer:
             return self._added_bytes[token_id]
         piece = self.piece(token_id)
         if self._is_byte_level:
-            return b"".join([self._byte_of_letter.get(letter) or letter.encode() for letter in piece])
+            return piece.translate(self._alphabet).encode("latin-1")
         if byte := _BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
 
 
-def _byte_level_alphabet() -> dict[str, bytes]:
-    """GPT-2's byte alphabet: a printable byte stands for itself, and the others map to U+0100 onwards."""
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    others = [byte for byte in range(256) if byte not in visible]
-    return {chr(code): bytes([byte]) for code, byte in [*zip(visible, visible, strict=True), *enumerate(others, 256)]}
+class _ByteLevelAlphabet(dict[int, str]):
+    """GPT-2's byte alphabet: a printable byte stands for itself, and the others map to U+0100 onwards.
+
+    It is a table for `str.translate`, with bytes as Latin-1 letters. Any other character stands for its UTF-8.
+    """
+
+    def __init__(self) -> None:
+        visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+        others = [byte for byte in range(256) if byte not in visible]
+        super().__init__(
+            {code: chr(byte) for code, byte in [*zip(visible, visible, strict=True), *enumerate(others, 256)]}
+        )
+
+    def __missing__(self, code: int) -> str:
+        return chr(code).encode().decode("latin-1")
