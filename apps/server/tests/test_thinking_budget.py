@@ -122,9 +122,12 @@ def test_a_call_in_reasoning_is_never_cut(dialect, tools):
     assert_rolls_back(request.start(), write(request, f"I need\n{calls}\n{THOUGHT}"))
 
 
-def test_a_mention_of_the_tag_is_no_call(dialect):
+@pytest.mark.parametrize(
+    "mention", ["<tool_call>", "\n<function=name>", "<tool_call><function=...>", "<tool_call>{...}"]
+)
+def test_a_mention_of_the_tag_is_no_call(dialect, mention):
     request = dialect.request(tools=CHAT_TOOLS, thinking_token_budget=12)
-    assert written(request, f"I need <tool_call> tags. {THOUGHT}").endswith(CLOSING)
+    assert written(request, f"I need {mention} tags. {THOUGHT}").endswith(CLOSING)
 
 
 def test_a_forced_call_follows_the_budget(dialect):

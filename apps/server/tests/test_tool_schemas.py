@@ -196,6 +196,12 @@ def test_only_the_pattern_that_cannot_be_enforced_is_skipped(dialect, pattern):
         one({"type": "float", "minLength": "2", "required": True, "enum": 3, "items": 7}, [1.5, "a"], []),
         one({"$ref": "https://example.com/elsewhere.json"}, [{"b": 1}], []),
         one({"type": "array", "uniqueItems": True, "items": DIGIT, "maxItems": 2**53}, [[1]], [["a"]]),
+        one(STRING | {"enum": [1, 2]}, [1], [3]),
+        one({"type": "integer", "enum": ["a", "b"]}, ["a"], [3]),
+        one(STRING | {"enum": []}, ["a"], []),
+        one({"type": "number", "exclusiveMinimum": 0, "maximum": 1}, [2.5e-05, 0.5, 1], [2.5, -1e-05, 1e30]),
+        one({"anyOf": [STRING, {"type": "array", "items": DIGIT}]}, ["[WIP] fix", [1], []], [["a"]]),
+        one(STRING | {"pattern": "^[a-z]{,3}$"}, ["abc"], ["abcd", "a{,3}"]),
         (None, [{}], [{"a": 1}]),
     ],
     ids=lambda value: str(value)[-40:],
@@ -291,3 +297,35 @@ def test_the_regex_for_a_range_matches_just_its_numbers(bounds):
     near = [f"{(bound + step) / 100:.2f}" for bound in bounds.values() for step in range(-101, 102)]
     for text in [*near, *map(str, range(-13, 14)), *(f"{tenths / 10}" for tenths in range(-130, 130))]:
         assert bool(regex.fullmatch(text)) == within(float(text), limits), text
+
+
+@pytest.mark.parametrize("second", ["hidden", "exact"])
+def test_no_second_call_between_the_same_tags_escapes_the_constraint(dialect, second):
+    tools = [tool("free", closed(a=STRING)), tool("exact", closed(a=DIGIT), strict=True), tool("hidden", None)]
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": n}} for n in ("free", "exact")]}
+    request = dialect.request(
+        tools=tools, tool_choice={"type": "allowed_tools", "allowed_tools": allowed}, **NO_REASONING
+    )
+    assert not request.can_write(dialect.call(second, {"a": "x"}))
+    smuggled = f'{{"name": "{second}", "arguments": {{"a": "x"}}}}\n</tool_call>'
+    reply = dialect.call("free", {"a": "x"}).replace("</tool_call>", smuggled)
+    assert [name for name, _ in request.calls(dialect.tokenizer.encode(reply))] == ["free"]
+
+
+def test_the_tag_can_be_mentioned_beside_a_strict_tool(dialect):
+    request = dialect.request(tools=[tool("f", closed(a=DIGIT), strict=True)], **NO_REASONING)
+    assert request.can_write("Use the `<tool_call>` tag.")
+    assert request.calls(dialect.tokenizer.encode("`" + dialect.call("f", {"a": "x"}))) == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [
+        ({"guided_grammar": '?start: "yes" | "no"'}, "no", "maybe"),
+        ({"guided_json": {"type": "object", "propertyNames": STRING, "additionalProperties": DIGIT}}, '{"a": 1}', "[]"),
+        ({"guided_json": STRING | {"format": "lowercase", "pattern": "^[a-z]*$"}}, '"a"', '"A"'),
+    ],
+)
+def test_output_formats_as_generators_write_them(dialect, fields, good, bad):
+    request = dialect.request(**fields, **NO_REASONING)
+    assert (request.can_write(good), request.can_write(bad)) == (True, False)

@@ -33,7 +33,7 @@ class MarkdownContext:
     def code_closer(self) -> str | None:
         """The backticks or tildes that would close the code block or the inline code that is open."""
         if self._fences:
-            return None if self._fences == [self._line.strip()] else self._fences[0]
+            return self._fences[0]
         opening = None
         for ticks in _TICKS.findall(self._line):
             opening = None if ticks == opening else opening or ticks
@@ -49,9 +49,9 @@ class MarkdownContext:
 
     @property
     def is_quoted(self) -> bool:
-        """In a block quotation, or an indented block after a paragraph."""
+        """Directly after a backtick, in a block quotation, or in an indented block after a paragraph."""
         is_indented = self._after_blank_line and self._previous_line and _INDENTATION.fullmatch(self._line)
-        return bool(is_indented) or self._line.lstrip().startswith(">")
+        return bool(is_indented) or self._line.endswith("`") or self._line.lstrip().startswith(">")
 
     @property
     def follows_call_tag(self) -> bool:

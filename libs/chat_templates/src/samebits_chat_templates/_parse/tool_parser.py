@@ -42,12 +42,17 @@ class ToolParser:
         stream, start = self._stream, self._stream.position
         while (yield from stream.accept(self._syntax.call_open)):
             pass
-        while parser := (yield from self.format_of_next()):
-            call, ending = yield from self._read(parser, may_stream=True)
-            if not call.end(ending, stream.since(start)):
-                break
+        if (parser := (yield from self.format_of_next())) is None:
+            return stream.since(start)
+        call, ending = yield from self._read(parser, may_stream=True)
+        # More JSON calls may follow before the closing tag. Further XML calls are found as bare ones.
+        while call.end(ending, stream.since(start)):
             start = stream.position
-            if ending is not Ending.WHOLE or self._has_closed():
+            parser = None if ending is not Ending.WHOLE or self._has_closed() else (yield from self.format_of_next())
+            if not isinstance(parser, JsonToolParser):
+                break
+            call, ending = yield from self._read(parser, may_stream=False)
+            if not self._may_be_untagged(call, is_constrained=False):
                 break
         return stream.since(start)
 
@@ -58,7 +63,7 @@ class ToolParser:
             stream.position += 1
             return stream.since(start)
         call, ending = yield from self._read(parser, may_stream=False)
-        is_xml, tool = isinstance(parser, XmlToolParser), self._tools.get(call.name or "")
+        is_xml = isinstance(parser, XmlToolParser)
         is_last = (yield from stream.at_end()) and not stream.cut_short
         is_followed = (yield from stream.sees(self.markers[0])) or (yield from stream.sees(self.markers[1]))
         written = stream.since(start)
@@ -66,9 +71,13 @@ class ToolParser:
             markdown.is_blank and any(key in written for key in ('"arguments"', '"parameters"'))
         )
         is_meant = self._has_closed(start) or ((is_last or is_followed) and is_call_shaped)
-        # A strict tool's schema or grammar is enforced only from a tag, or from a `<function=` at the start of a line.
-        is_allowed = tool is not None and (not (tool.strict or tool.grammar) or (is_xml and markdown.at_line_start))
+        is_allowed = self._may_be_untagged(call, is_constrained=is_xml and markdown.at_line_start)
         return "" if is_meant and is_allowed and ending is Ending.WHOLE and call.end(ending, written) else written
+
+    def _may_be_untagged(self, call: CallWriter, *, is_constrained: bool) -> bool:
+        """A tool's schema or grammar is enforced only from `<tool_call>`, or a `<function=` that starts a line."""
+        tool = self._tools.get(call.name or "")
+        return tool is not None and (is_constrained or not (tool.strict or tool.grammar))
 
     def _read(self, parser: XmlToolParser | JsonToolParser, *, may_stream: bool) -> Reading[tuple[CallWriter, Ending]]:
         call, self.is_reading = CallWriter(self._stream, self._output, may_stream=may_stream), True

@@ -15,11 +15,11 @@ from .lark import OWN, Rules, literal
 from .regexes import UnsupportedRegexError, escape, translate
 from .regular_lark import as_regex
 from .schemas.effort import Effort
-from .schemas.json_schema import node_schema, option_schema
+from .schemas.json_schema import option_schema
 from .schemas.nodes import Node, Object, String
 from .schemas.reduction import argument_objects
 from .schemas.references import Schema
-from .xml_value import END_OF_VALUE, xml_value
+from .xml_value import END_OF_VALUE, json_value, xml_value
 
 _log = logging.getLogger("samebits")
 
@@ -181,7 +181,7 @@ class JsonArguments(Arguments):
         return self._value(Node([arguments]))
 
     def _value(self, node: Node) -> str:
-        return self._rules.json(node_schema(node), lenient=True)
+        return json_value(node, self._rules)
 
 
 class XmlArguments(Arguments):

@@ -57,11 +57,11 @@ class ConstraintBuilder:
             factory: _Factory | None = self._whole_reply(None if forced else output, conversation)
         else:
             factory = self._strict_calls(chat) if chat else None
+        if budget := self._budget(body, conversation, calls=not (forced or output)):
+            factory = _both(factory, budget)
         if endings := read_bad_words(body["bad_words"], self._template.tokenizer):
             conflict = "bad_words forbids every token that the output can continue with"
             factory = _both(factory, functools.partial(BadWords, endings, self._vocabulary), conflict)
-        if budget := self._budget(body, conversation, calls=not (forced or output)):
-            factory = _both(factory, budget)
         return Constraints(factory, structured=output is not None)
 
     def _check_enforceable(

@@ -1,6 +1,7 @@
 """Reads the format that an answer must have, from the fields of OpenAI, Anthropic, vLLM, SGLang and llama.cpp."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from samebits_chat_templates import Chat, ChatError, Field
 from ..._limits import GRAMMAR_CHARACTERS, JSON_DEPTH, REGEX_CHARACTERS, SCHEMA_BYTES, check_limit
 from .lark import Rules, literal
 from .regexes import UnsupportedRegexError, translate
+from .schemas.formats import FORMATS
 
 Kind = Literal["json", "regex", "choice", "grammar"]
 
@@ -53,7 +55,7 @@ class OutputFormat:
     def _lark(self) -> str:
         text: str = self.value
         check_limit(f"the length of {self.field}", len(text), GRAMMAR_CHARACTERS, param=self.field)
-        if is_lark_syntax(text):
+        if is_lark_syntax(text) or re.search(r"^\s*[?!]start\s*:", text, re.MULTILINE):
             return text
         try:
             return gbnf_to_lark(text)
@@ -115,7 +117,7 @@ def _extension_formats(body: Field) -> Iterator[OutputFormat]:
 
 def _read_value(field: Field, kind: Kind) -> Any:
     if kind == "choice":
-        if not isinstance(field.value, list) or not field.value:
+        if not (isinstance(field.value, list) and set(map(type, field.value)) == {str}):
             raise field.mismatch("a list of strings that is not empty")
         return field.texts()
     if kind != "json":
@@ -144,7 +146,7 @@ def _depth(value: object) -> int:
 
 def _with_options(output: OutputFormat, body: Field) -> OutputFormat:
     options = body["structured_outputs"]
-    schema = _rewritten(output.value, _tagged_union)
+    schema = _rewritten(_rewritten(output.value, _tagged_union), _without_annotations)
     if options["disable_additional_properties"].flag():
         schema = _rewritten(schema, _closed)
     output = attrs.evolve(output, value=schema)
@@ -182,6 +184,13 @@ def _tagged_union(schema: dict[str, Any]) -> dict[str, Any]:
     if "discriminator" not in schema or "anyOf" in schema:
         return schema
     return {"anyOf" if keyword == "oneOf" else keyword: value for keyword, value in schema.items()}
+
+
+def _without_annotations(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance would refuse these, though they limit nothing. Zod writes both."""
+    is_known = isinstance(schema.get("format"), str) and schema["format"] in FORMATS
+    idle = {"format": not is_known, "propertyNames": schema.get("propertyNames") == {"type": "string"}}
+    return {keyword: value for keyword, value in schema.items() if not idle.get(keyword)}
 
 
 def _regex(pattern: str, field: str) -> str:

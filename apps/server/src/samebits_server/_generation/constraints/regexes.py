@@ -14,7 +14,7 @@ ANY_TEXT = "(?s:.*)"
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = rf"\\(?:[pP]\{{[\w=^ -]+\}}|[ux]\{{{_HEX}{{1,6}}\}}|u{_HEX}{{4}}|x{_HEX}{{2}}|c[A-Za-z]|.)"
 _GROUP = r"\((?:\?(?:[is]*:|P?<[A-Za-z_]\w*>|<?.))?"
-_QUANTIFIER = re.compile(r"([*+?]|\{[0-9]+(?:,[0-9]*)?\})\??")
+_QUANTIFIER = re.compile(r"([*+?]|\{(?:[0-9]+(?:,[0-9]*)?|,[0-9]+)\})\??")
 _PIECE = re.compile(rf"\[(?:\\.|[^\]\\])*+\]|{_ESCAPE}|{_GROUP}|{_QUANTIFIER.pattern}|.", re.DOTALL)
 _MEMBER = re.compile(rf"{_ESCAPE}|.", re.DOTALL)
 _CLASSES = {"d": "[0-9]", "D": "[^0-9]", "w": "[0-9A-Za-z_]", "W": "[^0-9A-Za-z_]", "s": r"\s", "S": r"\S"}
@@ -67,7 +67,7 @@ def _read(pieces: Iterator[str], flags: str, depth: int) -> _Group:
         elif quantifier := _QUANTIFIER.fullmatch(piece):
             if not branch or branch[-1].quantifier:
                 raise UnsupportedRegexError("a quantifier has nothing to repeat")
-            branch[-1].quantifier = quantifier[1]
+            branch[-1].quantifier = quantifier[1].replace("{,", "{0,")
         elif piece in (")", "[", "\\"):
             raise UnsupportedRegexError(f"it has a stray {piece}")
         else:

@@ -2,6 +2,7 @@
 
 A call opens with `<tool_call>`, or in XML with `<function=` at the start of a line. It is constrained wherever it
 stands, in reasoning and in Markdown fences too, since only the text after it decides whether it is a real call.
+The exception is `<tool_call>` directly after a backtick, which the parser always takes for a mention.
 """
 
 import re
@@ -30,7 +31,7 @@ class StrictCalls:
         self._vocabulary = vocabulary
         self._index = vocabulary.index
         self._open_token = self._index.tokenizer.added_tokens.get(syntax.call_open)
-        patterns = {syntax.call_open: b""} if self._open_token is None else {}
+        patterns = {syntax.call_open: b"(?<!`)"} if self._open_token is None else {}
         patterns |= {FUNCTION_OPEN: _LINE_START} if syntax.calls == "xml" else {}
         self._tags = {
             tag.encode(): re.compile(before + b"(" + re.escape(tag.encode()) + b")") for tag, before in patterns.items()
@@ -59,7 +60,7 @@ class StrictCalls:
         (tail, call), spelling = self._states[-1], self._index.spelling(token)
         if call is not None:
             call.accept(token)
-        elif token == self._open_token:
+        elif token == self._open_token and not tail.endswith(b"`"):
             call = self._grammar.start()
             call.accept(token)
         elif opening := self._opening(tail, spelling):

@@ -8,17 +8,19 @@ the reasoning is closed only if other text follows it.
 
 import codecs
 import enum
+import re
 from typing import NamedTuple
 
 import attrs
 
 from samebits_chat_templates import Chat, ChatTemplate, Field, Prompt, Syntax
 
-from .arguments import FUNCTION_CLOSE, FUNCTION_OPEN
 from .masks import Mask, Vocabulary
 from .token_index import ADDED_MARK
 
-_TAIL_BYTES = 64
+_CALL_HEAD = re.compile(rb'\s*(?:<function=[^<>\n]+>\s*<[p/]|\{\s*"(?:name|arguments)")')
+_START_OF_CALL_HEAD = re.compile(rb'\s*(?:<[a-z]{0,8}|<function=[^<>\n]*(?:>\s*<?)?|\{\s*(?:"[a-z]{0,9})?)?')
+_TAIL_BYTES = 160
 _GRACE_TOKENS = 4
 _UNLIMITED = -1
 
@@ -30,8 +32,6 @@ class _Phase(enum.Enum):
     CALL_OPENED = enum.auto()
     """After `<tool_call>`, which may be only a mention of the tag."""
     CALL = enum.auto()
-    BARE_CALL = enum.auto()
-    """A call that has no `<tool_call>` around it."""
     AFTER_CALL = enum.auto()
     CLOSING = enum.auto()
     """The closing tag has been written at the budget, and the blank line after it has not."""
@@ -102,10 +102,8 @@ class ThinkingBudget:
         self._vocabulary = vocabulary
         self._index = index = vocabulary.index
         self._opener, self._closer = index.tag(syntax.reasoning_open or ""), index.tag(syntax.reasoning_close or "")
+        self._call_open = index.tag(syntax.call_open) if calls else None
         self._call_close = index.tag(syntax.call_close)
-        self._call_openers = {index.tag(syntax.call_open): _Phase.CALL_OPENED} if calls else {}
-        if calls and syntax.calls == "xml":
-            self._call_openers[b"\n" + FUNCTION_OPEN.encode()] = _Phase.BARE_CALL
         first = _State(_Phase.START)
         if written is not None:
             first = _State(_Phase.REASONING, written.tokens, written.text.encode()[-_TAIL_BYTES:])
@@ -152,20 +150,19 @@ class ThinkingBudget:
             if not (self._is_spent(state) or phase is _Phase.CLOSING) or not b"\n\n".startswith(after):
                 return _Phase.ANSWER, b""
             return _Phase.CLOSED if after == b"\n\n" else _Phase.CLOSING, text
-        if phase is _Phase.CALL_OPENED and start:
-            return _Phase.CALL if start.startswith((b"<", b"{")) else _Phase.REASONING, text
-        if phase in (_Phase.CALL, _Phase.BARE_CALL):
-            _, closed, after = text.partition(self._call_close if phase is _Phase.CALL else FUNCTION_CLOSE.encode())
+        if phase is _Phase.CALL:
+            _, closed, after = text.partition(self._call_close)
             return (_Phase.AFTER_CALL, after) if closed else (phase, text)
-        for opener, opened in self._call_openers.items():
-            if opener in text:
-                return opened, text.partition(opener)[2]
-        if phase is _Phase.AFTER_CALL:
-            start = text.removeprefix(b"\n" + self._call_close).lstrip()
-            tags = [*self._call_openers, self._call_close]
-            if len(text) >= _TAIL_BYTES or not any(tag.lstrip().startswith(start) for tag in tags):
-                return _Phase.REASONING, text
-        return phase, text
+        if self._call_open is None:
+            return phase, text
+        if self._call_open in text:
+            return _Phase.CALL_OPENED, text.partition(self._call_open)[2]
+        if phase is _Phase.CALL_OPENED and _CALL_HEAD.match(text):
+            return _Phase.CALL, text
+        may_start_call = (
+            _START_OF_CALL_HEAD.fullmatch(text) if phase is _Phase.CALL_OPENED else self._call_open.startswith(start)
+        )
+        return phase if may_start_call and len(text) < _TAIL_BYTES else _Phase.REASONING, text
 
     def _completing_tokens(self, tail: bytes) -> list[int]:
         """If the text ends inside a character, the tokens that go on with it and start no other."""

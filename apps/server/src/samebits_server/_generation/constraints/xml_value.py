@@ -13,6 +13,7 @@ from .lark import Rules, literal
 from .regexes import ANY_TEXT, escape
 from .schemas.json_schema import node_schema
 from .schemas.nodes import Array, Constant, Node, Number, Object, Option, String, type_name
+from .schemas.scalars import within
 
 END_OF_VALUE = "\n</parameter>\n"
 
@@ -24,18 +25,33 @@ _MARKUP = rf"(?:{ANY_TEXT}(?:{_TAGS})|(?:{ANY_TEXT}\n)?(?:{_LINES})){ANY_TEXT}|(
 _TAG_STARTS = ("/param", "parameter=", "function=", "/tool_call>", "tool_call>")
 _SPACE = r"[\s\x1c-\x1f]*"
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
+_STARTS_VALUE = r"""[\s\[\]{}("'0-9+.tfnTFN-]"""  # So a string may start with `[WIP]`.
 _SPELLINGS = {
     "null": f"(?:null|None){_SPACE}",
     "boolean": f"(?:true|false|True|False){_SPACE}",
     "integer": _INTEGER + _SPACE,
     "number": rf"{_INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?{_SPACE}",
-    "array": rf"\[{ANY_TEXT}",
-    "object": rf"\{{{ANY_TEXT}",
+    "array": rf"\[(?:{_STARTS_VALUE}{ANY_TEXT})?",
+    "object": rf"\{{(?:{_STARTS_VALUE}{ANY_TEXT})?",
 }
+_SMALL_NUMBER = r"/[1-9](\.[0-9]{1,14})?[eE]-0?[1-9][0-9]?/"
 _LARGEST = 10**19
 _DECIMAL_PLACES = 9
 _LONGEST_COUNTED = 4096
 """Counting characters makes a mask ten times as slow, which a limit that is hardly ever reached is not worth."""
+
+
+def json_value(node: Node, rules: Rules) -> str:
+    """llguidance writes bounded numbers without exponents, which would turn a model's `2.5e-05` into `2.5`."""
+    value = rules.json(node_schema(node), lenient=True)
+    if any(isinstance(option, Number) and _has_all_small_numbers(option) for option in node.options):
+        return f"({value} | {rules.terminal(_SMALL_NUMBER)})"
+    return value
+
+
+def _has_all_small_numbers(number: Number) -> bool:
+    bounded = number.limits and not number.integer and "multipleOf" not in number.limits
+    return bool(bounded) and within(1e-99, number.limits) and within(1 - 2**-53, number.limits)
 
 
 def xml_value(node: Node, types: frozenset[str], rules: Rules) -> str:
@@ -45,7 +61,7 @@ def xml_value(node: Node, types: frozenset[str], rules: Rules) -> str:
         return rules.terminal(f"{_string(String(), '')} {end}")
     if "string" not in types:
         words = [literal(str(each.value)) for each in node.options if isinstance(each, Constant) and _is_word(each)]
-        return f"({' | '.join([rules.json(node_schema(node), lenient=True), *words])}) {end}"
+        return f"({' | '.join([json_value(node, rules), *words])}) {end}"
     # If any string is allowed, so is one that the parser reads as another type whose values are all allowed.
     implied = {kind for kind in types if _allows_all(node, kind)} if String() in node.options else set()
     others = types - implied - {"string"}

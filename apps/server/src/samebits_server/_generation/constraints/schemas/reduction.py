@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ..regexes import ANY_TEXT
 from .alternatives import TYPES, Alternative, Alternatives, declared_types, member
 from .effort import Effort
-from .nodes import Array, Constant, Node, Object, Option, String
+from .nodes import Array, Constant, Node, Object, Option, String, type_name
 from .references import Schema
 from .scalars import Scalars, counts, listed_values
 
@@ -49,6 +49,7 @@ class _Reduction:
         return self._nodes[key]
 
     def _options(self, parts: Alternative) -> list[Option]:
+        parts = tuple(map(self._without_contradiction, parts))
         if lists := [values for part in parts for values in listed_values(part)]:
             self._effort.spend(sum(map(len, lists)) // 10)
             return list(self._scalars.constants(parts, lists[0]))
@@ -62,6 +63,16 @@ class _Reduction:
             self._object(parts) if "object" in types else None,
         ]
         return [option for option in options if option is not None]
+
+    def _without_contradiction(self, schema: Schema) -> Schema:
+        """In slips such as `{"type": "string", "enum": [1, 2]}`, the values count and not the type."""
+        values = schema.get("enum")
+        if values == [] and self._as_meant:
+            return {keyword: value for keyword, value in schema.items() if keyword != "enum"}
+        kinds = {type_name(value) for value in values} if isinstance(values, list) else set()
+        if kinds and "number" not in kinds and kinds.isdisjoint(declared_types(schema)):
+            return {keyword: value for keyword, value in schema.items() if keyword != "type"}
+        return schema
 
     def _array(self, parts: Alternative) -> Array:
         layouts = [_item_layout(part) for part in parts]
