@@ -5,6 +5,7 @@ import re
 import pytest
 
 from samebits_engine import RequestError
+from samebits_server._generation.constraints.matcher import CompiledGrammar
 from servers import send_raw, serve
 from waiting import wait_until
 
@@ -81,7 +82,7 @@ def break_constraints(monkeypatch, error):
         def allowed(self):
             raise error
 
-    monkeypatch.setattr("samebits_server._generation.structured_output._GrammarMatcher", lambda _: BrokenConstraint())
+    monkeypatch.setattr(CompiledGrammar, "start", lambda _: BrokenConstraint())
 
 
 @pytest.mark.parametrize(

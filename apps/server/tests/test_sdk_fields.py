@@ -129,8 +129,9 @@ class Walk:
         engine_requests = [attrs.evolve(each, constraint=None) for each in request.engine_requests]
         options = {name: value for name, value in vars(handler).items() if isinstance(value, bool | tuple | list)}
         chat = request.conversation and request.conversation[0]
-        budgeted = request.engine_requests[0].constraint is not None
-        state = (engine_requests, request.stop, chat, options, handler.logprobs, budgeted)
+        constraint = request.engine_requests[0].constraint
+        budget = [argument for argument in getattr(constraint, "args", ()) if isinstance(argument, int)]
+        state = (engine_requests, request.stop, chat, options, handler.logprobs, constraint is None, budget)
         return state, re.findall(r"'(.*?)(?: of type [^']*)?'", self.caplog.text)
 
     def visit_object(self, hint, value, path, build):
