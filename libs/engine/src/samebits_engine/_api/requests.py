@@ -133,6 +133,8 @@ class Request:
     """Makes a fresh constraint for each choice."""
     divergence: Divergence | None = attrs.field(default=None, kw_only=True)
     """For the cache report: the tokens that it covers count as `prefix_changed` instead of `new`."""
+    priority: int = attrs.field(default=0, kw_only=True)
+    """As in vLLM, requests with lower values start first and are preempted last."""
 
     def __attrs_post_init__(self) -> None:
         checked(self, RequestError, prompt=_some_tokens)
@@ -146,6 +148,7 @@ class Request:
             cache_salt=instance(str),
             score_prompt=instance(bool),
             publish=instance(bool),
+            priority=integer(-(2**63), 2**63 - 1),
             divergence=optional(instance(Divergence)),
             constraint=optional(lambda value, name: value if callable(value) else refuse(name, "callable", value)),
         )

@@ -13,10 +13,11 @@ import attrs
 from samebits_chunking import Anchor, fork_before
 
 from .._api.events import CacheReport, FinishReason, Token
-from .._api.requests import Constraint, PromptTooLongError, Request, RequestError
+from .._api.requests import Constraint, Request
 from .._backend import SamplingInput, ScheduledChunk
 from .._cache.prefix_cache import Lease
 from .._config import EngineConfig
+from .request_checks import check_requests
 from .token_masks import TokenMasks
 
 
@@ -114,31 +115,8 @@ class Sequence:
 
 def make_sequences(requests: abc.Sequence[Request], config: EngineConfig) -> list[Sequence]:
     """The sequences of all the requests, in order. Raises `RequestError` if the model cannot serve one of them."""
-    if not isinstance(requests, abc.Sequence) or not all(isinstance(request, Request) for request in requests):
-        raise RequestError("requests must be a list of Request objects")
-    for request in requests:
-        _check(request, config)
-    samplings = {id(request.sampling): request.sampling for request in requests}
-    masks = {key: TokenMasks(sampling, config.info) for key, sampling in samplings.items()}
-    return [
-        seq
-        for index, request in enumerate(requests)
-        for seq in _sequences(request, index, masks[id(request.sampling)], config)
-    ]
-
-
-def _check(request: Request, config: EngineConfig) -> None:
-    sampling, vocabulary = request.sampling, config.info.vocabulary
-    if len(request.prompt) + (sampling.max_tokens != 0) > config.context_limit:
-        raise PromptTooLongError(len(request.prompt), config.context_limit)
-    ids = {"the prompt": request.prompt, "logit_bias": sampling.logit_bias, "stop_token_ids": sampling.stop_token_ids}
-    for name, tokens in ids.items():
-        if (highest := max(tokens, default=0)) >= vocabulary:
-            raise RequestError(f"{name} holds token {highest}, but the vocabulary has {vocabulary} tokens")
-    if request.publish and (config.options.store is None or not config.reuses):
-        raise RequestError("publish needs an engine with a store and with room for a snapshot")
-    if sampling.top_logprobs > vocabulary:
-        raise RequestError(f"top_logprobs is {sampling.top_logprobs}, but the vocabulary has {vocabulary} tokens")
+    masks = check_requests(requests, config)
+    return [seq for index, request in enumerate(requests) for seq in _sequences(request, index, masks[index], config)]
 
 
 def _sequences(request: Request, request_index: int, masks: TokenMasks, config: EngineConfig) -> list[Sequence]:
