@@ -68,6 +68,8 @@ class TierStats:
     """Offered and not yet released."""
     unwritten_blocks: int
     """Queued or being written or, under write-back, waiting for their eviction."""
+    store_error: str | None = None
+    """Why the store is failing now, or None while it works. It holds no credential and nothing from a request."""
 
     host_evictions: int
     read_bytes: int
@@ -76,6 +78,8 @@ class TierStats:
     """Fetches by outcome."""
     writes: Mapping[str, int]
     """Blocks by outcome; `timeout` and `missing` count prefixes."""
+    lost_blocks: int = 0
+    """Blocks that left memory before they could be written to the store."""
 
 
 class Counters:
