@@ -4,6 +4,7 @@ A chat records what the client sent, in the client's order, and is independent o
 system message or a tool announcement goes is decided when the chat is rendered.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -89,7 +90,7 @@ class Chat:
     allowed_tools: frozenset[str] | None = attrs.field(default=None, kw_only=True)
     """The only tools that may be called. The prompt still has them all, so that its prefix is kept."""
 
-    @property
+    @functools.cached_property
     def callable_tools(self) -> tuple[Tool, ...]:
         """The tools that are available after the last message, narrowed by the tool choice."""
         if self.tool_choice == "none":

@@ -24,12 +24,13 @@ from ._render.capabilities import detect_capabilities
 from ._render.layout import Layout, lay_out, offers_tools
 from ._render.renderer import Renderer
 from ._render.replies import ReplyEscaper
-from ._render.sandbox import Sandbox, TemplateFailure
+from ._render.sandbox import PULSE, Sandbox, TemplateFailure
 from ._stop_strings import StopStrings
 from ._surrogates import replace_surrogates
 from ._syntax import Syntax
 from ._tokenizer.prompt_encoder import PromptEncoder, random_digits
 from ._tokenizer.tokenizer import Tokenizer
+from ._tokenizer.windows import Progress
 
 RENDERING_VERSION = 1
 """Part of the fingerprint. Raise it when a request that was rendered correctly gives different tokens."""
@@ -135,11 +136,15 @@ class ChatTemplate:
             options=f"version={RENDERING_VERSION} inline_system={options.inline_system} date={options.date}",
         )
 
-    def render(self, chat: Chat) -> Prompt:
+    def render(self, chat: Chat, *, progress: Progress | None = None) -> Prompt:
+        """A long chat calls `progress(tokens, share)` now and then, which may raise to stop the work.
+
+        `tokens` have been found in that `share` of the text. Both are 0 while the template runs.
+        """
         if not self._files.template:
             raise ChatError("this model has no chat template")
         try:
-            return self._render_with_query(chat)
+            return self._render_with_query(chat, progress)
         except TemplateFailure as failure:
             reason = replace_surrogates(self._encoder.unescape(str(failure)))
             raise ChatError(f"the model's chat template did not render this chat: {reason}", "messages") from None
@@ -176,21 +181,22 @@ class ChatTemplate:
             **_reply_options(chat, prompt, structured),
         )
 
-    def _render_with_query(self, chat: Chat) -> Prompt:
+    def _render_with_query(self, chat: Chat, progress: Progress | None) -> Prompt:
         """Some templates refuse a chat that has no user turn, or that does not start with one."""
         try:
-            return self._render(chat, empty_query=False)
+            return self._render(chat, progress, empty_query=False)
         except TemplateFailure:
             if next((message.role for message in chat.messages if message.role != "system"), None) != "user":
                 with contextlib.suppress(TemplateFailure):
-                    return self._render(chat, empty_query=True)
+                    return self._render(chat, progress, empty_query=True)
             raise
 
-    def _render(self, chat: Chat, *, empty_query: bool) -> Prompt:
-        capabilities, encoder = self._capabilities, self._encoder
+    def _render(self, chat: Chat, progress: Progress | None, *, empty_query: bool) -> Prompt:
+        capabilities, encoder = self._capabilities, self._encoder.reporting(progress)
         variables = {
             **capabilities.reasoning_variables(chat.thinking, chat.effort),
             **encoder.escape_json(chat.template_kwargs),
+            PULSE: progress and functools.partial(progress, 0, 0.0),
         }
         renderer = attrs.evolve(self._renderer, variables={**self._renderer.variables, **variables})
         has_calls = any(message.calls for message in chat.messages)

@@ -19,8 +19,8 @@ _BARE_STARTS = {"xml": FUNCTION, "json": '{"name"'}
 class ToolParser:
     def __init__(self, stream: TextStream, output: DeltaBuilder, syntax: Syntax, tools: Sequence[Tool]) -> None:
         self._stream, self._output, self._syntax = stream, output, syntax
-        self._tools = {tool.name: tool for tool in tools}
-        self._schemas = {tool.name: tool.parameters or {} for tool in tools}
+        self._offered = tools
+        self._tools: dict[str, Tool] = {}
         self.markers: tuple[str, ...] = (syntax.call_open, _BARE_STARTS[syntax.calls]) if tools and syntax.calls else ()
         """What a call starts with: its opening tag or, if the model leaves that out, its first words."""
         self.is_reading = False
@@ -29,9 +29,11 @@ class ToolParser:
     def format_of_next(self) -> Reading[XmlToolParser | JsonToolParser | None]:
         """The parser for the call that follows, if one does. Reads nothing."""
         if not self._parsers:  # Most replies never get here, and a request may have thousands of tools.
-            names = {name: parameter_names(schema) for name, schema in self._schemas.items()}
+            self._tools = {tool.name: tool for tool in self._offered}
+            schemas = {name: tool.parameters or {} for name, tool in self._tools.items()}
+            names = {name: parameter_names(schema) for name, schema in schemas.items()}
             stream, syntax = self._stream, self._syntax
-            self._parsers = XmlToolParser(stream, syntax, self._schemas, names), JsonToolParser(stream, syntax, names)
+            self._parsers = XmlToolParser(stream, syntax, schemas, names), JsonToolParser(stream, syntax, names)
         for parser in self._parsers:
             if (yield from parser.is_call_next()):
                 return parser

@@ -29,6 +29,9 @@ _MAX_INTEGER_BITS = 4096
 _MAX_JSON_INDENT = 64
 _LIST_BYTES = 64
 _BUDGET = "steps left"  # Not an identifier, so no template can name it.
+PULSE = "called now and then"
+"""The name of an optional variable: a function through which the caller can stop a long rendering."""
+_STEPS_BETWEEN_PULSES = 2**14
 _JINJA_KEYWORDS = ("_loop_vars", "_block_vars")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PERCENT_SPECIFIER = re.compile(r"%(?:%|(?:\([^()]*\))?([-#+_^ \d.*]*))")
@@ -50,21 +53,34 @@ class Sandbox:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         # Several published templates scan the whole chat once for each message.
-        budget = _Budget(BASE_STEPS + len(variables["messages"]) ** 2)
+        budget = _Budget(BASE_STEPS + len(variables["messages"]) ** 2, variables.get(PULSE))
         try:
             return self._template.render({**variables, _BUDGET: budget})
+        except _StoppedError as stopped:
+            raise stopped.args[0] from None
         except Exception as error:  # A template can provoke any of Python's exceptions.
             raise TemplateFailure(str(error) or type(error).__name__) from None
 
 
+class _StoppedError(Exception):
+    """Carries what the pulse has raised past the handler of the template's own failures."""
+
+
 class _Budget:
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, pulse: Callable[[], None] | None) -> None:
         self._limit = self._left = steps
+        self._pulse, self._pulse_at = pulse, steps - _STEPS_BETWEEN_PULSES
 
     def spend(self, steps: int) -> None:
         self._left -= steps
         if self._left < 0:
             raise TemplateFailure(f"it took more than {self._limit:,} steps")
+        if self._pulse and self._left < self._pulse_at:
+            self._pulse_at = self._left - _STEPS_BETWEEN_PULSES
+            try:
+                self._pulse()
+            except Exception as error:
+                raise _StoppedError(error) from None
 
 
 def _check_size(size: int) -> None:

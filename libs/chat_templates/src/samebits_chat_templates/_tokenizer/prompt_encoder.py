@@ -8,10 +8,12 @@ The digits are random so that no input can contain them, and they never appear i
 templates do to strings: trimming, changing case, JSON and `repr`.
 """
 
+import copy
 import re
 import secrets
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -19,6 +21,7 @@ import attrs
 import tokenizers
 
 from .._prefixes import common_prefix_length
+from .windows import WINDOW, Progress, encode_in_windows
 
 
 @attrs.frozen
@@ -53,6 +56,13 @@ class PromptEncoder:
         # is encoded after this placeholder token.
         self._placeholder = f"<{self._escape}>"
         self._plain.add_tokens([tokenizers.AddedToken(self._placeholder, normalized=False)])
+        self._progress: Progress | None = None
+
+    def reporting(self, progress: Progress | None) -> "PromptEncoder":
+        """A copy that calls `progress` while it encodes."""
+        encoder = copy.copy(self)
+        encoder._progress = progress
+        return encoder
 
     def escape(self, text: str, tokens: re.Pattern[str] | None = None) -> str:
         """`tokens` matches those to escape; by default, all added tokens."""
@@ -85,14 +95,12 @@ class PromptEncoder:
                 openers, [*openers[1:], ""], starts, [*starts[1:], len(text)], strict=True
             )
         ]
-        # Role names and line ends come up again in every turn, and are tokenised once.
-        distinct = list(dict.fromkeys(bodies))
-        encodings = dict(zip(distinct, self._plain.encode_batch_fast(distinct, add_special_tokens=False), strict=True))
+        encodings = self._encode_each(bodies)
         token_ids: list[int] = []
         token_starts = []
         for opener, body in zip(openers, bodies, strict=True):
             token_starts.append(len(token_ids))
-            token_ids += encodings[body].ids
+            token_ids += encodings[body]
             if opener:
                 token_ids[token_starts[-1]] = self._ids[opener]
         return Encoded(text, token_ids, starts, token_starts)
@@ -107,12 +115,50 @@ class PromptEncoder:
         partial = self.encode(encoded.text[text_start:offset]).token_ids
         return token_start + common_prefix_length(partial, encoded.token_ids[token_start : token_start + len(partial)])
 
+    def _encode_each(self, bodies: Sequence[str]) -> dict[str, list[int]]:
+        """Role names and line ends come up again in every turn, and are tokenised once."""
+        repeats = Counter(bodies)
+        encodings: dict[str, list[int]] = {body: [] for body in repeats}
+        tokens, read, total = 0, 0, sum(map(len, bodies))
+        for step in self._steps(repeats):
+            for body, run, characters in step:
+                encodings[body] += run
+                tokens, read = tokens + repeats[body] * len(run), read + repeats[body] * characters
+            if self._progress and read < total:
+                self._progress(tokens, read / total)
+        return encodings
+
+    def _steps(self, bodies: Iterable[str]) -> Iterator[list[tuple[str, list[int], int]]]:
+        """A step reads several short bodies or a window of a long one. Each gives (body, tokens, characters read)."""
+        for batch in _batches(bodies):
+            if len(batch[0]) <= WINDOW:
+                encodings = self._plain.encode_batch_fast(batch, add_special_tokens=False)
+                yield [(body, encoding.ids, len(body)) for body, encoding in zip(batch, encodings, strict=True)]
+                continue
+            before = 0
+            for run, read in encode_in_windows(self._plain, batch[0]):
+                yield [(batch[0], run, read - before)]
+                before = read
+
     def _plain_text(self, opener: str, body: str, closer: str) -> str:
         if opener in self._strips_after:
             body = body.lstrip()
         if closer in self._strips_before:
             body = body.rstrip()
         return self._placeholder + self.unescape(body) if opener else self.unescape(body)
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Groups of at most a window's characters. A longer text is alone in its group."""
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        if batch and size + len(text) > WINDOW:
+            yield batch
+            batch, size = [], 0
+        batch.append(text)
+        size += len(text)
+    yield batch
 
 
 def random_digits() -> str:

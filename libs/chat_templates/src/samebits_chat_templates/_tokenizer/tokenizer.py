@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 import tokenizers
 
 from .._surrogates import replace_surrogates
+from .windows import WINDOW, Progress, encode_in_windows
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -34,13 +35,26 @@ class Tokenizer:
         """The tokenizer in the format of `tokenizer.json`."""
         return str(self._tokenizer.to_str())
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        # Only the batch methods of `tokenizers` release the GIL.
-        [encoding] = self._tokenizer.encode_batch_fast(
-            [replace_surrogates(text)], add_special_tokens=add_special_tokens
-        )
-        token_ids: list[int] = encoding.ids
+    def encode(self, text: str, *, add_special_tokens: bool = True, progress: Progress | None = None) -> list[int]:
+        """`progress` is as in `ChatTemplate.render`."""
+        text = replace_surrogates(text)
+        if len(text) <= WINDOW:
+            # Only the batch methods of `tokenizers` release the GIL.
+            [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            return list(encoding.ids)
+        token_ids, closing = self._tokens_around_text() if add_special_tokens else ([], [])
+        for run, read in encode_in_windows(self._tokenizer, text):
+            token_ids += run
+            if progress and read < len(text):
+                progress(len(token_ids), read / len(text))
+        token_ids += closing
         return token_ids
+
+    def _tokens_around_text(self) -> tuple[list[int], list[int]]:
+        """What `add_special_tokens` puts before and after a text, such as the BOS."""
+        sample = self._tokenizer.encode("a")
+        own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
+        return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else (sample.ids, [])
 
     def decode(self, token_ids: Iterable[int], *, skip_special: bool = False) -> str:
         skipped = self.special_ids if skip_special else frozenset()
