@@ -24,20 +24,34 @@ class PromptTooLongError(RequestError):
         self.limit = limit
 
 
-def _biases(value: Any, name: str) -> dict[int, float]:
+# These can be as large as the vocabulary. Their types say that they have been checked, so that copies of a `Sampling`
+# can share them and need not read them again.
+class _Biases(dict[int, float]): ...
+
+
+class _TokenSet(frozenset[int]):
+    def __repr__(self) -> str:
+        return repr(frozenset(self))
+
+
+def _biases(value: Any, name: str) -> _Biases:
+    if isinstance(value, _Biases):
+        return value
     token, bias = integer(0, INT32_MAX), number(-100, 100)
     items = instance(Mapping)(value, name).items()
-    return {token(key, f"a key of {name}"): bias(amount, f"{name}[{key}]") for key, amount in items}
+    return _Biases((token(key, f"a key of {name}"), bias(amount, f"{name}[{key}]")) for key, amount in items)
 
 
 def _some_tokens(value: Any, name: str) -> tuple[int, ...]:
     return naturals(value, name) or refuse(name, "at least one token", value)
 
 
-def _token_set(value: Any, name: str) -> frozenset[int]:
-    """A set can be as large as the vocabulary, so copies of a `Sampling` share it."""
-    tokens = _some_tokens(value, name)
-    return value if isinstance(value, frozenset) and set(map(type, value)) == {int} else frozenset(tokens)
+def _token_set(value: Any, name: str) -> _TokenSet:
+    return value if isinstance(value, _TokenSet) else _TokenSet(naturals(value, name))
+
+
+def _some_token_set(value: Any, name: str) -> _TokenSet:
+    return _token_set(value, name) or refuse(name, "at least one token", value)
 
 
 @attrs.frozen(kw_only=True)
@@ -87,10 +101,10 @@ class Sampling:
             seed=optional(integer()),
             n=integer(1, 1024),
             top_logprobs=integer(0, INT32_MAX),
-            stop_token_ids=lambda value, name: frozenset(naturals(value, name)),
+            stop_token_ids=_token_set,
             ignore_eos=instance(bool),
             min_tokens=integer(0),
-            allowed_token_ids=optional(_token_set),
+            allowed_token_ids=optional(_some_token_set),
         )
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens must be at most max_tokens, which is {self.max_tokens}")

@@ -1,5 +1,6 @@
 """Combines a constraint's token mask with `allowed_token_ids` and `min_tokens`, so that a back end sees one mask."""
 
+import copy
 from collections.abc import Collection
 
 import attrs
@@ -19,8 +20,7 @@ class TokenMasks:
         self._vocabulary = info.vocabulary
         self._words = -(-info.vocabulary // 32)
         self.stop_tokens = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else info.end_tokens)
-        self.sampling = sampling
-        """For the back end. It leaves out `allowed_token_ids`, which would be sent to every rank at every step."""
+        self.sampling = _for_back_end(sampling)
         self._listed: Mask | None = None
         if sampling.allowed_token_ids is not None:
             if (highest := max(sampling.allowed_token_ids)) >= info.vocabulary:
@@ -28,8 +28,18 @@ class TokenMasks:
                     f"allowed_token_ids holds token {highest}, but the vocabulary has {info.vocabulary} tokens"
                 )
             self._listed = self._mask_of(sampling.allowed_token_ids)
-            self.sampling = attrs.evolve(sampling, allowed_token_ids=None)
         self._not_stopping = self._mask_of(self.stop_tokens, invert=True) if sampling.min_tokens else None
+
+    @staticmethod
+    def key(sampling: Sampling) -> tuple[int, int, bool, bool]:
+        """Equal for the copies of one `Sampling` that have the same masks, such as those with other seeds."""
+        return id(sampling.stop_token_ids), id(sampling.allowed_token_ids), sampling.ignore_eos, sampling.min_tokens > 0
+
+    def shared_with(self, sampling: Sampling) -> "TokenMasks":
+        """These masks, for a `Sampling` with the same key."""
+        shared = copy.copy(self)
+        shared.sampling = _for_back_end(sampling)
+        return shared
 
     def combine(self, constrained: Mask | None, generated: int) -> Mask | None:
         """The mask for the token after `generated` output tokens. None allows all."""
@@ -55,3 +65,10 @@ class TokenMasks:
             raise TypeError("a token mask must be a one-dimensional array of int32")
         missing = self._words - len(mask)
         return np.pad(mask, (0, missing)) if missing > 0 else np.ascontiguousarray(mask[: self._words])
+
+
+def _for_back_end(sampling: Sampling) -> Sampling:
+    """Without the sets of tokens, which would be sent to every rank at every step."""
+    if not sampling.stop_token_ids and sampling.allowed_token_ids is None:
+        return sampling
+    return attrs.evolve(sampling, stop_token_ids=(), allowed_token_ids=None)
