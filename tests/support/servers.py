@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import http.client
 import json
 import re
 import socket
@@ -35,6 +36,10 @@ class Server(contextlib.ExitStack):
         super().__init__()
         self.url, self._settings = url, {"api_key": key, "max_retries": 0, "timeout": PATIENCE}
         self.http = self.enter_context(httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=_TLS))
+
+    @property
+    def port(self):
+        return int(self.url.rpartition(":")[2])
 
     @functools.cached_property
     def openai(self):
@@ -71,11 +76,17 @@ def send_raw(server, route, body, withheld=0):
     connection = socket.socket()
     connection.settimeout(PATIENCE)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**14)
-    connection.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
+    connection.connect(("127.0.0.1", server.port))
     content = json.dumps(body).encode()
     head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(content)}\r\n\r\n"
     connection.sendall(head.encode() + content[: len(content) - withheld])
     return connection
+
+
+def reply_on(connection):
+    response = http.client.HTTPResponse(connection)
+    response.begin()
+    return response
 
 
 @contextlib.contextmanager

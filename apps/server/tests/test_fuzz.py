@@ -12,6 +12,7 @@ from samebits_engine import CacheReport, Finished, FinishReason, Generated, Star
 from samebits_server._apis.anthropic_messages import MessagesHandler
 from samebits_server._apis.openai_chat import ChatCompletionsHandler
 from samebits_server._apis.openai_responses import ResponsesHandler
+from samebits_server._http.responses import to_json
 from scripted import ANTHROPIC_TOOLS, CHAT_TOOLS, RESPONSES_TOOLS, SCHEMAS, call
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -160,4 +161,4 @@ def test_any_output_is_the_same_streamed_and_not_streamed(
     for update in reply.generation._updates(events):
         stream += "".join(reply.stream_update(update))
     stream += "".join(reply.stream_end())
-    assert from_stream(parsed(stream)) == from_full_response(reply.full_response())
+    assert from_stream(parsed(stream)) == from_full_response(json.loads(to_json(reply.full_response())))

@@ -1,28 +1,20 @@
 """A full queue, clients that stall, steps that fail and a server that has to stop."""
 
-import http.client
 import json
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
 import pytest
 
 from samebits_engine._runner.model_runner import ModelRunner
-from servers import send_raw, serve, serve_in_process
+from servers import reply_on, send_raw, serve, serve_in_process
 from waiting import wait_until
 
 COMPLETIONS, CHAT, MESSAGES, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"
 HELLO = {"prompt": "Hello", "messages": [{"role": "user", "content": "Hello"}], "input": "Hello", "ignore_eos": True}
 ENDLESS = HELLO | {"max_tokens": 30_000}
 SHORT = HELLO | {"max_tokens": 2, "max_output_tokens": 2}
-
-
-def reply_on(connection):
-    response = http.client.HTTPResponse(connection)
-    response.begin()
-    return response
 
 
 def test_a_full_queue_returns_429_in_each_apis_format_until_there_is_room(random_model):
@@ -78,16 +70,6 @@ def test_a_stalled_request_body_times_out_with_408(server, monkeypatch):
     with send_raw(server, CHAT, SHORT, withheld=10) as connection, reply_on(connection) as response:
         assert response.status == 408
         assert json.load(response)["error"]["message"] == "no more of the request body has come for 0.05 s"
-
-
-def test_large_texts_are_tokenized_one_at_a_time_without_blocking_small_ones(server, monkeypatch):
-    monkeypatch.setattr("samebits_server._generation.service._LARGE_TEXT_CHARACTERS", 100)
-    with ThreadPoolExecutor(1) as client:
-        with server.service._limit_tokenizing(["a" * 101]):
-            large = client.submit(server.post, "/tokenize", prompt="a" * 101)
-            assert server.post("/tokenize", prompt="a" * 100)["count"] == 100
-            assert not wait([large], timeout=0.2).done
-        assert large.result()["count"] == 101
 
 
 def test_health_follows_the_engine(random_model, monkeypatch):

@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers, processors
 
 from chat_models import said, write_chat_model
-from samebits_chat_templates import ChatTemplate, Tokenizer, from_request
+from samebits_chat_templates import ChatError, ChatTemplate, Tokenizer, from_request
 from samebits_chat_templates._tokenizer import prompt_encoder, windows
 from samebits_chat_templates._tokenizer import tokenizer as raw_tokenizer
 
@@ -117,3 +117,11 @@ def test_progress_can_stop_a_rendering_early(qwen, messages, in_template):
     tokens, share = caught.value.args
     assert (tokens == 0) == in_template
     assert share < 0.2
+
+
+def test_a_chat_may_spell_only_so_many_added_tokens(render, monkeypatch):
+    monkeypatch.setattr(prompt_encoder, "_MAX_ESCAPES", 4)
+    messages = [said("user", "<think>" * 2), said("assistant", "<|im_end|>" * 2), said("user", "Go on.")]
+    assert render(messages) == render(messages)
+    with pytest.raises(ChatError, match="spells more than 4 of the model's added tokens"):
+        render([*messages, said("user", "<think>")])

@@ -15,3 +15,18 @@ class ApiError(Exception):
         self.status = status
         self.param = param
         self.code = code
+
+
+def busy(cause: str) -> ApiError:
+    """The same request may succeed later."""
+    return ApiError(cause, status=429, code="rate_limit_exceeded")
+
+
+def prompt_too_long(tokens: int, context: int, *, estimated: bool = False) -> ApiError:
+    """Agents compact their history when they see this code or these two phrases, so keep the wording."""
+    return ApiError(
+        f"prompt is too long: {tokens} tokens > {context - 1} maximum. "
+        f"This model's maximum context length is {context} tokens, the output included."
+        + (" The prompt's length is estimated from its beginning." if estimated else ""),
+        code=TOO_LONG,
+    )

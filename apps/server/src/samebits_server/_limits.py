@@ -1,11 +1,26 @@
-"""The limits on a request. Each is well above what agents send; docs/api.md lists them."""
+"""The limits on requests. Each is well above what agents send; docs/api.md lists them."""
 
 from ._errors import ApiError
 
 BODY_BYTES = 32 * 2**20
+BODY_CLASSES = (2**13, 2**16, 2**19, 2**22, BODY_BYTES)
+"""The largest body of each class. A class has its own workers, and its own limit on bodies in flight."""
+BODY_SHARES = (1, 1, 1 / 16, 1 / 32, 1 / 64)
+"""That limit, as a share of `REQUEST_MEMORY`."""
+SLOWEST_BODY_RATE = 2**14
+REQUEST_MEMORY = 4 * 2**30
 JSON_DEPTH = 100
 JSON_BRACKETS = 1_000_000
+JSON_COMMAS = 2_500_000
+JSON_STRINGS = 500_000
+JSON_FRACTIONS = 200_000
 TEXT_CHARACTERS = 4_000_000
+PROMPT_TOKENS = 2**22
+REPLY_TOKENS = 2**22
+REPEATED_TOKENS = 2**25
+ECHOED_BYTES = 8 * 2**20
+SALT_CHARACTERS = 4_096
+HANDOFF_ITEMS = 1_024
 MESSAGES = 20_000
 TOOLS = 2_000
 CHOICES = 1_024
@@ -13,6 +28,7 @@ STOP_STRINGS = 64
 STOP_CHARACTERS = 1_024
 TOP_LOGPROBS = 20
 DETOKENIZED_TOKENS = 2**20
+DETOKENIZED_BYTES = 16 * 2**20
 BIASES = 100_000
 SCHEMA_BYTES = 2**20
 GRAMMAR_CHARACTERS = 2**16

@@ -192,7 +192,7 @@ class ChatTemplate:
             raise
 
     def _render(self, chat: Chat, progress: Progress | None, *, empty_query: bool) -> Prompt:
-        capabilities, encoder = self._capabilities, self._encoder.reporting(progress)
+        capabilities, encoder = self._capabilities, self._encoder.for_one_chat(progress)
         variables = {
             **capabilities.reasoning_variables(chat.thinking, chat.effort),
             **encoder.escape_json(chat.template_kwargs),
@@ -204,7 +204,8 @@ class ChatTemplate:
         if not capabilities.prints_tools and (needs_tools or (has_calls and not capabilities.prints_calls)):
             renderer = attrs.evolve(renderer, message_format=attrs.evolve(renderer.message_format, calls_in_text=True))
         hoist = self._options.inline_system == "hoist"
-        layout = lay_out(chat, renderer, capabilities, encoder, self._replies, hoist=hoist, empty_query=empty_query)
+        replies = self._replies.using(encoder)
+        layout = lay_out(chat, renderer, capabilities, encoder, replies, hoist=hoist, empty_query=empty_query)
         renderer = renderer.with_variables(tools=layout.tools or None)
         if chat.prefill:
             text = _render_prefill(layout, renderer)

@@ -68,20 +68,20 @@ class MessagesHandler(ApiHandler):
 
     def stream_ping(self) -> Iterator[str]:
         yield from self._message_start()
-        yield named_event("ping")
+        yield from named_event("ping")
 
     def stream_end(self) -> Iterator[str]:
         details = self.extension_fields() | self.token_details(self.generation.choices[0])
-        yield named_event("message_delta", delta=self._stop(), usage=self._usage(), **details)
-        yield named_event("message_stop")
+        yield from named_event("message_delta", delta=self._stop(), usage=self._usage(), **details)
+        yield from named_event("message_stop")
 
     def stream_error(self, error: ApiError) -> Iterator[str]:
-        yield named_event("error", **error_body(error))
+        yield from named_event("error", **error_body(error))
 
     def _message_start(self) -> Iterator[str]:
         if not self._start_sent:
             self._start_sent = True
-            yield named_event("message_start", message=self._message([]))
+            yield from named_event("message_start", message=self._message([]))
 
     def _message(self, content: list[Json]) -> Json:
         identity = {"id": self.id, "type": "message", "role": "assistant", "model": self.service.name}
@@ -121,11 +121,11 @@ def _block_events(event: BlockEvent) -> Iterator[str]:
     match event:
         case BlockDelta():
             kind, field = _DELTAS[block.kind]
-            yield named_event("content_block_delta", index=block.index, delta={"type": kind, field: event.text})
+            yield from named_event("content_block_delta", index=block.index, delta={"type": kind, field: event.text})
         case BlockStart():
-            yield named_event("content_block_start", index=block.index, content_block=_content_block(block, ""))
+            yield from named_event("content_block_start", index=block.index, content_block=_content_block(block, ""))
         case BlockStop():
             if block.kind is BlockKind.REASONING:
                 signature = {"type": "signature_delta", "signature": seal_reasoning(block.text)}
-                yield named_event("content_block_delta", index=block.index, delta=signature)
-            yield named_event("content_block_stop", index=block.index)
+                yield from named_event("content_block_delta", index=block.index, delta=signature)
+            yield from named_event("content_block_stop", index=block.index)

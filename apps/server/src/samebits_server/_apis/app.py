@@ -1,4 +1,7 @@
-"""The routes and their middleware. Whatever parses, renders or blocks on the engine runs in a worker thread."""
+"""The routes and their middleware.
+
+Whatever parses, renders or blocks on the engine runs in a worker thread. GET routes need none, so they never wait.
+"""
 
 import time
 from collections.abc import Sequence
@@ -16,6 +19,7 @@ from starlette.types import ASGIApp
 from .. import _disaggregation
 from .._generation.service import ModelService
 from .._http.auth import AuthenticationMiddleware
+from .._http.exchange import Exchanges
 from .._http.origins import OriginMiddleware
 from .._http.queue_limit import QueueLimitMiddleware, RequestQueue
 from .._http.responses import Json, json_response
@@ -50,12 +54,15 @@ def create_app(
 ) -> ASGIApp:
     monitor, ignored = RequestMonitor(service.engine), IgnoredFieldLog()
     endpoints = _Endpoints(service, monitor, loaded_at=int(time.time()))
+    exchanges = Exchanges(service.request_memory)
     routes = [
-        Route(path, GenerationEndpoint(handler_type, service, monitor, ignored, ping_seconds), methods=["POST"])
+        Route(
+            path, GenerationEndpoint(handler_type, service, exchanges, monitor, ignored, ping_seconds), methods=["POST"]
+        )
         for path, handler_type in _HANDLERS.items()
     ]
     routes += [
-        *tokenizer_routes(service),
+        *tokenizer_routes(service, exchanges),
         Route("/v1/models", endpoints.models),
         Route("/v1/models/{name:path}", endpoints.model),
         Route("/flush_cache", endpoints.flush_cache, methods=["POST"]),
@@ -65,8 +72,8 @@ def create_app(
     ]
     authentication = [Middleware(AuthenticationMiddleware, api_key, endpoints.refuse)] if api_key else []
     if service.role == "prefill":
-        prefill = _disaggregation.PrefillRoute(service, monitor)
-        routes.append(Route(_disaggregation.PATH, prefill.handle, methods=["GET", "POST"]))
+        prefill = _disaggregation.PrefillRoute(service, exchanges, monitor)
+        routes.append(Route(_disaggregation.PATH, prefill, methods=["GET", "POST"]))
     app = Starlette(
         routes=routes,
         middleware=[*authentication, Middleware(QueueLimitMiddleware, RequestQueue(max_queued), endpoints.refuse)],
@@ -101,7 +108,7 @@ class _Endpoints:
         healthy = self.service.engine.healthy
         return json_response({"status": "ok" if healthy else "unhealthy"}, 200 if healthy else 503)
 
-    def metrics(self, request: Request) -> Response:
+    async def metrics(self, request: Request) -> Response:
         return Response(self.monitor.exposition(), media_type=CONTENT_TYPE_LATEST)
 
     async def refuse(self, request: Request, cause: Exception) -> Response:

@@ -1,4 +1,4 @@
-"""Serves one generating request: reads its body, and sends the reply as JSON or as server-sent events.
+"""Serves one generating request: prepares it, and sends the reply as JSON or as server-sent events.
 
 However a request ends, its generation is cancelled and recorded exactly once. A client that disconnects ends it at
 once, streamed or not.
@@ -6,22 +6,20 @@ once, streamed or not.
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import attrs
-from starlette.concurrency import run_in_threadpool
-from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from samebits_engine import PromptTooLongError
+from samebits_chat_templates import Field
 
 from .._errors import ApiError
+from .._generation.reply_size import ReplySize
 from .._generation.service import ModelService
-from .._http.body import parse_body, read_body
+from .._http.exchange import Exchange, Exchanges
 from .._http.queue_limit import Reservation
-from .._http.responses import json_response
 from .._observability.monitor import RequestMonitor
-from .error_responses import as_api_error, error_response
+from .error_responses import error_response
 from .handler import ApiHandler
 from .ignored_fields import IgnoredFieldLog
 
@@ -38,75 +36,66 @@ class GenerationEndpoint:
 
     handler_type: type[ApiHandler]
     service: ModelService
+    exchanges: Exchanges
     monitor: RequestMonitor
     ignored: IgnoredFieldLog
     ping_seconds: float
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        arrived = time.monotonic()
-        request = Request(scope, receive)
-        body = await read_body(request)
-        responder = await run_in_threadpool(self._begin, body, scope, asyncio.get_running_loop())
-        generation = responder.handler.generation
-        del body  # A request may wait long, and its body may be large.
-        try:
-            await responder.respond(request, send)
-        finally:
-            generation.cancel()
-            self.monitor.ended(scope["path"], responder.handler.id, generation, arrived, responder.error)
+        arrived, loop = time.monotonic(), asyncio.get_running_loop()
+        async with self.exchanges.open(scope, receive, send) as exchange:
+            handler = await exchange.prepare(lambda body: self._begin(body, exchange, Reservation.of(scope), loop))
+            responder = _Responder(handler, exchange, self.ping_seconds)
+            try:
+                await exchange.while_connected(responder.stream() if handler.streamed else responder.send_json())
+            finally:
+                handler.generation.close()
+                self.monitor.ended(exchange.path, handler.id, handler.generation, arrived, responder.error)
 
-    def _begin(self, body: bytearray, scope: Scope, loop: asyncio.AbstractEventLoop) -> "_Responder":
-        fields = parse_body(body)
-        handler = self.handler_type(self.service, fields)
-        self.ignored.report(scope["path"], fields)
-        Reservation.of(scope).resize(len(handler.generation.choices))
-        try:
-            handler.generation.start(loop, streamed=handler.streamed)
-        except PromptTooLongError as error:
-            if not (handler.streamed and handler.streams_context_overflow):
-                raise
-            return _Responder(handler, self.ping_seconds, as_api_error(error))
-        return _Responder(handler, self.ping_seconds)
+    def _begin(
+        self, body: Field, exchange: Exchange, reservation: Reservation, loop: asyncio.AbstractEventLoop
+    ) -> ApiHandler:
+        service = self.service
+        handler = self.handler_type(service, body)
+        self.ignored.report(exchange.path, body)
+        size = ReplySize(handler.request, exchange.memory, service.max_reply_tokens, service.engine.context_limit)
+        size.check_before_start(handler.prompt_copies)
+        reservation.resize(len(handler.generation.choices))
+        exchange.admit(size.bytes_of_scores)
+        handler.generation.start(loop, size, streamed=handler.streamed)
+        return handler
 
 
 @attrs.define
 class _Responder:
     handler: ApiHandler
+    exchange: Exchange
     ping_seconds: float
     error: ApiError | None = None
 
-    async def respond(self, request: Request, send: Send) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            work = tasks.create_task(self._stream(send) if self.handler.streamed else self._send_json(request, send))
-            hang_up = tasks.create_task(_disconnection(request.receive))
-            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
-            work.cancel()
-            hang_up.cancel()
-
-    async def _send_json(self, request: Request, send: Send) -> None:
+    async def send_json(self) -> None:
         generation = self.handler.generation
         try:
             while not generation.finished:
                 for _ in await generation.step():
                     pass
-            response = await run_in_threadpool(lambda: json_response(self.handler.full_response()))
         except ApiError as error:
-            self.error = error
-            response = error_response(request.scope["path"], error)
-        await response(request.scope, request.receive, send)
+            await self.exchange.send(error_response(self.exchange.path, self._fail(error)))
+        else:
+            await self.exchange.send_json(self.handler.full_response())
 
-    async def _stream(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await _write(send, self.handler.stream_start())
-        if self.error is None:
-            try:
-                await self._relay(send)
-            except ApiError as error:
-                self.error = error
-        await _write(send, self.handler.stream_error(self.error) if self.error else self.handler.stream_end())
-        await send({"type": "http.response.body", "more_body": False})
+    async def stream(self) -> None:
+        await self.exchange.start(_STREAM_HEADERS)
+        await self.exchange.write(self.handler.stream_start())
+        try:
+            await self._relay()
+        except ApiError as error:
+            await self.exchange.write(self.handler.stream_error(self._fail(error)))
+        else:
+            await self.exchange.write(self.handler.stream_end())
+        await self.exchange.end()
 
-    async def _relay(self, send: Send) -> None:
+    async def _relay(self) -> None:
         """Pings are timed from the last write, not the last token, because the output parser may hold tokens back."""
         handler, clock = self.handler, asyncio.get_running_loop().time
         written_at = clock()
@@ -114,18 +103,14 @@ class _Responder:
             try:
                 async with asyncio.timeout_at(written_at + self.ping_seconds):
                     updates = await handler.generation.step()
-                events = [event for update in updates for event in handler.stream_update(update)]
+                events: Iterator[str] = (piece for update in updates for piece in handler.stream_update(update))
             except TimeoutError:
-                events = list(handler.stream_ping())
-            if events:
-                await _write(send, events)
+                events = handler.stream_ping()
+            if await self.exchange.write(events):
                 written_at = clock()
 
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
-async def _write(send: Send, events: Iterable[str]) -> None:
-    await send({"type": "http.response.body", "body": "".join(events).encode(), "more_body": True})
+    def _fail(self, error: ApiError) -> ApiError:
+        """Its traceback refers back to this, which would keep the reply in memory."""
+        self.handler.generation.close()
+        self.error = error.with_traceback(None)
+        return error

@@ -7,16 +7,23 @@ from starlette.responses import Response
 from samebits_chat_templates import ChatError
 from samebits_engine import PromptTooLongError, RequestError
 
-from .._errors import TOO_LONG, ApiError
+from .._errors import ApiError, prompt_too_long
 from .._http.responses import json_response
 from . import anthropic_messages, openai_common
+from .handler import StreamedRefusal
 
 CLIENT_ERRORS = (ApiError, ChatError, RequestError, HTTPException, ClientDisconnect)
 
 _RETRY_SECONDS = 5
+_SHOWN_CHARACTERS = 2**14  # A message may quote a client's key, which can be as long as the body.
 
 
 def error_response(path: str, error: ApiError) -> Response:
+    if isinstance(error, StreamedRefusal):
+        return Response(error.events, media_type="text/event-stream")
+    if len(text := str(error)) > _SHOWN_CHARACTERS:
+        shortened = f"{text[: _SHOWN_CHARACTERS // 2]}...{text[-_SHOWN_CHARACTERS // 2 :]}"
+        error = ApiError(shortened, status=error.status, code=error.code)
     api = anthropic_messages if path.startswith("/v1/messages") else openai_common
     response = json_response(api.error_body(error), error.status)
     if error.status == 429:
@@ -29,12 +36,7 @@ def as_api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case PromptTooLongError():
-            # Agents compact their history when they see this code or these two phrases, so keep the wording.
-            return ApiError(
-                f"prompt is too long: {error.tokens} tokens > {error.limit - 1} maximum. "
-                f"This model's maximum context length is {error.limit} tokens, the output included.",
-                code=TOO_LONG,
-            )
+            return prompt_too_long(error.tokens, error.limit)
         case RequestError():
             return ApiError(str(error))
         case ChatError():

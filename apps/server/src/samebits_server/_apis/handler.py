@@ -1,32 +1,54 @@
 """The interface that each API implements, and the parts that all of them share.
 
-A handler serves one request, and only parses it and formats the reply. Its constructor and `full_response` run in a
-worker thread. The `stream_` methods run on the event loop, `stream_update` once for each token, and must be fast.
+A handler serves one request, and only parses it and formats the reply. Its constructor runs in a worker thread. The
+rest runs on the event loop, `stream_update` once for each token, and must be fast: what grows with the number of tokens
+goes in a `lazy_list`. The `stream_` methods yield the text of events, in pieces.
 """
 
 import abc
 import json
+import operator
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 import attrs
 
 from samebits_chat_templates import Chat, Field
+from samebits_engine import Token
 
 from .._errors import ApiError
 from .._generation.generation import ChoiceUpdate, Generation
 from .._generation.output_processor import Block, Choice
 from .._generation.request import GenerationRequest
 from .._generation.service import ModelService
-from .._http.responses import Json, to_json
+from .._http.responses import Json, json_pieces, lazy_list
 from .logprobs import LogprobFormat
 from .unsupported_fields import check_template_fields, refuse_unsupported
 
 
-def named_event(name: str, /, **fields: object) -> str:
-    return f"event: {name}\ndata: {to_json({'type': name} | fields)}\n\n"
+class StreamedRefusal(ApiError):
+    """A refusal that is sent as the events of a stream, and not as an HTTP status."""
+
+    def __init__(self, cause: ApiError, events: str) -> None:
+        super().__init__(str(cause), status=cause.status, param=cause.param, code=cause.code)
+        self.events = events
+
+
+def data_event(data: Json) -> Iterator[str]:
+    yield "data: "
+    yield from json_pieces(data)
+    yield "\n\n"
+
+
+def named_event(name: str, /, **fields: object) -> Iterator[str]:
+    yield f"event: {name}\n"
+    yield from data_event({"type": name} | fields)
+
+
+def token_ids(tokens: Sequence[Token]) -> object:
+    return lazy_list(operator.attrgetter("id"), tokens)
 
 
 def parse_arguments(text: str) -> Json:
@@ -51,8 +73,6 @@ def refuse_several_choices(body: Field) -> None:
 
 class ApiHandler(abc.ABC):
     id_prefix: ClassVar[str]
-    streams_context_overflow: ClassVar[bool] = False
-    """Whether a stream reports a prompt that is too long as an event instead of an HTTP status."""
 
     def __init__(self, service: ModelService, body: Field) -> None:
         self.service = service
@@ -69,6 +89,11 @@ class ApiHandler(abc.ABC):
     @abc.abstractmethod
     def parse_request(self, body: Field) -> GenerationRequest:
         """Build the generation request, and keep the options that shape the reply."""
+
+    @property
+    def prompt_copies(self) -> int:
+        """How often the reply may have each prompt, as text, ids or scores."""
+        return 1
 
     def read_chat(self, body: Field, convert: Callable[[Field], Chat]) -> Chat:
         check_template_fields(body, self.service.template)
@@ -114,8 +139,8 @@ class ApiHandler(abc.ABC):
         """Token ids and log-probabilities, for the APIs that have no standard field for them."""
         details: Json = {}
         if self.wants_token_ids:
-            details["prompt_token_ids"] = choice.engine_request.prompt
-            details["token_ids"] = [token.id for token in choice.tokens]
+            details["prompt_token_ids"] = lazy_list(int, choice.engine_request.prompt)
+            details["token_ids"] = token_ids(choice.tokens)
         if self.wants_logprobs:
             details["logprobs"] = self.logprobs.entries(choice.tokens)
         return details

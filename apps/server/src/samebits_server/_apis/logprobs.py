@@ -7,7 +7,9 @@ import attrs
 from samebits_chat_templates import Tokenizer
 from samebits_engine import Token
 
-from .._http.responses import Json
+from .._http.responses import Json, LazyList, lazy_list
+
+_ENTRIES_AT_ONCE = 512
 
 
 @attrs.frozen
@@ -24,26 +26,33 @@ class LogprobFormat:
         """A prompt's scores need at least the likeliest token, to tell whether a token has the first rank."""
         return max(self.alternatives, 0 if self.prompt_alternatives is None else self.prompt_alternatives or 1)
 
+    @property
+    def batch(self) -> int:
+        """How many tokens are formatted at once."""
+        return max(_ENTRIES_AT_ONCE // (1 + self.engine_alternatives), 1)
+
     def top(self, token: Token) -> Sequence[tuple[int, float]]:
         return token.top[: self.alternatives]
 
-    def entries(self, tokens: Sequence[Token]) -> list[Json]:
-        return [
-            self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*pair) for pair in self.top(token)]}
-            for token in tokens
-        ]
+    def entries(self, tokens: Sequence[Token]) -> object:
+        return lazy_list(self._with_alternatives, tokens, self.batch)
 
-    def prompt_entries(self, scores: Sequence[Token]) -> list[Json | None]:
+    def prompt_entries(self, scores: Sequence[Token]) -> LazyList:
         """Nothing predicts a prompt's first token, so its entry is None."""
-        return [None, *map(self._prompt_entry, scores)]
+        return LazyList(self._prompt_entry, [None, *scores], self.batch)
+
+    def _with_alternatives(self, token: Token) -> Json:
+        return self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*pair) for pair in self.top(token)]}
 
     def _entry(self, token: int, logprob: float) -> Json:
         spelling = self.tokenizer.token_bytes(token)
         name = f"token_id:{token}" if self.ids_as_names else spelling.decode(errors="replace")
         return {"token": name, "logprob": logprob, "bytes": list(spelling)}
 
-    def _prompt_entry(self, token: Token) -> Json:
+    def _prompt_entry(self, token: Token | None) -> Json | None:
         """A token that is not among the likeliest gets the rank after them, which is a lower bound."""
+        if token is None:
+            return None
         ranks = {other: rank for rank, (other, _) in enumerate(token.top, 1)}
         return {
             str(other): {

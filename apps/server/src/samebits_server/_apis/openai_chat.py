@@ -9,7 +9,7 @@ from .._generation.generation import ChoiceUpdate
 from .._generation.output_processor import Block, BlockDelta, BlockKind, BlockStart, BlockStop, Choice
 from .._generation.request import GenerationRequest
 from .._generation.sampling_params import read_max_tokens
-from .._http.responses import Json
+from .._http.responses import Json, lazy_list
 from .handler import freeform_input
 from .openai_common import OpenAIHandler
 
@@ -39,9 +39,11 @@ class ChatCompletionsHandler(OpenAIHandler):
     def full_response(self) -> Json:
         return super().full_response() | self.prompt_fields(self.generation.choices[0])
 
-    def response_choices(self) -> list[Json]:
-        choices = self.generation.choices
-        return [{"message": self._message(choice)} | self._fields(choice, choice.tokens) for choice in choices]
+    def response_choices(self) -> object:
+        def whole(choice: Choice) -> Json:
+            return {"message": self._message(choice)} | self._fields(choice, choice.tokens)
+
+        return lazy_list(whole, self.generation.choices, batch=1)
 
     def chunk_choice(self, update: ChoiceUpdate) -> Json | None:
         delta = {"role": "assistant", "content": self._echoed} if update.first else self._delta(update)
@@ -56,7 +58,7 @@ class ChatCompletionsHandler(OpenAIHandler):
 
     def stream_ping(self) -> Iterator[str]:
         """An idle timer above an SDK sees only chunks. A client that asks for usage accepts one with no choices."""
-        return iter([self.chunk_without_choices()]) if self.include_usage else super().stream_ping()
+        return self.chunk_without_choices() if self.include_usage else super().stream_ping()
 
     def _fields(self, choice: Choice, tokens: Sequence[Token]) -> Json:
         logprobs = {"content": self.logprobs.entries(tokens)} if self.wants_logprobs else None

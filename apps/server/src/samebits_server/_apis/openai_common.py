@@ -20,8 +20,8 @@ from .._errors import ApiError
 from .._generation.generation import ChoiceUpdate
 from .._generation.output_processor import Choice, StopReason
 from .._generation.service import ModelService
-from .._http.responses import Json, to_json
-from .handler import ApiHandler
+from .._http.responses import Json, lazy_list
+from .handler import ApiHandler, data_event, token_ids
 
 _FINISH_REASONS = {
     None: None,
@@ -50,7 +50,7 @@ class OpenAIHandler(ApiHandler):
         self._chunk = self._envelope(self.chunk_object)
 
     @abc.abstractmethod
-    def response_choices(self) -> list[Json]: ...
+    def response_choices(self) -> object: ...
 
     @abc.abstractmethod
     def chunk_choice(self, update: ChoiceUpdate) -> Json | None:
@@ -66,7 +66,9 @@ class OpenAIHandler(ApiHandler):
         return True
 
     def prompt_fields(self, choice: Choice) -> Json:
-        fields: Json = {"prompt_token_ids": choice.engine_request.prompt} if self.wants_token_ids else {}
+        fields: Json = {}
+        if self.wants_token_ids:
+            fields["prompt_token_ids"] = lazy_list(int, choice.engine_request.prompt)
         if self.logprobs.prompt_alternatives is not None and choice.started:
             fields["prompt_logprobs"] = self.logprobs.prompt_entries(choice.started.prompt_scores)
         return fields
@@ -82,7 +84,7 @@ class OpenAIHandler(ApiHandler):
         if choice.stop_reason is StopReason.STOP_STRING:
             fields["stop_reason"] = choice.stop_string
         if self.wants_token_ids:
-            fields["token_ids"] = [token.id for token in tokens]
+            fields["token_ids"] = token_ids(tokens)
         return fields
 
     def full_response(self) -> Json:
@@ -95,20 +97,20 @@ class OpenAIHandler(ApiHandler):
         if self.generation.finished and not self.include_usage:
             self._last_choices = [choice]
         else:
-            yield _event(self._chunk | {"choices": [choice]} | self.chunk_fields(update))
+            yield from data_event(self._chunk | {"choices": [choice]} | self.chunk_fields(update))
 
     def stream_ping(self) -> Iterator[str]:
         yield "\n"
 
-    def chunk_without_choices(self) -> str:
-        return _event(self._chunk | {"choices": []})
+    def chunk_without_choices(self) -> Iterator[str]:
+        return data_event(self._chunk | {"choices": []})
 
     def stream_end(self) -> Iterator[str]:
-        yield _event(self._chunk | {"choices": self._last_choices} | self._summary())
+        yield from data_event(self._chunk | {"choices": self._last_choices} | self._summary())
         yield "data: [DONE]\n\n"
 
     def stream_error(self, error: ApiError) -> Iterator[str]:
-        yield _event(error_body(error))
+        yield from data_event(error_body(error))
 
     def _envelope(self, kind: str) -> Json:
         return {
@@ -129,7 +131,3 @@ class OpenAIHandler(ApiHandler):
 
 def _token_counts(prompt: int, output: int) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
-
-
-def _event(data: Json) -> str:
-    return f"data: {to_json(data)}\n\n"

@@ -3,6 +3,7 @@
 A stream has one chunk for each token, even for one that adds no text.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from .._generation.generation import ChoiceUpdate
 from .._generation.output_processor import BlockDelta, BlockKind, Choice
 from .._generation.request import GenerationRequest
 from .._generation.sampling_params import read_max_tokens
-from .._http.responses import Json
+from .._http.responses import Json, lazy_list
 from .._limits import CHOICES, check_limit
 from .openai_common import OpenAIHandler
 
@@ -40,23 +41,27 @@ class CompletionsHandler(OpenAIHandler):
             n=sampled,
             top_logprobs=self.read_alternatives(body["logprobs"]),
         )
-        self._prompts = _read_prompts(body)
-        token_ids = self.service.encode(self._prompts, body) if isinstance(self._prompts[0], str) else self._prompts
+        prompts = _read_prompts(body)
+        token_ids = self.service.encode(prompts, body, must_fit=True) if isinstance(prompts[0], str) else prompts
         request = self.service.prepare_prompts(
             token_ids, sampling, body, score=score or (self._echo and self.wants_logprobs)
         )
-        for index, prepared in enumerate(request.engine_requests):
-            if len(prepared.prompt) < len(token_ids[index]):
-                self._prompts[index] = prepared.prompt  # It was truncated, and `echo` returns what the model read.
+        self._echoed = self._texts_as_read(prompts, token_ids, request) if self._echo else []
         return request
 
-    def response_choices(self) -> list[Json]:
-        return [
-            self._choice(choice, choice.text(BlockKind.TEXT), choice.tokens, echo=self._echo)
-            | {"index": index}
-            | self.prompt_fields(choice)
-            for index, choice in enumerate(self._best_choices())
-        ]
+    @property
+    def prompt_copies(self) -> int:
+        repeats = self._echo or self.wants_token_ids or self.logprobs.prompt_alternatives is not None
+        return self._kept if repeats else 0
+
+    def response_choices(self) -> object:
+        def whole(index: int) -> Json:
+            choice = best[index]
+            fields = self._choice(choice, choice.text(BlockKind.TEXT), choice.tokens, echo=self._echo)
+            return fields | {"index": index} | self.prompt_fields(choice)
+
+        best = self._best_choices()
+        return lazy_list(whole, range(len(best)), batch=1)
 
     def chunk_choice(self, update: ChoiceUpdate) -> Json | None:
         if update.first and not self._echo:
@@ -68,6 +73,15 @@ class CompletionsHandler(OpenAIHandler):
             chunk |= self.prompt_fields(update.choice)
         return chunk
 
+    def _texts_as_read(self, prompts: list[Any], token_ids: list[Any], request: GenerationRequest) -> list[str]:
+        """`echo` returns what the model read, so a text that was truncated is decoded, as token ids are."""
+        read = [each.prompt for each in request.engine_requests]
+        changed = [
+            i for i, given in enumerate(prompts) if not isinstance(given, str) or len(read[i]) < len(token_ids[i])
+        ]
+        decoded = dict(zip(changed, self.service.decode(read[index] for index in changed), strict=True))
+        return [decoded.get(index, given) for index, given in enumerate(prompts)]
+
     def _best_choices(self) -> list[Choice]:
         choices, sampled = self.generation.choices, self.request.sampling.n
         if sampled == self._kept:
@@ -77,21 +91,21 @@ class CompletionsHandler(OpenAIHandler):
 
     def _choice(self, choice: Choice, text: str, tokens: Sequence[Token], *, echo: bool) -> Json:
         if echo:
-            prompt = self._prompts[choice.index // self.request.sampling.n]
-            text = (prompt if isinstance(prompt, str) else self.service.tokenizer.decode(prompt)) + text
+            text = self._echoed[choice.index // self.request.sampling.n] + text
         logprobs = self._logprobs(choice, tokens, echo=echo) if self.wants_logprobs else None
         return {"text": text, "logprobs": logprobs} | self.choice_fields(choice, tokens)
 
     def _logprobs(self, choice: Choice, tokens: Sequence[Token], *, echo: bool) -> Json:
-        ids, unscored = [token.id for token in tokens], []
+        ids = [token.id for token in tokens]
+        scored: Sequence[Token | None] = tokens
         if echo and choice.started:
-            ids, unscored = [*choice.engine_request.prompt, *ids], [None]  # Nothing predicts a prompt's first token.
-            tokens = [*choice.started.prompt_scores, *tokens]
+            ids = [*choice.engine_request.prompt, *ids]
+            scored = [None, *choice.started.prompt_scores, *tokens]  # Nothing predicts a prompt's first token.
         return {
-            "tokens": [self._token_name(token) for token in ids],
-            "text_offset": [self._advance(choice, token) for token in ids],
-            "token_logprobs": [*unscored, *(token.logprob for token in tokens)],
-            "top_logprobs": [*unscored, *map(self._alternatives, tokens)],
+            "tokens": lazy_list(self._token_name, ids),
+            "text_offset": lazy_list(functools.partial(self._advance, choice), ids),
+            "token_logprobs": lazy_list(lambda token: token and token.logprob, scored),
+            "top_logprobs": lazy_list(lambda token: token and self._alternatives(token), scored, self.logprobs.batch),
         }
 
     def _alternatives(self, token: Token) -> dict[str, float]:

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 
 from samebits_chat_templates import Field, from_openai_responses, seal_reasoning
 
-from .._errors import ApiError
+from .._errors import TOO_LONG, ApiError
 from .._generation.generation import ChoiceUpdate
 from .._generation.output_processor import Block, BlockDelta, BlockKind, BlockStart, BlockStop, StopReason
 from .._generation.request import GenerationRequest
 from .._generation.sampling_params import read_max_tokens
-from .._http.responses import Json
-from .handler import ApiHandler, freeform_input, named_event, refuse_several_choices
+from .._http.responses import Encoded, Json, to_json
+from .._limits import ECHOED_BYTES, check_limit
+from .handler import ApiHandler, StreamedRefusal, freeform_input, named_event, refuse_several_choices
 
 _ECHOED_FIELDS: Json = {
     "instructions": None,
@@ -33,7 +34,6 @@ _TEXT_TYPES = {BlockKind.REASONING: "reasoning_text", BlockKind.TEXT: "output_te
 
 class ResponsesHandler(ApiHandler):
     id_prefix = "resp_"
-    streams_context_overflow = True
 
     def parse_request(self, body: Field) -> GenerationRequest:
         refuse_several_choices(body)
@@ -49,12 +49,26 @@ class ResponsesHandler(ApiHandler):
         self._output_indices: dict[int, int] = {}
         self._tokens_sent = 0
         self.wants_logprobs = "message.output_text.logprobs" in body["include"].texts() or top_logprobs > 0
-        self._echoed = _ECHOED_FIELDS | {
-            k: v for k, v in body.mapping().items() if k in _ECHOED_FIELDS and v is not None
-        }
+        self._echoed = _read_echoed(body) | {"temperature": sampling.temperature, "top_p": sampling.top_p}
         self._tools = {tool.name: tool for tool in chat.callable_tools}
         self._sequence = itertools.count()
-        return self.service.prepare_chat(chat, sampling, body)
+        try:
+            request = self.service.prepare_chat(chat, sampling, body)
+        except ApiError as error:
+            if self.streamed and error.code == TOO_LONG:
+                raise self._streamed_refusal(error) from None
+            raise
+        check_limit("the size of the fields that a response repeats, in bytes,", self._echoed_bytes, ECHOED_BYTES)
+        return request
+
+    @property
+    def _echoed_bytes(self) -> int:
+        return sum(len(value.text) for value in self._echoed.values() if isinstance(value, Encoded))
+
+    def _streamed_refusal(self, error: ApiError) -> StreamedRefusal:
+        """A refusal holds no part of the memory budget, so it repeats none of the request's fields."""
+        self._echoed |= _ECHOED_FIELDS
+        return StreamedRefusal(error, "".join([*self.stream_start(), *self.stream_error(error)]))
 
     def full_response(self) -> Json:
         [choice] = self.generation.choices
@@ -65,7 +79,7 @@ class ResponsesHandler(ApiHandler):
         return response | {"output": output, "usage": self._usage()}
 
     def stream_start(self) -> Iterator[str]:
-        yield self._event("response.created", response=self._response("in_progress"))
+        yield from self._event("response.created", response=self._response("in_progress"))
         yield from self.stream_ping()
 
     def stream_update(self, update: ChoiceUpdate) -> Iterator[str]:
@@ -81,17 +95,17 @@ class ResponsesHandler(ApiHandler):
                     yield from self._stop_events(event.block)
 
     def stream_ping(self) -> Iterator[str]:
-        yield self._event("response.in_progress", response=self._response("in_progress"))
+        yield from self._event("response.in_progress", response=self._response("in_progress"))
 
     def stream_end(self) -> Iterator[str]:
         response = self.full_response()
-        yield self._event(f"response.{response['status']}", response=response)
+        yield from self._event(f"response.{response['status']}", response=response)
 
     def stream_error(self, error: ApiError) -> Iterator[str]:
         """A bad request must not get `server_error`, or the client would retry it."""
         code = error.code or ("server_error" if error.status >= 500 else "invalid_prompt")
         cause = {"code": code, "message": str(error)}
-        yield self._event("response.failed", response=self._response("failed") | {"error": cause})
+        yield from self._event("response.failed", response=self._response("failed") | {"error": cause})
 
     def _response(self, status: str) -> Json:
         return self._echoed | {
@@ -101,8 +115,6 @@ class ResponsesHandler(ApiHandler):
             "model": self.service.name,
             "status": status,
             "store": False,
-            "temperature": self.request.sampling.temperature,
-            "top_p": self.request.sampling.top_p,
             "error": None,
             "incomplete_details": None,
             "output": [],
@@ -127,7 +139,7 @@ class ResponsesHandler(ApiHandler):
     def _is_shown(self, block: Block) -> bool:
         return self._shows_reasoning or block.kind is not BlockKind.REASONING
 
-    def _logprobs(self, block: Block, start: int) -> list[Json]:
+    def _logprobs(self, block: Block, start: int) -> object:
         [choice] = self.generation.choices
         wanted = self.wants_logprobs and block.kind is BlockKind.TEXT
         return self.logprobs.entries(choice.tokens[start : block.end]) if wanted else []
@@ -163,39 +175,45 @@ class ResponsesHandler(ApiHandler):
     def _start_events(self, block: Block) -> Iterator[str]:
         self._output_indices[block.index] = index = len(self._output_indices)
         self._tokens_sent = block.start
-        yield self._event("response.output_item.added", output_index=index, item=self._empty_item(block))
+        yield from self._event("response.output_item.added", output_index=index, item=self._empty_item(block))
         if block.kind is not BlockKind.TOOL_CALL:
-            yield self._item_event("content_part.added", block, content_index=0, part=_part(block, ""))
+            yield from self._item_event("content_part.added", block, content_index=0, part=_part(block, ""))
 
     def _delta_events(self, block: Block, text: str) -> Iterator[str]:
         if block.kind is not BlockKind.TOOL_CALL:
             # The parser may hold text back, so a delta has all the tokens since the one before.
             logprobs, self._tokens_sent = self._logprobs(block, self._tokens_sent), block.end
             name = f"{_TEXT_TYPES[block.kind]}.delta"
-            yield self._item_event(name, block, content_index=0, delta=text, logprobs=logprobs)
+            yield from self._item_event(name, block, content_index=0, delta=text, logprobs=logprobs)
         elif not self._is_freeform(block):
-            yield self._item_event("function_call_arguments.delta", block, delta=text)
+            yield from self._item_event("function_call_arguments.delta", block, delta=text)
 
     def _stop_events(self, block: Block) -> Iterator[str]:
         item = self._finished_item(block)
         if block.kind is not BlockKind.TOOL_CALL:
             [part] = item["content"]
             done = {"text": part["text"], "logprobs": part.get("logprobs", [])}
-            yield self._item_event(f"{part['type']}.done", block, content_index=0, **done)
-            yield self._item_event("content_part.done", block, content_index=0, part=part)
+            yield from self._item_event(f"{part['type']}.done", block, content_index=0, **done)
+            yield from self._item_event("content_part.done", block, content_index=0, part=part)
         elif self._is_freeform(block):
-            yield self._item_event("custom_tool_call_input.delta", block, delta=item["input"])
-            yield self._item_event("custom_tool_call_input.done", block, input=item["input"])
+            yield from self._item_event("custom_tool_call_input.delta", block, delta=item["input"])
+            yield from self._item_event("custom_tool_call_input.done", block, input=item["input"])
         else:
-            yield self._item_event("function_call_arguments.done", block, name=item["name"], arguments=block.text)
-        yield self._event("response.output_item.done", output_index=self._output_indices[block.index], item=item)
+            yield from self._item_event("function_call_arguments.done", block, name=item["name"], arguments=block.text)
+        yield from self._event("response.output_item.done", output_index=self._output_indices[block.index], item=item)
 
-    def _item_event(self, name: str, block: Block, /, **fields: object) -> str:
+    def _item_event(self, name: str, block: Block, /, **fields: object) -> Iterator[str]:
         index = self._output_indices[block.index]
         return self._event(f"response.{name}", item_id=self._item_id(block), output_index=index, **fields)
 
-    def _event(self, name: str, /, **fields: object) -> str:
+    def _event(self, name: str, /, **fields: object) -> Iterator[str]:
         return named_event(name, sequence_number=next(self._sequence), **fields)
+
+
+def _read_echoed(body: Field) -> Json:
+    """They are in every ping of a stream, so they are encoded once."""
+    given = {name: value for name, value in body.mapping().items() if name in _ECHOED_FIELDS and value is not None}
+    return _ECHOED_FIELDS | {name: Encoded(to_json(value)) for name, value in given.items()}
 
 
 def _part(block: Block, text: str) -> Json:

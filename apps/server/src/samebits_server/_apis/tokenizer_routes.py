@@ -1,40 +1,46 @@
 """The routes that only use the tokenizer and the chat template: vLLM's three, and Anthropic's token count."""
 
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Callable
 
-from starlette.concurrency import run_in_threadpool
+import attrs
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from samebits_chat_templates import Field, Prompt, from_request
 
 from .._generation.sampling_params import read_max_tokens
-from .._generation.service import ModelService
-from .._http.body import parse_body, read_body
-from .._http.responses import Json, json_response
+from .._generation.service import PROMPT_TOKEN_BYTES, ModelService
+from .._http.exchange import Exchanges
+from .._http.responses import Json, json_response, lazy_list
+from .._http.workers import retain
 from .._limits import DETOKENIZED_TOKENS, check_limit
 from .unsupported_fields import check_template_fields
 
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
-def tokenizer_routes(service: ModelService) -> list[Route]:
+def tokenizer_routes(service: ModelService, exchanges: Exchanges) -> list[Route]:
     async def tokenizer_info(request: Request) -> Response:
         return json_response(_describe(service))
 
     posted = {"/v1/messages/count_tokens": _count_tokens, "/tokenize": _tokenize, "/detokenize": _detokenize}
-    routes = [Route(path, _in_thread(partial(answer, service)), methods=["POST"]) for path, answer in posted.items()]
+    routes = [Route(path, _Endpoint(answer, service, exchanges), methods=["POST"]) for path, answer in posted.items()]
     return [*routes, Route("/tokenizer_info", tokenizer_info)]
 
 
-def _in_thread(answer: Callable[[Field], Json]) -> Callable[[Request], Awaitable[Response]]:
-    async def endpoint(request: Request) -> Response:
-        body = await read_body(request)
-        return await run_in_threadpool(lambda: json_response(answer(parse_body(body))))
+@attrs.frozen
+class _Endpoint:
+    answer: Callable[[ModelService, Field], Json]
+    service: ModelService
+    exchanges: Exchanges
 
-    return endpoint
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self.exchanges.open(scope, receive, send) as exchange:
+            reply = await exchange.prepare(lambda body: self.answer(self.service, body))
+            exchange.admit()
+            await exchange.while_connected(exchange.send_json(reply))
 
 
 def _count_tokens(service: ModelService, body: Field) -> Json:
@@ -49,10 +55,12 @@ def _tokenize(service: ModelService, body: Field) -> Json:
     else:
         prompt = _render(service, body, body["api"].value)
         found = {"tokens": prompt.token_ids, "fork": prompt.fork, "anchors": prompt.anchors}
+    retain(len(found["tokens"]) * PROMPT_TOKEN_BYTES)
     return found | {
+        "tokens": lazy_list(int, found["tokens"]),
         "count": len(found["tokens"]),
         "max_model_len": service.engine.context_limit,
-        "token_strs": list(map(service.tokenizer.piece, found["tokens"])) if spelled else None,
+        "token_strs": lazy_list(service.tokenizer.piece, found["tokens"]) if spelled else None,
         "fingerprint": service.template_fingerprint,
     }
 
@@ -68,7 +76,7 @@ def _detokenize(service: ModelService, body: Field) -> Json:
     tokens = body["tokens"].integers()
     check_limit("the number of tokens", len(tokens), DETOKENIZED_TOKENS, param="tokens")
     service.sampling.check_tokens(body["tokens"], tokens)
-    return {"prompt": service.tokenizer.decode(tokens, skip_special=body["skip_special_tokens"].flag())}
+    return {"prompt": service.decode([tokens], skip_special=body["skip_special_tokens"].flag())[0]}
 
 
 def _describe(service: ModelService) -> Json:

@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from samebits_chat_templates import ChatError, Field
 from samebits_engine import ErrorKind, Finished, Handoff, HandoffError, Published, Request, Sampling
 
-from .._generation.service import ModelService
+from .._generation.service import ModelService, read_salt
 from .._http.responses import Json
+from .._limits import HANDOFF_ITEMS, check_limit
 
 PATH = "/handoff"
 MISMATCH_STATUS = 409
@@ -65,16 +66,18 @@ def write_request(request: Request, identity: Mapping[str, str]) -> Json:
         "fork": request.fork,
         "anchors": request.anchors,
         "cache_salt": request.cache_salt,
-    }
+    } | ({"priority": request.priority} if request.priority else {})
 
 
 def read_request(body: Field) -> Request:
+    check_limit("the number of anchors", len(body["anchors"].integers()), HANDOFF_ITEMS, param="anchors")
     return Request(
         body["token_ids"].integers(),
         Sampling(max_tokens=0),
         fork=body["fork"].optional_integer(),
         anchors=body["anchors"].integers(),
-        cache_salt=body["cache_salt"].optional_text() or "",
+        cache_salt=read_salt(body),
+        priority=body["priority"].optional_integer() or 0,
         publish=True,
     )
 

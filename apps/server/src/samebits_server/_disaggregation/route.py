@@ -2,66 +2,82 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 
-from starlette.concurrency import run_in_threadpool
-from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
+from samebits_chat_templates import Field
 from samebits_engine import CacheReport, Event, Finished, Job, Started
 
 from .._errors import ApiError
-from .._generation.service import ModelService
-from .._http.body import parse_body, read_body
+from .._generation.service import PROMPT_TOKEN_BYTES, ModelService
+from .._http.exchange import Exchange, Exchanges
 from .._http.responses import json_response, to_json
+from .._limits import HANDOFF_ITEMS, check_limit
 from .._observability.monitor import RequestMonitor
 from .protocol import HEARTBEAT_SECONDS, MISMATCH_STATUS, PATH, identity_of, mismatch, read_request, write_response
 
 
 class PrefillRoute:
-    def __init__(self, service: ModelService, monitor: RequestMonitor) -> None:
+    """An ASGI application."""
+
+    def __init__(self, service: ModelService, exchanges: Exchanges, monitor: RequestMonitor) -> None:
         self._engine = service.engine
         self._identity = identity_of(service)
+        self._exchanges = exchanges
         self._monitor = monitor
 
-    async def handle(self, request: Request) -> Response:
-        if request.method != "POST":
-            return json_response({"identity": self._identity})
-        arrived, loop = time.monotonic(), asyncio.get_running_loop()
-        inbox: asyncio.Queue[Event] = asyncio.Queue()
-
-        def hand_over(events: Sequence[Event]) -> None:
-            for event in events:
-                if not loop.is_closed():
-                    loop.call_soon_threadsafe(inbox.put_nowait, event)
-
-        def submit(data: bytearray) -> Job:
-            body = parse_body(data)
-            if difference := mismatch(body["identity"].optional_mapping() or {}, self._identity):
-                raise ApiError(difference, status=MISMATCH_STATUS)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST":
+            await json_response({"identity": self._identity})(scope, receive, send)
+            return
+        arrived, prefill = time.monotonic(), _Prefill()
+        async with self._exchanges.open(scope, receive, send) as exchange:
+            job = await exchange.prepare(lambda body: self._submit(body, exchange, prefill))
             try:
-                return self._engine.submit([read_request(body)], hand_over)
-            except RuntimeError as error:
-                raise ApiError(str(error), status=503) from None
+                await exchange.while_connected(prefill.answer(exchange))
+            finally:
+                job.cancel()
+                self._monitor.prefilled(PATH, prefill.report, prefill.finished, arrived)
 
-        job = await run_in_threadpool(submit, await read_body(request))
-        return StreamingResponse(self._answer(job, inbox, arrived), media_type="application/json")
-
-    async def _answer(self, job: Job, inbox: asyncio.Queue[Event], arrived: float) -> AsyncIterator[str]:
-        report: CacheReport | None = None
-        finished: Finished | None = None
+    def _submit(self, body: Field, exchange: Exchange, prefill: "_Prefill") -> Job:
+        identity = body["identity"].optional_mapping() or {}
+        check_limit("the number of parts in identity", len(identity), HANDOFF_ITEMS, param="identity")
+        if difference := mismatch(identity, self._identity):
+            raise ApiError(difference, status=MISMATCH_STATUS)
+        request = read_request(body)
+        exchange.admit(len(request.prompt) * PROMPT_TOKEN_BYTES)
         try:
-            while finished is None:
-                try:
-                    event = await asyncio.wait_for(inbox.get(), HEARTBEAT_SECONDS)
-                except TimeoutError:
-                    yield "\n"
-                    continue
-                if isinstance(event, Started):
-                    report = event.cache_report
-                elif isinstance(event, Finished):
-                    finished = event
-            yield to_json(write_response(finished))
-        finally:
-            job.cancel()
-            self._monitor.prefilled(PATH, report, finished, arrived)
+            return self._engine.submit([request], prefill.listen)
+        except RuntimeError as error:
+            raise ApiError(str(error), status=503) from None
+
+
+class _Prefill:
+    def __init__(self) -> None:
+        self.report: CacheReport | None = None
+        self.finished: Finished | None = None
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[Event] = asyncio.Queue()
+
+    def listen(self, events: Sequence[Event]) -> None:
+        """The engine's thread calls this."""
+        for event in events:
+            if not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(self._inbox.put_nowait, event)
+
+    async def answer(self, exchange: Exchange) -> None:
+        await exchange.start()
+        while self.finished is None:
+            try:
+                async with asyncio.timeout(HEARTBEAT_SECONDS):
+                    event = await self._inbox.get()
+            except TimeoutError:
+                await exchange.write(["\n"])
+                continue
+            if isinstance(event, Started):
+                self.report = event.cache_report
+            elif isinstance(event, Finished):
+                self.finished = event
+        await exchange.write([to_json(write_response(self.finished))])
+        await exchange.end()

@@ -1,13 +1,15 @@
 """Runs a generation request on the engine, and feeds the engine's events to its choices. Every API uses this.
 
-The engine's thread only enqueues events; everything else happens on the event loop. The queue between the two is
-unbounded, so a slow client never blocks the engine.
+The engine's thread only enqueues events; everything else happens on the event loop. A slow client never blocks the
+engine, so tokens count against the limits on replies when they are enqueued, and not when they are sent.
 """
 
 import asyncio
+import copy
+import functools
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
@@ -15,6 +17,7 @@ from samebits_engine import CacheReport, ErrorKind, Event, Finished, FinishReaso
 
 from .._errors import ApiError
 from .output_processor import BlockEvent, Choice, StopReason
+from .reply_size import ReplySize
 from .request import GenerationRequest
 from .service import ModelService
 
@@ -42,7 +45,7 @@ class _EventBatcher:
     """The engine's listener. It batches tokens for `interval` seconds, but passes on a start or a finish at once."""
 
     loop: asyncio.AbstractEventLoop
-    queue: asyncio.Queue[Sequence[Event]]
+    deliver: Callable[[Sequence[Event]], None]
     interval: float
     _held: list[Event] = attrs.field(factory=list)
     _due: float = 0.0
@@ -55,7 +58,7 @@ class _EventBatcher:
         # Deadlines are multiples of the interval, so that one wake-up of the loop serves all requests.
         held, self._held, self._due = self._held, [], now - now % self.interval + self.interval
         if not self.loop.is_closed():
-            self.loop.call_soon_threadsafe(self.queue.put_nowait, held)
+            self.loop.call_soon_threadsafe(self.deliver, held)
 
 
 class Generation:
@@ -69,6 +72,8 @@ class Generation:
         self._reports: dict[int, CacheReport] = {}
         self._steps: asyncio.Queue[Sequence[Event]] = asyncio.Queue()
         self._job: Job | None = None
+        self._overflow: ApiError | None = None
+        self._closed = False
 
     @property
     def finished(self) -> bool:
@@ -97,26 +102,46 @@ class Generation:
     def cached_tokens(self) -> int:
         return sum(report.cached_tokens for report in self._reports.values())
 
-    def start(self, loop: asyncio.AbstractEventLoop, *, streamed: bool) -> None:
+    def start(self, loop: asyncio.AbstractEventLoop, size: ReplySize, *, streamed: bool) -> None:
         """Submit the request. This may be called from any thread."""
         interval = _STREAMING_INTERVAL_SECONDS if streamed or self.request.stop else _NON_STREAMING_INTERVAL_SECONDS
         for choice in self.choices:
             choice.streamed = streamed
+        listener = _EventBatcher(loop, functools.partial(self._enqueue, size), interval)
         try:
-            self._job = self._engine.submit(self.request.engine_requests, _EventBatcher(loop, self._steps, interval))
+            self._job = self._engine.submit(self.request.engine_requests, listener)
         except RuntimeError as error:
             raise self._server_error(str(error)) from None
 
-    def cancel(self) -> None:
-        if self._job is not None and not self.finished:
-            self._job.cancel()
+    def close(self) -> None:
+        """Cancel what has not finished. The job refers back to this, so it is dropped, which frees both at once."""
+        job, self._job, self._closed = self._job, None, True
+        if job is not None and not self.finished:
+            job.cancel()
             for choice in self.choices:
                 if choice.started and choice.stop_reason is None:
                     self._remember(choice)
 
     async def step(self) -> Iterator[ChoiceUpdate]:
         """Wait for the engine. Cancelling the wait loses nothing, but the returned iterator must be exhausted."""
-        return self._updates(await self._steps.get())
+        if not self._steps.empty():
+            await asyncio.sleep(0)  # A backlog must not hold the event loop.
+        if self._overflow is None:
+            events = await self._steps.get()
+        if self._overflow is not None:
+            raise copy.copy(self._overflow)
+        return self._updates(events)
+
+    def _enqueue(self, size: ReplySize, events: Sequence[Event]) -> None:
+        if self._closed or self._overflow is not None:
+            return
+        try:
+            size.add(sum(isinstance(event, Generated) for event in events))
+        except ApiError as error:
+            self._overflow = error.with_traceback(None)
+            if self._job is not None:
+                self._job.cancel()  # Now, since a client that does not read keeps `step` from being called.
+        self._steps.put_nowait(events)
 
     def _updates(self, events: Sequence[Event]) -> Iterator[ChoiceUpdate]:
         for event in events:

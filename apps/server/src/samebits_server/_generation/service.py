@@ -1,10 +1,9 @@
 """One loaded model, and the preparation of prompts and chats for it: rendering, tokenizing and compiling grammars.
 
-All of this can be slow, so it runs in worker threads and never on the event loop.
+All of this can be slow, so it runs in worker threads and never on the event loop. It stops when the client leaves.
 """
 
-import contextlib
-import threading
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,16 +12,31 @@ import attrs
 from samebits_chat_templates import Chat, ChatTemplate, Field, Prompt
 from samebits_engine import Engine, Request, Sampling
 
-from .._errors import TOO_LONG, ApiError
-from .._heap import release_freed_memory
-from .._limits import CHOICES, MESSAGES, TEXT_CHARACTERS, TOOLS, check_limit
+from .._errors import TOO_LONG, ApiError, prompt_too_long
+from .._http.workers import check_client, expect_slow_work, retain
+from .._limits import (
+    CHOICES,
+    DETOKENIZED_BYTES,
+    MESSAGES,
+    REPLY_TOKENS,
+    REQUEST_MEMORY,
+    SALT_CHARACTERS,
+    TEXT_CHARACTERS,
+    TOOLS,
+    check_limit,
+)
 from .chat_history import ChatHistory, Turn
 from .constraints import ConstraintBuilder, TokenIndex, without_spent_reasoning
+from .prompt_limit import PromptLimit
 from .request import GenerationRequest
 from .sampling_params import SamplingReader, read_stop_strings, sampling_for_each
 from .truncation import read_kept_tokens, truncate_chat
 
-_LARGE_TEXT_CHARACTERS = 1_000_000
+PROMPT_TOKEN_BYTES = 56
+"""An integer object, and its places in the lists and arrays of the server and the engine."""
+_CHOICE_BYTES = 4_096
+_QUICK_MESSAGES, _QUICK_CHOICES = 256, 64
+_DECODED_AT_ONCE = 2**14
 
 
 class ModelService:
@@ -34,12 +48,16 @@ class ModelService:
         sampling: SamplingReader,
         role: str | None = None,
         index: TokenIndex | None = None,
+        *,
+        request_memory: int = REQUEST_MEMORY,
+        max_reply_tokens: int = REPLY_TOKENS,
     ) -> None:
         self.names = tuple(dict.fromkeys(names))
         """What /v1/models lists. A request is served whatever `model` it names."""
         self.name = names[0]
         """The `model` of every reply."""
         self.role = role
+        self.request_memory, self.max_reply_tokens = request_memory, max_reply_tokens
         self.engine = engine
         self.template = template
         self.tokenizer = template.tokenizer
@@ -49,24 +67,49 @@ class ModelService:
         self.template_fingerprint = template.fingerprint.as_json()
         self._end_tokens = engine.end_tokens | template.stop_ids
         self._constraints = ConstraintBuilder(template, engine.vocabulary, self._end_tokens, index)
-        self._large_text = threading.Lock()
 
-    def encode(self, texts: Sequence[str], body: Field) -> list[list[int]]:
+    def encode(self, texts: Sequence[str], body: Field, *, must_fit: bool = False) -> list[list[int]]:
+        """With `must_fit`, a text is refused as soon as it exceeds the context, unless the request truncates it."""
         add_special_tokens = body["add_special_tokens"].flag(default=True)
-        with self._limit_tokenizing(texts):
-            return [self.tokenizer.encode(text, add_special_tokens=add_special_tokens) for text in texts]
+        _check_characters(texts)
+        limit, prompts = self._limit(body, must_fit), []
+        for text in texts:
+            prompts.append(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, progress=limit.progress))
+            limit.add(len(prompts[-1]))
+        return prompts
 
-    def render(self, chat: Chat) -> Prompt:
-        check_limit("the number of messages", len(chat.messages), MESSAGES)
-        check_limit("the number of tools", len(chat.tools) + sum(len(m.added_tools) for m in chat.messages), TOOLS)
-        with self._limit_tokenizing(_texts(chat)):
-            return self.template.render(chat)
+    def decode(self, prompts: Iterable[Sequence[int]], *, skip_special: bool = False) -> list[str]:
+        """A token can be a hundred bytes long, so the texts have a limit together."""
+        skipped = self.tokenizer.special_ids if skip_special else frozenset()
+        texts, size = [], 0
+        for prompt in prompts:
+            spelled = bytearray()
+            for start in range(0, len(prompt), _DECODED_AT_ONCE):
+                check_client()
+                tokens = prompt[start : start + _DECODED_AT_ONCE]
+                spelled += b"".join(self.tokenizer.token_bytes(token) for token in tokens if token not in skipped)
+                if size + len(spelled) > DETOKENIZED_BYTES:
+                    raise ApiError(f"the text of the tokens is longer than the limit of {DETOKENIZED_BYTES} bytes")
+            size += len(spelled)
+            texts.append(spelled.decode(errors="replace"))
+        retain(sum(map(sys.getsizeof, texts)))
+        return texts
 
-    def render_request(self, chat: Chat, body: Field, max_tokens: int | None = None) -> tuple[Chat, Prompt]:
-        """The chat and its prompt, after the fields of the request that change them."""
+    def render_request(
+        self, chat: Chat, body: Field, max_tokens: int | None = None, *, must_fit: bool = False
+    ) -> tuple[Chat, Prompt]:
+        """The chat and its prompt, after the fields of the request that change them. `must_fit` is as in `encode`."""
         kept = read_kept_tokens(body, self.engine.context_limit, max_tokens)
         chat = without_spent_reasoning(chat, body)
-        return chat, truncate_chat(self.render(chat), kept, self.tokenizer)
+        check_limit("the number of messages", len(chat.messages), MESSAGES)
+        check_limit("the number of tools", len(chat.tools) + sum(len(m.added_tools) for m in chat.messages), TOOLS)
+        _check_characters(_texts(chat))
+        if len(chat.messages) > _QUICK_MESSAGES:
+            expect_slow_work()  # Some templates take quadratic time.
+        limit = self._limit(body, must_fit)
+        prompt = self.template.render(chat, progress=limit.progress)
+        limit.add(len(prompt.token_ids))
+        return chat, truncate_chat(prompt, kept, self.tokenizer)
 
     def prepare_prompts(
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, body: Field, *, score: bool
@@ -75,6 +118,7 @@ class ModelService:
         for prompt in prompts:
             if not prompt:
                 raise body["prompt"].error("must have at least one token")
+            self._check_fit(len(range(len(prompt))[kept]), sampling)
             self.sampling.check_tokens(body["prompt"], prompt)
         requests = [Request(tuple(prompt[kept]), score_prompt=score) for prompt in prompts]
         return self._prepare(requests, sampling, body, "stop")
@@ -82,22 +126,20 @@ class ModelService:
     def prepare_chat(
         self, chat: Chat, sampling: Sampling, body: Field, *, stop_field: str = "stop", score: bool = False
     ) -> GenerationRequest:
-        chat, prompt = self.render_request(chat, body, sampling.max_tokens)
+        chat, prompt = self.render_request(chat, body, sampling.max_tokens, must_fit=True)
+        self._check_fit(len(prompt.token_ids), sampling)
+        retain(sys.getsizeof(prompt.text))
         request = Request(tuple(prompt.token_ids), fork=prompt.fork, anchors=prompt.anchors, score_prompt=score)
         return self._prepare([request], sampling, body, stop_field, (chat, prompt))
 
-    @contextlib.contextmanager
-    def _limit_tokenizing(self, texts: Iterable[str]) -> Iterator[None]:
-        """Tokenizing takes a second and about 150 MB per megabyte of text, so large texts go one at a time."""
-        characters = sum(map(len, texts))
-        if characters > TEXT_CHARACTERS:
-            raise ApiError(f"prompt is too long: {characters} characters > {TEXT_CHARACTERS} maximum", code=TOO_LONG)
-        if characters <= _LARGE_TEXT_CHARACTERS:
-            yield
-            return
-        with self._large_text:
-            yield
-            release_freed_memory()
+    def _limit(self, body: Field, must_fit: bool) -> PromptLimit:
+        return PromptLimit(self.engine.context_limit if must_fit and not body["truncate_prompt_tokens"].given else None)
+
+    def _check_fit(self, prompt_tokens: int, sampling: Sampling) -> None:
+        """The engine would refuse the prompt too, but only after it has been copied and its grammar compiled."""
+        check_client()
+        if prompt_tokens + (sampling.max_tokens != 0) > self.engine.context_limit:
+            raise prompt_too_long(prompt_tokens, self.engine.context_limit)
 
     def _prepare(
         self,
@@ -107,15 +149,21 @@ class ModelService:
         stop_field: str,
         conversation: tuple[Chat, Prompt] | None = None,
     ) -> GenerationRequest:
-        check_limit("the number of choices (prompts times n)", len(requests) * sampling.n, CHOICES, param="n")
+        check_limit(
+            "the number of choices (prompts times n)", choices := len(requests) * sampling.n, CHOICES, param="n"
+        )
+        if choices > _QUICK_CHOICES:
+            expect_slow_work()
+        retain(choices * _CHOICE_BYTES + sum(len(request.prompt) for request in requests) * PROMPT_TOKEN_BYTES)
         if not sampling.ignore_eos:
             sampling = attrs.evolve(sampling, stop_token_ids=self._end_tokens.union(sampling.stop_token_ids))
-        salt = body["cache_salt"].optional_text() or ""
+        salt = read_salt(body)
         turn = conversation and Turn.of(*conversation, salt)
         divergence = self.history.divergence(turn, *conversation) if turn and conversation else None
         constraints = self._constraints.build(body, sampling, conversation)
         samplings = sampling_for_each([request.prompt for request in requests], sampling, seeded=body["seed"].given)
         shared: dict[str, Any] = {"cache_salt": salt, "constraint": constraints.factory, "divergence": divergence}
+        shared["priority"] = body["priority"].optional_integer() or 0
         return GenerationRequest(
             engine_requests=tuple(
                 attrs.evolve(request, sampling=own, **shared) for request, own in zip(requests, samplings, strict=True)
@@ -127,6 +175,17 @@ class ModelService:
             include_stop=body["include_stop_str_in_output"].flag(default=body["no_stop_trim"].flag()),
             skip_special=body["skip_special_tokens"].flag(default=True),
         )
+
+
+def read_salt(body: Field) -> str:
+    salt = body["cache_salt"].optional_text() or ""
+    check_limit("the length of cache_salt", len(salt), SALT_CHARACTERS, param="cache_salt")
+    return salt
+
+
+def _check_characters(texts: Iterable[str]) -> None:
+    if (characters := sum(map(len, texts))) > TEXT_CHARACTERS:
+        raise ApiError(f"prompt is too long: {characters} characters > {TEXT_CHARACTERS} maximum", code=TOO_LONG)
 
 
 def _texts(chat: Chat) -> Iterator[str]:

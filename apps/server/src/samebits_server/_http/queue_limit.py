@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .._errors import ApiError
+from .._errors import ApiError, busy
 
 _RESERVATION = "samebits.reservation"
 
@@ -43,8 +43,7 @@ class Reservation:
         with queue.lock:
             others = queue.held - self._count
             if others >= queue.limit:
-                message = f"the queue is full: it holds {others} choices, and the limit is {queue.limit}"
-                raise ApiError(message, status=429, code="rate_limit_exceeded")
+                raise busy(f"the queue is full: it holds {others} choices, and the limit is {queue.limit}")
             queue.held, self._count = others + count, count
 
     def release(self) -> None:

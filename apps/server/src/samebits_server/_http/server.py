@@ -1,6 +1,8 @@
-"""The uvicorn server, with graceful shutdown and a timeout for clients that stop reading.
+"""The uvicorn server, with graceful shutdown and timeouts for clients that stall.
 
 A connection on which nothing could be written for `STALL_SECONDS` is dropped, which the routes see as a disconnect.
+One that is owed no reply is closed if a request's headers are not complete `STALL_SECONDS` after it was opened, or
+after the first byte since its last reply. That byte may also be of a body that was refused unread.
 """
 
 import asyncio
@@ -54,14 +56,27 @@ class HttpServer(uvicorn.Server):
 
 class _Connection(H11Protocol):
     _stall_timer: asyncio.TimerHandle | None = None
+    _headers_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         transport.set_write_buffer_limits(high=0)  # Any unsent byte then starts the stall timer.
+        self._time_headers()
+
+    def handle_events(self) -> None:
+        super().handle_events()
+        if self.cycle is not None and not self.cycle.response_complete:
+            self._cancel_headers_timer()
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle is not None and self.cycle.response_complete:
+            self._time_headers()
+        super().data_received(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel_stall_timer()
+        self._cancel_headers_timer()
         super().connection_lost(exc)
 
     def pause_writing(self) -> None:
@@ -71,6 +86,15 @@ class _Connection(H11Protocol):
     def resume_writing(self) -> None:
         self._cancel_stall_timer()
         super().resume_writing()
+
+    def _time_headers(self) -> None:
+        if self._headers_timer is None:
+            self._headers_timer = self.loop.call_later(STALL_SECONDS, self.transport.close)
+
+    def _cancel_headers_timer(self) -> None:
+        if self._headers_timer is not None:
+            self._headers_timer.cancel()
+            self._headers_timer = None
 
     def _start_stall_timer(self) -> None:
         self._stall_timer = self.loop.call_later(STALL_SECONDS, self._check, self.transport.get_write_buffer_size())

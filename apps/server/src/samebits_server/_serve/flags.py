@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from .._errors import CommandError
-from .._flag_types import count, origins
-from .._limits import QUEUE, TOP_LOGPROBS
+from .._flag_types import count, origins, size
+from .._limits import QUEUE, REPLY_TOKENS, REQUEST_MEMORY, TOP_LOGPROBS
 from .tier_flags import add_tier_flags, check_role
 
 DEFAULT_MODEL = "Qwen/Qwen3.5-0.8B"
@@ -60,6 +60,20 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         default=QUEUE,
         metavar="N",
         help="answer 429 once this many choices are waiting or running (default: %(default)s)",
+    )
+    flag(
+        "--request-memory",
+        type=_memory,
+        default=REQUEST_MEMORY,
+        metavar="SIZE",
+        help="the memory that the prompts and replies of all open requests may take (default: 4G)",
+    )
+    flag(
+        "--max-reply-tokens",
+        type=count,
+        default=REPLY_TOKENS,
+        metavar="N",
+        help="the most tokens in one reply, counting each choice and each listed alternative (default: %(default)s)",
     )
     flag(
         "--drain-timeout",
@@ -192,6 +206,12 @@ def _key(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("the key is empty, which would protect nothing")
     return text.strip()
+
+
+def _memory(text: str) -> int:
+    if (memory := size(text)) < 2**20:
+        raise argparse.ArgumentTypeError(f"{text!r} is less than 1M, which would leave room for no request")
+    return memory
 
 
 def _logprob_limit(text: str) -> int:

@@ -67,7 +67,16 @@ def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> ModelSe
         engine = stack.enter_context(Engine(folder, options))
     max_logprobs = engine.vocabulary if arguments.max_logprobs == -1 else arguments.max_logprobs
     sampling = SamplingReader(engine.vocabulary, defaults, max_logprobs)
-    service = ModelService(names, engine, template, sampling, role=arguments.role, index=index.result())
+    service = ModelService(
+        names,
+        engine,
+        template,
+        sampling,
+        role=arguments.role,
+        index=index.result(),
+        request_memory=arguments.request_memory,
+        max_reply_tokens=arguments.max_reply_tokens,
+    )
     if prefiller is not None:
         service.engine.use_prefiller(prefiller, arguments.prefill_threshold)
         prefiller.connect(identity_of(service))

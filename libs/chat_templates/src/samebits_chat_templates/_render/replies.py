@@ -5,6 +5,7 @@ clients keep it there. It may not start or end a turn. The names and arguments o
 unless a call's id says that the model used such tokens.
 """
 
+import copy
 import re
 
 import attrs
@@ -34,6 +35,11 @@ class ReplyEscaper:
         self._syntax = capabilities.syntax
         self._markup = any_of(markup)
         self._turn_markup = any_of(markup - inside_reply)
+
+    def using(self, encoder: PromptEncoder) -> "ReplyEscaper":
+        escaper = copy.copy(self)
+        escaper._encoder = encoder
+        return escaper
 
     def escaped(self, message: Message, *, thinking: bool) -> Message:
         """`thinking` is false if the request turns reasoning off."""

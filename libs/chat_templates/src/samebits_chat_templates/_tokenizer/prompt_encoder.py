@@ -9,19 +9,23 @@ templates do to strings: trimming, changing case, JSON and `repr`.
 """
 
 import copy
+import itertools
 import re
 import secrets
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 import attrs
 import tokenizers
 
+from .._errors import ChatError
 from .._prefixes import common_prefix_length
 from .windows import WINDOW, Progress, encode_in_windows
+
+_MAX_ESCAPES = 2**17
+"""In one chat. Each makes the text 30 characters longer while it is rendered."""
 
 
 @attrs.frozen
@@ -57,17 +61,20 @@ class PromptEncoder:
         self._placeholder = f"<{self._escape}>"
         self._plain.add_tokens([tokenizers.AddedToken(self._placeholder, normalized=False)])
         self._progress: Progress | None = None
+        self._escapes: Iterator[int] = itertools.repeat(0)
 
-    def reporting(self, progress: Progress | None) -> "PromptEncoder":
-        """A copy that calls `progress` while it encodes."""
+    def for_one_chat(self, progress: Progress | None) -> "PromptEncoder":
+        """A copy that limits its escapes, and calls `progress` while it encodes."""
         encoder = copy.copy(self)
-        encoder._progress = progress
+        encoder._progress, encoder._escapes = progress, itertools.count(1)
         return encoder
 
     def escape(self, text: str, tokens: re.Pattern[str] | None = None) -> str:
         """`tokens` matches those to escape; by default, all added tokens."""
         pieces, done = [], 0
         while match := (tokens or self._to_escape).search(text, done):
+            if next(self._escapes) > _MAX_ESCAPES:
+                raise ChatError(f"their text spells more than {_MAX_ESCAPES} of the model's added tokens", "messages")
             pieces.append(text[done : match.start() + 1])
             done = match.start() + 1
         return self._escape.join([*pieces, text[done:]]) if pieces else text
@@ -178,6 +185,6 @@ def _trie(words: Iterable[str]) -> str:
         return re.escape(ordered[0])
     branches = [
         re.escape(letter) + _trie(word[1:] for word in group) if letter else ""
-        for letter, group in groupby(ordered, key=lambda word: word[:1])
+        for letter, group in itertools.groupby(ordered, key=lambda word: word[:1])
     ]
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(reversed(branches))})"

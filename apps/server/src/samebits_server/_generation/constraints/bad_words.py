@@ -4,8 +4,11 @@ from collections.abc import Mapping
 
 from samebits_chat_templates import Field, Tokenizer
 
+from ..._http.workers import expect_slow_work
 from ..._limits import BAD_WORD_CHARACTERS, BAD_WORDS, check_limit
 from .masks import Mask, Vocabulary
+
+_QUICK_WORDS = 64
 
 Endings = Mapping[tuple[int, ...], set[int]]
 """For each word without its last token, the last tokens."""
@@ -16,6 +19,8 @@ def read_bad_words(field: Field, tokenizer: Tokenizer) -> Endings:
     words = field.texts()
     check_limit("the number of bad words", len(words), BAD_WORDS, param=field.path)
     check_limit("the length of a bad word", max(map(len, words), default=0), BAD_WORD_CHARACTERS, param=field.path)
+    if len(words) > _QUICK_WORDS:
+        expect_slow_work()
     endings: dict[tuple[int, ...], set[int]] = {}
     for word in words:
         bare = word.lstrip() or word

@@ -11,6 +11,7 @@ import attrs
 from samebits_chat_templates import Chat, ChatError, ChatTemplate, Field, Prompt
 from samebits_engine import Constraint, Sampling
 
+from ..._http.workers import check_client, expect_slow_work, retain
 from .bad_words import BadWords, read_bad_words
 from .call_grammar import CallGrammar, is_enforced
 from .deep_stack import on_deep_stack
@@ -121,7 +122,10 @@ class ConstraintBuilder:
             if key in self._grammars:
                 self._grammars.move_to_end(key)
                 return self._grammars[key]
+        expect_slow_work()
+        check_client()
         grammar = on_deep_stack(lambda: CompiledGrammar(write(), self._vocabulary, field))
+        retain(grammar.size)
         with self._lock:
             self._grammars[key] = grammar
             if len(self._grammars) > _CACHED_GRAMMARS:

@@ -11,6 +11,7 @@ import attrs
 
 from samebits_chat_templates import ChatError, ChatTemplate, Tool
 
+from ..._http.workers import check_client
 from ..._limits import SCHEMA_BYTES, check_limit
 from .arguments import FUNCTION_OPEN, JsonArguments, XmlArguments
 from .lark import Rules, literal, marker
@@ -75,6 +76,7 @@ class CallGrammar:
 
     def _body(self, tool: Tool) -> str | None:
         """What stands between the tags of a call. None if no arguments fit the schema."""
+        check_client()
         rules = Rules()
         try:
             if (arguments := self._arguments(tool, rules, self._effort).expression()) is None:

@@ -4,6 +4,7 @@ llguidance compiles by recursion, once for each rule or reference in a chain and
 thousand overflow a normal thread's stack, which ends the process. A stack takes memory only as far as it is used.
 """
 
+import contextvars
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,7 @@ def on_deep_stack(function: Callable[[], T]) -> T:
         with _stack_size_lock:
             usual = threading.stack_size(_STACK_BYTES)
             try:
-                result = executor.submit(function)
+                result = executor.submit(contextvars.copy_context().run, function)
             finally:
                 threading.stack_size(usual)
         return result.result()

@@ -11,6 +11,8 @@ from samebits_engine import RequestError
 from .lark import LIMITS, cause
 from .masks import Mask, Vocabulary
 
+_BYTES_PER_CHARACTER, _LARGEST_BYTES = 400, 2**26
+
 
 class CompiledGrammar:
     """It is never advanced itself, so threads and requests may share it. `field` is named in errors."""
@@ -21,6 +23,8 @@ class CompiledGrammar:
             raise ChatError(f"cannot be enforced: {cause(self._matcher.get_error())}", field)
         self._vocabulary = vocabulary
         self._field = field
+        self.size = min(len(grammar) * _BYTES_PER_CHARACTER, _LARGEST_BYTES)
+        """A generous estimate of its memory, which llguidance does not report."""
 
     def start(self) -> "GrammarMatcher":
         return GrammarMatcher(self._matcher.deep_copy(), self._vocabulary, self._field)
