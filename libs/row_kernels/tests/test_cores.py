@@ -1,16 +1,16 @@
-"""`available_cores` on fake cgroup trees, for a process whose affinity mask has 8 cores."""
+"""Cores and memory on fake cgroup trees, for a process whose affinity mask has 8 cores."""
 
 import os
 
 import pytest
 
-from samebits_row_kernels import Team, _cores, available_cores
+from samebits_row_kernels import Team, _cgroups, available_cores, cgroup_free_memory
 
 
 @pytest.fixture
 def container(tmp_path, monkeypatch):
     """Writes /proc/self/cgroup, a mount for each (type, root, folder), and the files of the cgroups."""
-    monkeypatch.setattr(_cores, "_PROCESS", tmp_path)
+    monkeypatch.setattr(_cgroups, "_PROCESS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
 
     def write(cgroups, mounts, files):
@@ -75,3 +75,29 @@ def test_the_quota_sets_the_default_number_of_threads(container):
     container("0::/", [("cgroup2", "/", "fs")], {"fs/cpu.max": "300000 100000"})
     with Team() as default, Team(4) as chosen:
         assert (default.threads, chosen.threads) == (3, 4)
+
+
+@pytest.mark.parametrize("tightest", ["fs", "fs/system.slice", "fs/system.slice/llm.service"])
+@pytest.mark.parametrize("limit", ["memory.max", "memory.high", "memory.limit_in_bytes"])
+def test_free_memory_is_the_least_that_any_ancestor_has_left_without_its_cached_files(container, limit, tightest):
+    """The tightest has the highest limit, but other processes have taken most of it."""
+    v1 = limit == "memory.limit_in_bytes"
+    usage, stat = "memory.current", "anon 800\nfile 130\nshmem 30\nactive_file 60\ninactive_file 40"
+    if v1:
+        usage, stat = "memory.usage_in_bytes", "inactive_file 1\ntotal_active_file 60\ntotal_inactive_file 40"
+    files = {f"fs/system.slice/other/{limit}": 1}
+    for folder in ("fs", "fs/system.slice", "fs/system.slice/llm.service"):
+        most, used = (1000, 930) if folder == tightest else (500, 200)
+        files |= {f"{folder}/{limit}": most, f"{folder}/{usage}": used, f"{folder}/memory.stat": stat}
+    cgroups = "5:cpu:/system.slice/other\n4:memory:" if v1 else "0::"
+    container(f"{cgroups}/system.slice/llm.service", [("cgroup" if v1 else "cgroup2", "/", "fs")], files)
+    assert cgroup_free_memory() == 170
+
+
+@pytest.mark.parametrize(("limit", "free"), [("max", None), (300, 100), (100, 0)])
+def test_memory_may_be_unlimited_or_overdrawn(container, limit, free):
+    assert cgroup_free_memory() is None
+    container(
+        "0::/", [("cgroup2", "/", "fs")], {"fs/memory.max": "max", "fs/memory.high": limit, "fs/memory.current": 200}
+    )
+    assert cgroup_free_memory() == free

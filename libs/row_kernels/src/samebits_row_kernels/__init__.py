@@ -5,6 +5,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from ._cgroups import cgroup_free_memory
 from ._cores import available_cores
 from ._quantized import QuantFormat, QuantizedMatrix
 from ._shared import PAGE_TOKENS, Sampler, rotary_frequencies
@@ -28,6 +29,7 @@ __all__ = [
     "allocate",
     "attend",
     "available_cores",
+    "cgroup_free_memory",
     "embed",
     "expert_linear",
     "linear",
