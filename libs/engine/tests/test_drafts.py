@@ -1,13 +1,14 @@
 """What is drafted, and how much of it."""
 
-from array import array
+import random
 
 import pytest
 
 from fake_backend import FakeBackend
 from samebits_engine import EngineOptions
+from samebits_engine._scheduler.speculation import ngram
 from samebits_engine._scheduler.speculation.acceptance import AcceptanceRate
-from samebits_engine._scheduler.speculation.ngram import propose_ngram
+from samebits_engine._scheduler.speculation.ngram import PromptLookup
 from stepping import Stepper, request
 
 
@@ -27,7 +28,42 @@ from stepping import Stepper, request
     ],
 )
 def test_lookup(history, expected):
-    assert bytes(propose_ngram(array("I", list(history.encode())), 3)).decode() == expected
+    lookup = PromptLookup()
+    lookup.extend(history.encode())
+    assert bytes(lookup.propose(3)).decode() == expected
+
+
+def search(text, count):
+    for length in range(16, 1, -1):
+        if len(text) > length and (start := text.rfind(text[-length:], 0, -1)) >= 0:
+            return list((text[start + length :] * count)[:count])
+    return []
+
+
+@pytest.mark.parametrize("collide", [False, True], ids=["apart", "pairs share keys"])
+@pytest.mark.parametrize("alphabet", [2, 5, 200])
+def test_a_growing_index_finds_what_a_search_of_the_whole_text_does(monkeypatch, alphabet, collide):
+    monkeypatch.setattr(ngram, "_MOST_UNINDEXED", 20)
+    monkeypatch.setattr(ngram, "_LATEST", 4)
+    if collide:
+        monkeypatch.setattr(ngram, "_key", lambda first, second: (first + second) % 3 << 32)
+    chance, lookup, text = random.Random(0), PromptLookup(), b""
+    for _ in range(300):
+        start, size = chance.randrange(len(text) + 1), chance.choice([1, 1, 2, 7, 30])
+        new = chance.choice([text[start : start + size], bytes(chance.choices(range(alphabet), k=size))])
+        lookup.extend(new)
+        text += new
+        assert lookup.propose(5) == search(text, 5)
+
+
+@pytest.mark.parametrize("period", [1, 7, 20_000])
+def test_a_lookup_in_a_long_text_compares_few_places(monkeypatch, period):
+    compared, longest_match, lookup = [], ngram._longest_match, PromptLookup()
+    monkeypatch.setattr(ngram, "_longest_match", lambda *given: compared.append(given[1]) or longest_match(*given))
+    unit = random.Random(0).choices(range(50), k=period)
+    lookup.extend(unit * (100_000 // period))
+    assert lookup.propose(1) == unit[:1]
+    assert sum(map(len, compared)) <= 256
 
 
 def test_the_pace_shrinks_to_nothing_and_grows_again():

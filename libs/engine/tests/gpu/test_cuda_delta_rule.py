@@ -79,11 +79,11 @@ def test_drafts_across_the_end_of_a_chunk_change_no_bit_and_leave_a_snapshot(spe
     """The first step with drafts covers positions 12 to 18."""
     answer, follow_up, expected = cold
 
-    def propose(history, most):
-        ahead = answer.token_ids[len(history) - len(ASKED.prompt) :]
+    def propose(lookup, most):
+        ahead = answer.token_ids[len(lookup) - len(ASKED.prompt) :]
         return [*ahead[:right], *(token % 100 + 1 for token in ahead[right:most])]
 
-    monkeypatch.setattr("samebits_engine._scheduler.speculation.speculator.propose_ngram", propose)
+    monkeypatch.setattr("samebits_engine._scheduler.speculation.ngram.PromptLookup.propose", propose)
     before, salt = speculating.stats, str(right)
     assert bits(speculating.run(attrs.evolve(ASKED, cache_salt=salt))) == bits([answer])
     drafted, accepted = (

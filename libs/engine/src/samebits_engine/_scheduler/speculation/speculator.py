@@ -7,7 +7,6 @@ verify is still compared with the sampled token, which is free. That is how a se
 
 import logging
 import weakref
-from array import array
 from collections import abc
 
 import attrs
@@ -18,7 +17,7 @@ from ..._cache.prefix_cache import PrefixCache
 from ..._config import EngineConfig
 from ..sequence import RunningState, Sequence
 from .acceptance import AcceptanceRate
-from .ngram import propose_ngram
+from .ngram import PromptLookup
 
 _MTP_PASS_COST = 0.25
 """The cost of one pass through the MTP module and the LM head, as a fraction of a step."""
@@ -32,7 +31,7 @@ class _DraftState:
     acceptance: AcceptanceRate = attrs.field(factory=AcceptanceRate)
     proposal: abc.Sequence[int] = ()
     """The tokens that may follow the sequence's newest one."""
-    history: "array[int]" = attrs.field(factory=lambda: array("I"))
+    lookup: PromptLookup = attrs.field(factory=PromptLookup)
     disabled: bool = False
 
 
@@ -56,8 +55,8 @@ class Speculator:
             return chunk
         left = seq.max_tokens - len(seq.output) - 1
         if not self._config.info.mtp and chunk.decode:
-            drafting.history += seq.tokens(len(drafting.history), seq.length)
-            drafting.proposal = propose_ngram(drafting.history, self._most)
+            drafting.lookup.extend(seq.tokens(len(drafting.lookup), seq.length))
+            drafting.proposal = drafting.lookup.propose(self._most)
         wanted = min(self._profitable_length(drafting, self._row_cost), self._spare_rows, left, len(drafting.proposal))
         if chunk.follows_sample:  # Its rows have been queued already.
             wanted = 0
