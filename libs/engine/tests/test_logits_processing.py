@@ -2,6 +2,7 @@
 
 import collections
 
+import attrs
 import numpy as np
 import pytest
 import torch
@@ -9,9 +10,12 @@ from safetensors.torch import load_file, save_file
 
 from checkpoints import VOCABULARY, hybrid_model, write_checkpoint
 from oracle import small_engine
-from samebits_engine import ErrorKind, FinishReason, Request, RequestError, Sampling
+from plain_penalties import process_logits
+from samebits_engine import Engine, EngineOptions, ErrorKind, FinishReason, Request, RequestError, Sampling
 from samebits_engine._backend import SamplingInput
-from samebits_engine._runner.cpu.penalties import process_logits
+from samebits_engine._runner.cpu.penalties import LogitsProcessor
+from samebits_row_kernels import Team
+from stepping import bits
 
 PROMPT = list(range(0, 200, 2))
 
@@ -20,6 +24,12 @@ PROMPT = list(range(0, 200, 2))
 def engine(tmp_path_factory):
     with small_engine(write_checkpoint(tmp_path_factory.mktemp("hybrid"), hybrid_model())) as engine:
         yield engine
+
+
+@pytest.fixture(scope="module")
+def team():
+    with Team(1) as team:
+        yield team
 
 
 class Only:
@@ -36,14 +46,46 @@ class Only:
         pass
 
 
-def test_each_adjustment_has_its_value():
+def test_each_adjustment_has_its_value(team):
     sampling = Sampling(logit_bias={0: 1, 5: -3}, repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25)
     sample = SamplingInput(
         sampling=sampling, seed=0, choice=0, prompt=[0, 1, 2], output=[2, 3, 3], allowed=Only(*range(6)).mask
     )
     logits = np.array([3, -1, 8, -4, 7, 7, 7], np.float32)
-    process_logits(logits, sample)
+    LogitsProcessor(sample, len(logits), team).process(logits, sample)
     assert logits.tolist() == [2, -2, 3.25, -9, 7, 4, -np.inf]
+
+
+@pytest.mark.parametrize(
+    "penalties", [(1.1, 0.3, 0.7), (0.001, 0, 0), (1000, -2, 0), (1, 0.1, 0), (1, 0, -1.7), (1, 0.1, -0.3)], ids=str
+)
+def test_running_counts_give_the_bits_of_counting_anew_and_read_each_token_once(team, penalties):
+    """Tokens that have been counted are overwritten with one that would be out of range."""
+    chance, vocabulary = np.random.default_rng(0), 1003
+    settings = dict(zip(("repetition_penalty", "frequency_penalty", "presence_penalty"), penalties, strict=True))
+    sampling = Sampling(logit_bias={3: 0.1}, **settings)
+    sample = SamplingInput(sampling=sampling, seed=0, choice=0, prompt=range(0, vocabulary, 3), output=[])
+    processor = LogitsProcessor(sample, vocabulary, team)
+    for new in (0, 1, 900, 0, 5, 1, 1):
+        counted = len(sample.output)
+        output, drafts = ((chance.random(size) ** 3 * vocabulary).astype(int).tolist() for size in (new, 9))
+        sample = attrs.evolve(sample, output=[*sample.output, *output], drafts=drafts)
+        logits = (chance.normal(size=vocabulary) * 10.0 ** chance.choice([-42, 0, 1, 37], vocabulary)).astype("f")
+        logits[chance.choice(vocabulary, 50)] = [0.0, -0.0, np.inf, -np.inf, np.nan] * 10
+        process_logits(expected := logits.copy(), sample)
+        processor.process(logits, attrs.evolve(sample, prompt=[vocabulary], output=[vocabulary] * counted + output))
+        assert logits.tobytes() == expected.tobytes()
+
+
+def test_counts_stay_with_their_sequence_as_rows_move_slots_are_reused_and_drafts_are_rejected(tmp_path, monkeypatch):
+    folder, words = write_checkpoint(tmp_path, hybrid_model()), dict.fromkeys(range(20, 24), 9)
+    sampling = Sampling(seed=1, logit_bias=words, repetition_penalty=1.3, frequency_penalty=0.1, ignore_eos=True)
+    asked = [Request([20 + n % 4, 9] * 5, attrs.evolve(sampling, max_tokens=20 + 7 * (n % 3))) for n in range(7)]
+    with Engine(folder, EngineOptions(device="cpu", threads=1, max_running=3, speculate="ngram")) as engine:
+        found, stats = bits(engine.generate(asked)), engine.stats()
+        assert 0 < stats.draft_tokens_accepted < stats.draft_tokens
+        monkeypatch.setattr(LogitsProcessor, "process", staticmethod(process_logits))
+        assert found == bits(engine.generate(asked))
 
 
 def test_penalties_steer_the_choice_but_not_the_reported_logprobs(engine):

@@ -16,6 +16,7 @@ from triton_rig import DEVICE, INTERPRETED, ints, normal  # isort: skip
 import cuda_doubles
 import samebits_row_kernels.triton as row
 from checkpoints import llama_model
+from plain_penalties import process_logits
 from samebits_engine import EngineOptions, ErrorKind, Sampling, Token
 from samebits_engine._backend import PoolSizes, SamplingInput, ScheduledChunk
 from samebits_engine._runner.cuda import sampler as cuda_sampler
@@ -83,9 +84,6 @@ def mask(allowed, vocabulary=VOCABULARY):
 
 def check_against_the_cpu(rig, samples):
     """One step, of a sample for each slot."""
-    pytest.importorskip("numba")
-    from samebits_engine._runner.cpu.penalties import process_logits
-
     hidden = normal(len(samples), HIDDEN)
     chunks = [attrs.evolve(decode(slot, sample), tokens=[0], verify=()) for slot, sample in samples.items()]
     outputs, logits = rig.run(chunks, hidden), rig.logits(hidden)

@@ -48,15 +48,17 @@ class Sampler(abc.ABC):
         """For each running slot, the token that its last chunk without drafts sampled, or 0 if it could sample none."""
 
     @classmethod
+    @abc.abstractmethod
     def slot_bytes(cls, config: ModelConfig) -> int:
         """The device memory that it keeps for each running slot."""
-        return 0
 
-    def begin(self, slot: int) -> None:  # noqa: B027 (a CPU keeps nothing for a slot)
+    @abc.abstractmethod
+    def begin(self, slot: int) -> None:
         """A running slot gets a new sequence."""
 
-    def warm_up(self) -> None:  # noqa: B027 (a CPU records its graphs on first use)
-        """Compile every kernel and record every graph that `launch` may need, with the most scratch memory."""
+    @abc.abstractmethod
+    def warm_up(self) -> None:
+        """Compile every kernel that `launch` may need. A GPU also records its graphs, with the most scratch memory."""
 
     def launch(self, chunks: Sequence[ScheduledChunk], hidden: torch.Tensor) -> Iterator[StepOutput]:
         """Queue all the work at once. Iterating waits for it."""

@@ -5,7 +5,9 @@ Data is moved with numpy, not torch, whose own thread pool would compete with th
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import samebits_row_kernels as row
 
@@ -18,7 +20,7 @@ class CpuDevice:
     row_alignment = 16
 
     def __init__(self, team: row.Team) -> None:
-        self._team, self.kernels = team, CpuKernels(team)
+        self.team, self.kernels = team, CpuKernels(team)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return row.allocate(shape, dtype)
@@ -33,11 +35,14 @@ class CpuDevice:
     def send(self, table: Table, *region: slice) -> None:
         """Both sides of a table are the same memory."""
 
+    def send_cells(self, table: Table, cells: NDArray[np.intp]) -> None:
+        """As `send`."""
+
     def bucket(self, count: int) -> int:
         return count
 
     def record(self, run: Callable[[CpuKernels], Result]) -> Callable[[], Result]:
-        graph = row.Graph(self._team)
+        graph = row.Graph(self.team)
         result = run(CpuKernels(graph))
 
         def replay() -> Result:

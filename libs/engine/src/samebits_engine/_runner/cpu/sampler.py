@@ -8,13 +8,15 @@ import torch
 from numpy.typing import NDArray
 
 from ..._api.events import Token
+from ..._api.requests import Sampling
 from ..._backend import PoolSizes, SamplingInput, ScheduledChunk
 from ..._layers.device import Device
+from ..._models.config import ModelConfig
 from ..._models.transformer import Transformer
 from ..sampler import Row, Sampler, row_sampler
 from .device import CpuDevice
 from .kernels import CpuKernels
-from .penalties import process_logits
+from .penalties import BYTES_PER_TOKEN, LogitsProcessor
 
 
 class CpuSampler(Sampler):
@@ -27,6 +29,18 @@ class CpuSampler(Sampler):
         self._logits = device.zeros((self.tile_rows, model.config.vocab_size))
         self._logprobs = device.zeros((self.tile_rows, model.config.vocab_size))
         self._graphs: dict[int, Callable[[], None]] = {}
+        self._processors: dict[int, LogitsProcessor] = {}
+
+    @classmethod
+    def slot_bytes(cls, config: ModelConfig) -> int:
+        return config.vocab_size * BYTES_PER_TOKEN
+
+    def begin(self, slot: int) -> None:
+        self._processors.pop(slot, None)
+
+    def warm_up(self) -> None:
+        sample = SamplingInput(sampling=Sampling(repetition_penalty=2), seed=0, choice=0, prompt=[0], output=[])
+        LogitsProcessor(sample, 1, self._device.team).process(np.zeros(1, np.float32), sample)
 
     def _launch_tile(self, rows: Sequence[Row], chunks: Sequence[ScheduledChunk], hidden: torch.Tensor) -> list[Token]:
         count = len(rows)
@@ -35,7 +49,8 @@ class CpuSampler(Sampler):
             self._graphs[count] = self._device.record(functools.partial(self._launch_lm_head, count))
         self._graphs[count]()
 
-        tokens = self._sample([row.wanted for row in rows if isinstance(row.wanted, SamplingInput)])
+        samples = [(chunks[row.chunk].slot, row.wanted) for row in rows if isinstance(row.wanted, SamplingInput)]
+        tokens = self._sample(samples)
         for row, token in zip(rows, tokens, strict=False):
             if not chunks[row.chunk].verify:
                 self.sampled_tokens.numpy()[chunks[row.chunk].slot] = max(token, 0)
@@ -53,13 +68,16 @@ class CpuSampler(Sampler):
         self._model.logits(self._hidden[:rows], self._logits[:rows], kernels)
         kernels.log_softmax(self._logits[:rows], out=self._logprobs[:rows])
 
-    def _sample(self, samples: Sequence[SamplingInput]) -> list[int]:
+    def _sample(self, samples: Sequence[tuple[int, SamplingInput]]) -> list[int]:
+        """A token for each (running slot, sampling input)."""
         if not samples:
             return []
         logits = self._logits[: len(samples)]
-        for values, sample in zip(logits.numpy(), samples, strict=True):
-            process_logits(values, sample)
-        return self._device.kernels.sample(logits, [row_sampler(each, each.position) for each in samples]).tolist()
+        for values, (slot, sample) in zip(logits.numpy(), samples, strict=True):
+            if slot not in self._processors:
+                self._processors[slot] = LogitsProcessor(sample, len(values), self._device.team)
+            self._processors[slot].process(values, sample)
+        return self._device.kernels.sample(logits, [row_sampler(each, each.position) for _, each in samples]).tolist()
 
 
 def _scored(token: int, logprobs: NDArray[np.float32], best: NDArray[np.int32]) -> Token:
