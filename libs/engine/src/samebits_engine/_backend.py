@@ -89,14 +89,17 @@ class PoolSizes:
 
 @attrs.frozen(kw_only=True)
 class SamplingInput:
-    """All that is needed to sample one token."""
+    """All that is needed to sample one token.
+
+    Between two calls of `begin` for a slot, its `output` only grows, and the fields before that do not change. So a
+    back end can keep what it derives from them.
+    """
 
     sampling: Sampling
     seed: int
     choice: int
     prompt: Sequence[int]
     output: Sequence[int]
-    """Between two calls of `begin` for a slot, it only grows."""
     drafts: Sequence[int] = ()
     """Up to 31 tokens that follow `output`, and that may yet be rejected."""
     allowed: NDArray[np.int32] | None = None
@@ -116,7 +119,12 @@ class ScheduledChunk:
     start: int
     tokens: Sequence[int]
     pages: Sequence[int]
-    """The sequence's page table, from position 0 to at least the chunk's end."""
+    """The sequence's page table, from position 0 to at least the chunk's end.
+
+    From a slot's second decode chunk in a row on, and until `begin`, it only grows: a back end need read only its new
+    end. Before that any page may be replaced, since the cache swaps a prefill's duplicate pages for its own when it
+    takes the results. With async scheduling, the first decode chunk has been queued by then.
+    """
     snapshots: Sequence[tuple[int, int]] = ()
     """(position, snapshot slot) pairs to write during the pass. Positions are distinct, and in (start, end]."""
     targets: Sequence[int] = ()

@@ -45,6 +45,9 @@ class Device(Protocol):
 
     def send(self, table: Table, *region: slice) -> None: ...
 
+    def send_cells(self, table: Table, cells: NDArray[np.intp]) -> None:
+        """Send some values of a table, given by their indices in the flattened table."""
+
     def bucket(self, count: int) -> int:
         """The number of rows or sequences to record a graph for. Those past `count` are padding."""
 

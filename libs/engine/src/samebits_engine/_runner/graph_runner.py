@@ -13,13 +13,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from samebits_row_kernels import PAGE_TOKENS
-
 from .._backend import PoolSizes, ScheduledChunk
 from .._layers.device import Device
 from .._layers.forward_batch import Buffers, ForwardBatch
 from .._layers.kernels import Kernels
 from .._models.config import ModelConfig
+from .page_tables import PageTables
 from .state_pool import StatePool
 
 Pass = Callable[[ForwardBatch], torch.Tensor]
@@ -46,7 +45,7 @@ class GraphRunner(abc.ABC):
         """Tokens, positions and snapshot slots."""
         self._by_sequence = device.table(4, pools.running + 1)
         """First rows, first positions, rows of the state pool, and running slots."""
-        self._pages = device.table(pools.running, -(-config.rope.max_positions // PAGE_TOKENS))
+        self.pages = PageTables(pools.running, config.rope.max_positions, device)
         self._graphs: dict[tuple[Pass, Shape], Callable[[], torch.Tensor]] = {}
         self._shape = Shape(0, 0, 0)
 
@@ -58,7 +57,7 @@ class GraphRunner(abc.ABC):
         device, rows = self._device, self._fill_tables(chunks)
         device.send(self._by_row)
         device.send(self._by_sequence)
-        self._write_pages(chunks)
+        self.pages.load(chunks)
         if following := [index for index, chunk in enumerate(chunks) if chunk.follows_sample]:
             slots, first_rows = [chunks[index].slot for index in following], self._by_sequence.host[0, following]
             device.copy(self._sampled_tokens, slots, self._by_row.device[0], first_rows.tolist())
@@ -70,10 +69,6 @@ class GraphRunner(abc.ABC):
 
     @abc.abstractmethod
     def _shape_of(self, chunks: Sequence[ScheduledChunk], rows: int) -> Shape: ...
-
-    @abc.abstractmethod
-    def _write_pages(self, chunks: Sequence[ScheduledChunk]) -> None:
-        """Put each chunk's page table where the kernels read it."""
 
     def _fill_tables(self, chunks: Sequence[ScheduledChunk]) -> int:
         """Returns the number of rows."""
@@ -108,14 +103,9 @@ class GraphRunner(abc.ABC):
             live=starts[-1:],
             residual=self.residual[:rows],
             previous=self.previous[:rows],
-            paged=kernels.paged_batch(starts, first_positions, self._pages.device[:sequences, :width]),
+            paged=kernels.paged_batch(starts, first_positions, self.pages.in_batch_order[:sequences, :width]),
             recurrent=kernels.state_batch(starts, slots, snapshots, first_positions, running),
             buffers=self._buffers,
             kernels=kernels,
         )
         return compute(batch)
-
-
-def pages_of(chunk: ScheduledChunk) -> Sequence[int]:
-    """The pages that a chunk reads or writes."""
-    return chunk.pages[: -(-chunk.end // PAGE_TOKENS)]

@@ -161,6 +161,7 @@ class ModelRunner(abc.ABC):
 
     def begin(self, slot: int, snapshot: int | None) -> None:
         self.memory.states.begin(slot, snapshot)
+        self._graph_runner.pages.known.forget(slot)
         self._sampler.begin(slot)
 
     def forward(self, chunks: Sequence[ScheduledChunk]) -> Iterable[StepOutput]:
@@ -175,6 +176,7 @@ class ModelRunner(abc.ABC):
         """The first half of `forward`: this rank's layers."""
         read = self._drafter or not self.shard.is_last_stage or any(chunk.sample or chunk.targets for chunk in chunks)
         with self._abandoning(chunks):
+            self._graph_runner.pages.known.count_step(chunks)
             self._graph_runner.load(chunks)
             return self._graph_runner.run(
                 self._model.forward if read or not self.skips_unread_rows else self._model.fill_cache

@@ -7,7 +7,7 @@ import torch
 from samebits_row_kernels import PAGE_TOKENS
 
 from ..._backend import ScheduledChunk
-from ..graph_runner import GraphRunner, Pass, Shape, pages_of
+from ..graph_runner import GraphRunner, Pass, Shape
 
 _GRAPHS_KEPT = 96
 _NARROWEST_TABLE = 16
@@ -24,7 +24,3 @@ class CpuGraphRunner(GraphRunner):
     def _shape_of(self, chunks: Sequence[ScheduledChunk], rows: int) -> Shape:
         widest = -(-max(chunk.end for chunk in chunks) // PAGE_TOKENS)
         return Shape(rows, len(chunks), 1 << (max(widest, _NARROWEST_TABLE) - 1).bit_length())
-
-    def _write_pages(self, chunks: Sequence[ScheduledChunk]) -> None:
-        for index, pages in enumerate(map(pages_of, chunks)):
-            self._pages.host[index, : len(pages)] = pages

@@ -75,7 +75,6 @@ class CudaDevice:
         table.device[region].copy_(self._pinned(table.host[region]), non_blocking=True)
 
     def send_cells(self, table: Table, cells: NDArray[np.intp]) -> None:
-        """Send some values of a table, given by their indices in the flattened table."""
         places, values = self._indices([cells, table.host.take(cells)])
         table.device.view(-1).index_copy_(0, places, values.int())
 

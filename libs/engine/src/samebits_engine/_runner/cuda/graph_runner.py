@@ -7,11 +7,10 @@ compute one than the host to launch it.
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 
 from ..._backend import ScheduledChunk
-from ..graph_runner import GraphRunner, Pass, Shape, pages_of
+from ..graph_runner import GraphRunner, Pass, Shape
 from .device import CudaDevice
 
 _MOST_CAPTURED_ROWS = 2048
@@ -51,16 +50,5 @@ class CudaGraphRunner(GraphRunner):
 
     def _padded(self, rows: int, sequences: int) -> Shape:
         few = rows // _ROWS_PER_PREFILL
-        most, width = self._pages.host.shape
+        most, width = self.pages.in_batch_order.shape
         return Shape(rows, min(few if sequences <= few else rows, most), width)
-
-    def _write_pages(self, chunks: Sequence[ScheduledChunk]) -> None:
-        """Only what differs from the last step is sent, which in decode is a page for one sequence in 16."""
-        table, changed = self._pages.host, []
-        for index, chunk in enumerate(chunks):
-            pages = np.asarray(pages_of(chunk), np.int32)
-            if len(columns := (table[index, : len(pages)] != pages).nonzero()[0]):
-                table[index, : len(pages)] = pages
-                changed.append(index * table.shape[1] + columns)
-        if changed:
-            self._device.send_cells(self._pages, np.concatenate(changed))
