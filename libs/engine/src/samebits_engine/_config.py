@@ -88,7 +88,8 @@ def resolve_config(info: BackendInfo, options: EngineOptions, free_bytes: int) -
     needed = _bytes(config)
     if sum(needed.values()) > free_bytes:
         parts = ", ".join(f"{size / 2**20:,.0f} MiB for {name}" for name, size in needed.items() if size)
-        raise ValueError(f"the pools need {parts}, but only {free_bytes / 2**20:,.0f} MiB of memory are free")
+        beside = " beside the host cache and the staging buffer" if config.tiered and options.device != "cuda" else ""
+        raise ValueError(f"the pools need {parts}, but only {free_bytes / 2**20:,.0f} MiB of memory are free{beside}")
     _log_summary(config)
     return config
 

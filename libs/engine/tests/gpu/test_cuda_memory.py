@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from triton_rig import DEVICE, INTERPRETED, normal, on_gpu, shapes  # isort: skip
 
-from samebits_engine._runner.cuda import pinned, transfer
+from samebits_engine._runner.cuda import transfer
 from samebits_engine._runner.cuda.pinned import MOST_PADDING, PinnedBlocks, host_budget
 from samebits_engine._runner.cuda.transfer import Transfers
 from samebits_hicache import HEADER_BYTES, Move, TierOptions
@@ -161,12 +161,14 @@ def test_torch_takes_the_arena_for_pinned():
 
 
 def test_the_budget_has_staging_only_with_a_store_and_must_be_free(monkeypatch):
-    monkeypatch.setattr(pinned, "free_memory", lambda: 600 << 20)
+    monkeypatch.setattr("samebits_engine._runner.host_memory.free_memory", lambda: 600 << 20)
     tiers = TierOptions(host_cache=100 << 20)
     assert host_budget(TierOptions(), [PAGE], store=False) == 0
     assert host_budget(TierOptions(), [PAGE], store=True) == 512 << 20
     assert host_budget(tiers, [PAGE], store=False) == 100 << 20
-    with pytest.raises(ValueError, match=r"host cache of 100 MiB and the staging buffer of 512 MiB .* only 600 MiB"):
+    with pytest.raises(
+        ValueError, match=r"100 MiB for the host cache, 512 MiB for the staging buffer, .* only 600 MiB"
+    ):
         host_budget(tiers, [PAGE], store=True)
 
 

@@ -148,5 +148,5 @@ def test_an_engine_without_tiers_takes_no_memory_for_them(folder):
 
 
 def test_a_host_cache_beyond_the_free_memory_is_refused(folder):
-    with pytest.raises(ValueError, match=r"the host cache of 1,073,741,824 MiB .* of the host's memory are free"):
+    with pytest.raises(ValueError, match=r"1,073,741,824 MiB for the host cache, .* of the host's memory are free"):
         Engine(folder, EngineOptions(**POOLS, tiers=TierOptions(host_cache=1 << 50)))

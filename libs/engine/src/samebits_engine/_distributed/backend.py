@@ -23,8 +23,9 @@ from .._layers.cache_spec import Scope
 from .._models.fingerprint import config_numerics
 from .._models.registry import read_config
 from .._runner.cache_layout import Bytes, CacheLayout
-from .._runner.host_memory import free_memory
-from .micro_batches import MicroBatch, merge_outputs, split_batch
+from .._runner.host_memory import HostTiers, require_free
+from .chunk_updates import ChunkUpdate, UpdateWriter
+from .micro_batches import merge_outputs, split_batch
 from .sharding import check_divisible, shard_of
 from .worker_group import WorkerGroup
 
@@ -53,19 +54,18 @@ class DistributedBackend:
     def __init__(self, checkpoint: Path, options: EngineOptions) -> None:
         config = read_config(checkpoint)
         check_divisible(config, options)
-        if (host_cache := options.tiers.host_cache) > (free := free_memory()):
-            raise ValueError(
-                f"the host cache needs {host_cache / 2**20:,.0f} MiB, but only {free / 2**20:,.0f} MiB are free"
-            )
-        self._kept_from_pools = 0 if options.device == "cuda" else host_cache
         self._ranks = range(options.ranks)
         self._cache_layouts = [CacheLayout(config, shard_of(rank, options)) for rank in self._ranks]
         self._first_of_last_stage = options.ranks - options.tensor_parallel
         self._gathering = _Gathering()
+        self._updates = UpdateWriter()
+        tiers = HostTiers.of(options)
+        require_free(needs := tiers.needs(self._cache_layouts[0].whole.payloads))
         self._workers = WorkerGroup(checkpoint, options)
         self.failure = self._workers.failure
         try:
-            self.info = self._common_info(self._ask_all("load"), options.pipeline_parallel)
+            self.info = self._common_info(self._ask_all("load", tiers), options.pipeline_parallel)
+            require_free(needs)  # Again, now that the ranks have taken their part.
         except BaseException:
             self.close()
             raise
@@ -97,34 +97,36 @@ class DistributedBackend:
         for free, own in zip(self._ask_all("free_bytes"), self._cache_layouts, strict=True):
             parts = (own.page_bytes, whole.page_bytes), (own.state_bytes, whole.state_bytes)
             limits += [free * total // part for part, total in parts if part]
-        return max(0, int(min(limits)) - self._kept_from_pools)
+        return int(min(limits))
 
     def allocate(self, pools: PoolSizes) -> None:
         self._ask_all("allocate", pools)
 
     def begin(self, slot: int, snapshot: int | None) -> None:
+        self._updates.begin(slot)
         self._workers.command(self._ranks, "begin", slot, snapshot)
 
     def forward(self, chunks: Sequence[ScheduledChunk]) -> Iterator[StepOutput]:
         rows, info = sum(len(chunk.tokens) for chunk in chunks), self.info
         most = _MICRO_BATCHES_PER_STAGE * info.stages if info.stages > 1 else 1
         count = max(1, min(most, rows // (_SMALLEST_MICRO_BATCH * info.cheap_rows)))
-        batches, answering = split_batch(chunks, -(-rows // count)), [self._first_of_last_stage]
-        sent = [
-            self._workers.command(self._ranks, "forward", [*batch.values()], answering=answering) for batch in batches
-        ]
-        return self._outputs(batches, [future for (future,) in sent])
+        sent = []
+        for batch in split_batch(chunks, -(-rows // count)):
+            updates = self._updates.write([*batch.values()])
+            (answer,) = self._workers.command(self._ranks, "forward", updates, answering=[self._first_of_last_stage])
+            sent.append((list(batch), updates, answer))
+        return self._outputs(sent)
 
     def _outputs(
-        self, batches: Sequence[MicroBatch], futures: Sequence[Future[list[StepOutput]]]
+        self, sent: Sequence[tuple[list[int], list[ChunkUpdate], Future[list[StepOutput]]]]
     ) -> Iterator[StepOutput]:
         """Runs when the results are taken. The earlier stages then learn which drafts were accepted."""
         parts: list[tuple[int, StepOutput]] = []
-        for batch, future in zip(batches, futures, strict=True):
-            parts += zip(batch, outputs := future.result(), strict=True)
-            if any(chunk.verify for chunk in batch.values()):
-                accepted = [len(output.accepted) for output in outputs]
-                self._workers.command(range(self._first_of_last_stage), "roll_back", [*batch.values()], accepted)
+        for numbers, updates, answer in sent:
+            parts += zip(numbers, outputs := answer.result(), strict=True)
+            if any(update.chunk.verify for update in updates):
+                chunks, accepted = [update.chunk for update in updates], [len(output.accepted) for output in outputs]
+                self._workers.command(range(self._first_of_last_stage), "roll_back", chunks, accepted)
         yield from merge_outputs(parts)
 
     def host_buffer(self, size: int) -> memoryview:

@@ -1,10 +1,10 @@
-"""Splits a batch into micro-batches, so that pipeline stages overlap, and strips what the workers do not need."""
+"""Splits a batch into micro-batches, so that pipeline stages overlap."""
 
 from collections.abc import Iterable, Sequence
 
 import attrs
 
-from .._backend import SamplingInput, ScheduledChunk, StepOutput
+from .._backend import ScheduledChunk, StepOutput
 
 MicroBatch = dict[int, ScheduledChunk]
 """Parts of chunks, by the chunk's index in the batch."""
@@ -13,7 +13,8 @@ MicroBatch = dict[int, ScheduledChunk]
 def split_batch(chunks: Sequence[ScheduledChunk], rows: int) -> list[MicroBatch]:
     """Micro-batches of about `rows` tokens. Only prefills are split, and their parts stay in order."""
     batches, room = [MicroBatch()], rows
-    for number, chunk in enumerate(map(_slim, chunks)):
+    for number, whole in enumerate(chunks):
+        chunk = whole
         while len(chunk.tokens) > room:
             if room > 0 and not chunk.decode:
                 batches[-1][number], chunk = _split_chunk(chunk, room)
@@ -47,23 +48,4 @@ def _split_chunk(chunk: ScheduledChunk, rows: int) -> tuple[ScheduledChunk, Sche
             chunk, tokens=chunk.tokens[:rows], targets=chunk.targets[:rows], snapshots=early, sample=None, next_drafts=0
         ),
         attrs.evolve(chunk, tokens=chunk.tokens[rows:], targets=chunk.targets[rows:], snapshots=late, start=cut),
-    )
-
-
-def _slim(chunk: ScheduledChunk) -> ScheduledChunk:
-    if chunk.sample is None:
-        return chunk
-    return attrs.evolve(
-        chunk, sample=_slim_sample(chunk.sample), verify=[_slim_sample(sample) for sample in chunk.verify]
-    )
-
-
-def _slim_sample(sample: SamplingInput) -> SamplingInput:
-    """Drop the token lists that no penalty reads: only their lengths matter then."""
-    sampling = sample.sampling
-    if sampling.repetition_penalty != 1:
-        return sample
-    counted = sampling.presence_penalty or sampling.frequency_penalty
-    return attrs.evolve(
-        sample, prompt=range(len(sample.prompt)), output=sample.output if counted else range(len(sample.output))
     )

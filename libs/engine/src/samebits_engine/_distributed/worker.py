@@ -16,7 +16,9 @@ from samebits_row_kernels import available_cores
 from .._api.options import EngineOptions
 from .._backend import KV, BackendInfo, PoolSizes, ScheduledChunk, StepOutput
 from .._runner.devices import choose_device, load_runner
+from .._runner.host_memory import HostTiers
 from .._runner.model_runner import ModelRunner
+from .chunk_updates import ChunkUpdate, UpdateReader
 from .collectives import Collectives
 from .messages import Command, Failure, RankError, Reply
 from .rendezvous import Rendezvous
@@ -37,6 +39,7 @@ class Worker:
         self._shard = shard_of(rendezvous.rank, options)
         self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._stopping = threading.Event()
+        self._updates = UpdateReader()
         self._thread = threading.Thread(target=self._run, name="samebits-rank", daemon=True)
         self._thread.start()
 
@@ -70,7 +73,8 @@ class Worker:
             if backend := vars(self).pop("_backend", None):
                 backend.close()
 
-    def load(self) -> BackendInfo:
+    def load(self, tiers: HostTiers) -> BackendInfo:
+        """The `tiers` are the leader's, so only the ranks on its machine leave room for them."""
         rendezvous, options, shard = self._rendezvous, self._options, self._shard
         self._on_gpu = choose_device(options) == "cuda" and os.environ.get("TRITON_INTERPRET") != "1"
         if self._on_gpu:
@@ -80,7 +84,8 @@ class Worker:
         self._collectives = Collectives(rendezvous, shard, nccl=self._on_gpu)
         options = attrs.evolve(options, threads=options.threads or max(1, available_cores() // rendezvous.local_size))
         shard = attrs.evolve(shard, all_gather=self._collectives.all_gather if shard.tp_size > 1 else None)
-        self._backend: ModelRunner = load_runner(self._checkpoint, options, shard)
+        beside_leader = rendezvous.rank < rendezvous.local_size
+        self._backend: ModelRunner = load_runner(self._checkpoint, options, shard, tiers if beside_leader else None)
         self._collectives.device = self._backend.device
         return self._backend.info
 
@@ -91,10 +96,12 @@ class Worker:
         self._backend.allocate(pools)
 
     def begin(self, slot: int, snapshot: int | None) -> None:
+        self._updates.begin(slot)
         self._backend.begin(slot, snapshot)
 
-    def forward(self, chunks: Sequence[ScheduledChunk]) -> list[StepOutput] | None:
+    def forward(self, updates: Sequence[ChunkUpdate]) -> list[StepOutput] | None:
         """Every rank of the last stage samples the same tokens, so none has to be broadcast."""
+        chunks = [self._updates.read(update) for update in updates]
         rows = sum(len(chunk.tokens) for chunk in chunks)
         if not self._shard.is_first_stage:
             self._collectives.receive_from_previous_stage(self._backend.incoming[:rows])
@@ -123,5 +130,5 @@ class Worker:
         info, moves = self._backend.info, []
         for component, slot in slots:
             size = info.page_bytes if component == KV else info.snapshot_bytes
-            moves.append(Move(component, slot, self._backend.host_buffer(size) if size else memoryview(bytearray())))
+            moves.append(Move(component, slot, memoryview(bytearray(size))))
         return moves

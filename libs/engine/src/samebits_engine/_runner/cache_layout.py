@@ -57,6 +57,11 @@ class CacheLayout:
     def state_bytes(self) -> int:
         return sum(self._bytes(spec) for _, spec in self.specs(Scope.SEQUENCE))
 
+    @property
+    def payloads(self) -> tuple[int, int]:
+        """The sizes of the blocks that the lower tiers hold, without their headers."""
+        return self.page_bytes, self.state_bytes
+
     def within(self, block: Bytes, scope: Scope) -> list[Bytes]:
         """The views of a whole page or snapshot that, one after another, make up this rank's."""
         views, end = list[Bytes](), 0

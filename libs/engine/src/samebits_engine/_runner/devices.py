@@ -10,6 +10,7 @@ import torch
 
 from .._api.options import EngineOptions, with_defaults
 from .._layers.shard import Shard
+from .host_memory import HostTiers
 from .model_runner import ModelRunner
 
 _log = logging.getLogger(__package__)
@@ -50,11 +51,12 @@ def _obstacle() -> str | None:
     return None if importlib.util.find_spec("triton") else "the package triton is not installed"
 
 
-def load_runner(folder: Path, options: EngineOptions, shard: Shard) -> ModelRunner:
+def load_runner(folder: Path, options: EngineOptions, shard: Shard, tiers: HostTiers | None = None) -> ModelRunner:
+    """A CPU's runner leaves room for the `tiers`, which are by default those of the options."""
     if choose_device(options) == "cpu":
         from .cpu.runner import CpuRunner
 
-        return CpuRunner(folder, options.threads, options.quantize, shard, options.tiers.host_cache)
+        return CpuRunner(folder, options.threads, options.quantize, shard, tiers or HostTiers.of(options))
     from .cuda.runner import CudaRunner
 
     backend = CudaRunner(folder, options, shard)

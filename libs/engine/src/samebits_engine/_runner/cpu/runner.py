@@ -9,12 +9,12 @@ from samebits_row_kernels import Team
 from ..._backend import PoolSizes
 from ..._checkpoint.weight_source import WeightSource
 from ..._layers.shard import Shard
-from ..host_memory import free_memory
+from ..host_memory import HostTiers, free_memory, require_free
 from ..model_runner import ModelRunner
 from .device import CpuDevice
 from .graph_runner import CpuGraphRunner
 from .sampler import CpuSampler
-from .transfer import Transfers
+from .transfer import Transfers, spare_bytes
 
 _PACED_TOKENS_PER_THREAD = 64
 
@@ -31,11 +31,11 @@ class CpuRunner(Transfers, ModelRunner):
         threads: int | None = None,
         quantize: str | None = None,
         shard: Shard | None = None,
-        host_cache: int = 0,
+        tiers: HostTiers | None = None,
         weights: WeightSource | None = None,
     ) -> None:
-        """The `host_cache` will take its bytes from the same memory as the weights and the pools."""
-        self._team, self._host_cache = Team(threads), host_cache
+        """The `tiers` will take their bytes from the same memory as the weights and the pools."""
+        self._team, self._tiers = Team(threads), tiers or HostTiers()
         try:
             arithmetic = ["cpu", quantize or "bfloat16"]
             super().__init__(folder, CpuDevice(self._team), arithmetic, quantize, shard, weights)
@@ -45,16 +45,12 @@ class CpuRunner(Transfers, ModelRunner):
         self.info = attrs.evolve(self.info, paced_tokens=_PACED_TOKENS_PER_THREAD * self._team.threads)
 
     def _check_room(self, weight_bytes: int) -> None:
-        """The system grants any amount of memory, and kills the process that then writes to too much of it."""
-        if weight_bytes + self._host_cache > (free := free_memory()):
-            beside = f" and the host cache {self._host_cache / 2**20:,.0f} MiB" if self._host_cache else ""
-            raise ValueError(
-                f"the weights need {weight_bytes / 2**20:,.0f} MiB{beside}, "
-                f"but only {free / 2**20:,.0f} MiB of memory are free"
-            )
+        require_free({"the weights": weight_bytes} | self._tiers.needs(self.cache_layout.whole.payloads))
 
     def free_bytes(self) -> int:
-        return max(0, free_memory() - self._host_cache)
+        tiers = sum(self._tiers.needs(self.cache_layout.whole.payloads).values())
+        spares = min(tiers, spare_bytes(self.cache_layout.payloads))  # Each was in use by the tiers before.
+        return max(0, free_memory() - tiers - spares)
 
     def allocate(self, pools: PoolSizes) -> None:
         super().allocate(pools)

@@ -9,11 +9,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from samebits_hicache import Copied, Copy, Move
+from samebits_hicache import HEADER_BYTES, Copied, Copy, Move
 
 _Bytes = NDArray[np.uint8]
 _LARGE = 1 << 20
 _SPARE_BYTES = 192 << 20
+
+
+def spare_bytes(payloads: Sequence[int]) -> int:
+    """The most memory that `host_buffer` keeps for reuse, for blocks with payloads of these sizes."""
+    return sum(_SPARE_BYTES for payload in set(payloads) if _LARGE <= HEADER_BYTES + payload <= _SPARE_BYTES)
 
 
 class Transfers:

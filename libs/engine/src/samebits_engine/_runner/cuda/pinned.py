@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from samebits_hicache import HEADER_BYTES, Move, TierOptions
 
-from ..host_memory import free_memory
+from ..host_memory import HostTiers, require_free
 
 MOST_PADDING = 0.02
 """The share by which whole cells may exceed a block, unless it is so small that alignment adds more."""
@@ -123,12 +123,9 @@ class PinnedBlocks:
 
 def host_budget(tiers: TierOptions, payloads: Sequence[int], *, store: bool) -> int:
     """The most bytes of blocks that the tiers hold at once. Raises `ValueError` if the host has fewer."""
-    staging = tiers.staging_bytes(max(payloads)) if store else 0
-    if (budget := tiers.host_cache + staging) and (needed := budget * (1 + MOST_PADDING)) > (free := free_memory()):
-        raise ValueError(
-            f"the host cache of {tiers.host_cache / 2**20:,.0f} MiB and the staging buffer of {staging / 2**20:,.0f} "
-            f"MiB need up to {needed / 2**20:,.0f} MiB, but only {free / 2**20:,.0f} MiB of the host's memory are free"
-        )
+    needs = HostTiers(tiers, store).needs(payloads)
+    budget = sum(needs.values())
+    require_free(needs | {"padding": math.ceil(budget * MOST_PADDING)})
     return budget
 
 

@@ -62,7 +62,7 @@ class CudaRunner(ModelRunner):
             super().__init__(folder, device, arithmetic, options.quantize, shard, weights)
         except torch.OutOfMemoryError as error:
             raise ValueError(f"the weights do not fit the GPU's free memory: {error}") from error
-        payloads = self.info.page_bytes, self.info.snapshot_bytes
+        payloads = self.cache_layout.payloads
         budget = host_budget(options.tiers, payloads, store=options.store is not None)
         self._pinned = PinnedBlocks(payloads, budget, pin=not self._interpreted)
         # The leader keeps the tiers, in ordinary memory, and does not tell the ranks whether there are any.
