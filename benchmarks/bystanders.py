@@ -36,7 +36,7 @@ EMOJI = "😀" * 3_999_000
 class Row:
     route: str
     body: object
-    """A function of the client's number, or for clients that send the same, a function of nothing."""
+    """A function that makes it. With `differs`, it takes the client's number."""
     statuses: set
     clients: int = 1
     differs: bool = False
@@ -75,6 +75,7 @@ ROWS = {
     "scores for 16 choices": Row(COMPLETIONS, lambda: scoring(ids(2000), 20, n=16), {200}),
     "scores, and the client leaves": Row(COMPLETIONS, lambda: scoring(ids(2000), 20, n=96), set(), leaves_after=4),
     "a batch of lm-eval": Row(COMPLETIONS, lambda: scoring([ids(500, first) for first in range(32)], 1), {200}),
+    "agents of 250,000 tokens": Row("/tokenize", lambda: chat("word " * 500, 100), {200}, clients=16),
     "stop ids": Row(COMPLETIONS, lambda: repeated(stop_token_ids=list(range(49_000))), {200}),
     "biases": Row(COMPLETIONS, lambda: repeated(logit_bias=dict.fromkeys(range(49_000), 1)), {200}),
     "allowed ids": Row(COMPLETIONS, lambda: repeated(allowed_token_ids=list(range(49_000)), min_tokens=1), {200}),

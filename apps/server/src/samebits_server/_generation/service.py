@@ -34,7 +34,7 @@ from .truncation import read_kept_tokens, truncate_chat
 
 PROMPT_TOKEN_BYTES = 56
 """An integer object, and its places in the lists and arrays of the server and the engine."""
-_CHOICE_BYTES = 4_096
+_CHOICE_BYTES, _CONSTRAINT_BYTES = 2**12, 2**16
 _QUICK_MESSAGES, _QUICK_CHOICES = 256, 64
 _DECODED_AT_ONCE = 2**14
 
@@ -161,6 +161,7 @@ class ModelService:
         turn = conversation and Turn.of(*conversation, salt)
         divergence = self.history.divergence(turn, *conversation) if turn and conversation else None
         constraints = self._constraints.build(body, sampling, conversation)
+        retain(choices * _CONSTRAINT_BYTES if constraints.factory else 0)
         samplings = sampling_for_each([request.prompt for request in requests], sampling, seeded=body["seed"].given)
         shared: dict[str, Any] = {"cache_salt": salt, "constraint": constraints.factory, "divergence": divergence}
         shared["priority"] = body["priority"].optional_integer() or 0

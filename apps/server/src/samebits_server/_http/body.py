@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import json
 import sys
+import time
 from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
@@ -36,6 +37,7 @@ from .workers import body_class, check_client, may_run_again, retain
 
 _LENGTH_LIMITS = {"messages": MESSAGES, "input": MESSAGES, "tools": TOOLS, "logit_bias": BIASES}
 _NUMBER_CHARACTERS = 25
+_PAUSE_SECONDS_PER_BYTE = 2e-9
 
 
 class BodiesInFlight:
@@ -112,7 +114,7 @@ def parse_body(body: bytearray) -> Field:
     if (quotes := body.count(b'"')) > 2 * JSON_STRINGS:
         escaped = body.replace(b"\\\\", b"").count(b'\\"')
         check_limit("the number of strings in the body", (quotes - escaped) // 2, JSON_STRINGS)
-    reader = _Reader()
+    reader, size = _Reader(), len(body)
     try:
         value = json.loads(
             _take_text(body),
@@ -125,6 +127,7 @@ def parse_body(body: bytearray) -> Field:
         _refuse_depth()
     except ValueError as error:
         raise ApiError(f"the request body is not valid JSON: {error}") from None
+    _give_way(size)
     if not isinstance(value, dict):
         raise ApiError("the request body must be a JSON object")
     for name, limit in _LENGTH_LIMITS.items():
@@ -140,7 +143,14 @@ def _take_text(body: bytearray) -> str:
     text = body.decode(json.detect_encoding(body), "surrogatepass")
     if not may_run_again():
         body.clear()
+    _give_way(len(text))
     return text
+
+
+def _give_way(size: int) -> None:
+    """Each pass over a huge text holds the GIL for up to 0.1 s. A short request can end in the pause after one."""
+    if size > BODY_CLASSES[-2]:
+        time.sleep(size * _PAUSE_SECONDS_PER_BYTE)
 
 
 def _without_surrogates(text: str) -> str:

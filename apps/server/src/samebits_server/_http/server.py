@@ -22,6 +22,7 @@ _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle connection, so that
 _ERROR_FLUSH_SECONDS = 5  # Time for aborted requests to send their errors to their clients.
 # The default send buffer holds megabytes, a whole long reply, which would hide a client that has stopped reading.
 _SEND_BUFFER_BYTES = 2**16
+_DISCARDED_AT_ONCE = 2**15
 
 
 class HttpServer(uvicorn.Server):
@@ -70,9 +71,18 @@ class _Connection(H11Protocol):
             self._cancel_headers_timer()
 
     def data_received(self, data: bytes) -> None:
-        if self.cycle is not None and self.cycle.response_complete:
+        if answered := self.cycle is not None and self.cycle.response_complete:
             self._time_headers()
         super().data_received(data)
+        if answered and len(data) >= _DISCARDED_AT_ONCE and self.cycle.response_complete:
+            self.flow.pause_reading()
+            self._resuming = self.loop.create_task(self._resume_in_turn())
+
+    async def _resume_in_turn(self) -> None:
+        """Refused bodies are read and discarded. They take turns, so that many cannot slow each pass of the loop."""
+        async with self.app_state.setdefault("samebits.discarding", asyncio.Lock()):
+            await asyncio.sleep(0)
+        self.flow.resume_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel_stall_timer()

@@ -38,15 +38,13 @@ class Renderer:
         if self.message_format.calls_in_text:
             messages = calls_as_text(messages)
         entries = [self._entry(message) for message in messages]
-        return self.sandbox.render(
-            {
-                "tools": None,
-                "documents": None,
-                **self.variables,
-                "messages": entries,
-                "add_generation_prompt": add_generation_prompt,
-            }
-        )
+        variables = {"tools": None, "documents": None, **self.variables}
+        try:
+            return self.sandbox.render(
+                variables | {"messages": entries, "add_generation_prompt": add_generation_prompt}
+            )
+        finally:
+            entries.clear()  # Jinja's macros are in reference cycles with their variables, which outlive the call.
 
     def try_render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
         """As `render`, but returns an empty string if the template fails."""
