@@ -25,7 +25,8 @@ from samebits_server._disaggregation.protocol import read_request, write_request
 from samebits_server._errors import ApiError
 from samebits_server._generation.constraints import builder
 from samebits_server._generation.generation import Generation
-from samebits_server._http.memory import Holding, MemoryBudget
+from samebits_server._http.memory import Holding
+from samebits_server._http.queue_limit import Budget
 from samebits_server._http.responses import Encoded, LazyList, json_pieces
 from samebits_server._http.workers import check_client
 from servers import reply_on, send_raw, serve
@@ -241,11 +242,11 @@ def test_a_text_that_cannot_fit_is_refused_from_its_beginning(server, tokenized,
 
 @pytest.mark.parametrize("length", [100_000, 4_000_001])
 def test_codex_gets_an_early_refusal_as_an_event(server, length):
-    refused = server.metric("refusals_total", status="400")
+    failed = server.metric("requests_total", outcome="failed")
     events = server.events(RESPONSES, input="a" * length)
     assert [event["type"] for event in events] == ["response.created", "response.in_progress", "response.failed"]
     assert events[-1]["response"]["error"]["code"] == "context_length_exceeded"
-    assert server.metric("refusals_total", status="400") == refused + 1
+    assert server.metric("requests_total", outcome="failed") == failed + 1
 
 
 @pytest.mark.parametrize("route", [COMPLETIONS, CHAT])
@@ -348,7 +349,7 @@ def test_large_requests_that_fill_their_memory_leave_room_for_small_ones(tight):
 
 
 def test_when_memory_runs_short_large_newcomers_go_first_and_ordinary_replies_last():
-    budget, mebibyte = MemoryBudget(16 * 2**20), 2**20
+    budget, mebibyte = Budget(16 * 2**20), 2**20
     first, second = Holding(budget), Holding(budget)
     first.admit(7 * mebibyte)
     steps = [

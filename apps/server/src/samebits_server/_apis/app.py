@@ -21,7 +21,7 @@ from .._generation.service import ModelService
 from .._http.auth import AuthenticationMiddleware
 from .._http.exchange import Exchanges
 from .._http.origins import OriginMiddleware
-from .._http.queue_limit import QueueLimitMiddleware, RequestQueue
+from .._http.queue_limit import Budget, QueueLimitMiddleware
 from .._http.responses import Json, json_response
 from .._limits import QUEUE
 from .._observability.dashboard import dashboard_routes
@@ -76,7 +76,7 @@ def create_app(
         routes.append(Route(_disaggregation.PATH, prefill, methods=["GET", "POST"]))
     app = Starlette(
         routes=routes,
-        middleware=[*authentication, Middleware(QueueLimitMiddleware, RequestQueue(max_queued), endpoints.refuse)],
+        middleware=[*authentication, Middleware(QueueLimitMiddleware, Budget(max_queued), endpoints.refuse)],
         exception_handlers=dict.fromkeys((*CLIENT_ERRORS, Exception), endpoints.refuse),
     )
     # Around the whole application, so that a page can read the replies to internal errors too.

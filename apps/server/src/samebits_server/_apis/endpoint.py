@@ -14,13 +14,15 @@ from starlette.types import Receive, Scope, Send
 from samebits_chat_templates import Field
 
 from .._errors import ApiError
+from .._generation.generation import Generation
 from .._generation.reply_size import ReplySize
+from .._generation.request import GenerationRequest
 from .._generation.service import ModelService
 from .._http.exchange import Exchange, Exchanges
 from .._http.queue_limit import Reservation
 from .._observability.monitor import RequestMonitor
 from .error_responses import error_response
-from .handler import ApiHandler
+from .handler import ApiHandler, StreamedRefusal
 from .ignored_fields import IgnoredFieldLog
 
 _STREAM_HEADERS = (
@@ -44,7 +46,15 @@ class GenerationEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         arrived, loop = time.monotonic(), asyncio.get_running_loop()
         async with self.exchanges.open(scope, receive, send) as exchange:
-            handler = await exchange.prepare(lambda body: self._begin(body, exchange, Reservation.of(scope), loop))
+            try:
+                handler = await exchange.prepare(lambda body: self._begin(body, exchange, Reservation.of(scope), loop))
+            except StreamedRefusal as refusal:
+                nothing = Generation(GenerationRequest(engine_requests=()), self.service)
+                self.monitor.ended(exchange.path, refusal.reply_id, nothing, arrived, refusal)
+                await exchange.start(_STREAM_HEADERS)
+                await exchange.write([refusal.events])
+                await exchange.end()
+                return
             responder = _Responder(handler, exchange, self.ping_seconds)
             try:
                 await exchange.while_connected(responder.stream() if handler.streamed else responder.send_json())

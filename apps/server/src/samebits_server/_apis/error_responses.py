@@ -10,7 +10,6 @@ from samebits_engine import PromptTooLongError, RequestError
 from .._errors import ApiError, prompt_too_long
 from .._http.responses import json_response
 from . import anthropic_messages, openai_common
-from .handler import StreamedRefusal
 
 CLIENT_ERRORS = (ApiError, ChatError, RequestError, HTTPException, ClientDisconnect)
 
@@ -19,8 +18,6 @@ _SHOWN_CHARACTERS = 2**14  # A message may quote a client's key, which can be as
 
 
 def error_response(path: str, error: ApiError) -> Response:
-    if isinstance(error, StreamedRefusal):
-        return Response(error.events, media_type="text/event-stream")
     if len(text := str(error)) > _SHOWN_CHARACTERS:
         shortened = f"{text[: _SHOWN_CHARACTERS // 2]}...{text[-_SHOWN_CHARACTERS // 2 :]}"
         error = ApiError(shortened, status=error.status, code=error.code)

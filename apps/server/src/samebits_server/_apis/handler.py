@@ -29,11 +29,11 @@ from .unsupported_fields import check_template_fields, refuse_unsupported
 
 
 class StreamedRefusal(ApiError):
-    """A refusal that is sent as the events of a stream, and not as an HTTP status."""
+    """A refusal that is sent as the events of a stream, and not as an HTTP status. It counts as a failed reply."""
 
-    def __init__(self, cause: ApiError, events: str) -> None:
+    def __init__(self, cause: ApiError, reply_id: str, events: str) -> None:
         super().__init__(str(cause), status=cause.status, param=cause.param, code=cause.code)
-        self.events = events
+        self.reply_id, self.events = reply_id, events
 
 
 def data_event(data: Json) -> Iterator[str]:

@@ -68,7 +68,7 @@ class ResponsesHandler(ApiHandler):
     def _streamed_refusal(self, error: ApiError) -> StreamedRefusal:
         """A refusal holds no part of the memory budget, so it repeats none of the request's fields."""
         self._echoed |= _ECHOED_FIELDS
-        return StreamedRefusal(error, "".join([*self.stream_start(), *self.stream_error(error)]))
+        return StreamedRefusal(error, self.id, "".join([*self.stream_start(), *self.stream_error(error)]))
 
     def full_response(self) -> Json:
         [choice] = self.generation.choices

@@ -11,7 +11,10 @@ from .chat_history import Turn
 @attrs.frozen(kw_only=True)
 class GenerationRequest:
     engine_requests: tuple[Request, ...]
-    """One for each prompt. They share their sampling parameters, but for the seed of a repeated prompt."""
+    """One for each prompt. They share their sampling parameters, but for the seed of a repeated prompt.
+
+    There are none in the record of a stream that has failed before its prompt was ready.
+    """
     stop: tuple[str, ...] = ()
     include_stop: bool = False
     skip_special: bool = True
@@ -24,7 +27,7 @@ class GenerationRequest:
 
     @property
     def sampling(self) -> Sampling:
-        return self.engine_requests[0].sampling
+        return self.engine_requests[0].sampling if self.engine_requests else Sampling()
 
     @property
     def prompt_tokens(self) -> int:

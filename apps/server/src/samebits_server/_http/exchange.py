@@ -19,7 +19,8 @@ from starlette.types import Receive, Scope, Send
 from samebits_chat_templates import Field
 
 from .body import BodiesInFlight, parse_body
-from .memory import Holding, MemoryBudget
+from .memory import Holding
+from .queue_limit import Budget
 from .responses import json_pieces
 from .workers import Work, Workers
 
@@ -34,7 +35,7 @@ class Exchanges:
 
     def __init__(self, request_memory: int) -> None:
         self.bodies = BodiesInFlight(request_memory)
-        self.memory = MemoryBudget(request_memory)
+        self.memory = Budget(request_memory)
         self.workers = Workers()
         self.encoding_turn = asyncio.Lock()
 

@@ -5,11 +5,10 @@ the budget. So when it runs short, large newcomers are refused first, then the l
 and ordinary replies go on.
 """
 
-import threading
-
 import attrs
 
 from .._errors import ApiError, busy
+from .queue_limit import Budget
 
 _SMALL_REQUEST_BYTES = 2**20
 _SHARE_FOR_LARGE_REQUESTS = 1 / 2
@@ -17,17 +16,10 @@ _SHARE_FOR_LARGE_REPLIES = 3 / 4
 
 
 @attrs.define
-class MemoryBudget:
-    limit: int
-    held: int = 0
-    lock: threading.Lock = attrs.field(factory=threading.Lock)
-
-
-@attrs.define
 class Holding:
     """One request's part of the budget. Thread-safe."""
 
-    _budget: MemoryBudget
+    _budget: Budget
     _size: int = 0
 
     def admit(self, size: int) -> None:

@@ -19,7 +19,9 @@ _RESERVATION = "samebits.reservation"
 
 
 @attrs.define
-class RequestQueue:
+class Budget:
+    """An amount that all requests share: places in the queue, or bytes."""
+
     limit: int
     held: int = 0
     lock: threading.Lock = attrs.field(factory=threading.Lock)
@@ -29,7 +31,7 @@ class RequestQueue:
 class Reservation:
     """The places that one request holds in the queue. Thread-safe."""
 
-    _queue: RequestQueue
+    _queue: Budget
     _count: int = 0
 
     @staticmethod
@@ -55,7 +57,7 @@ class Reservation:
 @attrs.frozen
 class QueueLimitMiddleware:
     app: ASGIApp
-    queue: RequestQueue
+    queue: Budget
     refuse: Callable[[Request, Exception], Awaitable[Response]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
