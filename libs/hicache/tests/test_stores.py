@@ -1,9 +1,14 @@
 import contextlib
+import errno
 import fcntl
+import os
 import random
+import resource
+import shutil
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -213,6 +218,170 @@ def test_a_full_disk_leaves_the_old_value_and_the_count(tmp_path, monkeypatch, s
         put(store, 1, size=size)
     assert not (tmp_path / "samebits.incoming").is_symlink()
     assert (size_of(tmp_path), store.usage[0]) == (PAGE, PAGE)
+
+
+@pytest.fixture(params=[errno.ENOSPC, errno.EDQUOT], ids=["disk", "quota"])
+def disk(request, tmp_path, monkeypatch):
+    """Files in `tmp_path` cannot be opened for writing once they hold `disk.pages` pages."""
+    disk, open_file = types.SimpleNamespace(pages=4), Path.open
+
+    def open_if_room(path, mode):
+        if size_of(tmp_path) >= disk.pages * PAGE:
+            raise OSError(request.param, os.strerror(request.param))
+        return open_file(path, mode)
+
+    monkeypatch.setattr(Path, "open", open_if_room)
+    return disk
+
+
+def test_a_full_disk_evicts_the_oldest_blocks_and_space_that_returns_is_used(tmp_path, disk):
+    store = open_store(tmp_path, 100 * PAGE)
+    put(store, *range(6))
+    assert (present(store, 6), store.usage) == ([2, 3, 4, 5], (4 * PAGE, 5 * PAGE))
+    disk.pages = 50
+    put(store, *range(6, 46))
+    assert (len(present(store, 46)), store.usage) == (44, (44 * PAGE, 100 * PAGE))
+    disk.pages = 20
+    put(store, 46)
+    assert present(store, 47) == list(range(33, 47))
+
+
+def test_two_servers_make_room_with_each_others_blocks(tmp_path, disk):
+    stores = open_store(tmp_path), open_store(tmp_path)
+    for number in range(9):
+        put(stores[number % 2], number)
+    assert present(stores[0], 9) == [5, 6, 7, 8]
+    assert stores[0].usage[0] == size_of(tmp_path)
+
+
+def test_a_disk_that_others_have_filled_is_reported_as_full(tmp_path, disk):
+    store, disk.pages = open_store(tmp_path), 1
+    put(store, 0)
+    disk.pages = 0
+    with pytest.raises(StoreFullError, match=r"No space|quota"):
+        put(store, 1)
+    assert store.usage[0] == size_of(tmp_path) == 0
+
+
+SMALL_DISK = """
+import pathlib, sys
+from samebits_hicache import StoreFullError, open_store
+folder = pathlib.Path(sys.argv[1])
+store, other = open_store(folder), folder / "other"
+other.write_bytes(bytes(2**22))
+
+def put(number, size=2**20 + 64):
+    store.write([number.to_bytes(32)], [memoryview(bytes(size))])
+    return [each for each in range(20) if store.contains([each.to_bytes(32)])[0]]
+
+print([put(number) for number in range(8)][-1])
+try:
+    put(8, 2**23)
+except StoreFullError:
+    other.unlink()
+    print([put(number) for number in range(9, 13)][-1])
+"""
+
+
+def test_a_real_disk_that_fills_and_is_not_emptied_for_a_block_that_can_never_fit(tmp_path):
+    mount = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=8m tmpfs "$0" && "$@"',
+        tmp_path,
+    ]
+    if not shutil.which("unshare") or subprocess.run([*mount, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    output = subprocess.check_output([*mount, sys.executable, "-c", SMALL_DISK, tmp_path], text=True)
+    assert output.splitlines() == ["[5, 6, 7]", "[5, 6, 7, 9, 10, 11, 12]"]
+
+
+def test_a_limit_on_the_size_of_files_evicts_nothing(tmp_path):
+    put(store := open_store(tmp_path), 0, 1, 2, size=2**19)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, limits[1]))
+    try:
+        with pytest.raises(StoreFullError, match="File too large"):
+            put(store, 3, size=2**20)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert present(store, 4) == [0, 1, 2]
+
+
+def test_a_folders_usage_is_known_at_once_and_follows_deletions(tmp_path):
+    put(open_store(tmp_path / "store"), 0, 1, 2)
+    store = open_store(tmp_path / "store", 8 * PAGE)
+    assert store.usage == (3 * PAGE, 8 * PAGE)
+    store.measure()
+    next((tmp_path / "store").glob("*.block")).unlink()
+    wait_until(lambda: store.measure() or store.usage[0] == 2 * PAGE)
+    shutil.rmtree(tmp_path / "store")
+    store.measure()
+    assert (store.usage[0], (tmp_path / "store").exists()) == (0, False)
+
+
+def test_a_size_holds_for_every_store_and_for_all_who_share_it(url):
+    with contextlib.closing(open_store(url, 4 * PAGE)) as one, contextlib.closing(open_store(url, 4 * PAGE)) as other:
+        put(one, 10, 11)
+        put(other, 12, size=2 * PAGE)
+        other.touch([key(10)])
+        put(one, 13)
+        assert present(one, 20)[-3:] == [10, 12, 13]
+        put(other, 14)
+        assert present(one, 20)[-3:] == [10, 13, 14]
+        with pytest.raises(StoreFullError, match="larger than the store's size"):
+            one.write([key(15), key(16)], [memoryview(bytes(5 * PAGE)), memoryview(bytes(PAGE))])
+        assert present(one, 20)[-4:] == [10, 13, 14, 16]
+
+
+def test_a_size_counts_the_blocks_that_redis_has_and_leaves_other_keys_alone(redis):
+    redis.client.config_set("proto-max-bulk-len", "1mb")
+    redis.client.set("samebits:mine", "x")
+    size = 2**21
+    with contextlib.closing(open_store(redis.url)) as plain, contextlib.closing(open_store(redis.url, size)) as store:
+        put(plain, 0, size=size - PAGE)
+        put(store, 1)
+        wait_until(lambda: store.measure() or store.usage == (size, size))
+        put(store, 2)
+        assert present(store, 3) == [1, 2]
+        plain.delete([key(1)])
+        wait_until(lambda: store.measure() or store.usage == (PAGE, size))
+    assert redis.client.get("samebits:mine") == b"x"
+
+
+def test_without_a_size_redis_reports_its_own_memory(redis):
+    redis.client.config_set("maxmemory", 2**26)
+    with contextlib.closing(open_store(redis.url)) as store:
+        put(store, 0, size=2**23)
+        store.measure()
+    assert 2**23 < store.usage[0] < store.usage[1] == 2**26
+
+
+@pytest.mark.parametrize("limit", ["proto-max-bulk-len", "client-query-buffer-limit"])
+def test_a_value_above_the_limit_of_redis_is_kept_in_parts_under_one_key(redis, limit):
+    value, buffers = random.Random(0).randbytes(3 * 2**21 + 65), [bytearray(3 * 2**21 + 65), bytearray(9)]
+    with contextlib.closing(open_store(redis.url)) as store:
+        store.write([key(0)], [memoryview(value)])
+        assert redis.client.get(f"samebits:{key(0).hex()}") == value
+        redis.client.config_set(limit, "1mb")
+        put(store, 1, size=2 * len(value))
+        store.write([key(1)], [memoryview(value)])
+        assert store.read([key(1), key(1)], list(map(memoryview, buffers))) == [len(value)] * 2
+    assert (buffers, redis.client.dbsize()) == ([value, value[:9]], 2)
+
+
+def test_a_redis_that_refuses_commands_gets_large_values_and_no_error_quotes_one(tmp_path):
+    with (
+        Redis(tmp_path, "--rename-command", "CONFIG", "", "--rename-command", "DEL", "") as redis,
+        contextlib.closing(open_store(redis.url)) as store,
+    ):
+        put(store, 0, size=2**21)
+        assert present(store, 1) == [0]
+        with pytest.raises(StoreError, match=r"^unknown command .DEL.$"):
+            store.delete([key(0)])
 
 
 @pytest.mark.parametrize("size", [2**20, 3 * 2**20 + 65])

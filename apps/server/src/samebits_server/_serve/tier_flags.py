@@ -17,7 +17,12 @@ def add_tier_flags(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("SAMEBITS_STORE") or None,
         help="persistent storage: a folder, or a file://, redis:// or valkey:// URL (default: $SAMEBITS_STORE)",
     )
-    flag("--store-size", type=size, metavar="SIZE", help="the size limit of a folder store (default: 16G)")
+    flag(
+        "--store-size",
+        type=size,
+        metavar="SIZE",
+        help="the store's size limit (default: 16G for a folder, and Redis's own maxmemory)",
+    )
     flag("--staging", type=size, metavar="SIZE", help="buffers for store reads and writes (default: 512M)")
     flag(
         "--write-policy",

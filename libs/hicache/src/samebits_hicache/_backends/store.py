@@ -17,6 +17,8 @@ class StoreFullError(StoreError):
 
 
 class Store(Protocol):
+    """It may also have `measure()`, which brings `usage` up to date and is called about once a second."""
+
     @property
     def name(self) -> str:
         """For the log."""
