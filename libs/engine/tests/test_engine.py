@@ -6,11 +6,22 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
+import attrs
 import pytest
 
 from fake_backend import FakeEngine
-from samebits_engine import EngineOptions, ErrorKind, Finished, FinishReason, PromptTooLongError, RequestError
+from samebits_engine import (
+    EngineOptions,
+    ErrorKind,
+    Finished,
+    FinishReason,
+    PromptTooLongError,
+    RequestError,
+    TierOptions,
+)
+from samebits_engine._scheduler import recovery
 from stepping import bits, request, text
+from waiting import wait_until
 
 TIMEOUT = 20
 
@@ -145,12 +156,73 @@ def test_health_follows_the_last_three_steps(engine):
     assert [*health, engine.healthy] == [True, True, False, True]
 
 
+def fail_three_steps(engine):
+    engine.backend.before_forward = lambda chunks: 1 / 0
+    for _ in range(3):
+        engine.generate([request([1])])
+    assert not engine.healthy
+
+
+@pytest.mark.parametrize("traits", [{}, {"asynchronous": True}, {"stages": 2}])
+def test_an_unhealthy_engine_recovers_without_a_request_and_its_probes_leave_no_trace(monkeypatch, tmp_path, traits):
+    monkeypatch.setattr(recovery, "_PAUSES_BEFORE_PROBES", (0.1, 0, 0, 0, 60))
+    with FakeEngine(EngineOptions(store=tmp_path), **traits) as engine:
+        engine.use_prefiller(lambda asked: pytest.fail("a probe was handed off"), 1)
+        fail_three_steps(engine)
+        before = engine.stats()
+        wait_until(lambda: engine.stats().failed_steps > 3)
+        engine.backend.before_forward = lambda chunks: None
+        wait_until(lambda: engine.healthy)
+        engine.close()
+    after = engine.stats()
+    assert attrs.evolve(after, steps=before.steps, failed_steps=before.failed_steps) == before
+    assert not list(tmp_path.glob("*.block"))
+
+
+def test_an_engine_whose_probes_all_fail_stops_with_the_cause(engine, monkeypatch):
+    monkeypatch.setattr(recovery, "_PAUSES_BEFORE_PROBES", (0, 0))
+    causes = SimpleQueue()
+    engine.on_failure(causes.put)
+    fail_three_steps(engine)
+    assert "no step has succeeded for 0 s: the step failed: ZeroDivisionError" in causes.get(timeout=TIMEOUT)
+    engine.close()
+    assert (engine.stats().failed_steps, engine.stats().finished["error"]) == (5, 3)
+
+
+def test_an_engine_that_is_never_idle_and_fails_every_step_stops_too(monkeypatch):
+    monkeypatch.setattr(recovery, "_PAUSES_BEFORE_PROBES", (0, 0))
+    with FakeEngine(EngineOptions(max_running=1)) as engine:
+        engine.backend.before_forward = lambda chunks: 1 / 0
+        kinds = [each.error_kind for each in engine.generate([request([1])] * 9)]
+    assert (kinds.count(ErrorKind.STEP_FAILED), kinds.count(ErrorKind.ENGINE_STOPPED)) == (5, 4)
+
+
+def test_a_step_that_never_ends_stops_the_engine_and_frees_all_who_wait(monkeypatch, tmp_path):
+    monkeypatch.setattr(recovery, "_WATCH_SECONDS", 0.01)
+    causes, hung, wake = SimpleQueue(), threading.Event(), threading.Event()
+    options = EngineOptions(store=tmp_path, tiers=TierOptions(write_policy="back"))
+    with FakeEngine(options) as engine, ThreadPoolExecutor() as pool:
+        engine.on_failure(causes.put)
+        engine.generate([request(text(1, 40))])
+        engine.backend.before_forward = lambda chunks: (hung.set(), wake.wait())
+        generating = pool.submit(engine.generate, [request([1])])
+        hung.wait()
+        flushing = pool.submit(engine.flush_cache)
+        wait_until(lambda: engine._core._flushes)
+        monkeypatch.setattr(recovery, "_SECONDS_UNTIL_STOPPED", 0.05)
+        assert causes.get(timeout=TIMEOUT) == "the engine stopped: a step has not ended in 0.05 s"
+        assert (generating.result()[0].error_kind, flushing.result()) == (ErrorKind.ENGINE_STOPPED, "timeout")
+    assert (engine.backend.closed, engine.stats().tiers.lost_blocks) == (False, 3)
+    wake.set()
+    wait_until(lambda: engine.backend.closed)
+
+
 def test_a_step_that_hangs_is_unhealthy_while_it_lasts(engine, monkeypatch):
     health = []
 
     def hang(chunks):
         health.append(engine.healthy)
-        monkeypatch.setattr("samebits_engine._scheduler.engine_core._SECONDS_UNTIL_HUNG", -1)
+        monkeypatch.setattr(recovery, "_SECONDS_UNTIL_UNHEALTHY", -1)
         health.append(engine.healthy)
 
     engine.backend.before_forward = hang

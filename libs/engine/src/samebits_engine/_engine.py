@@ -84,7 +84,11 @@ class Engine:
 
     @property
     def healthy(self) -> bool:
-        """False once the engine has stopped, while its last three steps have all failed, or 5 minutes into a step."""
+        """False once the engine has stopped, while its last three steps have all failed, or 5 minutes into a step.
+
+        An unhealthy engine does not stay so. It tests itself, and stops if no step succeeds in 31 seconds, or if a
+        step lasts 10 minutes.
+        """
         return self._core.healthy
 
     def on_failure(self, callback: Callable[[str], None]) -> None:
@@ -127,7 +131,7 @@ class Engine:
     def flush_cache(self) -> str:
         """Finish pending writes, then empty the device and host tiers, except for what running requests use.
 
-        Returns `stored`, or the reason why a write was given up.
+        Returns `stored`, or else the reason why blocks were lost, by this call or since the last.
         """
         return self._core.flush().value
 
@@ -135,7 +139,10 @@ class Engine:
         return self._core.stats
 
     def close(self) -> None:
-        """Stop between steps, end open requests with an error, finish pending writes and release the model."""
+        """Stop between steps, end open requests with an error, finish pending writes and release the model.
+
+        Blocks that cannot be written are logged, and added to `stats().tiers.lost_blocks`.
+        """
         self._core.close()
 
     def __enter__(self) -> Self:

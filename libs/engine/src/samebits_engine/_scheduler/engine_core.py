@@ -1,7 +1,7 @@
 """The engine's thread, which runs the scheduler in a loop.
 
 Other threads reach the scheduler only through commands, which run in order between steps. Every accepted sequence gets
-its `Finished` event, even if the engine is closed or its thread dies, so no caller waits for ever.
+its `Finished` event, even if the engine is closed or its thread dies or hangs, so no caller waits for ever.
 """
 
 import atexit
@@ -9,12 +9,13 @@ import contextlib
 import logging
 import os
 import threading
-import time
 import weakref
 from collections import abc, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
+
+import attrs
 
 from samebits_hicache import Write
 
@@ -22,6 +23,7 @@ from .._api.events import ErrorKind, Event, Finished, FinishReason
 from .._api.handoff import Prefiller
 from .._backend import Backend
 from .._config import EngineConfig
+from .recovery import Prober, Watchdog
 from .scheduler import Scheduler
 from .sequence import Sequence
 
@@ -29,10 +31,10 @@ _log = logging.getLogger(__package__)
 
 Listener = Callable[[abc.Sequence[Event]], None]
 
-_FAILURES_UNTIL_UNHEALTHY = 3
-_SECONDS_UNTIL_HUNG = 300
 _SECONDS_TO_CLOSE_AT_EXIT = 30
 _POLL_SECONDS = 0.002
+_IDLE_POLL_SECONDS = 0.25
+"""An idle engine still retries writes, checks its store, and probes itself while it is unhealthy."""
 
 
 class Job:
@@ -64,25 +66,27 @@ class EngineCore:
     def __init__(self, backend: Backend, config: EngineConfig) -> None:
         self._backend = backend
         self._scheduler = Scheduler(backend, config)
-        self.stats = self._scheduler.stats()
+        self._has_store = config.options.store is not None
+        self._prober = Prober(self._scheduler, config)
+        self._refresh_stats()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._jobs: dict[Sequence, Job] = {}
         """The sequences that have not finished."""
         self._flushes: list[Future[Write]] = []
         self.failure: Future[str] = Future()
         self._open = True
-        self._step_began: float | None = None
         self._lock = threading.Lock()
         """Makes sure that nothing joins `_jobs` or `_flushes` once `_open` is false."""
+        self._ended = threading.Event()
+        """Set when the thread has released the back end, or has been given up as hung."""
+        self._watchdog = Watchdog(self._give_up)
         self._thread = threading.Thread(target=self._run, name="samebits-engine", daemon=True)
         self._thread.start()
         _cores.add(self)
 
     @property
     def healthy(self) -> bool:
-        began = self._step_began
-        hung = began is not None and time.monotonic() - began > _SECONDS_UNTIL_HUNG
-        return self._open and not hung and self._scheduler.failures_in_a_row < _FAILURES_UNTIL_UNHEALTHY
+        return self._open and not self._watchdog.overdue and not self._prober.failing
 
     def submit(self, seqs: abc.Sequence[Sequence], listener: Listener) -> Job:
         job = Job(self, seqs, listener)
@@ -107,9 +111,8 @@ class EngineCore:
         done: Future[Write] = Future()
 
         def flushed(outcome: Write) -> None:
-            self.stats = self._scheduler.stats()
-            self._flushes.remove(done)
-            done.set_result(outcome)
+            self._refresh_stats()
+            self._answer_flushes(outcome, only=done)
 
         with self._lock:
             self._require_open()
@@ -129,12 +132,18 @@ class EngineCore:
         with self._lock:
             self._open = False
         self._commands.put(lambda: None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join(timeout)
+        if self._is_own_thread():
+            return
+        if self._ended.wait(timeout) and not self._watchdog.gave_up:
+            self._thread.join()
 
     def refuse_own_thread(self, call: str) -> None:
-        if threading.current_thread() is self._thread:
+        if self._is_own_thread():
             raise RuntimeError(f"{call} waits for the engine's thread, so a listener or a constraint cannot call it")
+
+    def _is_own_thread(self) -> bool:
+        """Listeners run on the engine's thread, and on the watchdog's if that one hangs."""
+        return threading.current_thread() in (self._thread, self._watchdog.thread)
 
     def _require_open(self) -> None:
         if not self._open:
@@ -146,36 +155,53 @@ class EngineCore:
                 self._iterate()
         except BaseException as error:
             _log.critical("The engine stopped", exc_info=error)
-            self._end_requests(cause := f"the engine stopped: {type(error).__name__}: {error}")
-            self.failure.set_result(cause)
+            if not self._watchdog.gave_up:
+                cause = f"the engine stopped: {type(error).__name__}: {error}"
+                self._end_requests(cause, self._scheduler.take_events())
+                self.failure.set_result(cause)
         else:
             self._end_requests("the engine was closed")
         self._release()
 
     def _iterate(self) -> None:
+        commands = []
         if not self._scheduler.runnable:
             with contextlib.suppress(Empty):
-                self._commands.get(timeout=_POLL_SECONDS if self._scheduler.busy else None)()
-        for _ in range(self._commands.qsize()):
-            self._commands.get()()
-        if self._scheduler.busy and self._open:
-            self._step_began = time.monotonic()
-            self._scheduler.step()
-            self._step_began = None
-        self.stats = self._scheduler.stats()
+                commands.append(self._commands.get(timeout=self._longest_wait()))
+        with self._watchdog:
+            for command in commands:
+                command()
+            for _ in range(self._commands.qsize()):
+                self._commands.get()()
+            if self._open:
+                if self._scheduler.busy:
+                    self._scheduler.step()
+                else:
+                    self._scheduler.poll()
+                self._prober.poll(has_requests=bool(self._jobs))
+        self._refresh_stats()
         self._deliver(self._scheduler.take_events())
+
+    def _longest_wait(self) -> float | None:
+        if self._scheduler.busy:
+            return _POLL_SECONDS
+        return _IDLE_POLL_SECONDS if self._has_store or self._prober.failing else None
+
+    def _refresh_stats(self) -> None:
+        self.stats = self._prober.without_probes(self._scheduler.stats())
 
     def _deliver(self, events: abc.Sequence[tuple[Sequence, Event]]) -> None:
         by_job: defaultdict[Job, list[Event]] = defaultdict(list)
         for seq, event in events:
-            by_job[self._jobs.pop(seq) if isinstance(event, Finished) else self._jobs[seq]].append(event)
+            if seq in self._jobs:  # A probe has no job, and nor has a request that was ended while its step hung.
+                by_job[self._jobs.pop(seq) if isinstance(event, Finished) else self._jobs[seq]].append(event)
         for job, own in by_job.items():
             job._deliver(own)
 
-    def _end_requests(self, cause: str) -> None:
+    def _end_requests(self, cause: str, last_events: abc.Sequence[tuple[Sequence, Event]] = ()) -> None:
         with self._lock:
             self._open = False
-        self._deliver(self._scheduler.take_events())
+        self._deliver(last_events)
         stopped = ErrorKind.ENGINE_STOPPED
         self._deliver(
             [
@@ -184,16 +210,37 @@ class EngineCore:
             ]
         )
 
-    def _release(self) -> None:
-        outcome = Write.WRITE_FAILED
-        try:
-            outcome = self._scheduler.close()
-        except Exception:
-            _log.exception("The last writes to the store failed")
-        finally:
-            for done in self._flushes:
+    def _answer_flushes(self, outcome: Write, only: Future[Write] | None = None) -> None:
+        with self._lock:
+            for done in [done for done in self._flushes if only in (None, done)]:
+                self._flushes.remove(done)
                 done.set_result(outcome)
-            self._backend.close()
+
+    def _give_up(self, reason: str) -> None:
+        """Runs on the watchdog's thread. The hung thread releases the back end if it ever wakes."""
+        cause, tiers = f"the engine stopped: {reason}", self.stats.tiers
+        _log.critical("The engine stopped: %s", reason)
+        lost = attrs.evolve(tiers, unwritten_blocks=0, lost_blocks=tiers.lost_blocks + tiers.unwritten_blocks)
+        self.stats = attrs.evolve(self.stats, tiers=lost)
+        if tiers.unwritten_blocks:
+            _log.error("%d blocks were lost: they cannot be copied from a device that hangs", tiers.unwritten_blocks)
+        self._end_requests(cause)
+        self._answer_flushes(Write.TIMEOUT)
+        self.failure.set_result(cause)
+        self._ended.set()
+
+    def _release(self) -> None:
+        self._watchdog.close()
+        outcome = Write.WRITE_FAILED
+        with contextlib.ExitStack() as last:
+            last.callback(self._ended.set)
+            last.callback(self._backend.close)
+            last.callback(lambda: self._answer_flushes(outcome))
+            last.callback(self._refresh_stats)
+            try:
+                outcome = self._scheduler.close()
+            except Exception:
+                _log.exception("The last writes to the store failed")
 
 
 _cores = weakref.WeakSet[EngineCore]()
