@@ -197,7 +197,7 @@ class FakeBackend:
         return hidden
 
     def _outcome(self, chunk, hidden):
-        scores = [_scored(row, target) for row, target in zip(hidden, chunk.targets, strict=False)]
+        scores = [_scored(row, target, chunk.top_logprobs) for row, target in zip(hidden, chunk.targets, strict=False)]
         return StepOutput(scores) if chunk.sample is None else self._draw(chunk.sample, hidden[-1], scores)
 
     def _draw(self, sample, hidden, scores):
@@ -211,8 +211,9 @@ class FakeBackend:
         return StepOutput(scores, _scored(hidden, tokens[hash((hidden, noise, penalties)) % len(tokens)]))
 
 
-def _scored(hidden, token):
-    return Token(token, -(hash((hidden, token)) % 2**40) / 2**36)
+def _scored(hidden, token, alternatives=0):
+    top = tuple((other, _scored(hidden, other).logprob) for other in range(alternatives))
+    return Token(token, -(hash((hidden, token)) % 2**40) / 2**36, top)
 
 
 class FakeEngine(Engine):

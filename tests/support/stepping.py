@@ -3,7 +3,7 @@
 import random
 import time
 
-from samebits_engine import EngineOptions, FinishReason, Request, Sampling
+from samebits_engine import EngineOptions, Finished, FinishReason, Request, Sampling
 from samebits_engine._api.completion import gather
 from samebits_engine._config import resolve_config
 from samebits_engine._scheduler.scheduler import Scheduler
@@ -27,6 +27,12 @@ def bits(completions):
     return [(each.tokens, each.prompt_scores, each.finish_reason) for each in completions]
 
 
+def account(completion):
+    """The non-zero entries of a cache report."""
+    report = completion.cache_report
+    return {name: count for name, count in {**report.reused, **report.recomputed}.items() if count}
+
+
 class Ticket:
     """Requests that arrived together, and their events so far."""
 
@@ -38,15 +44,19 @@ class Ticket:
     def completions(self):
         return gather(self.events)
 
+    @property
+    def finished(self):
+        return sum(isinstance(event, Finished) for event in self.events) == len(self.choices)
+
 
 class Stepper:
     """Audits every ledger after each step. Keyword arguments are engine options."""
 
-    def __init__(self, backend, **options):
+    def __init__(self, backend, patience=None, **options):
         self.backend = backend
         self.config = resolve_config(backend.info, EngineOptions(**options), backend.free_bytes())
         backend.allocate(self.config.pools)
-        self.scheduler = Scheduler(backend, self.config)
+        self.scheduler = Scheduler(backend, self.config, patience)
         self._tickets = {}
 
     @property

@@ -38,6 +38,14 @@ def test_a_committed_snapshot_is_published(cache, lease):
     cache.audit([lease])
 
 
+def test_a_rolling_snapshot_behind_the_published_pages_is_not_kept(cache, lease):
+    cache.commit(lease, 48, [(32, cache.rolling_slot(lease))])
+    cache.publish(lease, tokens, 48)
+    cache.publish_rolling(lease, tokens)
+    assert cache.match(PROMPT, "").usable == 0
+    cache.audit([lease])
+
+
 def unwritten_snapshot(cache, lease):
     cache.reserve(lease, 32)
     cache.commit(lease, 32)
@@ -48,12 +56,6 @@ def snapshot_behind_the_published_pages(cache, lease):
     cache.commit(lease, 48, [(32, cache.reserve(lease, 32))])
     cache.publish(lease, tokens, 48)
     cache.publish(lease, tokens, 32)
-
-
-def rolling_snapshot_behind_the_published_pages(cache, lease):
-    cache.commit(lease, 48, [(32, cache.rolling_slot(lease))])
-    cache.publish(lease, tokens, 48)
-    cache.publish_rolling(lease, tokens)
 
 
 def slot_of_another_position(cache, lease):
@@ -74,7 +76,6 @@ def more_tokens_than_pages(cache, lease):
     [
         (unwritten_snapshot, "attached at the position of its state"),
         (snapshot_behind_the_published_pages, "attached at the position of its state"),
-        (rolling_snapshot_behind_the_published_pages, "attached at the position of its state"),
         (slot_of_another_position, "the slot that was reserved for it"),
         (pages_that_were_not_computed, "only computed pages"),
         (more_tokens_than_pages, "has pages for all that it computes"),

@@ -5,19 +5,13 @@ import logging
 import pytest
 
 from fake_backend import FakeBackend
-from stepping import Stepper, bits, request, text
+from stepping import Stepper, account, bits, request, text
 
 BODY = text(1, 100)
 
 
 def stepper(info=None, **options):
     return Stepper(FakeBackend(**info or {}), **options)
-
-
-def account(completion):
-    """The non-zero entries of a cache report."""
-    report = completion.cache_report
-    return {name: count for name, count in {**report.reused, **report.recomputed}.items() if count}
 
 
 def test_a_cold_report_lists_the_fixed_names():
@@ -60,12 +54,21 @@ def test_anchors_are_placed_where_asked(fields, options):
     assert account(engine.one(request(BODY[:60] + text(3, 9))))["device"] == 48
 
 
-def test_a_cancelled_prefill_keeps_its_periodic_snapshot():
-    engine, prompt = stepper({"context": 8192}, chunk_tokens=1500), text(1, 6000)
-    ticket = engine.submit(request(prompt))
-    engine.step(3)
+@pytest.mark.parametrize("info", [{}, {"asynchronous": True}, {"stages": 2}, {"decode_equals_prefill": False}])
+def test_a_cancelled_prefill_resumes_after_its_last_chunk(info):
+    engine, asked = stepper(info, chunk_tokens=512, snapshots=1), request(text(1, 4000))
+    ticket = engine.submit(asked)
+    while engine.stats.steps < 7:
+        engine.step()
     engine.cancel(ticket)
-    assert account(engine.one(request(prompt))) == {"device": 4096, "no_snapshot": 368, "new": 1536}
+    assert account(again := engine.one(asked)) == {"device": 3584, "new": 416}
+    assert bits([again]) == bits(stepper(info).run(asked))
+
+
+def test_an_edit_in_the_middle_resumes_from_a_periodic_snapshot():
+    engine, prompt = stepper({"context": 8192}, chunk_tokens=1500), text(1, 6000)
+    engine.run(request(prompt))
+    assert account(engine.one(request(prompt[:4464] + text(2, 36)))) == {"device": 4096, "no_snapshot": 368, "new": 36}
 
 
 def test_a_cancelled_output_is_cached():
@@ -98,20 +101,6 @@ def test_salts_share_nothing_and_reveal_nothing():
     together = engine.run(request(BODY, cache_salt="a"), request(BODY, cache_salt="b"))
     assert [account(each) for each in (*together, engine.one(request(BODY)))] == [{"new": 100}] * 3
     assert account(engine.one(request(BODY, cache_salt="b")))["device"] == 96
-
-
-def test_scoring_computes_the_prompt_and_still_fills_the_cache():
-    engine = stepper()
-    accounts = [account(engine.one(request(BODY, 0, score_prompt=scored))) for scored in (True, True, False)]
-    assert accounts == [{"scoring": 100}, {"scoring": 100}, {"device": 96, "alignment": 4}]
-
-
-def test_the_choices_of_a_request_score_its_prompt_once():
-    engine = stepper(chunk_tokens=32)
-    first, second = engine.run(request(BODY, 1, score_prompt=True, sampling={"n": 2}))
-    assert [token.id for token in second.prompt_scores] == BODY[1:]
-    assert first.prompt_scores == second.prompt_scores
-    assert engine.stats.computed_tokens == 104
 
 
 def test_a_disabled_cache_has_its_own_reason_and_holds_nothing():
@@ -169,7 +158,7 @@ def test_followers_of_a_cancelled_request_go_on_from_one_of_their_own():
     assert engine.stats.waiting == 2
     engine.cancel(leader)
     engine.drain()
-    assert [each.cache_report.cached_tokens for each in followers.completions] == [0, 96]
+    assert [each.cache_report.cached_tokens for each in followers.completions] == [32, 96]
 
 
 @pytest.mark.parametrize("snapshots", [1, 2, 4])
@@ -201,8 +190,10 @@ def test_in_a_full_pool_a_sibling_does_not_cost_the_next_turn_its_fork():
 
 
 def test_a_refused_snapshot_is_counted_and_logged_without_a_flood(caplog):
+    caplog.set_level(logging.INFO)
     engine = stepper(snapshots=1)
-    engine.run(*(request(text(seed, 20)) for seed in range(13)))
+    engine.submit(*(request(text(seed, 20)) for seed in range(13)))
+    engine.step()
     assert (engine.stats.snapshots_attempted, engine.stats.snapshots_refused) == (13, 12)
     assert [record.args[1] for record in caplog.records if "not kept" in record.getMessage()] == [1, 10]
 
@@ -218,14 +209,15 @@ def test_the_start_of_a_tool_loop_outlives_the_loop():
 
 
 def test_a_prefix_whose_snapshot_is_refused_is_waited_for_only_once():
-    engine = stepper(snapshots=1)
-    engine.submit(request(text(2, 20), 100))
-    engine.step()
-    engine.run(request(BODY, sampling={"n": 4}))
+    engine = stepper(snapshots=1, max_running=4)
+    engine.run(request(text(2, 20)))
+    engine.submit(request(BODY, sampling={"n": 4}))
+    engine.submit(request(text(2, 20), priority=1), request(text(3, 9), 100, sampling={"n": 3}))
+    engine.drain()
     assert engine.stats.snapshots_refused > 0
     assert engine.stats.shared_heads == 3
 
 
-def test_a_repeat_pins_the_fork_that_it_hit():
+def test_a_repeat_keeps_the_fork_that_it_hit():
     engine, asked = stepper(snapshots=1), request(BODY + text(2, 5), 40, fork=100)
     assert [engine.one(asked).cache_report.cached_tokens for _ in range(3)] == [0, 96, 96]

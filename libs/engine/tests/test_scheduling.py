@@ -79,15 +79,6 @@ def test_a_short_prompt_is_answered_during_a_long_prefill():
     assert (len(long.events), len(short.completions)) == (0, 1)
 
 
-def test_small_requests_do_not_overtake_one_that_lacks_room():
-    engine = stepper(kv_tokens=160)
-    engine.submit(request(text(1, 40), 10))
-    large, small = engine.submit(request(text(2, 140), 1)), engine.submit(request(text(3, 30), 1))
-    while not large.completions:
-        assert not small.events
-        engine.step()
-
-
 def test_max_tokens_is_not_reserved():
     engine = stepper(kv_tokens=320)
     engine.submit(*(request(text(seed, 20), 100_000) for seed in range(4)))

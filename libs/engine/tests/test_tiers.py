@@ -260,7 +260,7 @@ def test_the_threshold_and_the_rate(start, answer, store):
     assert [answer(engine, request(each)).prefetch for each in prompts] == ["below_threshold", "cold", "rate_limited"]
 
 
-def test_a_snapshot_that_finds_every_slot_pinned_is_declined(start, answer, cold, store):
+def test_a_restored_snapshot_takes_the_slot_of_a_running_request(start, answer, cold, store):
     answer(start(store=store))
     engine = start(store=store, snapshots=1)
     holder = engine.submit(request(text(2, 40), 1900))
@@ -269,9 +269,16 @@ def test_a_snapshot_that_finds_every_slot_pinned_is_declined(start, answer, cold
     while not ticket.completions:
         engine.step()
     engine.cancel(holder)
-    report = ticket.completions[0].cache_report
-    assert (report.prefetch, report.recomputed["declined"]) == ("declined", 320)
+    assert ticket.completions[0].cache_report.reused["storage"] == 320
     assert bits(ticket.completions) == cold(ASK)
+
+
+def test_a_snapshot_that_finds_no_slot_is_declined(start, answer, cold, store):
+    answer(start(store=store))
+    completions = start(store=store, snapshots=0).run(ASK)
+    report = completions[0].cache_report
+    assert (report.prefetch, report.recomputed["declined"]) == ("declined", 320)
+    assert bits(completions) == cold(ASK)
 
 
 def test_a_frozen_store_holds_up_nobody_else(start, answer, cold, store):

@@ -110,18 +110,21 @@ class Tree:
 
     def evict(self, tokens: int) -> int:
         """Evict `tokens`, rounded up to whole blocks, from the least recently used leaves. Returns how many went."""
-        wanted = tokens + -tokens % self.block
         dropped = 0
-        while dropped < wanted and self._lru:
-            leaf = next(iter(self._lru))
-            if (kept := leaf.end - leaf.start - (wanted - dropped)) > 0:
-                parent = self._split(leaf, kept)
-                self._lru[parent] = None
-                self._lru.move_to_end(parent, last=False)
-                self._lru.move_to_end(leaf, last=False)
-            dropped += leaf.end - leaf.start
-            self._remove(leaf)
+        while dropped < tokens and self._lru:
+            dropped += self.trim(next(iter(self._lru)), tokens - dropped)
         return dropped
+
+    def trim(self, leaf: Node, tokens: int) -> int:
+        """As `evict`, from the end of one unlocked leaf. What remains of it becomes a new leaf, the next in line."""
+        if leaf.children or leaf not in self._lru or tokens < 1:
+            raise ValueError("only an unlocked leaf of the tree can be trimmed, by one token or more")
+        if (kept := leaf.end - leaf.start - (tokens + -tokens % self.block)) > 0:
+            head = self._split(leaf, kept)
+            self._lru[head] = None
+            self._lru.move_to_end(head, last=False)
+        self._remove(leaf)
+        return leaf.end - leaf.start
 
     def audit(self) -> None:
         """Check the bookkeeping of the tree and its components, and raise `AuditError` on a mismatch."""

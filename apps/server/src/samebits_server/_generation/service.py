@@ -129,7 +129,13 @@ class ModelService:
         chat, prompt = self.render_request(chat, body, sampling.max_tokens, must_fit=True)
         self._check_fit(len(prompt.token_ids), sampling)
         retain(sys.getsizeof(prompt.text))
-        request = Request(tuple(prompt.token_ids), fork=prompt.fork, anchors=prompt.anchors, score_prompt=score)
+        request = Request(
+            tuple(prompt.token_ids),
+            fork=prompt.fork,
+            anchors=prompt.anchors,
+            score_prompt=score,
+            tool_call_token=self.tokenizer.added_tokens.get(self.template.syntax.call_close),
+        )
         return self._prepare([request], sampling, body, stop_field, (chat, prompt))
 
     def _limit(self, body: Field, must_fit: bool) -> PromptLimit:

@@ -149,6 +149,8 @@ class Request:
     """For the cache report: the tokens that it covers count as `prefix_changed` instead of `new`."""
     priority: int = attrs.field(default=0, kw_only=True)
     """As in vLLM, requests with lower values start first and are preempted last."""
+    tool_call_token: int | None = attrs.field(default=None, kw_only=True)
+    """The token that closes a tool call. Eviction expects the next turn sooner after a reply that ends with it."""
 
     def __attrs_post_init__(self) -> None:
         checked(self, RequestError, prompt=_some_tokens)
@@ -162,6 +164,7 @@ class Request:
             cache_salt=instance(str),
             score_prompt=instance(bool),
             publish=instance(bool),
+            tool_call_token=optional(integer(0)),
             priority=integer(-(2**63), 2**63 - 1),
             divergence=optional(instance(Divergence)),
             constraint=optional(lambda value, name: value if callable(value) else refuse(name, "callable", value)),

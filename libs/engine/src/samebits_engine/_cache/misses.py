@@ -55,22 +55,33 @@ class PromptHistory:
         while self._tree.nodes > _HISTORY_NODES:
             self._tree.evict(256)
 
-    def explain(self, request: Request, match: Match, prefetched: PrefetchResult) -> CacheReport:
-        """Attribute a prompt's tokens from its start: each reason takes those that are left up to its position."""
-        prompt = request.prompt
-        seen = max(match.matched, self._tree.match(prompt, request.cache_salt).matched)
+    def seen(self, prompt: Sequence[int], salt: str) -> int:
+        """How many leading tokens were computed before."""
+        return self._tree.match(prompt, salt).matched
+
+    def explain(
+        self, request: Request, match: Match, prefetched: PrefetchResult, seen: int, unscored_from: int | None
+    ) -> CacheReport:
+        """Attribute a prompt's tokens from its start: each reason takes those that are left up to its position.
+
+        The tokens from `unscored_from` on had to be computed for their scores, whatever was cached.
+        """
+        prompt, seen = request.prompt, max(match.matched, seen)
+        end = len(prompt) if unscored_from is None else unscored_from
         positions = {
             "handoff": prefetched.computed_elsewhere,
             prefetched.prefetch if prefetched.prefetch in FAULTS else "declined": prefetched.promised,
             "no_snapshot": max(match.matched, prefetched.reach),
-            "evicted": self._grid.floor(min(seen, len(prompt) - 1)),
+            "evicted": self._grid.floor(min(seen, end, len(prompt) - 1)),
             "alignment": seen,
             "new": len(prompt),
         }
         reached, reasons = match.usable, {}
         for reason, position in positions.items():
-            reasons[reason] = max(position - reached, 0)
+            reasons[reason] = max(min(position, end) - reached, 0)
             reached += reasons[reason]
+        if unscored_from is not None:
+            return report(match.usable, prefetched, **reasons, scoring=len(prompt) - end)
         divergence, first_new = request.divergence, len(prompt) - reasons["new"]
         if divergence is None or first_new >= max(divergence.end, divergence.position + 1):
             return report(match.usable, prefetched, **reasons)

@@ -8,26 +8,28 @@ the `snapshots` option. Rolling slots come on top, so a running sequence never h
 Only the cache changes a lease. `commit` tells it what a step has written, and it refuses to publish anything else: a
 snapshot at the wrong position would give wrong answers to every later request, and would be stored.
 
-The lower tiers hear of every prefix that enters or leaves the tree.
+`Retention` chooses what to evict. The lower tiers hear of every prefix that enters or leaves the tree.
 """
 
+import functools
 import logging
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import attrs
 
 from samebits_hicache import Chain, Tiers
 from samebits_radix import AuditError, Match, Node, Pages, Snapshots, Tree
 
-from .._api.events import CacheReport
-from .._api.requests import Request
 from .._api.stats import Counters
 from .._backend import KV, SNAPSHOT
 from .._config import EngineConfig
 from .allocator import SlotAllocator
-from .misses import PrefetchResult, PromptHistory
+from .forecast import Visit
+from .misses import PromptHistory
+from .retention import Retention
+from .scores import PromptScores
 from .write_through import Tokens, WriteThrough
 
 
@@ -47,7 +49,7 @@ class Lease:
     _rolling_slot: int | None = None
     _written: dict[int, int] = attrs.field(factory=dict)
     """For each of its snapshot slots that has been written, the position of the state in it."""
-    _pinned: Node | None = None
+    _visit: Visit | None = None
 
     @property
     def pages(self) -> Sequence[int]:
@@ -67,23 +69,41 @@ class PrefixCache:
         self._rolling = 0
         self._pages = Pages(self._page_tokens, self._free_pages)
         self._snapshots = Snapshots(self._free_snapshot)
-        self._tree = Tree(config.grid.step, [self._pages, self._snapshots] if self._hybrid else [self._pages])
-        self._history = PromptHistory(config.grid)
+        self.retention = Retention(config)
+        self._eviction = self.retention.eviction
+        stored = [self._pages, self._snapshots] if self._hybrid else [self._pages]
+        self._tree = Tree(config.grid.step, [*stored, self._eviction])
+        self.history = PromptHistory(config.grid)
+        self.scores = PromptScores()
 
     def match(self, tokens: Sequence[int], salt: str) -> Match:
         return self._tree.match(tokens, salt)
 
-    def explain(self, request: Request, match: Match, prefetched: PrefetchResult) -> CacheReport:
-        return self._history.explain(request, match, prefetched)
+    def available_pages(self, kept: Iterable[Node] = ()) -> int:
+        """The pages that are free or can be evicted, leaving out the paths to the `kept` nodes."""
+        spared: set[Node] = set()
+        for node in kept:
+            for ancestor in node.path():
+                if ancestor.locks or ancestor in spared:
+                    break
+                spared.add(ancestor)
+        return self._page_slots.free + (self._tree.evictable_tokens - _tokens_in(spared)) // self._page_tokens
 
-    def record_history(self, lease: Lease, tokens: Sequence[int]) -> None:
-        """Note that these tokens were computed, so that a later miss on them is not reported as new."""
-        self._history.record(tokens, lease._salt)
+    def pages_freed(self, leases: Iterable[Lease], kept: Node) -> Iterator[int]:
+        """For each lease in turn, the pages that ending it would make available, leaving out the path to `kept`."""
+        unlocks, spared = Counter[Node](), set(kept.path())
+        for lease in leases:
+            unlocks.update(path := [node for node in lease._node.path() if node not in spared])
+            shared = lease._node.end - _tokens_in(node for node in path if unlocks[node] == node.locks)
+            yield len(lease._pages) - shared // self._page_tokens
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._page_tokens)
 
     def lease(self, node: Node, salt: str, tokens: int, spare_pages: int) -> Lease | None:
         """Share the pages up to `node` and add private ones up to `tokens`. None unless `spare_pages` remain."""
         self._tree.lock(node)
-        if self._pages_for(tokens - node.end) + spare_pages > self._obtainable_pages():
+        if self.pages_for(tokens - node.end) + spare_pages > self.available_pages():
             self._tree.unlock(node)
             return None
         write_through = WriteThrough(self._tiers, salt) if self._config.tiered else None
@@ -96,41 +116,41 @@ class PrefixCache:
     ) -> Lease | None:
         """Share the `matched` tokens' pages, with or without a snapshot, if the lease could grow to `length`."""
         node = self._tree.insert(tokens(0, matched), salt)
-        return self.lease(node, salt, matched, self._pages_for(length - matched) + spare_pages)
+        return self.lease(node, salt, matched, self.pages_for(length - matched) + spare_pages)
 
     def grow(self, lease: Lease, tokens: int) -> bool:
         """Add pages until the lease covers `tokens`, evicting if need be. False if there are too few."""
-        missing = self._pages_for(tokens) - len(lease._pages)
+        missing = self.pages_for(tokens) - len(lease._pages)
         if missing <= 0:
             return True
-        if missing > self._obtainable_pages():
+        if missing > self.available_pages():
             return False
-        if missing > self._page_slots.free:
+        while (short := missing - self._page_slots.free) > 0:
             snapshots = len(self._snapshots)
-            evicted = self._tree.evict((missing - self._page_slots.free) * self._page_tokens)
+            evicted = self._tree.trim(self._eviction.next_leaf(), short * self._page_tokens)
             self._counters.counts["pages_evicted"] += evicted // self._page_tokens
             self._counters.counts["snapshots_evicted"] += snapshots - len(self._snapshots)
         lease._pages.extend(self._page_slots.take() for _ in range(missing))
         return True
 
-    def resume(self, lease: Lease) -> int | None:
-        """The snapshot from which a new lease starts, if it needs one. Copy it before the step writes any."""
+    def resume(self, lease: Lease, visit: Visit, *, pin: bool) -> int | None:
+        """The snapshot from which a new lease starts, if it needs one. Copy it before the step writes any.
+
+        With `pin`, the snapshot at its fork is the last to be evicted until it ends.
+        """
+        lease._visit = visit
+        self.retention.start(visit, lease._node, pin=pin)
         return self._snapshots.use(lease._node) if self._has_snapshot(lease) else None
 
-    def supersede(self, lease: Lease, keep: Iterable[int]) -> None:
-        """The lease is a later turn of a chat, so the snapshots before the one that it resumes are evicted first."""
-        self._snapshots.supersede_above(lease._node, keep)
-
-    def pin(self, lease: Lease) -> None:
-        """Keep the snapshot at the lease's node, if there is one, until the lease ends."""
-        if self._has_snapshot(lease):
-            self._snapshots.pin(lease._node)
-            lease._pinned = lease._node
-
-    def reserve(self, lease: Lease, position: int) -> int | None:
-        """A slot for the snapshot at `position`, unless all are in use."""
-        if position not in lease._reserved and self._hybrid and self._make_room_for_snapshot():
-            lease._reserved[position] = self._snapshot_slots.take()
+    def reserve(self, lease: Lease, position: int, *, awaited: bool = False) -> int | None:
+        """A slot for the snapshot at `position`, unless all hold better ones. A queued sequence may await it."""
+        if position not in lease._reserved and self._hybrid:
+            visit = None if awaited else lease._visit
+            replaced = functools.partial(
+                self.retention.replaced_by_anchor, visit, lease._node, position, lease._reserved
+            )
+            if self._make_room_for_snapshot(replaced):
+                lease._reserved[position] = self._snapshot_slots.take()
         return lease._reserved.get(position)
 
     def rolling_slot(self, lease: Lease) -> int | None:
@@ -150,11 +170,13 @@ class PrefixCache:
             if position <= computed:
                 lease._written[slot] = position
 
-    def publish(self, lease: Lease, tokens: Tokens, position: int, *, lasting: bool = False) -> None:
+    def publish(self, lease: Lease, tokens: Tokens, position: int, *, anchor: bool = False) -> None:
         """Insert the pages up to the grid point `position` into the tree, with the snapshot reserved there."""
         self._attach_pages(lease, tokens, position)
         if position in lease._reserved:
-            self._attach_snapshot(lease, tokens, lease._node, lease._reserved.pop(position), lasting=lasting)
+            self._attach_snapshot(lease, tokens, lease._node, lease._reserved.pop(position))
+        elif anchor and not self._hybrid:
+            self.retention.reach(lease._visit, lease._node)
 
     def publish_restored(self, lease: Lease, tokens: Tokens, position: int) -> None:
         """As `commit` and `publish`, for what a fetch restored. Its snapshot may lie within the shared pages."""
@@ -165,12 +187,13 @@ class PrefixCache:
             node = self._tree.insert(tokens(0, position), lease._salt)
             self._attach_snapshot(lease, tokens, node, lease._reserved.pop(position), restored=True)
 
-    def publish_rolling(self, lease: Lease, tokens: Tokens) -> None:
+    def publish_rolling(self, lease: Lease, tokens: Tokens, *, awaited: bool = False) -> None:
         """Move the rolling snapshot into the tree, unless the tree has one there already or has no room."""
-        if (slot := lease._rolling_slot) is None or slot not in lease._written:
+        if (slot := lease._rolling_slot) is None or lease._written.get(slot, -1) < lease._node.end:
             return
         self.publish(lease, tokens, lease._written[slot])
-        if not self._has_snapshot(lease) and self._make_room_for_snapshot():
+        replaced = functools.partial(self.retention.replaced_by_rolling, None if awaited else lease._visit, lease._node)
+        if not self._has_snapshot(lease) and self._make_room_for_snapshot(replaced):
             self._attach_snapshot(lease, tokens, lease._node, slot)
             lease._rolling_slot = None
             self._rolling -= 1
@@ -185,24 +208,26 @@ class PrefixCache:
         if lease._write_through is not None:
             lease._write_through.keep(tokens, lease._node.end, snapshots)
 
-    def release(self, lease: Lease) -> None:
-        """Free all that the lease has not published."""
+    def release(self, lease: Lease) -> Node:
+        """Free all that the lease has not published, and return the node at which the rest ends."""
         self._page_slots.give_all(lease._pages[lease._node.end // self._page_tokens :])
         self._snapshot_slots.give_all(list(lease._reserved.values()))
         if lease._rolling_slot is not None:
             self._snapshot_slots.give(lease._rolling_slot)
             self._rolling -= 1
-        if lease._pinned is not None:
-            self._snapshots.unpin(lease._pinned)
         self._tree.unlock(lease._node)
+        self._eviction.unlocked(lease._node)
+        return lease._node
 
-    def flush(self) -> None:
-        """Empty the host tier, and forget everything but the KV and the pinned snapshots of running requests."""
+    def flush(self, leases: Iterable[Lease]) -> None:
+        """Empty the host tier, and forget everything but the KV of these leases and the snapshots at their forks."""
+        forks = {self._eviction.node(lease._visit.claim.point) for lease in leases if lease._visit is not None}
         with self._tiers.clearing():
             self._tree.evict(self._tree.tokens)
-            while self._snapshots.evict():
-                pass
-        self._history = PromptHistory(self._config.grid)
+            for node in self._eviction.nodes():
+                if self._hybrid and node not in forks:
+                    self._evict_snapshot(node)
+        self.history, self.scores = PromptHistory(self._config.grid), PromptScores()
 
     def gauges(self) -> dict[str, int]:
         return {
@@ -227,11 +252,13 @@ class PrefixCache:
         tables = [(lease._pages.tolist(), self._pages.table(lease._node)) for lease in leases]
         cached = len(self._snapshots) + len(reserved)
         offered = self._tree.tokens // self._page_tokens + len(self._snapshots) if self._config.tiered else 0
+        points = self._eviction.nodes()
         invariants = {
             "the lower tiers know the tree's slots and no others": self._tiers.stats().device_slots == offered,
             "the count of rolling slots is right": self._rolling == len(rolling),
             "cached snapshots keep to their limit": cached <= self._config.cached_snapshots,
             "leases read the tree's pages": all(pages[: len(shared)] == shared for pages, shared in tables),
+            "each snapshot is a resume point": not self._hybrid or len(points) == len(self._snapshots),
             "each lease holds one lock": all(node.locks == count for node, count in locks.items()),
             "only leases hold locks": locked_tokens == self._tree.tokens - self._tree.evictable_tokens,
         }
@@ -250,13 +277,12 @@ class PrefixCache:
         if lease._write_through is not None:
             lease._write_through.offer_pages(tokens, start, position, lease._pages, restored=restored)
 
-    def _attach_snapshot(
-        self, lease: Lease, tokens: Tokens, node: Node, slot: int, *, lasting: bool = False, restored: bool = False
-    ) -> None:
+    def _attach_snapshot(self, lease: Lease, tokens: Tokens, node: Node, slot: int, *, restored: bool = False) -> None:
         _require(lease._written.pop(slot, None) == node.end, "a snapshot is attached at the position of its state")
         if lease._write_through is not None and self._snapshots.refusal(node):
             lease._write_through.offer_snapshot(tokens, node.end, slot, restored=restored)
-        self._snapshots.attach(node, slot, lasting=lasting)
+        self._snapshots.attach(node, slot)
+        self.retention.reach(lease._visit, node)
 
     def _free_pages(self, pages: Sequence[int]) -> None:
         if self._config.tiered:
@@ -271,22 +297,25 @@ class PrefixCache:
     def _has_snapshot(self, lease: Lease) -> bool:
         return self._snapshots.refusal(lease._node) is None
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._page_tokens)
-
-    def _obtainable_pages(self) -> int:
-        return self._page_slots.free + self._tree.evictable_tokens // self._page_tokens
-
-    def _make_room_for_snapshot(self) -> bool:
+    def _make_room_for_snapshot(self, replaced: Callable[[], Node | None]) -> bool:
         self._counters.counts["snapshots_attempted"] += 1
         if self._snapshot_slots.used - self._rolling < self._config.cached_snapshots:
             return True
-        if self._snapshots.evict():
+        if (node := replaced()) is not None:
+            self._evict_snapshot(node)
             self._counters.counts["snapshots_evicted"] += 1
             return True
         self._counters.counts["snapshots_refused"] += 1
-        self._counters.log_sampled(logging.WARNING, "A snapshot was not kept: running requests hold every slot for one")
+        self._counters.log_sampled(logging.INFO, "A snapshot was not kept: every slot holds a more useful one")
         return False
+
+    def _evict_snapshot(self, node: Node) -> None:
+        self._snapshots.remove(node)
+        self._eviction.discard(node)
+
+
+def _tokens_in(nodes: Iterable[Node]) -> int:
+    return sum(node.end - node.start for node in nodes)
 
 
 def _require(holds: bool, invariant: str) -> None:

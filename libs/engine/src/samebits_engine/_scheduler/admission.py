@@ -1,20 +1,19 @@
-"""The waiting queue, and the decision to start a sequence.
+"""The decision to start a sequence.
 
-Sequences start in order of arrival, preempted ones first, and none overtakes one that is waiting for memory. A sequence
-gets pages for the tokens that it has, never for `max_tokens`. Others may overtake a sequence that waits for a prefetch
-or for a shared prefix: if a running prefill is about to compute its prefix, it asks for a snapshot at the end of that
-prefix, and starts from there.
+Waiting sequences are considered in the order of `FairQueue`, and start if `Room` has a slot and pages for them. A
+sequence gets pages for the tokens that it has, never for `max_tokens`. Others may overtake one that waits for a
+prefetch, a shared prefix or pages. Each claims the cached prefix that it will reuse, which is then evicted last.
 
-The queue is scanned only after an event that could change the result, so a blocked queue adds no time to a step.
+The queue is scanned only after an event that could change the result, so a blocked queue adds little to a step.
 """
 
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections import Counter, abc
+from collections.abc import Iterator
 
 import attrs
 
 from samebits_chunking import Anchor, place_anchors
-from samebits_radix import Match, common_prefix
+from samebits_radix import Match, Node
 
 from .._api.events import CacheReport
 from .._api.reasons import CAUSES
@@ -24,85 +23,150 @@ from .._cache.misses import PrefetchResult, report
 from .._cache.prefix_cache import PrefixCache
 from .._config import EngineConfig
 from .prefetcher import Prefetcher
+from .queue import FairQueue, Group
+from .room import Patience, Room
 from .sequence import RunningState, Sequence
+from .shared_prefixes import SharedPrefixes
 
 _LOOKAHEAD = 32
-"""How many blocked sequences may still ask a running prefill for a snapshot at their shared prefix."""
-_SHORTEST_SHARED_PREFIX = 32
-"""Fewer tokens than this are not worth a snapshot of their own."""
+"""After this many blocked sequences, a scan considers only short ones. It passes at most as many of one group."""
+_SCORED_ENDINGS = (32, 128)
+"""Multiple-choice prompts differ in an ending of unknown length, so a scored one has anchors this far from its end."""
+
+_Starts = Iterator[tuple[Sequence, int | None]]
 
 
-@attrs.frozen
-class _Wait:
-    """A sequence waits until `leader`'s prefill has reached `position`."""
+@attrs.define
+class _Scan:
+    """One pass over the queue."""
 
-    leader: Sequence
-    state: RunningState
-    position: int
+    forced: bool
+    """Nothing is running, so the first sequence that fits starts, whatever it evicts."""
+    blocked: int = 0
+    blocked_in: Counter[Group] = attrs.field(factory=Counter)
+    skipped: set[Group] = attrs.field(factory=set)
+    only_short: bool = False
 
 
 class Admission:
     def __init__(
-        self, config: EngineConfig, cache: PrefixCache, prefetcher: Prefetcher, slots: SlotAllocator, counters: Counters
+        self,
+        config: EngineConfig,
+        cache: PrefixCache,
+        prefetcher: Prefetcher,
+        slots: SlotAllocator,
+        counters: Counters,
+        patience: Patience,
     ) -> None:
         self._config = config
         self._cache = cache
         self._prefetcher = prefetcher
         self._slots = slots
         self._counters = counters
-        self.waiting: OrderedDict[Sequence, _Wait | None] = OrderedDict()
-        self.needs_review = False
+        self.waiting = FairQueue()
+        self._room = Room(config, cache, self.waiting, slots, patience)
+        self._prefixes = SharedPrefixes(config, counters, lambda seq: self._match(seq).usable)
+        self._woken = False
+        self.to_preempt: list[Sequence] = []
+        """The running sequences that must give way to a waiting one, as of the latest scan."""
 
-    def enqueue(self, seq: Sequence, *, first: bool = False) -> None:
-        self.waiting[seq] = None
-        self.waiting.move_to_end(seq, last=not first)
+    @property
+    def needs_review(self) -> bool:
+        return self._woken or self._room.review_is_due(self._counters.counts["steps"])
+
+    def add(self, seqs: abc.Sequence[Sequence]) -> None:
+        """Queue sequences that were submitted together."""
+        self.waiting.add(seqs)
+        retention, first, node = self._cache.retention, None, None
+        for seq in seqs:
+            if first is not None and node is not None and seq.prompt is first.prompt:
+                seq.visit = first.visit.sibling()
+                retention.claim(seq.visit, node)
+            else:
+                fork = self._config.grid.floor(seq.expected_reuse)
+                seq.visit = retention.arrive(seq.prompt, seq.request.cache_salt, fork)
+                first, node = seq, self._match(seq).node
+        self.wake()
+
+    def preempted(self, seq: Sequence) -> None:
+        self.waiting.preempt(seq)
+        self._match(seq)
+        self.wake()
+
+    def remove(self, seq: Sequence, end: Node | None = None) -> None:
+        """A sequence has ended. If it was running, what it has cached ends at `end`."""
+        self.waiting.remove(seq)
+        self._prefetcher.drop(seq)
+        self._prefixes.forget(seq)
+        self._room.forget(seq)
+        tokens = seq.tokens(0, max(seq.visit.fork, 0 if end is None else end.end))
+        kept = self._cache.retention.leave(seq.visit, tokens, end)
+        if kept is not None and seq.visit.continued_at is not None:
+            self._room.released(kept, self._counters.counts["steps"])
         self.wake()
 
     def wake(self) -> None:
         """Scan the queue at the next step: a sequence has arrived, left or passed an anchor."""
-        self.needs_review = True
+        self._woken = True
 
-    def admit(self, running: dict[Sequence, RunningState]) -> Iterator[tuple[Sequence, int | None]]:
+    def admit(self, running: dict[Sequence, RunningState]) -> _Starts:
         """Move every sequence that can start from the queue to `running`, and yield it with its starting snapshot.
 
         Copy each snapshot before asking for the next sequence, whose prefetch may take the snapshot's slot.
         """
         if not self.needs_review:
             return
-        self.needs_review = False
-        started = []
-        blocked = 0
-        for seq in self.waiting:
-            if self._waits_for_prefetch(seq) or self._waits_for_prefix(seq, running):
+        self._woken, self.to_preempt = False, []
+        self._room.begin_review(self._counters.counts["steps"])
+        yield from self._scan(running, _Scan(forced=False))
+        if not running:
+            yield from self._scan(running, _Scan(forced=True))
+
+    def _scan(self, running: dict[Sequence, RunningState], scan: _Scan) -> _Starts:
+        for seq in self.waiting.in_order(scan.skipped):
+            if scan.blocked > _LOOKAHEAD and not self._slots.free:
+                return
+            if (scan.only_short or scan.blocked > _LOOKAHEAD) and not self._room.is_short(seq):
+                self._block(seq, scan)
                 continue
-            if not blocked and self._prefetch(seq, spare_pages=len(running)):
+            if self._waits_for_prefetch(seq) or self._prefixes.waits(seq, running):
+                continue
+            match = self._match(seq)
+            has_pages = self._room.has_pages(seq, match, running, forced=scan.forced and not running)
+            if has_pages and self._config.tiered and (self._slots.free or not scan.blocked):
+                if not self._prefetch(seq, match, spare_pages=len(running)):
+                    self._block(seq, scan)
+                    continue
                 if self._prefetcher.waits(seq):
                     continue
-                if state := self._start(seq, spare_pages=len(running)):
-                    running[seq] = state
-                    started.append(seq)
-                    yield seq, self._resume(seq, state)
-                    continue
-            if (blocked := blocked + 1) > _LOOKAHEAD:
-                break
-        for seq in started:
-            del self.waiting[seq]
+                match = self._match(seq)
+            if has_pages and self._slots.free and (state := self._start(seq, match, spare_pages=len(running))):
+                running[seq] = state
+                yield seq, self._resume(seq, state, match)
+                continue
+            if not has_pages or not scan.blocked:
+                self._room.delay(seq)
+            if victims := self._room.to_preempt(seq, match, running):
+                self.to_preempt = victims
+                self.wake()
+                return
+            scan.only_short |= self._room.is_overdue(seq, running)
+            self._block(seq, scan)
 
-    def remove(self, seq: Sequence) -> None:
-        del self.waiting[seq]
-        self._prefetcher.drop(seq)
-        self.wake()
+    def _block(self, seq: Sequence, scan: _Scan) -> None:
+        scan.blocked += 1
+        scan.blocked_in[group := self.waiting.group(seq)] += 1
+        if scan.blocked_in[group] > _LOOKAHEAD:
+            scan.skipped.add(group)
 
     def _waits_for_prefetch(self, seq: Sequence) -> bool:
         if not self._prefetcher.busy:
             return False
         return self._prefetcher.waits(seq) or self._prefetcher.waits_for_other(seq, self._match(seq).usable)
 
-    def _prefetch(self, seq: Sequence, spare_pages: int) -> bool:
+    def _prefetch(self, seq: Sequence, match: Match, spare_pages: int) -> bool:
         """Ask the lower tiers and then the prefiller, unless that was done. False if there is no room to fetch into."""
-        if not self._config.tiered:
-            return True
-        match, free = self._match(seq), self._slots.free
+        free = self._slots.free
         due = self._prefetcher.is_due(seq, match, free)
         if due and not self._prefetcher.fetch(seq, match, self._limit(seq), free, spare_pages):
             return False
@@ -110,7 +174,16 @@ class Admission:
         return True
 
     def _match(self, seq: Sequence) -> Match:
-        return self._cache.match(seq.tokens(0, self._limit(seq)), seq.request.cache_salt)
+        """Look up a waiting sequence's scores and its prefix, and claim that."""
+        request = seq.request
+        if seq.scoring:
+            known = len(seq.scores) + 1
+            seq.scores += self._cache.scores.lookup(
+                seq.prompt, request.cache_salt, request.sampling.top_logprobs, known
+            )
+        match = self._cache.match(seq.tokens(0, self._limit(seq)), request.cache_salt)
+        self._cache.retention.claim(seq.visit, match.node)
+        return match
 
     def _limit(self, seq: Sequence) -> int:
         """The longest prefix that may be reused. One token is left to compute, since the cache holds no logits."""
@@ -123,101 +196,59 @@ class Admission:
             limit = min(limit, len(seq.prompt))
         return limit
 
-    def _waits_for_prefix(self, seq: Sequence, running: Mapping[Sequence, RunningState]) -> bool:
-        served = 0
-        if (last := self.waiting[seq]) is not None:
-            if last.state.computed >= last.position:
-                served = last.position
-            elif running.get(last.leader) is last.state:
-                return True
-        # A prefix is waited for only once, even if its snapshot was refused, so that every wait ends.
-        wait = self._find_shared_prefix(seq, running) if self._config.reuses else None
-        if wait is None or wait.position <= served:
-            return False
-        self.waiting[seq] = wait
-        self._counters.counts["shared_heads"] += 1
-        return True
-
-    def _find_shared_prefix(self, seq: Sequence, running: Mapping[Sequence, RunningState]) -> _Wait | None:
-        """The longest prefix that a running prefill will compute for this sequence. Its end becomes an anchor."""
-        waits = [
-            _Wait(leader, state, shared)
-            for leader, state in running.items()
-            if state.computed < len(leader.prompt) and (shared := self._shared_prefix(seq, leader)) > state.computed
-        ]
-        if not waits:
-            return None
-        wait = max(waits, key=lambda wait: wait.position)
-        if seq.scoring:
-            return wait
-        usable = self._match(seq).usable
-        if wait.position - usable >= _SHORTEST_SHARED_PREFIX:
-            anchors = wait.state.anchors
-            anchors[wait.position] = min(Anchor.BRANCH, anchors.get(wait.position, Anchor.BRANCH))
-            return wait
-        planned = [position for position in wait.state.anchors if usable < position <= wait.position]
-        return attrs.evolve(wait, position=max(planned)) if planned else None
-
-    def _shared_prefix(self, seq: Sequence, leader: Sequence) -> int:
-        if seq.scoring:
-            # Only another sequence of the same request delivers the scores.
-            return len(seq.prompt) if leader.scores is seq.scores else 0
-        if leader.request.cache_salt != seq.request.cache_salt:
-            return 0
-        return self._config.grid.floor(min(common_prefix(seq.prompt, leader.prompt), len(seq.prompt) - 1))
-
-    def _start(self, seq: Sequence, spare_pages: int) -> RunningState | None:
-        """Take a slot and pages. One spare page for each running sequence prevents an immediate preemption."""
-        if not self._slots.free:
-            return None
-        match = self._match(seq)
+    def _start(self, seq: Sequence, match: Match, spare_pages: int) -> RunningState | None:
         lease = self._cache.lease(match.node, seq.request.cache_salt, seq.length, spare_pages)
         if lease is None:
             return None
-        prefetched = self._prefetcher.take_result(seq, match.usable)
-        self._record_miss_reasons(seq, match, prefetched)
+        self.waiting.start(seq)
+        self._room.started(seq)
+        self._prefixes.forget(seq)
         return RunningState(
             slot=self._slots.take(),
             lease=lease,
             resumed_at=match.usable,
             computed=match.usable,
             prefill_end=seq.length if self._config.info.decode_equals_prefill else len(seq.prompt),
-            anchors=self._anchors(seq, match.usable, branch=max(match.matched, prefetched.reach)),
+            anchors={},
         )
 
-    def _resume(self, seq: Sequence, state: RunningState) -> int | None:
-        snapshot = self._cache.resume(state.lease)
-        if state.computed == self._config.grid.floor(seq.expected_reuse):
-            self._cache.pin(state.lease)
-        elif state.computed < seq.expected_reuse and not seq.preempted_at:
-            self._cache.supersede(state.lease, keep=seq.request.anchors)
-        return snapshot
-
-    def _record_miss_reasons(self, seq: Sequence, match: Match, prefetched: PrefetchResult) -> None:
+    def _resume(self, seq: Sequence, state: RunningState, match: Match) -> int | None:
+        """Account for what a sequence reuses, and plan its snapshots."""
+        snapshot = self._cache.resume(state.lease, seq.visit, pin=seq.request.publish)
+        prefetched = self._prefetcher.take_result(seq, match.usable)
+        seen = self._cache.history.seen(seq.prompt, seq.request.cache_salt)
+        if self._config.options.prefix_cache:
+            known = max(match.matched, prefetched.reach, self._config.grid.floor(min(seen, self._limit(seq))))
+            self._place_anchors(seq, state, known)
         if seq.report is None:
-            seq.report = self._explain(seq, match, prefetched)
+            seq.report = self._explain(seq, match, prefetched, seen)
             for reason, cause in CAUSES.items():
                 self._counters.prefilled_twice(cause, seq.report.recomputed.get(reason, 0))
         preempted = max(0, seq.preempted_at - match.usable)
         self._counters.counts["preempted_tokens"] += preempted
         self._counters.prefilled_twice("preemption", preempted)
+        return snapshot
 
-    def _explain(self, seq: Sequence, match: Match, prefetched: PrefetchResult) -> CacheReport:
+    def _explain(self, seq: Sequence, match: Match, prefetched: PrefetchResult, seen: int) -> CacheReport:
         if not self._config.options.prefix_cache:
             return report(0, prefetched, cache_disabled=len(seq.prompt))
-        if seq.scoring:
-            return report(match.usable, prefetched, scoring=len(seq.prompt) - match.usable)
-        return self._cache.explain(seq.request, match, prefetched)
+        unscored_from = len(seq.scores) if seq.scoring else None
+        return self._cache.history.explain(seq.request, match, prefetched, seen, unscored_from)
 
-    def _anchors(self, seq: Sequence, start: int, branch: int) -> dict[int, Anchor]:
-        if not self._config.options.prefix_cache:
-            return {}
-        return place_anchors(
-            self._config.grid,
-            len(seq.prompt),
-            start=start,
+    def _place_anchors(self, seq: Sequence, state: RunningState, known: int) -> None:
+        """Earlier prompts had the same tokens up to `known`."""
+        grid, length = self._config.grid, len(seq.prompt)
+        hints = [*seq.request.anchors, *(length - back for back in _SCORED_ENDINGS if seq.scoring and back < length)]
+        state.anchors = place_anchors(
+            grid,
+            length,
+            start=state.computed,
             fork=seq.fork,
-            branch=branch,
-            hints=seq.request.anchors,
+            branch=known,
+            hints=hints,
             most_periodic=self._config.cached_snapshots // 4,
         )
+        if seq.report is None and seq.index == 0:
+            spares = [at for at, anchor in state.anchors.items() if anchor is Anchor.PERIODIC]
+            hinted = {grid.floor(min(hint, length - 1)) for hint in hints}
+            self._cache.retention.expect(seq.visit, known, hinted, spares)

@@ -49,6 +49,7 @@ class Planner:
         ready = [(seq, state, state.scheduled) for seq, state in running.items() if self.is_ready(seq, state)]
         decoding = [(seq, state, start) for seq, state, start in ready if start >= state.prefill_end]
         prefilling = [(seq, state, start) for seq, state, start in ready if start < state.prefill_end]
+        prefilling.sort(key=lambda prefill: prefill[0].request.priority)
         decodes = min(len(decoding), -(-len(running) // self._config.info.stages))
         shares = self._config.budget.divide(turn, decodes, [(start, r.prefill_end) for _, r, start in prefilling])
         if shares.decodes < len(decoding):
@@ -83,7 +84,7 @@ class Planner:
             tokens=_PLACEHOLDER if follows_sample else seq.tokens(start, stop),
             pages=state.lease.pages,
             snapshots=() if follows_sample else self._snapshots(seq, state, start, stop),
-            targets=seq.prompt[start + 1 : stop + 1] if seq.scoring else (),
+            targets=seq.prompt[start + 1 : stop + 1] if seq.scoring and stop > len(seq.scores) else (),
             sample=sample,
             top_logprobs=seq.request.sampling.top_logprobs,
             decode=start >= state.prefill_end,
@@ -104,11 +105,16 @@ class Planner:
         return chunk
 
     def _snapshots(self, seq: Sequence, state: RunningState, start: int, stop: int) -> list[tuple[int, int]]:
-        """Reserve slots for the anchors that a chunk passes, the most useful first, and for its rolling snapshot."""
+        """Reserve slots for the anchors that a chunk passes, the most useful first, and for its rolling snapshot.
+
+        That follows a prefill too, so that one that is cancelled or preempted resumes after its last chunk.
+        """
         passed = [at for at in sorted(state.anchors, key=state.anchors.__getitem__) if start < at <= stop]
-        slots = {position: self._cache.reserve(state.lease, position) for position in passed}
+        slots = {at: self._cache.reserve(state.lease, at, awaited=at in state.awaited) for at in passed}
         invariant = self._config.info.decode_equals_prefill
         rolling = rolling_anchor(self._config.grid, len(seq.prompt), start, stop, decode_equals_prefill=invariant)
-        if rolling is not None and rolling not in state.anchors:
+        if start < (last := self._config.grid.floor(stop)) < len(seq.prompt):
+            rolling = last
+        if rolling is not None and slots.get(rolling) is None:
             slots[rolling] = self._cache.rolling_slot(state.lease)
         return sorted((position, slot) for position, slot in slots.items() if slot is not None)

@@ -77,7 +77,7 @@ class Prefetcher:
 
     def is_due(self, seq: Sequence, match: Match, free_slots: int) -> bool:
         """Whether to fetch. A prefix that was evicted while its sequence waited for a slot is fetched once more."""
-        if not self._config.tiered or seq.scoring:
+        if not self._config.tiered or (seq.scoring and not seq.scores):
             return False
         record = self._attempts.setdefault(seq, _Attempts())
         if record.restored and match.usable < record.restored.length and free_slots and not record.refetched:
@@ -115,6 +115,8 @@ class Prefetcher:
         record = self._attempts.get(seq)
         if self._prefiller is None or record is None or record.restored is None or record.handoff or seq.report:
             return
+        if seq.request.score_prompt:  # The prefiller sends no scores.
+            return
         cut = self._cut(seq)
         if len(seq.prompt) - match.usable < self._handoff_threshold or cut <= match.usable:
             record.handoff = Handoff.BELOW_THRESHOLD
@@ -128,6 +130,7 @@ class Prefetcher:
                 anchors=[anchor for anchor in seq.request.anchors if anchor < cut],
                 cache_salt=seq.request.cache_salt,
                 publish=True,
+                priority=seq.request.priority,
             )
             asked = Published(cut, Chain(self._tiers.schema, request.prompt, request.cache_salt).digest(cut).hex())
             self._handoffs[seq] = asked, self._prefiller(request)

@@ -1,9 +1,9 @@
 """The scheduler's step: plan a batch of decodes and prefill chunks, run it, and commit the results.
 
 It has no thread and waits only for the back end: the lower cache tiers are polled. Between steps every page and slot
-has one owner, so sequences may be added and cancelled there. When pages run out, the newest running sequence is
-preempted; the oldest always fits, so it always advances. Apart from prompt lookup, no work in a decode step depends on
-the length of a context or the size of the radix tree.
+has one owner, so sequences may be added and cancelled there. When pages run out, the last running sequence in the
+queue's order is preempted; the first always fits, so it always advances. Apart from prompt lookup, no work in a decode
+step depends on the length of a context.
 
 With pipeline parallelism, one batch is in flight for each stage. A sequence is in at most one of them, and is not
 stopped until that batch's results are in.
@@ -20,8 +20,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import cast
 
-from samebits_chunking import Anchor
 from samebits_hicache import Receipt, Write
+from samebits_radix import Node
 
 from .._api.events import ErrorInfo, ErrorKind, Event, Finished, FinishReason, Generated, Published, Started, Token
 from .._api.requests import RequestError
@@ -34,16 +34,15 @@ from .._config import EngineConfig
 from .admission import Admission
 from .planner import Batch, Planner
 from .prefetcher import Prefetcher
+from .room import Patience
 from .sequence import RunningState, Sequence
 from .speculation.speculator import Speculator
 
 _log = logging.getLogger(__package__)
 
-_LASTING = (Anchor.BRANCH, Anchor.HINT, Anchor.PERIODIC)
-
 
 class Scheduler:
-    def __init__(self, backend: Backend, config: EngineConfig) -> None:
+    def __init__(self, backend: Backend, config: EngineConfig, patience: Patience | None = None) -> None:
         self._backend = backend
         self._config = config
         self._counters = Counters()
@@ -51,7 +50,9 @@ class Scheduler:
         self._tiers = open_tiers(backend, config)
         self._cache = PrefixCache(config, self._tiers, self._counters)
         self.prefetcher = Prefetcher(config, self._cache, self._tiers, self._counters)
-        self._admission = Admission(config, self._cache, self.prefetcher, self._slots, self._counters)
+        self._admission = Admission(
+            config, self._cache, self.prefetcher, self._slots, self._counters, patience or Patience()
+        )
         self._speculator = Speculator(config, self._cache, self._counters) if config.options.speculate else None
         self._planner = Planner(config, self._cache, self._speculator, self._constraint_failed)
         self._in_flight: deque[tuple[Batch, Iterable[StepOutput]]] = deque()
@@ -70,8 +71,8 @@ class Scheduler:
         return bool(self._running or (self._admission.waiting and self._admission.needs_review))
 
     def add(self, seqs: Iterable[Sequence]) -> None:
-        for seq in seqs:
-            self._admission.enqueue(seq)
+        """Queue sequences that were submitted together. They share the running slots with other such groups."""
+        self._admission.add(list(seqs))
 
     def finish(self, seq: Sequence, reason: FinishReason, error: ErrorInfo | None = None) -> None:
         """End a sequence, and cache what it computed. One that has ended already is left alone."""
@@ -81,7 +82,7 @@ class Scheduler:
             if seq.request.publish and reason in (FinishReason.STOP, FinishReason.LENGTH):
                 self._finish_when_stored(seq, reason)
                 return
-            self._retire(seq)
+            self._admission.remove(seq, self._retire(seq))
         elif seq in self._admission.waiting:
             self._admission.remove(seq)
         else:
@@ -92,7 +93,7 @@ class Scheduler:
         """Empty the device and host tiers, once the pending writes to the store have ended or been given up."""
 
         def empty(outcome: Write) -> None:
-            self._cache.flush()
+            self._cache.flush(state.lease for state in self._running.values())
             then(outcome)
 
         self._when_written(self._tiers.sync(), empty)
@@ -113,6 +114,8 @@ class Scheduler:
         if not self._in_flight:
             self._grow()
         self._admit()
+        if self._admission.to_preempt:
+            self._make_room()
         drafts = sum(len(chunk.verify) for chunk in self._chunks_in_flight()) if self._speculator else 0
         if batch := self._planner.plan(self._running, self._counters.counts["steps"], drafts):
             self._launch(batch)
@@ -147,7 +150,7 @@ class Scheduler:
     def _finish_when_stored(self, seq: Sequence, reason: FinishReason) -> None:
         cut = self._config.grid.floor(seq.expected_reuse)
         chain = self._cache.block_keys(self._running[seq].lease, seq.tokens, cut)
-        self._retire(seq)
+        self._admission.remove(seq, self._retire(seq))
 
         def end(outcome: Write) -> None:
             error = None
@@ -233,6 +236,17 @@ class Scheduler:
             except Exception as error:
                 self._fail([seq], error)
 
+    def _make_room(self) -> None:
+        """Preempt the sequences that must give way to a waiting one. If results are due, ask again once they are in."""
+        if self._in_flight:
+            while self._in_flight:
+                self._collect_oldest()
+            self._grow()
+            self._admit()
+        for seq in self._admission.to_preempt:
+            self._preempt(seq, "another request was due its share")
+        self._admit()
+
     def _must_collect(self) -> bool:
         """Whether a batch in flight must finish first.
 
@@ -255,14 +269,14 @@ class Scheduler:
                 if self.prefetcher.yield_pages():
                     self._admission.wake()
                 else:
-                    self._preempt(next(reversed(self._running)))
+                    self._preempt(self._admission.waiting.last(self._running), "the KV pool is full")
 
-    def _preempt(self, seq: Sequence) -> None:
+    def _preempt(self, seq: Sequence, cause: str) -> None:
         seq.preempted_at = self._running[seq].computed
-        self._retire(seq)
-        self._admission.enqueue(seq, first=True)
+        self._retire(seq, preempted=True)
+        self._admission.preempted(seq)
         self._counters.counts["preemptions"] += 1
-        self._counters.log_sampled(logging.WARNING, "A request was preempted: the KV pool is full")
+        self._counters.log_sampled(logging.WARNING, f"A request was preempted: {cause}")
 
     def _commit(self, seq: Sequence, chunk: ScheduledChunk, output: StepOutput) -> None:
         state = self._running[seq]
@@ -297,14 +311,18 @@ class Scheduler:
             return
         passed = sorted(position for position in state.anchors if position <= state.computed)
         for position in passed:
-            self._cache.publish(state.lease, seq.tokens, position, lasting=state.anchors.pop(position) in _LASTING)
-            if position == self._config.grid.floor(seq.expected_reuse):
-                self._cache.pin(state.lease)
+            del state.anchors[position]
+            self._cache.publish(state.lease, seq.tokens, position, anchor=True)
         self._cache.publish(state.lease, seq.tokens, self._config.grid.floor(state.computed))
         if state.computed == state.prefill_end:
-            self._cache.record_history(state.lease, seq.prompt)
+            self._cache.history.record(seq.prompt, seq.request.cache_salt)
         if passed or state.computed == state.prefill_end:
+            self._publish_scores(seq)
             self._admission.wake()
+
+    def _publish_scores(self, seq: Sequence) -> None:
+        if seq.scores:
+            self._cache.scores.record(seq.prompt, seq.request.cache_salt, seq.request.sampling.top_logprobs, seq.scores)
 
     def _accept(self, seq: Sequence, token: int) -> None:
         try:
@@ -323,26 +341,28 @@ class Scheduler:
             info = ErrorInfo(ErrorKind.CONSTRAINT_FAILED, f"the constraint failed: {type(error).__name__}: {error}")
         self.finish(seq, FinishReason.ERROR, info)
 
-    def _retire(self, seq: Sequence) -> None:
-        """Stop running a sequence, and cache all of it that a later prompt could reuse."""
+    def _retire(self, seq: Sequence, *, preempted: bool = False) -> Node:
+        """Stop running a sequence, and cache all of it that a later prompt could reuse. Returns where that ends."""
         state = self._running[seq]
+        seq.visit.called_tool = seq.request.tool_call_token in seq.output[-3:]  # A line break and a stop may follow.
         if self._config.options.prefix_cache:
             reusable = (
                 state.computed if self._config.info.decode_equals_prefill else min(state.computed, state.prefill_end)
             )
             if not state.snapshots_queued:
-                self._cache.publish_rolling(state.lease, seq.tokens)
-            self._cache.publish(state.lease, seq.tokens, self._config.grid.floor(reusable))
-            self._cache.record_history(state.lease, seq.tokens(0, reusable))
+                self._cache.publish_rolling(state.lease, seq.tokens, awaited=preempted)
+            self._cache.publish(state.lease, seq.tokens, self._config.grid.floor(reusable), anchor=True)
+            self._cache.history.record(seq.tokens(0, reusable), seq.request.cache_salt)
+            if not seq.started:
+                self._publish_scores(seq)
         used = {state.resumed_at, self._config.grid.floor(seq.expected_reuse)}
         self._cache.touch_lower_tiers(state.lease, seq.tokens, snapshots=used)
-        self._release(seq)
+        return self._release(seq)
 
-    def _release(self, seq: Sequence) -> None:
+    def _release(self, seq: Sequence) -> Node:
         state = self._running.pop(seq)
-        self._cache.release(state.lease)
         self._slots.give(state.slot)
-        self._admission.wake()
+        return self._cache.release(state.lease)
 
     def _fail(self, seqs: list[Sequence], error: Exception) -> None:
         """Nothing that a failed step may have written reaches the cache."""
@@ -351,7 +371,7 @@ class Scheduler:
         self.failures_in_a_row += 1
         info = ErrorInfo(ErrorKind.STEP_FAILED, f"the step failed: {type(error).__name__}: {error}")
         for seq in seqs:
-            self._release(seq)
+            self._admission.remove(seq, self._release(seq))
             self._report_end(seq, FinishReason.ERROR, info)
 
     def _report_start(self, seq: Sequence) -> None:

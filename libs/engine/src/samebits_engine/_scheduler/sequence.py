@@ -15,6 +15,7 @@ from samebits_chunking import Anchor, fork_before
 from .._api.events import CacheReport, FinishReason, Token
 from .._api.requests import Constraint, Request
 from .._backend import SamplingInput, ScheduledChunk
+from .._cache.forecast import Visit
 from .._cache.prefix_cache import Lease
 from .._config import EngineConfig
 from .request_checks import check_requests
@@ -35,6 +36,8 @@ class RunningState:
     """Tokens before this position are computed in chunks, and later ones singly."""
     anchors: dict[int, Anchor]
     """Positions where a snapshot is wanted and that the prefill has not reached yet."""
+    awaited: set[int] = attrs.field(factory=set)
+    """The anchors for which queued sequences are waiting."""
     last_step: int = 0
     in_flight: ScheduledChunk | None = None
     """Its chunk in a batch whose results have not been taken yet."""
@@ -67,6 +70,8 @@ class Sequence:
     preempted_at: int = 0
     """The position at which it was last preempted."""
     constraint: Constraint | None = None
+    visit: Visit = attrs.field(init=False)
+    """Set when it is first queued."""
 
     @property
     def length(self) -> int:
@@ -123,6 +128,9 @@ def _sequences(request: Request, request_index: int, masks: TokenMasks, config: 
     sampling, fork = request.sampling, request.fork
     if fork is None and config.options.fork_token is not None:
         fork = fork_before(request.prompt, config.options.fork_token)
+    if fork is None and request.score_prompt and not request.publish:
+        # Another ending can reuse a snapshot only if the token after it is shared, and so has its score already.
+        fork = max(len(request.prompt) - 2, 0)
     room = config.context_limit - len(request.prompt)
     first = Sequence(
         request=request,

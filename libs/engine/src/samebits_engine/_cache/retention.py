@@ -1,0 +1,86 @@
+"""What the prefix cache keeps when its pools are full: the one interface to `Forecast` and `Eviction`.
+
+A sequence arrives, claims the prefix that it will reuse while it is queued, starts, makes resume points and leaves.
+Nothing here frees memory or changes the tree, so a wrong forecast costs time and never a bit.
+"""
+
+import math
+from array import array
+from collections.abc import Collection, Iterable
+
+from samebits_radix import Node
+
+from .._config import EngineConfig
+from .eviction import NOWHERE, Eviction
+from .forecast import Forecast, Visit
+from .hit_rates import HitRates
+
+
+class Retention:
+    def __init__(self, config: EngineConfig) -> None:
+        self._hybrid = config.info.snapshot_bytes > 0
+        self._rates = HitRates()
+        self.eviction = Eviction(self._rates, hybrid=self._hybrid, tiered=config.tiered)
+        self._forecast = Forecast(config.grid, self._rates, self.eviction)
+
+    def arrive(self, prompt: "array[int]", salt: str, fork: int) -> Visit:
+        return self._forecast.arrive(prompt, salt, fork)
+
+    def claim(self, visit: Visit, node: Node) -> None:
+        """A queued sequence would start from this node."""
+        self.eviction.place(visit.claim, self.eviction.add(node), queued=True)
+
+    def start(self, visit: Visit, node: Node, *, pin: bool) -> None:
+        """It starts from this node. With `pin`, its claim keeps the weight of a queued one."""
+        self.eviction.add(node)
+        self.eviction.place(visit.claim, self.eviction.at_or_above(node, visit.fork), queued=pin)
+
+    def expect(self, visit: Visit, known: int, hints: Iterable[int], spares: Iterable[int]) -> None:
+        self._forecast.start(visit, known, hints, spares)
+
+    def reach(self, visit: Visit | None, node: Node) -> None:
+        """This node has become a resume point."""
+        point = self.eviction.add(node)
+        if visit is not None:
+            self._forecast.reach(visit, point)
+
+    def leave(self, visit: Visit, tokens: "array[int]", node: Node | None) -> Node | None:
+        """It has ended, at `node` if it was running. Returns the point that its next turn can count on."""
+        kept = self.eviction.node(visit.claim.point)
+        self._forecast.leave(visit, tokens, NOWHERE if node is None else self.eviction.at_or_above(node))
+        self.eviction.place(visit.claim, NOWHERE, queued=False)
+        return kept
+
+    def replaced_by_anchor(
+        self, visit: Visit | None, node: Node, position: int, reserved: Collection[int]
+    ) -> Node | None:
+        """The snapshot to evict for one at `position`, below `node` and beside those at the `reserved` positions.
+
+        None if the new one is worth less than all. Without a visit, a queued sequence is waiting for it.
+        """
+        if visit is None:
+            return self._replaced(node, position, math.inf)
+        rate = self._forecast.rate_at(visit, position)
+        if position != visit.fork:
+            return self._replaced(node, position, rate, reserved=reserved)
+        rate = math.inf if visit.claim.queued else rate + self.eviction.running_rate()
+        return self._replaced(node, position, rate, visit.claim.point)
+
+    def replaced_by_rolling(self, visit: Visit | None, node: Node) -> Node | None:
+        """As `replaced_by_anchor`, for the last state of a sequence, which is at `node`.
+
+        Without a visit, the sequence is preempted and sure to be back.
+        """
+        if visit is None:
+            return self._replaced(node, node.end, 1.0)
+        rate = self._rates.when_new(visit.kind)
+        if node.end <= visit.fork:
+            return self._replaced(node, node.end, rate, visit.claim.point)
+        return self._replaced(node, node.end, rate * self._rates.end_share)
+
+    def _replaced(
+        self, node: Node, position: int, rate: float, relieved: int = NOWHERE, reserved: Collection[int] = ()
+    ) -> Node | None:
+        above = self.eviction.position(self.eviction.at_or_above(node, position - 1))
+        start = max((at for at in (above, *reserved) if at < position), default=0)
+        return self.eviction.replaceable(start, position, rate, relieved)

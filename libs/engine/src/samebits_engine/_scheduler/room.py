@@ -1,0 +1,144 @@
+"""Decides whether there is room for a waiting sequence: a running slot, and pages for the tokens that it has.
+
+If more chats take turns than the KV pool can hold, each would evict the next one's history and none would ever hit. So
+a sequence that adds much to the pool leaves alone what queued sequences will reuse, and what has just been released by
+chats that are likely to return. It is overtaken meanwhile. That ends when it is overdue:
+
+1. It may then evict anything, and only short sequences overtake it.
+2. After a grace period it preempts those that overtook it, if that makes room.
+
+So a short sequence starts whenever it fits, and a large one is held up for long only by those that came before it.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Mapping
+
+import attrs
+
+from samebits_radix import Match, Node
+
+from .._cache.allocator import SlotAllocator
+from .._cache.prefix_cache import PrefixCache
+from .._config import EngineConfig
+from .queue import FairQueue
+from .sequence import RunningState, Sequence
+
+Running = Mapping[Sequence, RunningState]
+
+_FEW_PAGES = 4
+
+
+@attrs.frozen(kw_only=True)
+class Patience:
+    """The bounds on waiting, in steps."""
+
+    overdue: int = 1024
+    """A sequence is overdue after this many, or once twice as many sequences as are running have overtaken it."""
+    grace: int = 256
+    """Also the longest that a finished turn's pages are kept for its chat's return."""
+    review: int = 32
+    """The queue is looked at this often while a sequence is held up."""
+
+
+@attrs.define
+class _Delay:
+    step: int
+    starts: int
+    overdue_at: int | None = None
+    has_preempted: bool = False
+
+
+class Room:
+    def __init__(
+        self, config: EngineConfig, cache: PrefixCache, queue: FairQueue, slots: SlotAllocator, patience: Patience
+    ) -> None:
+        self._config, self._cache, self._queue, self._slots, self._patience = config, cache, queue, slots, patience
+        self._small_pages = max(config.pools.pages // (4 * config.pools.running), _FEW_PAGES)
+        self._delays: dict[Sequence, _Delay] = {}
+        self._released: deque[tuple[int, Node]] = deque()
+        self._starts = 0
+        self._step = 0
+        self._unclaimed: int | None = None
+
+    def begin_review(self, step: int) -> None:
+        self._step, self._unclaimed = step, None
+        while self._released and (not self._delays or self._released[0][0] < step - self._patience.grace):
+            self._released.popleft()
+
+    def review_is_due(self, step: int) -> bool:
+        return bool(self._delays) and step >= self._step + self._patience.review
+
+    def delay(self, seq: Sequence) -> None:
+        """Start the clock of a sequence that found no room."""
+        if seq not in self._delays:
+            self._delays[seq] = _Delay(self._step, self._starts)
+
+    def forget(self, seq: Sequence) -> None:
+        self._delays.pop(seq, None)
+
+    def started(self, seq: Sequence) -> None:
+        self.forget(seq)
+        self._starts += 1
+        self._unclaimed = None
+
+    def released(self, node: Node, step: int) -> None:
+        """A chat that is likely to return has ended a turn, and will resume from this node."""
+        if self._delays:
+            self._released.append((step, node))
+
+    def is_short(self, seq: Sequence) -> bool:
+        return seq.length <= self._config.options.chunk_tokens or self._cache.pages_for(seq.length) <= self._small_pages
+
+    def is_overdue(self, seq: Sequence, running: Running) -> bool:
+        if (delay := self._delays.get(seq)) is None:
+            return False
+        overtaken = self._starts - delay.starts >= 2 * max(len(running), 2)
+        if delay.overdue_at is None and (overtaken or self._step - delay.step >= self._patience.overdue):
+            delay.overdue_at = self._step
+        return delay.overdue_at is not None
+
+    def has_pages(self, seq: Sequence, match: Match, running: Running, *, forced: bool) -> bool:
+        """One spare page for each running sequence prevents an immediate preemption. `forced` ignores all claims."""
+        if (needed := self._needed(seq, match, running)) > self._cache.available_pages([match.node]):
+            return False
+        if forced or seq.preempted_at or self._adds_little(seq, match) or self.is_overdue(seq, running):
+            return True
+        if seq in self._delays and self._delays[seq].has_preempted:
+            return True
+        if running and all(seq.request.priority < other.request.priority for other in running):
+            return True
+        if self._unclaimed is None:
+            recent = (node for _, node in self._released)
+            claimed = self._cache.retention.eviction.claimed_by_queue()
+            self._unclaimed = self._cache.available_pages(itertools.chain(claimed, recent))
+        return needed <= self._unclaimed
+
+    def to_preempt(self, seq: Sequence, match: Match, running: Running) -> list[Sequence]:
+        """The fewest running sequences that must give way for this one to fit. Empty if they would not be enough."""
+        lacking = self._needed(seq, match, running) - self._cache.available_pages([match.node])
+        if lacking <= 0 and self._slots.free:
+            return []
+        overdue_at = self._delays[seq].overdue_at if self.is_overdue(seq, running) else None
+        overtakers = overdue_at is not None and self._step - overdue_at >= self._patience.grace
+        yielding = self._queue.yielding_to(seq, running, overtakers=overtakers and not self._queue.group(seq).running)
+        if lacking > 0 and overdue_at is None and not self.is_short(seq):
+            # Taking another's pages means that they are computed again, so fairness alone does not do it at once.
+            yielding = itertools.takewhile(lambda other: other.request.priority > seq.request.priority, yielding)
+        chosen: list[Sequence] = []
+        for_leases, candidates = itertools.tee(yielding)
+        freed = self._cache.pages_freed((running[other].lease for other in for_leases), match.node)
+        for other, pages in zip(candidates, freed, strict=True):
+            chosen.append(other)
+            if (lacking := lacking - pages - 1) <= 0:
+                self.delay(seq)
+                self._delays[seq].has_preempted = True
+                return chosen
+        return []
+
+    def _needed(self, seq: Sequence, match: Match, running: Running) -> int:
+        return self._cache.pages_for(seq.length - match.usable) + len(running)
+
+    def _adds_little(self, seq: Sequence, match: Match) -> bool:
+        new = seq.length - match.usable
+        return new <= match.usable // 2 or self._cache.pages_for(new) <= self._small_pages
