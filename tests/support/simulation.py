@@ -1,9 +1,9 @@
-"""A seeded simulation of the scheduler: random arrivals, cancellations, flushes and faults on small pools.
+"""A seeded simulation of the scheduler: one of several workloads, with cancellations, flushes and faults on small pools.
 
-Half of the runs have lower tiers, whose store loses, damages and refuses blocks, and some have a prefiller. The store's
-threads are real, so those runs vary in their timing.
-Every ledger is audited after each step, every snapshot is checked as it enters the cache, and every answer is compared
-with a cold run.
+Half of the runs have lower tiers, whose store loses, damages and refuses blocks, is down or full for a while, and
+comes back. Some have a prefiller. The store's threads are real, so those runs vary in their timing.
+After each step every ledger is audited and the bounds on waiting are checked. Every snapshot is checked as it enters
+the cache, and every answer is compared with a cold run.
 Run a long one with `python tests/support/simulation.py FIRST_SEED SEEDS`.
 """
 
@@ -12,44 +12,24 @@ import logging
 import random
 import sys
 from collections import Counter
-from concurrent.futures import Future
+from concurrent.futures import Future, ProcessPoolExecutor
 
 import attrs
-import numpy as np
 
 from fake_backend import FakeBackend
 from samebits_engine import ErrorKind, Finished, FinishReason, Handoff, HandoffError, Started, TierOptions
+from samebits_engine._scheduler.room import Patience
 from samebits_hicache import StoreError, StoreFullError
-from stepping import Stepper, bits, request
+from simulated_traffic import WORKLOADS, InjectedError, Mixed
+from stepping import Stepper, bits
 from tier_rig import MemoryStore
+from wait_bounds import WaitBounds
 
-
-class InjectedError(Exception):
-    pass
-
-
-class Choosy:
-    """A constraint that forbids the token before. After `most` tokens it raises, or else allows nothing."""
-
-    def __init__(self, most, raises):
-        self.tokens, self.most, self.raises = [0], most, raises
-
-    def allowed(self):
-        if len(self.tokens) <= self.most:
-            return np.array([0b111111 & ~(1 << self.tokens[-1])], np.int32)
-        if self.raises:
-            raise InjectedError
-        return np.zeros(1, np.int32)
-
-    def accept(self, token):
-        self.tokens.append(token)
-
-    def rollback(self, count):
-        del self.tokens[-count:]
+_SEEDS_PER_TASK = 50
 
 
 def simulate(seed, requests=40):
-    """Returns the final `Stats`, so that the caller can check that the interesting things happened."""
+    """Returns the final counters, so that the caller can check that the interesting things happened."""
     chance = random.Random(seed)
     info = {
         "page_tokens": chance.choice([2, 4]),
@@ -59,8 +39,10 @@ def simulate(seed, requests=40):
         "decode_equals_prefill": chance.random() < 0.75,
     }
     info, speculation = _speculation(random.Random(-seed), info)
+    patience = Patience(overdue=chance.choice([4, 16]), grace=chance.choice([0, 8]), review=chance.choice([1, 4]))
     stepper = Stepper(
         FakeBackend(**info),
+        patience,
         **speculation,
         chunk_tokens=chance.choice([8, 9, 20, 64, 512]),
         max_running=chance.choice([1, 3, 6, 12]),
@@ -80,45 +62,63 @@ def simulate(seed, requests=40):
 
     stepper.backend.before_forward = stepper.backend.before_results = sometimes_fail
     _check_snapshots(stepper)
-    tickets, known = [], [[]]
-    while len(tickets) < requests:
+    bounds = WaitBounds(stepper, patience)
+    stepper.scheduler.step = functools.partial(bounds.step, stepper.scheduler.step)
+    traffic, tickets, submitted = chance.choice(WORKLOADS)(chance), [], 0
+    while submitted < requests:
         action = chance.random()
         if action < 0.3:
-            tickets.append(stepper.submit(_random_request(chance, known)))
+            submitted += len(asked := traffic.submission())
+            bounds.watch(ticket := stepper.submit(*asked))
+            tickets.append(ticket)
         elif action < 0.33 and tickets:
             stepper.cancel(chance.choice(tickets[-6:]))
         elif action < 0.335:
             stepper.scheduler.flush()
         elif action < 0.45 and tickets:
-            choice = chance.choice(chance.choice(tickets).choices)
-            known.append([*choice.prompt, *choice.output])
+            traffic.hear(chance.choice(chance.choice(tickets[-10:]).choices))
         elif action < 0.47 and store is not None:
             _damage(store, chance)
+        elif action < 0.49 and store is not None:
+            store.outage = None if store.outage else chance.choice([StoreError, StoreFullError])
         else:
             stepper.step(chance.randint(1, 4))
     stepper.drain()
 
+    cold = Stepper(FakeBackend(**info), prefix_cache=False, max_running=1, async_scheduling=False)
+    cold.scheduler.audit = lambda: None
     for ticket in tickets:
-        _check(ticket, Stepper(FakeBackend(**info), prefix_cache=False, max_running=1, async_scheduling=False))
+        _check(ticket, cold)
     stats = stepper.stats
+    if store is not None:
+        _check_recovery(stepper, store)
     stepper.flush()
     assert (stepper.stats.pages_used, stepper.stats.snapshots_used) == (0, 0)
     assert (stepper.stats.tiers.host_used, stepper.stats.tiers.staging_used) == (0, 0)
     for each in filter(None, (stepper, prefiller)):
         each.scheduler.close()
-    return stats
+    return _flattened(stats) + bounds.reached + Counter({"requests": submitted, type(traffic).__name__: submitted})
+
+
+def _check_recovery(stepper, store):
+    """Once the store works again, a flush leaves nothing unwritten that was still held."""
+    store.before, tiers = lambda call: None, stepper.scheduler._tiers
+    held, lost = list(tiers._device._slots), stepper.stats.tiers.lost_blocks
+    stepper.flush()
+    assert (stepper.stats.tiers.unwritten_blocks, stepper.stats.tiers.lost_blocks) == (0, lost)
+    assert all(block.key in store.values or block.key in store.dropped for block in held)
 
 
 def reuse_in_turn(seed, **options):
     """What each of a series of requests reuses, when it arrives after the one before has ended."""
-    chance, known, reused = random.Random(seed), [[]], []
+    traffic, reused = Mixed(chance := random.Random(seed)), []
     backend = FakeBackend(asynchronous=True, page_tokens=4, snapshot_bytes=chance.choice([0, 64, 64]), vocabulary=12)
     sizes = {"chunk_tokens": chance.choice([8, 20, 512]), "snapshots": chance.choice([1, 2, 3, 6, 40])}
     _check_snapshots(stepper := Stepper(backend, **sizes, **options))
     for _ in range(12):
-        asked = _random_request(chance, known)
+        [asked] = traffic.submission()
         for completion in stepper.run(asked):
-            known.append([*asked.prompt, *completion.token_ids])
+            traffic.known.append([*asked.prompt, *completion.token_ids])
             reused.append(completion.cache_report and completion.cache_report.reused)
     return reused
 
@@ -151,11 +151,13 @@ def _lower_tiers(chance):
     store, faults = chance.choice([None, MemoryStore(), MemoryStore()]), random.Random(chance.random())
 
     def sometimes_fail(call):
+        if (outage := store.outage) is StoreError or (outage and call == "write"):
+            raise outage("injected")
         if faults.random() < 0.02:
             raise faults.choice([StoreError, StoreFullError])("injected")
 
     if store is not None:
-        store.before = sometimes_fail
+        store.before, store.outage, store.dropped = sometimes_fail, None, set()
     tiers = TierOptions(
         host_cache=chance.choice([30_000, 300_000] if store is None else [0, 30_000, 300_000]),
         staging=chance.choice([10_000, None]),
@@ -172,6 +174,8 @@ def _damage(store, chance):
             store.values[key] = value[:64] + bytes([value[64] ^ 1]) + value[65:]
         elif luck < 0.12:
             store.values.pop(key, None)
+        if luck < 0.12:
+            store.dropped.add(key)
 
 
 def _prefill(prefiller, chance, asked):
@@ -187,52 +191,36 @@ def _prefill(prefiller, chance, asked):
     return answer
 
 
-def _random_request(chance, known):
-    prefix = chance.choice(known[-8:])
-    prefix = prefix[: chance.choice([110, 110, chance.randint(0, 110)])]
-    prompt = prefix + [chance.randrange(1, 6) for _ in range(chance.choice([0, 1, 7, 20, 40]))] or [1]
-    known.append(prompt)
-    constraint = functools.partial(Choosy, chance.randrange(30), raises=chance.random() < 0.7)
-    return request(
-        prompt,
-        chance.choice([0, 1, 3, 9, 9, 30]) if len(prompt) <= 130 else 9,
-        sampling={
-            "n": chance.choice([1, 1, 1, 3]),
-            "temperature": chance.choice([0, 1]),
-            "presence_penalty": chance.choice([0, 1]),
-            "ignore_eos": chance.random() < 0.5,
-            "seed": chance.randrange(2),
-        },
-        fork=chance.choice([None, chance.randint(0, len(prompt))]),
-        anchors=[chance.randint(0, len(prompt)) for _ in range(chance.randrange(3))],
-        cache_salt=chance.choice(["", "", "", "other"]),
-        constraint=chance.choice([None, None, constraint]),
-        score_prompt=chance.random() < 0.15,
-    )
-
-
 def _check(ticket, cold):
-    asked = ticket.choices[0].request
-    assert sum(isinstance(event, Finished) for event in ticket.events) == asked.sampling.n
-    assert sum(isinstance(event, Started) for event in ticket.events) <= asked.sampling.n
-    for got, expected in zip(ticket.completions, cold.run(asked), strict=True):
+    requests = list({id(choice.request): choice.request for choice in ticket.choices}.values())
+    assert sum(isinstance(event, Finished) for event in ticket.events) == len(ticket.choices)
+    assert sum(isinstance(event, Started) for event in ticket.events) <= len(ticket.choices)
+    for choice, got, expected in zip(ticket.choices, ticket.completions, cold.run(*requests), strict=True):
         if got.finish_reason is FinishReason.CANCELLED or got.error_kind is ErrorKind.STEP_FAILED:
             assert got.error is None or "InjectedError" in got.error, got.error
             assert got.tokens == expected.tokens[: len(got.tokens)]
+            assert got.prompt_scores in ((), expected.prompt_scores)
         else:
             assert (bits([got]), got.error) == (bits([expected]), expected.error)
         if got.cache_report is not None:
             counts = [*got.cache_report.reused.values(), *got.cache_report.recomputed.values()]
             assert min(counts) >= 0
-            assert sum(counts) == len(asked.prompt)
+            assert sum(counts) == len(choice.prompt)
 
 
 def _counters(name, value):
     if isinstance(value, dict):
         for part, inner in value.items():
             yield from _counters(f"{name}.{part}", inner)
-    elif value is not None:
+    elif isinstance(value, int):
         yield name, value
+
+
+def _flattened(stats):
+    counts = Counter()
+    for name, value in attrs.asdict(stats).items():
+        counts.update(value if name in ("reused", "recomputed", "finished") else dict(_counters(name, value)))
+    return counts
 
 
 def totals(seeds):
@@ -240,20 +228,20 @@ def totals(seeds):
     total = Counter()
     for seed in seeds:
         try:
-            stats = simulate(seed)
+            total += simulate(seed)
         except Exception as error:
             error.add_note(f"in the simulation with seed {seed}")
             raise
-        for name, value in attrs.asdict(stats).items():
-            if name in ("reused", "recomputed", "finished"):
-                total.update(value)
-            else:
-                total.update(dict(_counters(name, value)))
     return total
 
 
 if __name__ == "__main__":
     logging.disable()
     first, count = map(int, sys.argv[1:])
-    for name, value in totals(range(first, first + count)).items():
-        print(f"{name:36}{value:>12,}")
+    seeds, total = range(first, first + count), Counter()
+    with ProcessPoolExecutor() as pool:
+        for part in pool.map(totals, [seeds[at : at + _SEEDS_PER_TASK] for at in range(0, count, _SEEDS_PER_TASK)]):
+            total += part
+            print(f"{total['requests']:,} requests have passed", file=sys.stderr)
+    for name, value in sorted(total.items()):
+        print(f"{name:36}{value:>16,}")
