@@ -4,10 +4,12 @@ Half of the runs have lower tiers, whose store loses, damages and refuses blocks
 comes back. Some have a prefiller. The store's threads are real, so those runs vary in their timing.
 After each step every ledger is audited and the bounds on waiting are checked. Every snapshot is checked as it enters
 the cache, and every answer is compared with a cold run.
-Run a long one with `python tests/support/simulation.py FIRST_SEED SEEDS`.
+Run a long one with `python tests/support/simulation.py FIRST_SEED SEEDS`. That uses every core, and audits at every
+16th step only, which saves half of the time.
 """
 
 import functools
+import itertools
 import logging
 import random
 import sys
@@ -26,9 +28,10 @@ from tier_rig import MemoryStore
 from wait_bounds import WaitBounds
 
 _SEEDS_PER_TASK = 50
+_LONG_RUN_AUDITS = 16
 
 
-def simulate(seed, requests=40):
+def simulate(seed, requests=40, audit_every=1):
     """Returns the final counters, so that the caller can check that the interesting things happened."""
     chance = random.Random(seed)
     info = {
@@ -54,6 +57,7 @@ def simulate(seed, requests=40):
     store, prefiller = stepper.config.options.store, None
     if store is not None and stepper.config.reuses and chance.random() < 0.5:
         prefiller = Stepper(FakeBackend(**info), store=store, snapshots=4, tiers=TierOptions(write_policy="back"))
+        _audit_every(prefiller, audit_every)
         stepper.scheduler.prefetcher.use_prefiller(functools.partial(_prefill, prefiller, chance), 24)
 
     def sometimes_fail(chunks):
@@ -62,6 +66,7 @@ def simulate(seed, requests=40):
 
     stepper.backend.before_forward = stepper.backend.before_results = sometimes_fail
     _check_snapshots(stepper)
+    audit = _audit_every(stepper, audit_every)
     bounds = WaitBounds(stepper, patience)
     stepper.scheduler.step = functools.partial(bounds.step, stepper.scheduler.step)
     traffic, tickets, submitted = chance.choice(WORKLOADS)(chance), [], 0
@@ -84,9 +89,10 @@ def simulate(seed, requests=40):
         else:
             stepper.step(chance.randint(1, 4))
     stepper.drain()
+    audit()
 
     cold = Stepper(FakeBackend(**info), prefix_cache=False, max_running=1, async_scheduling=False)
-    cold.scheduler.audit = lambda: None
+    _audit_every(cold, 1000)
     for ticket in tickets:
         _check(ticket, cold)
     stats = stepper.stats
@@ -98,6 +104,13 @@ def simulate(seed, requests=40):
     for each in filter(None, (stepper, prefiller)):
         each.scheduler.close()
     return _flattened(stats) + bounds.reached + Counter({"requests": submitted, type(traffic).__name__: submitted})
+
+
+def _audit_every(stepper, steps):
+    """Returns the audit itself."""
+    audit, calls = stepper.scheduler.audit, itertools.count(1)
+    stepper.scheduler.audit = lambda: next(calls) % steps or audit()
+    return audit
 
 
 def _check_recovery(stepper, store):
@@ -223,12 +236,12 @@ def _flattened(stats):
     return counts
 
 
-def totals(seeds):
+def totals(seeds, audit_every=1):
     """The counters of several simulations, added up."""
     total = Counter()
     for seed in seeds:
         try:
-            total += simulate(seed)
+            total += simulate(seed, audit_every=audit_every)
         except Exception as error:
             error.add_note(f"in the simulation with seed {seed}")
             raise
@@ -240,7 +253,8 @@ if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     seeds, total = range(first, first + count), Counter()
     with ProcessPoolExecutor() as pool:
-        for part in pool.map(totals, [seeds[at : at + _SEEDS_PER_TASK] for at in range(0, count, _SEEDS_PER_TASK)]):
+        tasks = [seeds[at : at + _SEEDS_PER_TASK] for at in range(0, count, _SEEDS_PER_TASK)]
+        for part in pool.map(functools.partial(totals, audit_every=_LONG_RUN_AUDITS), tasks):
             total += part
             print(f"{total['requests']:,} requests have passed", file=sys.stderr)
     for name, value in sorted(total.items()):

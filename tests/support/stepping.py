@@ -39,6 +39,7 @@ class Ticket:
     def __init__(self, choices):
         self.choices = choices
         self.events = []
+        self.ended = 0
 
     @property
     def completions(self):
@@ -46,7 +47,7 @@ class Ticket:
 
     @property
     def finished(self):
-        return sum(isinstance(event, Finished) for event in self.events) == len(self.choices)
+        return self.ended == len(self.choices)
 
 
 class Stepper:
@@ -83,10 +84,9 @@ class Stepper:
         """Each step must compute or finish something, but for those that fill a pipeline or wait for the tiers."""
         deadline = time.monotonic() + 30
         while self.scheduler.busy:
-            before = self.stats
+            before = self._progress()
             self.step()
-            after = self.stats
-            if all(getattr(after, name) == getattr(before, name) for name in ("steps", "computed_tokens", "finished")):
+            if self._progress() == before:
                 assert self.config.tiered, "stalled"
                 assert time.monotonic() < deadline, "stalled"
                 time.sleep(0.0001)
@@ -104,7 +104,12 @@ class Stepper:
         (completion,) = self.run(request)
         return completion
 
+    def _progress(self):
+        counters = self.scheduler._counters
+        return counters.counts["steps"], counters.counts["computed_tokens"], counters.finished.total()
+
     def _collect(self):
         self.scheduler.audit()
         for choice, event in self.scheduler.take_events():
             self._tickets[choice].events.append(event)
+            self._tickets[choice].ended += isinstance(event, Finished)

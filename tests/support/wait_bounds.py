@@ -60,12 +60,7 @@ class WaitBounds:
         return pages <= _SHORT_PAGES and pages + 2 * len(self._scheduler._running) <= cache.available_pages()
 
     def _waits_for_prefix(self, ticket):
-        wait = self._scheduler._admission._prefixes._waits.get(ticket.choices[0])
-        return (
-            wait is not None
-            and self._scheduler._running.get(wait.leader) is wait.state
-            and (wait.state.computed <= wait.position)
-        )
+        return ticket.choices[0] in self._scheduler._admission._prefixes._waits
 
 
 def _priority(ticket):

@@ -131,6 +131,9 @@ class Admission:
                 continue
             if self._waits_for_prefetch(seq) or self._prefixes.waits(seq, running):
                 continue
+            if scan.blocked and not self._slots.free and not self._room.may_preempt(seq, running):
+                self._block(seq, scan)
+                continue
             match = self._match(seq)
             has_pages = self._room.has_pages(seq, match, running, forced=scan.forced and not running)
             if has_pages and self._config.tiered and (self._slots.free or not scan.blocked):

@@ -9,7 +9,7 @@ take turns. A sequence keeps the place at which it started, even when it is pree
 import heapq
 import itertools
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 
 import attrs
 
@@ -90,12 +90,20 @@ class FairQueue:
         """The running sequence to preempt. It is never the earliest of the best priority, unless that is alone."""
         return max(running, key=self._rank)
 
-    def yielding_to(self, seq: Sequence, running: Iterable[Sequence], *, overtakers: bool) -> Iterator[Sequence]:
+    def outranks_any(self, seq: Sequence, running: Iterable[Sequence]) -> bool:
+        """Whether `yielding_to` has any without `overtakers`."""
+        own = self._groups[seq]
+        least = own.priority, own.running + 1
+        return any((group.priority, group.running) > least for group in map(self._groups.__getitem__, running))
+
+    def yielding_to(self, seq: Sequence, running: Collection[Sequence], *, overtakers: bool) -> Iterator[Sequence]:
         """The running sequences that must give way to a waiting one, in the order in which they do.
 
         Those are all of a worse priority, and those of groups that would still have as many running as its own.
         With `overtakers`, they are also all that have a later place.
         """
+        if not overtakers and not self.outranks_any(seq, running):
+            return
         own, place = self._groups[seq], self.place(seq)
         left = {group: group.running for group in map(self.group, running)}
         others = {each for each in running if self._groups[each].priority >= own.priority}

@@ -114,6 +114,10 @@ class Room:
             self._unclaimed = self._cache.available_pages(itertools.chain(claimed, recent))
         return needed <= self._unclaimed
 
+    def may_preempt(self, seq: Sequence, running: Running) -> bool:
+        """A quick test that `to_preempt` could find anything, which needs no look at the cache."""
+        return seq in self._delays or self._queue.outranks_any(seq, running)
+
     def to_preempt(self, seq: Sequence, match: Match, running: Running) -> list[Sequence]:
         """The fewest running sequences that must give way for this one to fit. Empty if they would not be enough."""
         lacking = self._needed(seq, match, running) - self._cache.available_pages([match.node])

@@ -29,19 +29,22 @@ class _Wait:
 
 
 class SharedPrefixes:
-    def __init__(self, config: EngineConfig, counters: Counters, usable: Callable[[Sequence], int]) -> None:
-        self._config, self._counters, self._usable = config, counters, usable
+    def __init__(self, config: EngineConfig, counters: Counters, claim: Callable[[Sequence], int]) -> None:
+        """`claim` makes a sequence claim the prefix that it can reuse now, and returns its length."""
+        self._config, self._counters, self._claim = config, counters, claim
         self._waits: dict[Sequence, _Wait] = {}
+        self._served: dict[Sequence, int] = {}
 
     def waits(self, seq: Sequence, running: Mapping[Sequence, RunningState]) -> bool:
-        served = 0
         if (last := self._waits.get(seq)) is not None:
             if last.state.computed >= last.position:
-                served = last.position
+                self._served[seq] = last.position
             elif running.get(last.leader) is last.state:
                 return True
+            del self._waits[seq]
+            self._claim(seq)
         wait = self._find(seq, running) if self._config.reuses else None
-        if wait is None or wait.position <= served:
+        if wait is None or wait.position <= self._served.get(seq, 0):
             return False
         self._waits[seq] = wait
         wait.state.awaited.add(wait.position)
@@ -50,6 +53,7 @@ class SharedPrefixes:
 
     def forget(self, seq: Sequence) -> None:
         self._waits.pop(seq, None)
+        self._served.pop(seq, None)
 
     def _find(self, seq: Sequence, running: Mapping[Sequence, RunningState]) -> _Wait | None:
         """The longest prefix that a running prefill will compute for this sequence. Its end becomes an anchor."""
@@ -60,7 +64,7 @@ class SharedPrefixes:
         ]
         if not waits:
             return None
-        wait, usable = max(waits, key=lambda wait: wait.position), self._usable(seq)
+        wait, usable = max(waits, key=lambda wait: wait.position), self._claim(seq)
         if wait.position - usable >= _SHORTEST_SHARED_PREFIX:
             anchors = wait.state.anchors
             anchors[wait.position] = min(Anchor.BRANCH, anchors.get(wait.position, Anchor.BRANCH))
