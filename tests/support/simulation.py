@@ -182,7 +182,7 @@ def _lower_tiers(chance):
 
 
 def _damage(store, chance):
-    for key, value in list(store.values.items()):
+    for key, value in store.values.copy().items():
         if (luck := chance.random()) < 0.1:
             store.values[key] = value[:64] + bytes([value[64] ^ 1]) + value[65:]
         elif luck < 0.12:
