@@ -93,6 +93,26 @@ def test_sigterm_finishes_the_writes(start, hybrid, ask, store, tmp_path):
         assert ask(server)["reused"] == RESTORED
 
 
+def test_sigterm_after_an_outage_writes_what_is_held_and_during_one_reports_the_loss(start, hybrid, ask, tmp_path):
+    logs = tmp_path / "survivor", tmp_path / "loser"
+    with Redis(tmp_path / "redis", password="hunter2") as redis, contextlib.ExitStack() as stack:
+        flags = "--model", hybrid, "--store", redis.url, "--store-size", "64M", "--kv-tokens", 4096, "--threads", 1
+        redis.kill()
+        survivor, loser = (stack.enter_context(serve_in_process(log, *flags)) for log in logs)
+        ask(survivor, max_tokens=1)
+        ask(loser, max_tokens=1)
+        loser.process.send_signal(signal.SIGTERM)
+        assert loser.process.wait(60) == 1
+        redis.start()
+        survivor.process.send_signal(signal.SIGTERM)
+        assert survivor.process.wait(60) == 0
+        with start("--store", redis.url) as server:
+            assert ask(server)["reused"] == RESTORED
+    last_line = logs[1].read_text().splitlines()[-1]
+    assert last_line.startswith(f"samebits: error: 38 blocks were lost at shutdown: redis://127.0.0.1:{redis.port}: ")
+    assert "hunter2" not in logs[1].read_text()
+
+
 @pytest.mark.parametrize("victim", [0, -1], ids=["page", "snapshot"])
 @pytest.mark.parametrize("damage", ["flip", "truncate"])
 def test_a_damaged_file_is_named_and_mended(start, ask, store, caplog, victim, damage):
@@ -143,7 +163,7 @@ def test_a_full_disk_and_then_kill_9_during_a_write(start, hybrid, ask, store, t
         limits = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (8000, limits[1]))
         ask(server)
-        server.post("/flush_cache")
+        assert server.post("/flush_cache")["writes_lost"] == "store_full"
         assert ask(server)["prefetch"] == "store_full"
         assert server.metric("store_writes_total", outcome="store_full") >= 38
         assert "Blocks were not stored, for the reason store_full" in log.read_text()

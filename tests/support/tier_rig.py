@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import threading
 
-from samebits_hicache import Chain, Component, Schema, TierOptions, Tiers
+from samebits_hicache import Chain, Component, Schema, StoreError, TierOptions, Tiers
 from waiting import wait_until
 
 KV = Component("kv", 192, cumulative=True)
@@ -99,6 +99,15 @@ class MemoryStore:
         self.open.set()
         self.before = lambda call: None
 
+    def fail(self, *calls, error=StoreError):
+        """Raise at these calls from now on. With no argument, work again."""
+
+        def before(call):
+            if call in calls:
+                raise error("unplugged")
+
+        self.before = before
+
     def _enter(self, call):
         self.open.wait()
         self.before(call)
@@ -170,6 +179,8 @@ class Rig:
         return wait_until(lambda: self.tiers.poll() or condition())
 
     def settle(self):
+        """Wait for all that is under way, even for a call that is past its timeout."""
+        self.until(lambda: "does not answer" not in (self.stats.store_error or ""))
         self.until(lambda: not self.tiers.busy)
         assert self.stats.staging_used == 0
 

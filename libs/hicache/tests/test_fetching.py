@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samebits_hicache import Component, Schema, StoreError
+from samebits_hicache import Component, Schema
 from tier_rig import KV, PAGE, SNAPSHOT, STATE, MemoryStore, Rig, chain, prefix
 
 A = chain(0)
@@ -159,12 +159,7 @@ def test_a_dead_store_does_not_prevent_a_host_hit(rig, store, failing):
     rig().save(prefix(A, 40))
     reader = rig(host_cache=10**6)
     reader.save(prefix(A, 20))
-
-    def fail(call):
-        if call == failing:
-            raise StoreError("unplugged")
-
-    store.before = fail
+    store.fail(failing)
     result = reader.restore(A)
     assert (result.tiers["host"], result.outcome) == (20, "store_down")
     store.before = lambda call: None

@@ -123,17 +123,13 @@ def test_a_frozen_store_leaves_the_host_tier_working(rig, store):
 
 @pytest.mark.parametrize(("error", "reason"), [(StoreFullError, "store_full"), (StoreError, "write_failed")])
 def test_a_failed_write_is_reported_and_retried_at_the_next_use(rig, store, error, reason):
-    def fail(call):
-        if call == "write":
-            raise error("no")
-
     tiers = rig()
-    store.before = fail
+    store.fail("write", error=error)
     tiers.compute(prefix(A, 40))
     receipt = tiers.tiers.publish(prefix(A, 40))
     assert tiers.until(lambda: receipt.outcome) == reason
     assert tiers.restore(A).outcome == reason
-    store.before = lambda call: None
+    store.fail()
     tiers.tiers.keep(prefix(A, 40))
     tiers.settle()
     assert tiers.restore(A).length == 40

@@ -107,6 +107,13 @@ class DeviceTier:
     def __contains__(self, block: Block) -> bool:
         return block in self._slots
 
+    def __iter__(self) -> Iterator[Block]:
+        """In the order in which they were offered."""
+        return iter(self._slots)
+
+    def __reversed__(self) -> Iterator[Block]:
+        return reversed(self._slots)
+
     def __len__(self) -> int:
         return len(self._blocks)
 

@@ -4,7 +4,7 @@ Eviction comes before allocation, so the budget holds at every moment. A payload
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ._device import Buffer
 from ._format import stored_size
@@ -22,6 +22,13 @@ class HostTier:
 
     def __getitem__(self, block: Block) -> Buffer:
         return self._buffers[block]
+
+    def __iter__(self) -> Iterator[Block]:
+        """The least recently used first."""
+        return iter(self._buffers)
+
+    def __reversed__(self) -> Iterator[Block]:
+        return reversed(self._buffers)
 
     def refresh(self, blocks: Sequence[Block]) -> None:
         """Mark a prefix as used. Its last blocks are evicted first, since they are useless without the earlier ones."""

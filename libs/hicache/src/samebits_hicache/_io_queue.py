@@ -1,4 +1,4 @@
-"""An I/O queue: worker threads for either reads or writes, and their share of the staging buffer.
+"""An I/O queue: worker threads for reads, writes or checks, and their share of the staging buffer.
 
 The owning thread submits operations and polls them; it never blocks on one. An operation keeps its staging bytes until
 it is retired, its worker has finished and its device copy has completed. The workers are daemon threads, so a store
@@ -51,7 +51,7 @@ class IOQueue:
     def __init__(self, name: str, threads: int, capacity: int, timeout: float) -> None:
         self.capacity = capacity
         self.used = 0
-        self._timeout = timeout
+        self.timeout = timeout
         self._active: set[Operation[Any]] = set()
         self._retired: set[Operation[Any]] = set()
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -76,7 +76,7 @@ class IOQueue:
         return batches(blocks, min(_BATCH_BYTES, self.capacity))
 
     def submit(self, work: Callable[[], T], *, size: int = 0, keys: int = 0) -> Operation[T]:
-        timeout = self._timeout + size / _SLOWEST_BYTES_PER_SECOND + keys * _SECONDS_PER_KEY
+        timeout = self.timeout + size / _SLOWEST_BYTES_PER_SECOND + keys * _SECONDS_PER_KEY
         op = Operation[T](size, timeout, time.monotonic() + timeout + self.used / _SLOWEST_BYTES_PER_SECOND)
         self.used += size
         self._active.add(op)

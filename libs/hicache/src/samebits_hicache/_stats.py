@@ -67,7 +67,7 @@ class TierStats:
     device_slots: int
     """Offered and not yet released."""
     unwritten_blocks: int
-    """Queued or being written or, under write-back, waiting for their eviction."""
+    """Queued, being written, waiting for a retry or, under write-back, waiting for their eviction."""
     store_error: str | None = None
     """Why the store is failing now, or None while it works. It holds no credential and nothing from a request."""
 
@@ -77,7 +77,7 @@ class TierStats:
     prefetches: Mapping[str, int]
     """Fetches by outcome."""
     writes: Mapping[str, int]
-    """Blocks by outcome; `timeout` and `missing` count prefixes."""
+    """Blocks by the outcome of each attempt; `timeout` and `missing` count prefixes."""
     lost_blocks: int = 0
     """Blocks that left memory before they could be written to the store."""
 
@@ -87,6 +87,7 @@ class Counters:
         self.host_evictions = 0
         self.read_bytes = 0
         self.written_bytes = 0
+        self.lost_blocks = 0
         self.prefetches = Counter({outcome.value: 0 for outcome in Prefetch})
         self.writes = Counter({outcome.value: 0 for outcome in Write})
         self._logged_at: dict[str, float] = {}
@@ -101,6 +102,10 @@ class Counters:
         self.writes[outcome] += blocks
         if outcome is not Write.STORED:
             self.log(logging.WARNING, f"Blocks were not stored, for the reason {outcome}", detail, self.writes[outcome])
+
+    def record_loss(self, blocks: int, reason: Write) -> None:
+        self.lost_blocks += blocks
+        self.log(logging.ERROR, "Blocks were lost", f"they left memory unwritten ({reason})", self.lost_blocks)
 
     def log(self, level: int, event: str, detail: str, count: int | None = None) -> None:
         now = time.monotonic()

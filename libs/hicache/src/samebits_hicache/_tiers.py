@@ -1,7 +1,8 @@
 """`Tiers`, the cache controller: moves blocks between the device, the host and the store.
 
-One thread owns a `Tiers`, and calls `poll` often while it is `busy`. Only `close` blocks on the store. The caller
-manages the device's memory: it offers a slot once that holds a block, and releases the slot before reusing it.
+One thread owns a `Tiers`, and calls `poll` often while it is `busy`, and a few times a second otherwise. Only `close`
+blocks on the store, and the constructor for half a second at most. The caller manages the device's memory: it offers a
+slot once that holds a block, and releases the slot before reusing it.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from ._prefetch import Fetch, FetchRequest, Place, Sources
 from ._stats import Counters, TierStats, Write
 from ._storage_reader import StorageReader
 from ._storage_writer import Receipt, StorageWriter
+from ._store_monitor import StoreMonitor
 
 _log = logging.getLogger(__package__)
 
@@ -48,29 +50,39 @@ class Tiers:
         self._host = HostTier(options.host_cache)
         self._counters = Counters()
         self._fetches: list[Fetch] = []
-        self._clearing = False
+        self._clearing = self._closed = False
         self._io_queues: list[IOQueue] = []
         self._writer: StorageWriter | None = None
+        self._monitor: StoreMonitor | None = None
         reader = None
         if store is not None:
             self._io_queues = [
                 reading := IOQueue("samebits-read", _READING_THREADS, staging // 2, options.prefetch_timeout),
                 writing := IOQueue("samebits-write", 1, staging // 2, options.write_timeout),
+                checking := IOQueue("samebits-check", 1, 0, options.write_timeout),
             ]
             reader = StorageReader(store, reading, self._device, options)
             self._writer = StorageWriter(store, writing, self._device, self._host, self._counters)
-            self._writer.ensure_stored(
-                [], write_now=False
-            )  # A store that cannot be reached is in the log from the start.
+            self._monitor = StoreMonitor(
+                store,
+                checking,
+                self._writer,
+                self._device,
+                self._host,
+                self._counters,
+                write_through=self._write_through,
+            )
+            if store.usage is not None and store.usage[1] < size:
+                _log.warning("The store of %d bytes cannot hold one %s of %d", store.usage[1], largest.name, size)
         failed_writes = {} if self._writer is None else self._writer.failed_writes
         self._sources = Sources(self._device, self._host, reader, failed_writes, self._counters)
 
     @property
     def busy(self) -> bool:
-        """Whether `poll` has anything to wait for."""
-        return bool(
-            self._fetches or any(io_queue.busy for io_queue in self._io_queues) or (self._writer and self._writer.busy)
-        )
+        """Whether `poll` has anything to wait for. This turns false even while the store stays down or hangs."""
+        reader = self._sources.reader
+        reading = reader is not None and reader.io_queue.busy and not reader.io_queue.stalled
+        return bool(self._fetches or reading or any(part and part.busy for part in (self._writer, self._monitor)))
 
     def offer(self, blocks: Sequence[Block], slots: Sequence[int], *, restored: bool = False) -> None:
         """These slots hold these blocks until they are released. `restored` blocks came from a fetch."""
@@ -88,9 +100,8 @@ class Tiers:
             if not self._clearing:
                 self._copy_to_host(blocks)
             if self._writer is not None:
-                self._writer.write_before_eviction(
-                    [block for block in blocks if block not in self._host], self._device.copy_out
-                )
+                last_copies = [block for block in blocks if block not in self._host]
+                self._writer.write_before_eviction(last_copies, self._device.copy_out, retry=not self._clearing)
 
     def fetch(
         self,
@@ -128,25 +139,34 @@ class Tiers:
         return Receipt(Write.MISSING) if self._writer is None else self._writer.ensure_stored(blocks, write_now=True)
 
     def sync(self) -> Receipt:
-        """Write every block that is unwritten now."""
-        return Receipt(Write.STORED) if self._writer is None else self._writer.sync()
+        """Write every block that is unwritten now, or that the store has lost although it has room.
+
+        The outcome is `stored` only if that succeeds, and no block has been lost since the last `sync`.
+        """
+        if self._writer is None or self._monitor is None:
+            return Receipt(Write.STORED)
+        return self._writer.sync(self._monitor.survey())
 
     def poll(self) -> None:
-        """Collect finished operations, and start those for which staging has room."""
+        """Collect finished operations, start those for which staging has room, and retry and check when due."""
         for io_queue in self._io_queues:
             io_queue.reap()
         for fetch in self._fetches:
             fetch._advance()
         self._fetches = [fetch for fetch in self._fetches if fetch.result is None]
-        if self._writer is not None:
+        if self._writer is not None and self._monitor is not None:
+            self._monitor.poll()
             self._writer.poll()
 
     @contextlib.contextmanager
     def clearing(self) -> Iterator[None]:
-        """Empty the host tier. Slots that are released within this context are not copied there."""
-        self._evict_from_host(self._host.capacity)
+        """Empty the host tier. Slots that are released within this context are not copied there.
+
+        Call `sync` first: blocks whose writes have failed get no further attempt, and count as lost.
+        """
         self._clearing = True
         try:
+            self._evict_from_host(self._host.capacity)
             yield
         finally:
             self._clearing = False
@@ -161,27 +181,50 @@ class Tiers:
             store_used=None if usage is None else usage[0],
             store_capacity=None if usage is None else usage[1],
             device_slots=len(self._device),
-            unwritten_blocks=0 if self._writer is None else self._writer.unwritten,
+            unwritten_blocks=0 if self._writer is None else self._writer.unwritten_count,
+            store_error=self._store_error(),
             host_evictions=self._counters.host_evictions,
             read_bytes=self._counters.read_bytes,
             written_bytes=self._counters.written_bytes,
             prefetches=dict(self._counters.prefetches),
             writes=dict(self._counters.writes),
+            lost_blocks=self._counters.lost_blocks,
         )
 
     def close(self) -> Write:
-        """Cancel fetches and flush all unwritten blocks, unless the store hangs. The device must still be usable."""
+        """Cancel fetches and `sync`. What that cannot write is lost, and the outcome says why.
+
+        Earlier losses do not affect the outcome. The device must still be usable.
+        """
         for fetch in self._fetches:
             fetch.cancel()
-        receipt = self.sync()
-        while receipt.outcome is None:
-            time.sleep(0.001)
-            self.poll()
+        if self._store is None or self._writer is None or self._closed:
+            return Write.STORED
+        self._closed = True
+        lost_earlier, self._writer.unreported_loss = self._counters.lost_blocks, None
+        try:
+            receipt = self.sync()
+            while receipt.outcome is None:
+                time.sleep(0.001)
+                self.poll()
+        finally:
+            self._writer.abandon()
+            if lost := self._counters.lost_blocks - lost_earlier:
+                _log.error("%d blocks were lost at closing: %s", lost, self._store_error() or "they were not written")
+            if lost_earlier:
+                _log.warning("%d blocks had been lost before closing", lost_earlier)
         for io_queue in self._io_queues:
             io_queue.close()
-        if self._store is not None:
-            self._store.close()
+        self._store.close()
         return receipt.outcome
+
+    def _store_error(self) -> str | None:
+        if self._store is None or self._writer is None or self._monitor is None:
+            return None
+        if any(io_queue.stalled for io_queue in self._io_queues):
+            return f"{self._store.name} does not answer"
+        error = self._monitor.error or self._writer.error
+        return error and f"{self._store.name}: {error}"
 
     def _copy_to_host(self, blocks: Sequence[Block]) -> None:
         """Blocks go in from last to first, so a prefix that does not fit keeps its start."""
@@ -197,5 +240,7 @@ class Tiers:
         evicted = self._host.make_room(room)
         if self._writer is not None:
             last_copies = [block for block in evicted if block not in self._device]
-            self._writer.write_before_eviction(last_copies, lambda blocks: [evicted[block] for block in blocks])
+            self._writer.write_before_eviction(
+                last_copies, lambda blocks: [evicted[block] for block in blocks], retry=not self._clearing
+            )
         return len(evicted)

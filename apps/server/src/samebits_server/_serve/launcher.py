@@ -2,7 +2,7 @@
 
 The port is bound before torch is even imported, so that a port in use is reported at once. It refuses connections
 until the model is ready. Until then SIGINT and SIGTERM end the process immediately; afterwards they shut it down
-gracefully, through the engine's `close`.
+gracefully, through the engine's `close`. The exit status is 1 if the engine failed, or if that `close` lost blocks.
 """
 
 import argparse
@@ -37,7 +37,7 @@ def serve(arguments: argparse.Namespace) -> None:
     _configure_logging()
     _allow_many_connections()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # torch would report a KeyboardInterrupt as a broken model.
-    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as resources:
+    with contextlib.ExitStack() as resources:
         listener = resources.enter_context(_bind(arguments.host, arguments.port))
         with _long_lived_objects():
             from .._apis.app import create_app
@@ -51,14 +51,20 @@ def serve(arguments: argparse.Namespace) -> None:
             max_queued=arguments.max_queued,
             allowed_origins=arguments.allowed_origins,
         )
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, signal.default_int_handler)  # uvicorn raises the signal again once it has drained.
         sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
-        with _port_errors(arguments.host, arguments.port):
-            listener.listen()
         model = f"context {service.engine.context_limit} tokens, fingerprint {service.engine.fingerprint}"
-        _log.info("Serving %s at %s after %.1f s: %s", service.name, _url(listener), time.monotonic() - began, model)
-        _run(HttpServer(app, arguments.drain_timeout, service.engine.close), listener, service.engine)
+        shutdown = _Shutdown(service.engine)
+        server = HttpServer(app, arguments.drain_timeout, shutdown.close_engine)
+        with contextlib.suppress(KeyboardInterrupt):
+            for stop in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(stop, signal.default_int_handler)  # uvicorn raises the signal again once it has drained.
+            with _port_errors(arguments.host, arguments.port):
+                listener.listen()
+            seconds = time.monotonic() - began
+            _log.info("Serving %s at %s after %.1f s: %s", service.name, _url(listener), seconds, model)
+            shutdown.stop_on_failure(server)
+            server.run([listener])
+        shutdown.finish()
 
 
 def follow(arguments: argparse.Namespace) -> None:
@@ -70,18 +76,37 @@ def follow(arguments: argparse.Namespace) -> None:
     follow_service(arguments)
 
 
-def _run(server: HttpServer, listener: socket.socket, engine: "Engine") -> None:
-    """A failed engine cannot recover, so the process exits and lets its supervisor restart it."""
-    causes = []
+class _Shutdown:
+    """Finds out whether the server ends in good order."""
 
-    def stop(cause: str) -> None:
-        causes.append(cause)
-        server.should_exit = True
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._failures: list[str] = []
+        self._lost_earlier: int | None = None
 
-    engine.on_failure(stop)
-    server.run([listener])
-    if causes:
-        raise CommandError(causes[0])
+    def close_engine(self) -> None:
+        if self._lost_earlier is None:
+            self._lost_earlier = self._engine.stats().tiers.lost_blocks
+        self._engine.close()
+
+    def stop_on_failure(self, server: HttpServer) -> None:
+        """A failed engine cannot recover, so the process exits and lets its supervisor restart it."""
+
+        def stop(cause: str) -> None:
+            self._failures.append(cause)
+            server.should_exit = True
+
+        self._engine.on_failure(stop)
+
+    def finish(self) -> None:
+        self.close_engine()
+        tiers = self._engine.stats().tiers
+        if lost := tiers.lost_blocks - (self._lost_earlier or 0):
+            self._failures.append(
+                f"{lost} blocks were lost at shutdown: {tiers.store_error or 'they were not written'}"
+            )
+        if self._failures:
+            raise CommandError("; ".join(self._failures))
 
 
 @contextlib.contextmanager
