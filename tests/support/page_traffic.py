@@ -26,4 +26,7 @@ def send_traffic(server):
     chat("/v1/chat/completions", task[:700] + "Or is it another? " * 20)
     ask("/v1/completions", prompt=task[:300], echo=True, logprobs=0)
     chat("/v1/messages", *turns, "Done.", "Thank you.")
+    for day in ("Monday", "Tuesday"):
+        system = {"role": "system", "content": f"Answer briefly. Today is {day}."}
+        ask("/v1/chat/completions", messages=[system, {"role": "user", "content": "Plan my week. " * 30}])
     return reports

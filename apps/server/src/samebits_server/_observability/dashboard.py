@@ -1,41 +1,57 @@
 """The dashboard at `/`, and the JSON at `/activity` that it polls.
 
-The page is one static file that holds no data, so it is served without the API key and asks for the key itself.
-Its content security policy lets it load nothing, and connect only to this server.
+The files in `page/` are joined into one static document. It holds no data, so it is served without the API key and
+asks for the key itself. Its content security policy lets it run only its own script, load nothing, and connect only to
+this server. `/activity` holds no text from a client or from the model, and no credential.
 """
 
+import base64
+import hashlib
+import json
 import time
-from collections.abc import Sequence
 from importlib.resources import files
 
-import attrs
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
+from samebits_engine import EngineOptions, Stats
+
 from .._generation.service import ModelService
 from .._http.responses import Json, json_response
-from .monitor import RequestMonitor, RequestRecord
+from .monitor import RequestMonitor
 
-_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+_SCRIPTS = ("format.js", "advice.js", "words.js", "report.js", "requests.js", "overview.js", "main.js")
+"""They become one module, in this order, so each can use what the earlier ones define."""
+_PAGE_TOKENS = 16
 
 
 def dashboard_routes(service: ModelService, monitor: RequestMonitor) -> list[Route]:
-    html = files(__package__).joinpath("dashboard.html").read_bytes()
+    style, script = _read("style.css"), "\n".join(map(_read, _SCRIPTS))
+    html = _read("index.html").replace("<style></style>", f"<style>{style}</style>")
+    html = html.replace('<script type="module"></script>', f'<script type="module">{script}</script>')
+    sources = f"script-src {_hash_source(script)}; style-src {_hash_source(style)}; connect-src 'self'; img-src data:"
 
     async def page(request: Request) -> Response:
-        return HTMLResponse(html, headers={"content-security-policy": _POLICY})
+        return HTMLResponse(html, headers={"content-security-policy": f"default-src 'none'; {sources}"})
 
     async def activity(request: Request) -> Response:
-        response = json_response(_describe(service, monitor.recent))
+        response = json_response(_describe(service) | monitor.activity.describe())
         response.headers["cache-control"] = "no-store"
         return response
 
     return [Route("/", page), Route("/activity", activity)]
 
 
-def _describe(service: ModelService, recent: Sequence[RequestRecord]) -> Json:
-    """It holds no text from a client or from the model."""
+def _read(name: str) -> str:
+    return files(__package__).joinpath("page", name).read_text(encoding="utf-8")
+
+
+def _hash_source(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+def _describe(service: ModelService) -> Json:
     stats = service.engine.stats()
     tiers = stats.tiers
     return {
@@ -45,6 +61,8 @@ def _describe(service: ModelService, recent: Sequence[RequestRecord]) -> Json:
         "time": time.time(),
         "running": stats.running,
         "waiting": stats.waiting,
+        "preemptions": stats.preemptions,
+        "preempted_tokens": stats.preempted_tokens,
         "generated_tokens": stats.generated_tokens,
         "computed_tokens": stats.computed_tokens,
         "prompt_tokens": stats.prompt_tokens,
@@ -53,8 +71,48 @@ def _describe(service: ModelService, recent: Sequence[RequestRecord]) -> Json:
             "pages": {"used": stats.pages_used, "capacity": stats.pages_total},
             "snapshots": {"used": stats.snapshots_used, "capacity": stats.snapshots_total},
             "host": {"used": tiers.host_used, "capacity": tiers.host_capacity},
-            # Only a store has a staging area. Its sizes are None until it has reported them.
+            # Only a store has a staging area. Its sizes are None unless it reports them.
             "storage": {"used": tiers.store_used, "capacity": tiers.store_capacity if tiers.staging_capacity else 0},
         },
-        "requests": [attrs.asdict(record) for record in reversed(recent)],
+        "store": {
+            "error": tiers.store_error,
+            "lost_blocks": tiers.lost_blocks,
+            "unwritten_blocks": tiers.unwritten_blocks,
+            "writes": dict(tiers.writes),
+        },
+        "settings": _settings(service, stats),
     }
+
+
+def _settings(service: ModelService, stats: Stats) -> Json:
+    """What the page's advice depends on. A value that a flag sets has the flag's name."""
+    options = service.engine.options
+    store = _kind_of_store(options)
+    return {
+        "role": service.role,
+        "context_limit": service.engine.context_limit,
+        "recurrent": any(json.loads(service.engine.numerics["config.recurrent"])),
+        "chat": service.template.source is not None,
+        "page_tokens": _PAGE_TOKENS,
+        "prefix_cache": options.prefix_cache,
+        "kv_tokens": stats.pages_total * _PAGE_TOKENS,
+        "snapshots": stats.snapshots_total,
+        "max_running": options.max_running,
+        "max_model_len": options.max_model_len,
+        "fork_token": options.fork_token,
+        "host_cache": stats.tiers.host_capacity,
+        "store": store,
+        "store_size": options.store_size or (stats.tiers.store_capacity if store == "folder" else None),
+        "staging": stats.tiers.staging_capacity,
+        "write_timeout": options.tiers.write_timeout,
+        "prefetch_threshold": options.tiers.prefetch_threshold,
+        "prefetch_rate": options.tiers.prefetch_rate,
+        "prefetch_timeout": options.tiers.prefetch_timeout,
+    }
+
+
+def _kind_of_store(options: EngineOptions) -> str | None:
+    if options.store is None:
+        return None
+    scheme, separator, _ = str(options.store).partition("://")
+    return "redis" if separator and scheme.lower() != "file" else "folder"

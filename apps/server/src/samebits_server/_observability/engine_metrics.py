@@ -45,7 +45,7 @@ _TIER_GAUGES = {
     "host_capacity": ("host_cache_capacity_bytes", "The budget of the host tier"),
     "staging_used": ("staging_used_bytes", "Buffers of blocks being read from or written to the store"),
     "staging_capacity": ("staging_capacity_bytes", "The size of the staging area"),
-    "store_used": ("store_used_bytes", "What the store held at this server's latest write"),
+    "store_used": ("store_used_bytes", "What the store holds"),
     "store_capacity": ("store_capacity_bytes", "The size of the store"),
     "unwritten_blocks": ("unwritten_blocks", "Blocks that have yet to be written to the store"),
 }
@@ -53,6 +53,7 @@ _TIER_COUNTERS = {
     "host_evictions": ("host_cache_evicted_blocks", "Blocks evicted from the host tier"),
     "read_bytes": ("store_read_bytes", "Bytes read from the store and verified"),
     "written_bytes": ("store_written_bytes", "Bytes written to the store"),
+    "lost_blocks": ("store_lost_blocks", "Blocks that left memory before they could be written to the store"),
 }
 
 
@@ -77,6 +78,8 @@ def _tier_metrics(stats: Stats) -> Iterator[Metric]:
         for field, (name, meaning) in table.items():
             if (value := getattr(stats.tiers, field)) is not None:
                 yield family(f"samebits_{name}", meaning, value)
+    failing = stats.tiers.store_error is not None
+    yield GaugeMetricFamily("samebits_store_failing", "1 while the store is failing, and otherwise 0", failing)
     yield _labelled("prefetches", "outcome", "Lookups in the host and storage tiers", stats.tiers.prefetches)
     yield _labelled("store_writes", "outcome", "Blocks that were to be written to the store", stats.tiers.writes)
     local = dict(stats.handoffs)

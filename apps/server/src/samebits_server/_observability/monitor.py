@@ -5,43 +5,27 @@ A request's log line holds none of its text, and a client cannot choose the valu
 
 import logging
 import time
-from collections import deque
 from collections.abc import Mapping
 
-import attrs
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
 from samebits_engine import CacheReport, Engine, Finished
 
 from .._errors import ApiError
 from .._generation.generation import Generation
+from .activity import Activity, RequestRecord
+from .causes import cause_of, cause_of_prefill, known_route
 from .engine_metrics import EngineCollector
 
 _log = logging.getLogger("samebits.requests")
 
-_RECENT_REQUESTS = 100
 _LOGGED_CHARACTERS = 300
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
 
 
-@attrs.frozen
-class RequestRecord:
-    """A finished request, as the dashboard shows it. Its log line has the same numbers."""
-
-    route: str
-    outcome: str
-    cache_report: CacheReport | None
-    seconds: float
-    id: str | None = None
-    output_tokens: int = 0
-    first_token_seconds: float | None = None
-    ended_at: float = attrs.field(factory=time.time)
-
-
 class RequestMonitor:
     def __init__(self, engine: Engine) -> None:
-        self.recent: deque[RequestRecord] = deque(maxlen=_RECENT_REQUESTS)
-        """Only used on the event loop."""
+        self.activity = Activity()
         self._registry = registry = CollectorRegistry()
         registry.register(EngineCollector(engine))
         self._requests = Counter("samebits_requests", "Generating requests", ["route", "outcome"], registry=registry)
@@ -61,6 +45,7 @@ class RequestMonitor:
 
     def refused(self, path: str, error: ApiError) -> None:
         self._refusals.labels(error.status).inc()
+        self.activity.add_refusal(known_route(path), cause_of(error))
         _log.warning("%s refused with %d: %s", _one_line(path), error.status, _one_line(str(error)))
 
     def ended(self, route: str, reply_id: str, generation: Generation, arrived: float, error: ApiError | None) -> None:
@@ -78,24 +63,37 @@ class RequestMonitor:
             timing += f", first token at {first_token:.2f} s"
         self._requests.labels(route, outcome).inc()
         self._duration.observe(seconds)
-        report = generation.cache_report
-        self.recent.append(
-            RequestRecord(route, outcome, report, seconds, reply_id, generation.output_tokens, first_token)
+        report, prompts = generation.cache_report, generation.request.engine_requests
+        record = RequestRecord(
+            route,
+            outcome,
+            report,
+            seconds,
+            id=reply_id,
+            output_tokens=generation.output_tokens,
+            first_token_seconds=first_token,
+            cause=None if error is None else cause_of(error),
+            prompts=len(prompts),
+            choices=sum(prompt.sampling.n for prompt in prompts),
+            priority=prompts[0].priority if prompts else 0,
         )
+        self.activity.add_request(record)
         prompt = f"prompt {generation.request.prompt_tokens} {_cache_summary(report)}"
         _log.info("%s %s: %s; output %d, %s; %s", route, reply_id, prompt, generation.output_tokens, ending, timing)
 
     def prefilled(self, route: str, report: CacheReport | None, finished: Finished | None, arrived: float) -> None:
         """Record a prefill for a decode server. `finished` is None if that server disconnected."""
+        cause = None
         if finished is None:
             outcome, ending = "cancelled", "cancelled by the decode server"
         elif finished.error is not None or finished.published is None:
             outcome, ending = "failed", f"failed: {_one_line(str(finished.error))}"
+            cause = cause_of_prefill(finished)
         else:
             outcome, ending = "completed", f"stored up to {finished.published.position}"
         self._requests.labels(route, outcome).inc()
         seconds = time.monotonic() - arrived
-        self.recent.append(RequestRecord(route, outcome, report, seconds))
+        self.activity.add_request(RequestRecord(route, outcome, report, seconds, cause=cause))
         _log.info("%s: prompt %s; %s; %.2f s", route, _cache_summary(report), ending, seconds)
 
 
