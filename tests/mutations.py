@@ -18,6 +18,8 @@ import attrs
 ROOT = Path(__file__).resolve().parents[1]
 INVARIANCE = "libs/engine/tests/test_invariance.py::"
 NEXT_TURNS = INVARIANCE + "test_a_repeat_a_sibling_and_next_turns_each_lose_at_most_a_grid_step"
+SCHEDULER = "libs/engine/src/samebits_engine/_scheduler/"
+SIMULATION = "libs/engine/tests/test_scheduling.py::test_simulated_traffic_balances_every_ledger_and_matches_cold_runs"
 
 
 @attrs.frozen
@@ -63,6 +65,19 @@ MUTATIONS = {
         "if data[_FIELDS.size : HEADER_BYTES] != _checksum(data):",
         "if False:",
         "libs/hicache/tests/test_format.py::test_every_flipped_bit_is_found",
+    ),
+    "overtakers-never-yield": Mutation(
+        SCHEDULER + "room.py",
+        "overtakers = overdue_at is not None and",
+        "overtakers = False and",
+        SIMULATION,
+    ),
+    "no-overtaking": Mutation(SCHEDULER + "admission.py", "_LOOKAHEAD and not self._slots.free:", "0:", SIMULATION),
+    "slots-not-shared": Mutation(
+        SCHEDULER + "queue.py", "least = own.priority, own.running + 1", "least = own.priority, 99", SIMULATION
+    ),
+    "scores-with-too-few-alternatives": Mutation(
+        "libs/engine/src/samebits_engine/_cache/scores.py", "if kept < alternatives:", "if False:", SIMULATION
     ),
     "system-message-hoisted": Mutation(
         "libs/chat_templates/src/samebits_chat_templates/_render/layout.py",

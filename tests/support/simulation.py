@@ -1,4 +1,4 @@
-"""A seeded simulation of the scheduler: one of several workloads, with cancellations, flushes and faults on small pools.
+"""A seeded simulation of the scheduler: one of several workloads, cancellations, flushes and faults on small pools.
 
 Half of the runs have lower tiers, whose store loses, damages and refuses blocks, is down or full for a while, and
 comes back. Some have a prefiller. The store's threads are real, so those runs vary in their timing.
@@ -55,10 +55,10 @@ def simulate(seed, requests=40, audit_every=1):
         **(_lower_tiers(chance) if chance.random() < 0.5 else {"prefix_cache": chance.random() < 0.8}),
     )
     store, prefiller = stepper.config.options.store, None
-    if store is not None and stepper.config.reuses and chance.random() < 0.5:
+    if store is not None and stepper.config.reuses and chance.random() < 0.7:
         prefiller = Stepper(FakeBackend(**info), store=store, snapshots=4, tiers=TierOptions(write_policy="back"))
         _audit_every(prefiller, audit_every)
-        stepper.scheduler.prefetcher.use_prefiller(functools.partial(_prefill, prefiller, chance), 24)
+        stepper.scheduler.prefetcher.use_prefiller(functools.partial(_prefill, prefiller, chance), 16)
 
     def sometimes_fail(chunks):
         if chance.random() < 0.002:
@@ -78,13 +78,13 @@ def simulate(seed, requests=40, audit_every=1):
             tickets.append(ticket)
         elif action < 0.33 and tickets:
             stepper.cancel(chance.choice(tickets[-6:]))
-        elif action < 0.335:
+        elif action < (0.335 if store is None else 0.35):
             stepper.scheduler.flush()
         elif action < 0.45 and tickets:
             traffic.hear(chance.choice(chance.choice(tickets[-10:]).choices))
         elif action < 0.47 and store is not None:
             _damage(store, chance)
-        elif action < 0.49 and store is not None:
+        elif store is not None and action < (0.57 if store.outage else 0.485):
             store.outage = None if store.outage else chance.choice([StoreError, StoreFullError])
         else:
             stepper.step(chance.randint(1, 4))
@@ -182,12 +182,13 @@ def _lower_tiers(chance):
 
 
 def _damage(store, chance):
+    share = chance.choice([0.1, 0.1, 0.9])
     for key, value in store.values.copy().items():
-        if (luck := chance.random()) < 0.1:
+        if (luck := chance.random()) < share:
             store.values[key] = value[:64] + bytes([value[64] ^ 1]) + value[65:]
-        elif luck < 0.12:
+        elif luck < share + 0.02:
             store.values.pop(key, None)
-        if luck < 0.12:
+        if luck < share + 0.02:
             store.dropped.add(key)
 
 

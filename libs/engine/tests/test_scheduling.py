@@ -39,7 +39,8 @@ def test_simulated_traffic_balances_every_ledger_and_matches_cold_runs():
     happened = ["preemptions", "preempted_tokens", "pages_evicted", "snapshots_evicted", "snapshots_refused"]
     happened += ["shared_heads", "failed_steps", "cancelled", "stop", "device", "evicted", "no_snapshot", "scoring"]
     happened += ["host", "storage", "handoffs.complete", "tiers.host_evictions"]
-    happened += ["draft_tokens_accepted"]
+    happened += ["draft_tokens_accepted", "Agents", "MultipleChoice", "Crowd", "tiers.writes.write_failed"]
+    happened += ["short requests with room"]
     assert [name for name in happened if total[name] < 10] == []
     assert total["tiers.prefetches.corrupt"] > 0
 
