@@ -6,6 +6,7 @@ import pytest
 
 from agent_traces import SYSTEM_TOKENS, Workload, replay
 from fake_backend import FakeBackend
+from samebits_engine import TierOptions
 from samebits_engine._cache import forecast, hit_rates
 from stepping import Stepper, account, bits, request, text
 
@@ -60,6 +61,12 @@ def test_long_chats_and_their_hints_leave_short_chats_their_slots(rewritten):
 def test_with_fewer_slots_hits_fall_in_proportion(snapshots):
     chats = [Chat(seed) for seed in range(12)]
     assert take_turns(Stepper(FakeBackend(), snapshots=snapshots), chats, 6) >= 0.8 * snapshots / 12
+
+
+@pytest.mark.parametrize("write_policy", ["through", "back"])
+def test_a_host_cache_that_is_short_too_brings_no_cliff(write_policy):
+    tiers = TierOptions(host_cache=30_000, write_policy=write_policy)
+    assert take_turns(Stepper(FakeBackend(), snapshots=8, tiers=tiers), [Chat(seed) for seed in range(12)], 6) >= 0.45
 
 
 @pytest.mark.parametrize("snapshot_bytes", [0, 64])
