@@ -1,5 +1,6 @@
-"""The host tier: an LRU cache in host memory, with one budget for the blocks of all components.
+"""The host tier: a cache in host memory, with one budget for the blocks of all components.
 
+Blocks are evicted from the front of one queue. That is in LRU order, but for those that `Rotation` moves to the front.
 Eviction comes before allocation, so the budget holds at every moment. A payload never changes once it is copied.
 """
 
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ._device import Buffer
 from ._format import stored_size
 from ._keys import Block
+from ._rotation import Rotation
 
 
 class HostTier:
@@ -16,6 +18,7 @@ class HostTier:
         self.capacity = capacity
         self.used = 0
         self._buffers: OrderedDict[Block, Buffer] = OrderedDict()
+        self.rotation = Rotation(capacity)
 
     def __contains__(self, block: Block) -> bool:
         return block in self._buffers
@@ -24,7 +27,7 @@ class HostTier:
         return self._buffers[block]
 
     def __iter__(self) -> Iterator[Block]:
-        """The least recently used first."""
+        """In order of eviction."""
         return iter(self._buffers)
 
     def __reversed__(self) -> Iterator[Block]:
@@ -36,10 +39,18 @@ class HostTier:
             if block in self._buffers:
                 self._buffers.move_to_end(block)
 
-    def make_room(self, size: int) -> dict[Block, Buffer]:
-        """Evict until `size` more bytes fit, and return what was evicted."""
+    def demote(self, blocks: Iterable[Block]) -> None:
+        """Evict these next, the last of them first."""
+        for block in blocks:
+            if block in self._buffers:
+                self._buffers.move_to_end(block, last=False)
+
+    def make_room(self, size: int, *, spare_due: bool) -> dict[Block, Buffer]:
+        """Evict until `size` more bytes fit, and return what was evicted. `spare_due` stops at a block that is due."""
         evicted = {}
         while self.used + size > self.capacity:
+            if spare_due and self.rotation.is_due(next(iter(self._buffers))):
+                break
             block, buffer = self._buffers.popitem(last=False)
             buffer.copy.wait()
             self.used -= stored_size(block)

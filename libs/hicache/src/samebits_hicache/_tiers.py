@@ -92,13 +92,14 @@ class Tiers:
         if self._writer is not None:
             self._writer.add(new, write_now=self._write_through)
         if self._write_through:
-            self._copy_to_host(new)
+            self._copy_to_host(new, leaving=False)
 
     def release(self, component: str, slots: Sequence[int]) -> None:
         """These slots, in order of position, are about to be reused. Those that were not offered are ignored."""
         with self._device.removing(component, slots) as blocks:
             if not self._clearing:
-                self._copy_to_host(blocks)
+                self._host.rotation.record_offload(blocks)
+                self._copy_to_host(blocks, leaving=True)
             if self._writer is not None:
                 last_copies = [block for block in blocks if block not in self._host]
                 self._writer.write_before_eviction(last_copies, self._device.copy_out, retry=not self._clearing)
@@ -129,6 +130,8 @@ class Tiers:
     def keep(self, blocks: Sequence[Block]) -> None:
         """A prefix was used: mark its blocks, given in order of position, as recent in the host tier and the store."""
         self._host.refresh(blocks)
+        if self._host.capacity:
+            self._host.demote(self._host.rotation.record_use(blocks))
         if self._writer is not None:
             self._writer.ensure_stored(
                 [block for block in blocks if block in self._device], write_now=self._write_through
@@ -226,18 +229,35 @@ class Tiers:
         error = self._monitor.error or self._writer.error
         return error and f"{self._store.name}: {error}"
 
-    def _copy_to_host(self, blocks: Sequence[Block]) -> None:
-        """Blocks go in from last to first, so a prefix that does not fit keeps its start."""
+    def _copy_to_host(self, blocks: Sequence[Block], *, leaving: bool) -> None:
+        """Blocks go in from last to first, so a prefix that does not fit keeps its start. Some may be declined."""
         capacity = self._host.capacity
         self._host.refresh(blocks)
         absent = [block for block in blocks if block not in self._host and stored_size(block) <= capacity]
         for batch in batches(reversed(absent), capacity):
-            self._counters.host_evictions += self._evict_from_host(size_of(batch))
-            self._host.add(batch, self._device.copy_out(batch))
+            admitted = self._admit(batch, leaving=leaving)
+            self._host.add(admitted, self._device.copy_out(admitted))
         self._host.refresh(blocks)
+        if leaving:
+            self._host.demote(filter(self._host.rotation.is_dropped, blocks))
 
-    def _evict_from_host(self, room: int) -> int:
-        evicted = self._host.make_room(room)
+    def _admit(self, batch: list[Block], *, leaving: bool) -> list[Block]:
+        """Make room, and return the blocks that get it. Only those leaving the device displace any that are due."""
+        host, size = self._host, size_of(batch)
+        while True:
+            self._counters.host_evictions += self._evict_from_host(size, spare_due=True)
+            if host.used + size <= host.capacity:
+                return batch
+            if not leaving:
+                return []
+            if any(map(host.rotation.is_dropped, batch)):
+                batch = [block for block in batch if not host.rotation.is_dropped(block)]
+                size = size_of(batch)
+            else:
+                host.demote(host.rotation.drop_latest())
+
+    def _evict_from_host(self, room: int, *, spare_due: bool = False) -> int:
+        evicted = self._host.make_room(room, spare_due=spare_due)
         if self._writer is not None:
             last_copies = [block for block in evicted if block not in self._device]
             self._writer.write_before_eviction(

@@ -56,6 +56,7 @@ class WriteThrough:
     def __init__(self, tiers: Tiers, salt: str) -> None:
         self._tiers = tiers
         self._chain = Chain(tiers.schema, salt=salt)
+        self._offered_snapshots: set[int] = set()
 
     def chain(self, tokens: Tokens, stop: int) -> Chain:
         """The hash chain of its block keys, up to `stop` at least."""
@@ -70,10 +71,12 @@ class WriteThrough:
         self._tiers.offer(blocks, pages[start // size : stop // size], restored=restored)
 
     def offer_snapshot(self, tokens: Tokens, position: int, slot: int, *, restored: bool) -> None:
+        self._offered_snapshots.add(position)
         self._tiers.offer(self.chain(tokens, position).state(position), [slot], restored=restored)
 
     def keep(self, tokens: Tokens, stop: int, snapshots: Iterable[int]) -> None:
-        """Mark the pages up to `stop`, and the snapshots at these positions, as recently used."""
+        """Mark the pages up to `stop`, the snapshots at these positions and those it offered, as recently used."""
         chain = self.chain(tokens, stop)
-        states = [block for position in snapshots if 0 < position <= stop for block in chain.state(position)]
+        positions = self._offered_snapshots.union(snapshots)
+        states = [block for position in positions if 0 < position <= stop for block in chain.state(position)]
         self._tiers.keep(sorted(chain.path(0, stop) + states, key=lambda block: block.position))
