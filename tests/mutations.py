@@ -68,11 +68,13 @@ MUTATIONS = {
     ),
     "overtakers-never-yield": Mutation(
         SCHEDULER + "room.py",
-        "overtakers = overdue_at is not None and",
-        "overtakers = False and",
+        "if not chosen and overdue and",
+        "if False and",
         SIMULATION,
     ),
-    "no-overtaking": Mutation(SCHEDULER + "admission.py", "_LOOKAHEAD and not self._slots.free:", "0:", SIMULATION),
+    "no-overtaking": Mutation(
+        SCHEDULER + "admission.py", "_LOOKAHEAD_BY_SIZE = 32, 4", "_LOOKAHEAD_BY_SIZE = 1, 0", SIMULATION
+    ),
     "slots-not-shared": Mutation(
         SCHEDULER + "queue.py", "least = own.priority, own.running + 1", "least = own.priority, 99", SIMULATION
     ),

@@ -17,12 +17,15 @@ from samebits_chunking import Grid
 
 from .eviction import Claim, Eviction
 from .hit_rates import ENTRIES, HitRates, Kind, turn_kind
+from .write_through import Tokens
 
 _Key = tuple[int, int, bool]
 """A position, the checksum of the salt and the tokens before it, and whether the entry is a turn."""
 
 _SHORTEST_BRANCH = 32
 """A next turn that repeats fewer tokens than this beyond its chat's fork or end has not branched."""
+_EXPECTED_CHOICES = 16
+"""The later choices of a request leave no entries, or their sum would outweigh every other prefix."""
 
 
 @attrs.frozen
@@ -43,20 +46,24 @@ class Visit:
     salt: str
     prompt: "array[int]"
     fork: int
-    """The grid point from which its next turn can surely resume."""
+    """The request's fork rounded down to the grid, or else the last grid point that a repeat could reuse."""
+    fork_checksum: int
+    passed: list[int]
+    """The last few positions in its prompt at which earlier sequences have left entries."""
     continued_at: int | None
     """Where it continues an earlier turn, if it does."""
     pace: float | None
     """The moving geometric mean of its chat's reuse distances."""
+    choice: int = 0
     called_tool: bool = False
     """Its output so far ends with a tool call."""
     claim: Claim = attrs.field(factory=Claim)
     marks: dict[int, _Mark] = attrs.field(factory=dict)
     """The entries that it has opened for its anchors, by position."""
 
-    def sibling(self) -> "Visit":
+    def sibling(self, choice: int) -> "Visit":
         """For another choice of the same request."""
-        return Visit(self.salt, self.prompt, self.fork, self.continued_at, self.pace)
+        return attrs.evolve(self, choice=choice, claim=Claim(), marks={})
 
     @property
     def kind(self) -> int:
@@ -70,11 +77,16 @@ class Forecast:
         self._positions: Counter[int] = Counter()
         self._by_age: deque[tuple[_Key, _Mark]] = deque()
 
-    def arrive(self, prompt: "array[int]", salt: str, fork: int) -> Visit:
-        """Count a hit for the deepest entry that this prompt passes."""
+    def arrive(self, prompt: "array[int]", salt: str, fork: int, limit: int) -> Visit:
+        """Count a hit for the deepest entry that this prompt passes, among the `limit` tokens that it may reuse."""
         positions = (at for at in range(0, len(prompt), self._grid.step) if at in self._positions)
         continued_at = pace = None
-        for position, checksum in reversed(list(_checksums(prompt, salt, positions))):
+        found = [
+            (position, checksum)
+            for position, checksum in _checksums(prompt, salt, positions)
+            if (position, checksum, True) in self._marks or (position, checksum, False) in self._marks
+        ]
+        for position, checksum in (each for each in reversed(found) if each[0] <= limit):
             turn, other = (self._open_mark((position, checksum, is_turn)) for is_turn in (True, False))
             if turn is not None and turn.prompt_tokens < len(prompt):
                 pause = 1 + self._rates.close(turn.entry, hit=True)
@@ -87,7 +99,8 @@ class Forecast:
             if turn is not None or other is not None:
                 break
         self._rates.tick()
-        return Visit(salt, prompt, fork, continued_at, pace)
+        [(_, fork_checksum)] = _checksums(prompt, salt, [fork])
+        return Visit(salt, prompt, fork, fork_checksum, [position for position, _ in found[-3:]], continued_at, pace)
 
     def start(self, visit: Visit, known: int, hints: Iterable[int], spares: Iterable[int]) -> None:
         """Open entries for a sequence's anchors. Earlier prompts had the same tokens up to `known`."""
@@ -119,14 +132,23 @@ class Forecast:
         """The rate of the entry that a sequence has opened at this position."""
         return self._rates.when_new(visit.marks[position].kind if position in visit.marks else Kind.SPARE)
 
-    def leave(self, visit: Visit, tokens: "array[int]", end_point: int) -> None:
-        """Expect the next turn. `tokens` reach to the last grid point that was computed, or to the fork."""
-        end, fork_point = len(tokens), visit.claim.point
-        entry = self._rates.open(visit.kind, fork_point, end_point or fork_point)
-        for position, checksum in _checksums(tokens, visit.salt, sorted({visit.fork, end} - {0})):
-            at_end = None if end == visit.fork else position == end
-            mark = _Mark(entry, visit.kind, len(visit.prompt), at_end, visit.pace)
-            self._remember((position, checksum, True), mark)
+    def leave(self, visit: Visit, tokens: Tokens, end: int, end_point: int) -> None:
+        """Expect the next turn. `end` is the last grid point that was computed."""
+        fork_key, fork_point = (visit.fork, visit.fork_checksum, True), visit.claim.point
+        if (turn := self._open_mark(fork_key)) is None or turn.prompt_tokens != len(visit.prompt):
+            if turn is not None:  # No return could find it any more.
+                self._rates.close(turn.entry, hit=False)
+            entry = self._rates.open(visit.kind, fork_point, end_point or fork_point)
+            mark = _Mark(entry, visit.kind, len(visit.prompt), False if end > visit.fork else None, visit.pace)
+            if visit.fork:
+                self._remember(fork_key, mark)
+        elif end > visit.fork and visit.choice < _EXPECTED_CHOICES:
+            mark = _Mark(self._rates.open(Kind.SIBLING, end_point), Kind.SIBLING, len(visit.prompt), pace=visit.pace)
+        else:
+            return
+        if end > visit.fork:
+            checksum = zlib.crc32(array("I", tokens(visit.fork, end)), visit.fork_checksum)
+            self._remember((end, checksum, True), attrs.evolve(mark, at_end=True))
 
     def _at(self, visit: Visit, position: int) -> int:
         node = self._eviction.node(visit.claim.point)

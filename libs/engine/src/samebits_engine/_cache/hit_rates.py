@@ -11,6 +11,7 @@ the oldest has. With no evidence the rate falls with age, which gives LRU.
 
 import bisect
 import enum
+import time
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,8 @@ class Kind(enum.IntEnum):
     """A branch that was taken again."""
     SPARE = 3
     """Any other snapshot, such as one that a later turn has superseded."""
+    SIBLING = 4
+    """The end of one more reply to a prompt that has a turn's entry already."""
 
 
 _PACES = (2, 4, 8, 16, 32, 64, 128, 256, 512)
@@ -42,8 +45,13 @@ _EDGES = np.concatenate([[0], np.unique(np.geomspace(1, ENTRIES, 44).round().ast
 _WIDTHS = np.diff(_EDGES)
 _BUCKETS = np.repeat(np.arange(len(_WIDTHS)), _WIDTHS)
 """The bucket of each age. They grow by about a quarter."""
-_PRIOR = np.array([0.02, 0.1, 0.2, 0.0005, *[0.15] * 2 * _HISTORIES])[:, None] / _EDGES[1:]
-"""For each kind and bucket, the assumed chance of a hit at each tick."""
+_PRIOR = np.array([0.02, 0.1, 0.2, 0.0005, 0.01, *[0.15] * 2 * _HISTORIES])[:, None] / _EDGES[1:]
+"""For each kind and bucket, the assumed chance of a hit at each tick. It is one number for each kind, divided by
+the age. Those numbers only have to put the kinds in a sensible order until there is evidence."""
+_USUAL_PAUSES = np.array([*_PACES, 2 * _PACES[-1]])[:, None] / np.sqrt(2)
+_PACE_PRIOR = 0.5 * np.exp(-(np.log(_EDGES[1:] / _USUAL_PAUSES) ** 2)) / _EDGES[1:]
+"""For each pace, the chance that a chat keeps to it. So a chat is expected back even if no other was ever like it."""
+_IDLE_SECONDS_PER_TICK = 10
 _PRIOR_ENTRIES = 6
 """A prior weighs as much as this many entries."""
 
@@ -59,6 +67,7 @@ class HitRates:
 
     def __init__(self) -> None:
         self.now = 0
+        self._ticked_at = time.monotonic()
         self.opened = 0
         self._kinds = np.zeros(ENTRIES, np.intp)
         self._born = np.zeros(ENTRIES, np.intp)
@@ -78,7 +87,9 @@ class HitRates:
         return self._at_end / self._at_either
 
     def tick(self) -> None:
-        self.now += 1
+        """A request has arrived. Idle time counts a little too, so that yesterday's chats are old today."""
+        last, self._ticked_at = self._ticked_at, time.monotonic()
+        self.now += 1 + int((self._ticked_at - last) / _IDLE_SECONDS_PER_TICK)
         if self.now - self._estimated_at > min(self.opened, ENTRIES) // 256:
             self._rates = None
 
@@ -150,6 +161,8 @@ class HitRates:
         hits, ticks = (counts[_TURNS].reshape(2, _HISTORIES, -1) for counts in (hits, ticks))
         turns = _smoothed(hits.sum((0, 1)), ticks.sum((0, 1)), _PRIOR[-1])
         turns = _smoothed(hits.sum(1, keepdims=True), ticks.sum(1, keepdims=True), turns)
+        turns = np.repeat(turns, _HISTORIES, axis=1)
+        turns[:, 1:] = np.maximum(turns[:, 1:], _PACE_PRIOR)
         hazards[_TURNS] = _smoothed(hits, ticks, turns).reshape(2 * _HISTORIES, -1)
         return hazards
 
@@ -165,6 +178,6 @@ def _hit_densities(hazards: Floats) -> Floats:
     before = decay.cumsum(1) - decay
     reached = np.triu(np.exp(np.minimum(before[:, :, None] - before[:, None, :], 0)))
     hits = reached * -np.expm1(-decay)[:, None, :]
-    time = hits / hazards[:, None, :]
-    densities: Floats = (hits.cumsum(2) / np.maximum(time.cumsum(2), 1e-9)).max(2)
+    ticks = hits / hazards[:, None, :]
+    densities: Floats = (hits.cumsum(2) / np.maximum(ticks.cumsum(2), 1e-9)).max(2)
     return densities

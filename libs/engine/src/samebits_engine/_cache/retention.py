@@ -1,6 +1,13 @@
 """What the prefix cache keeps when its pools are full: the one interface to `Forecast` and `Eviction`.
 
-A sequence arrives, claims the prefix that it will reuse while it is queued, starts, makes resume points and leaves.
+Take the second turn of a chat. Its `Visit` follows it through these calls:
+
+1. `arrive` recognises the entry that the first turn left, and counts a hit at that entry's age.
+2. `claim` protects the first turn's snapshot while the second is queued.
+3. `start` lets go of that, and `expect` opens entries for its anchors, such as the end of the system prompt.
+4. `reach` credits its claim and entries to each snapshot that it saves. The first turn's is then worth little.
+5. `leave` opens the entry for the third turn.
+
 Nothing here frees memory or changes the tree, so a wrong forecast costs time and never a bit.
 """
 
@@ -14,6 +21,7 @@ from .._config import EngineConfig
 from .eviction import NOWHERE, Eviction
 from .forecast import Forecast, Visit
 from .hit_rates import HitRates
+from .write_through import Tokens
 
 
 class Retention:
@@ -23,8 +31,8 @@ class Retention:
         self.eviction = Eviction(self._rates, hybrid=self._hybrid, tiered=config.tiered)
         self._forecast = Forecast(config.grid, self._rates, self.eviction)
 
-    def arrive(self, prompt: "array[int]", salt: str, fork: int) -> Visit:
-        return self._forecast.arrive(prompt, salt, fork)
+    def arrive(self, prompt: "array[int]", salt: str, fork: int, limit: int) -> Visit:
+        return self._forecast.arrive(prompt, salt, fork, limit)
 
     def claim(self, visit: Visit, node: Node) -> None:
         """A queued sequence would start from this node."""
@@ -44,10 +52,11 @@ class Retention:
         if visit is not None:
             self._forecast.reach(visit, point)
 
-    def leave(self, visit: Visit, tokens: "array[int]", node: Node | None) -> Node | None:
+    def leave(self, visit: Visit, tokens: Tokens, node: Node | None) -> Node | None:
         """It has ended, at `node` if it was running. Returns the point that its next turn can count on."""
         kept = self.eviction.node(visit.claim.point)
-        self._forecast.leave(visit, tokens, NOWHERE if node is None else self.eviction.at_or_above(node))
+        end, end_point = (0, NOWHERE) if node is None else (node.end, self.eviction.at_or_above(node))
+        self._forecast.leave(visit, tokens, end, end_point)
         self.eviction.place(visit.claim, NOWHERE, queued=False)
         return kept
 

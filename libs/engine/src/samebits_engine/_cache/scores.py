@@ -26,8 +26,12 @@ class PromptScores(Component):
         self._tree = Tree(block=1, components=[self])
 
     def record(self, prompt: Sequence[int], salt: str, alternatives: int, scores: Sequence[Token]) -> None:
-        """`scores` are for the tokens from the second on, and may end before the prompt does."""
-        for node in self._tree.insert(prompt[: len(scores) + 1], salt).path():
+        """`scores` are for the tokens from the second on, and may end before the prompt does.
+
+        One prompt takes at most half of the memory.
+        """
+        most = SCORE_BYTES // 2 // (_TOKEN_BYTES + alternatives * _ALTERNATIVE_BYTES)
+        for node in self._tree.insert(prompt[: min(len(scores), most) + 1], salt).path():
             if node in self._held and self._held[node][0] >= alternatives:
                 break
             self.remove(node)

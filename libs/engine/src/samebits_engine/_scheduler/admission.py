@@ -4,10 +4,11 @@ Waiting sequences are considered in the order of `FairQueue`, and start if `Room
 sequence gets pages for the tokens that it has, never for `max_tokens`. Others may overtake one that waits for a
 prefetch, a shared prefix or pages. Each claims the cached prefix that it will reuse, which is then evicted last.
 
-The queue is scanned only after an event that could change the result, so a blocked queue adds little to a step.
+The queue is scanned only after an event that could change the result, and only so far, so a long queue
+adds little to a step.
 """
 
-from collections import Counter, abc
+from collections import abc
 from collections.abc import Iterator
 
 import attrs
@@ -23,13 +24,13 @@ from .._cache.misses import PrefetchResult, report
 from .._cache.prefix_cache import PrefixCache
 from .._config import EngineConfig
 from .prefetcher import Prefetcher
-from .queue import FairQueue, Group
+from .queue import FairQueue
 from .room import Patience, Room
 from .sequence import RunningState, Sequence
 from .shared_prefixes import SharedPrefixes
 
-_LOOKAHEAD = 32
-"""After this many blocked sequences, a scan considers only short ones. It passes at most as many of one group."""
+_LOOKAHEAD, _LOOKAHEAD_BY_SIZE = 32, 4
+"""A scan passes this many blocked sequences in their order, and then this many of the smallest that are left."""
 _SCORED_ENDINGS = (32, 128)
 """Multiple-choice prompts differ in an ending of unknown length, so a scored one has anchors this far from its end."""
 
@@ -42,9 +43,8 @@ class _Scan:
 
     forced: bool
     """Nothing is running, so the first sequence that fits starts, whatever it evicts."""
+    seen: set[Sequence] = attrs.field(factory=set)
     blocked: int = 0
-    blocked_in: Counter[Group] = attrs.field(factory=Counter)
-    skipped: set[Group] = attrs.field(factory=set)
     only_short: bool = False
 
 
@@ -76,21 +76,23 @@ class Admission:
 
     def add(self, seqs: abc.Sequence[Sequence]) -> None:
         """Queue sequences that were submitted together."""
-        self.waiting.add(seqs)
         retention, first, node = self._cache.retention, None, None
         for seq in seqs:
             if first is not None and node is not None and seq.prompt is first.prompt:
-                seq.visit = first.visit.sibling()
+                seq.visit = first.visit.sibling(seq.index)
+                seq.uncached = first.uncached
                 retention.claim(seq.visit, node)
             else:
                 fork = self._config.grid.floor(seq.expected_reuse)
-                seq.visit = retention.arrive(seq.prompt, seq.request.cache_salt, fork)
+                self._look_up_scores(seq)
+                seq.visit = retention.arrive(seq.prompt, seq.request.cache_salt, fork, self._limit(seq))
                 first, node = seq, self._match(seq).node
+        self.waiting.add(seqs)
         self.wake()
 
     def preempted(self, seq: Sequence) -> None:
-        self.waiting.preempt(seq)
         self._match(seq)
+        self.waiting.preempt(seq)
         self.wake()
 
     def remove(self, seq: Sequence, end: Node | None = None) -> None:
@@ -99,8 +101,7 @@ class Admission:
         self._prefetcher.drop(seq)
         self._prefixes.forget(seq)
         self._room.forget(seq)
-        tokens = seq.tokens(0, max(seq.visit.fork, 0 if end is None else end.end))
-        kept = self._cache.retention.leave(seq.visit, tokens, end)
+        kept = self._cache.retention.leave(seq.visit, seq.tokens, end)
         if kept is not None and seq.visit.continued_at is not None:
             self._room.released(kept, self._counters.counts["steps"])
         self.wake()
@@ -123,22 +124,29 @@ class Admission:
             yield from self._scan(running, _Scan(forced=True))
 
     def _scan(self, running: dict[Sequence, RunningState], scan: _Scan) -> _Starts:
-        for seq in self.waiting.in_order(scan.skipped):
-            if scan.blocked > _LOOKAHEAD and not self._slots.free:
-                return
-            if (scan.only_short or scan.blocked > _LOOKAHEAD) and not self._room.is_short(seq):
-                self._block(seq, scan)
-                continue
+        yield from self._consider(self.waiting.in_order(), running, scan, _LOOKAHEAD)
+        if scan.blocked >= _LOOKAHEAD:
+            rest = (seq for seq in self.waiting.smallest_first() if seq not in scan.seen)
+            yield from self._consider(rest, running, scan, _LOOKAHEAD + _LOOKAHEAD_BY_SIZE)
+
+    def _consider(
+        self, seqs: Iterator[Sequence], running: dict[Sequence, RunningState], scan: _Scan, most_blocked: int
+    ) -> _Starts:
+        while scan.blocked < most_blocked and not self.to_preempt and (seq := next(seqs, None)) is not None:
+            scan.seen.add(seq)
             if self._waits_for_prefetch(seq) or self._prefixes.waits(seq, running):
                 continue
             if scan.blocked and not self._slots.free and not self._room.may_preempt(seq, running):
-                self._block(seq, scan)
+                scan.blocked += 1
                 continue
             match = self._match(seq)
+            if scan.only_short and not self._room.is_short(seq):
+                scan.blocked += 1
+                continue
             has_pages = self._room.has_pages(seq, match, running, forced=scan.forced and not running)
             if has_pages and self._config.tiered and (self._slots.free or not scan.blocked):
                 if not self._prefetch(seq, match, spare_pages=len(running)):
-                    self._block(seq, scan)
+                    scan.blocked += 1
                     continue
                 if self._prefetcher.waits(seq):
                     continue
@@ -149,18 +157,10 @@ class Admission:
                 continue
             if not has_pages or not scan.blocked:
                 self._room.delay(seq)
-            if victims := self._room.to_preempt(seq, match, running):
-                self.to_preempt = victims
-                self.wake()
-                return
-            scan.only_short |= self._room.is_overdue(seq, running)
-            self._block(seq, scan)
-
-    def _block(self, seq: Sequence, scan: _Scan) -> None:
-        scan.blocked += 1
-        scan.blocked_in[group := self.waiting.group(seq)] += 1
-        if scan.blocked_in[group] > _LOOKAHEAD:
-            scan.skipped.add(group)
+            self.to_preempt = self._room.to_preempt(seq, match, running)
+            self._woken |= bool(self.to_preempt)
+            scan.only_short |= self._room.is_draining_for(seq)
+            scan.blocked += 1
 
     def _waits_for_prefetch(self, seq: Sequence) -> bool:
         if not self._prefetcher.busy:
@@ -176,16 +176,17 @@ class Admission:
         self._prefetcher.hand_off(seq, self._match(seq) if due else match)
         return True
 
-    def _match(self, seq: Sequence) -> Match:
-        """Look up a waiting sequence's scores and its prefix, and claim that."""
-        request = seq.request
+    def _look_up_scores(self, seq: Sequence) -> None:
         if seq.scoring:
-            known = len(seq.scores) + 1
-            seq.scores += self._cache.scores.lookup(
-                seq.prompt, request.cache_salt, request.sampling.top_logprobs, known
-            )
-        match = self._cache.match(seq.tokens(0, self._limit(seq)), request.cache_salt)
+            salt, alternatives = seq.request.cache_salt, seq.request.sampling.top_logprobs
+            seq.scores += self._cache.scores.lookup(seq.prompt, salt, alternatives, len(seq.scores) + 1)
+
+    def _match(self, seq: Sequence) -> Match:
+        """Look up a waiting sequence's prefix, and claim it."""
+        self._look_up_scores(seq)
+        match = self._cache.match(seq.tokens(0, self._limit(seq)), seq.request.cache_salt)
         self._cache.retention.claim(seq.visit, match.node)
+        seq.uncached = seq.length - match.usable
         return match
 
     def _limit(self, seq: Sequence) -> int:
@@ -236,12 +237,19 @@ class Admission:
         if not self._config.options.prefix_cache:
             return report(0, prefetched, cache_disabled=len(seq.prompt))
         unscored_from = len(seq.scores) if seq.scoring else None
-        return self._cache.history.explain(seq.request, match, prefetched, seen, unscored_from)
+        explained = self._cache.history.explain(seq.request, match, prefetched, seen, unscored_from)
+        if seq.request.score_prompt:  # Its report always lists this reason.
+            return attrs.evolve(
+                explained, recomputed={**explained.recomputed, "scoring": explained.recomputed.get("scoring", 0)}
+            )
+        return explained
 
     def _place_anchors(self, seq: Sequence, state: RunningState, known: int) -> None:
         """Earlier prompts had the same tokens up to `known`."""
         grid, length = self._config.grid, len(seq.prompt)
-        hints = [*seq.request.anchors, *(length - back for back in _SCORED_ENDINGS if seq.scoring and back < length)]
+        hints = list(seq.request.anchors)
+        if seq.scoring:  # Rollouts that are scored branch where they were sampled.
+            hints += [*seq.visit.passed, *(length - back for back in _SCORED_ENDINGS if back < length)]
         state.anchors = place_anchors(
             grid,
             length,

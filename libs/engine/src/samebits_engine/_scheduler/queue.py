@@ -6,10 +6,11 @@ then the one with the earliest place in line. A group gets a new place whenever 
 take turns. A sequence keeps the place at which it started, even when it is preempted.
 """
 
+import bisect
 import heapq
 import itertools
 from collections import OrderedDict
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import attrs
 
@@ -22,6 +23,12 @@ class Group:
     place: int
     waiting: OrderedDict[Sequence, None] = attrs.field(factory=OrderedDict)
     running: int = 0
+    listed: "tuple[_Listing, _Listing] | None" = None
+    """Its items in the queue's two sorted lists, while it has a waiting sequence."""
+
+
+_Listing = tuple[tuple[int, ...], Group]
+"""No two places are equal, so the groups are never compared."""
 
 
 class FairQueue:
@@ -30,7 +37,8 @@ class FairQueue:
     def __init__(self) -> None:
         self._groups: dict[Sequence, Group] = {}
         self._waiting: dict[Sequence, Group] = {}
-        self._waiting_groups: dict[Group, None] = {}
+        self._in_line: list[_Listing] = []
+        self._by_size: list[_Listing] = []
         self._places: dict[Sequence, int] = {}
         self._counter = itertools.count()
 
@@ -54,40 +62,53 @@ class FairQueue:
         for seq in seqs:
             if (priority := seq.request.priority) not in groups:
                 groups[priority] = Group(priority, next(self._counter))
-            self._groups[seq] = groups[priority]
-            self._wait(seq)
+            self._groups[seq] = self._waiting[seq] = groups[priority]
+            groups[priority].waiting[seq] = None
+        for group in groups.values():
+            self._relist(group)
 
     def start(self, seq: Sequence) -> None:
-        group = self._stop_waiting(seq)
+        group = self._waiting.pop(seq)
+        del group.waiting[seq]
         group.running += 1
         if seq not in self._places:
             self._places[seq], group.place = group.place, next(self._counter)
+        self._relist(group)
 
     def preempt(self, seq: Sequence) -> None:
-        self._groups[seq].running -= 1
-        self._wait(seq).waiting.move_to_end(seq, last=False)
+        group = self._waiting[seq] = self._groups[seq]
+        group.running -= 1
+        group.waiting[seq] = None
+        group.waiting.move_to_end(seq, last=False)
+        self._relist(group)
 
     def remove(self, seq: Sequence) -> None:
-        if seq in self._waiting:
-            self._stop_waiting(seq)
+        group = self._groups.pop(seq)
+        if self._waiting.pop(seq, None):
+            del group.waiting[seq]
         else:
-            self._groups[seq].running -= 1
-        del self._groups[seq]
+            group.running -= 1
         self._places.pop(seq, None)
+        self._relist(group)
 
-    def in_order(self, skipped: Container[Group]) -> Iterator[Sequence]:
-        """The waiting sequences, each once. Meanwhile the caller may start them, and add groups to `skipped`."""
-        rests = {group: list(reversed(group.waiting)) for group in self._waiting_groups}
-        heap = [(self._rank(rest[-1]), group) for group, rest in rests.items()]
-        heapq.heapify(heap)  # No two places are equal, so groups are never compared.
+    def in_order(self) -> Iterator[Sequence]:
+        """The waiting sequences, each once. The caller may start them meanwhile."""
+        heap = self._in_line.copy()
+        rests: dict[Group, list[Sequence]] = {}
         while heap:
             _, group = heapq.heappop(heap)
+            if group not in rests:
+                rests[group] = list(reversed(group.waiting))
             yield (rest := rests[group]).pop()
-            if rest and group not in skipped:
+            if rest:
                 heapq.heappush(heap, (self._rank(rest[-1]), group))
 
+    def smallest_first(self) -> Iterator[Sequence]:
+        """Each group's next sequence. Among groups with equal rights, those with the least to compute come first."""
+        return (next(iter(group.waiting)) for _, group in self._by_size.copy())
+
     def last(self, running: Iterable[Sequence]) -> Sequence:
-        """The running sequence to preempt. It is never the earliest of the best priority, unless that is alone."""
+        """The running sequence to preempt. The earliest of the best priority is last only when it is alone."""
         return max(running, key=self._rank)
 
     def outranks_any(self, seq: Sequence, running: Iterable[Sequence]) -> bool:
@@ -105,31 +126,28 @@ class FairQueue:
         if not overtakers and not self.outranks_any(seq, running):
             return
         own, place = self._groups[seq], self.place(seq)
+        # Within a group, the newest goes first. Each stands where its group would when its turn comes.
         left = {group: group.running for group in map(self.group, running)}
-        others = {each for each in running if self._groups[each].priority >= own.priority}
-        while others:
-            other = max(others, key=lambda each: (each.request.priority, left[self._groups[each]], self._places[each]))
-            others.remove(other)
+        ranked = []
+        for other in sorted(running, key=self._places.__getitem__, reverse=True):
             group = self._groups[other]
-            surplus = left[group] > own.running + 1
-            if group.priority > own.priority or surplus or (overtakers and self._places[other] > place):
+            outranked = (group.priority, left[group]) > (own.priority, own.running + 1)
+            if outranked or (overtakers and group.priority == own.priority and self._places[other] > place):
+                ranked.append((group.priority, left[group], self._places[other], other))
                 left[group] -= 1
-                yield other
-            elif not overtakers:
-                return
+        yield from (other for *_, other in sorted(ranked, reverse=True))
 
     def _rank(self, seq: Sequence) -> tuple[int, int, int]:
         group = self._groups[seq]
         return group.priority, group.running, self.place(seq)
 
-    def _wait(self, seq: Sequence) -> Group:
-        group = self._waiting[seq] = self._groups[seq]
-        group.waiting[seq] = self._waiting_groups[group] = None
-        return group
-
-    def _stop_waiting(self, seq: Sequence) -> Group:
-        group = self._waiting.pop(seq)
-        del group.waiting[seq]
-        if not group.waiting:
-            del self._waiting_groups[group]
-        return group
+    def _relist(self, group: Group) -> None:
+        lists = self._in_line, self._by_size
+        for sorted_list, item in zip(lists, group.listed or (), strict=False):
+            del sorted_list[bisect.bisect_left(sorted_list, item)]
+        group.listed = None
+        if (seq := next(iter(group.waiting), None)) is not None:
+            priority, running, place = rank = self._rank(seq)
+            group.listed = (rank, group), ((priority, running, seq.uncached, place), group)
+            for sorted_list, item in zip(lists, group.listed, strict=True):
+                bisect.insort(sorted_list, item)

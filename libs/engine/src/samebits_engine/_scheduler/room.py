@@ -4,15 +4,16 @@ If more chats take turns than the KV pool can hold, each would evict the next on
 a sequence that adds much to the pool leaves alone what queued sequences will reuse, and what has just been released by
 chats that are likely to return. It is overtaken meanwhile. That ends when it is overdue:
 
-1. It may then evict anything, and only short sequences overtake it.
-2. After a grace period it preempts those that overtook it, if that makes room.
+1. It may then evict anything.
+2. Once those that overtook it are all that keeps it out, only short sequences still overtake it.
+3. After a grace period of that, it preempts them.
 
-So a short sequence starts whenever it fits, and a large one is held up for long only by those that came before it.
+So a short sequence is never made to wait for a large one, and a large one waits long only for those that came first.
 """
 
 import itertools
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import attrs
 
@@ -45,7 +46,9 @@ class Patience:
 class _Delay:
     step: int
     starts: int
-    overdue_at: int | None = None
+    overdue: bool = False
+    draining_since: int | None = None
+    """The step since which only its overtakers have kept it out."""
     has_preempted: bool = False
 
 
@@ -55,6 +58,7 @@ class Room:
     ) -> None:
         self._config, self._cache, self._queue, self._slots, self._patience = config, cache, queue, slots, patience
         self._small_pages = max(config.pools.pages // (4 * config.pools.running), _FEW_PAGES)
+        """Sequences that add no more than this cannot fill a quarter of the pool, even in every slot."""
         self._delays: dict[Sequence, _Delay] = {}
         self._released: deque[tuple[int, Node]] = deque()
         self._starts = 0
@@ -88,21 +92,17 @@ class Room:
             self._released.append((step, node))
 
     def is_short(self, seq: Sequence) -> bool:
-        return seq.length <= self._config.options.chunk_tokens or self._cache.pages_for(seq.length) <= self._small_pages
+        small = self._cache.pages_for(seq.uncached) <= self._small_pages
+        return small or seq.uncached <= self._config.options.chunk_tokens
 
-    def is_overdue(self, seq: Sequence, running: Running) -> bool:
-        if (delay := self._delays.get(seq)) is None:
-            return False
-        overtaken = self._starts - delay.starts >= 2 * max(len(running), 2)
-        if delay.overdue_at is None and (overtaken or self._step - delay.step >= self._patience.overdue):
-            delay.overdue_at = self._step
-        return delay.overdue_at is not None
+    def is_draining_for(self, seq: Sequence) -> bool:
+        return seq in self._delays and self._delays[seq].draining_since is not None
 
     def has_pages(self, seq: Sequence, match: Match, running: Running, *, forced: bool) -> bool:
         """One spare page for each running sequence prevents an immediate preemption. `forced` ignores all claims."""
         if (needed := self._needed(seq, match, running)) > self._cache.available_pages([match.node]):
             return False
-        if forced or seq.preempted_at or self._adds_little(seq, match) or self.is_overdue(seq, running):
+        if forced or seq.preempted_at or self._adds_little(seq, match) or self._is_overdue(seq, running):
             return True
         if seq in self._delays and self._delays[seq].has_preempted:
             return True
@@ -123,22 +123,40 @@ class Room:
         lacking = self._needed(seq, match, running) - self._cache.available_pages([match.node])
         if lacking <= 0 and self._slots.free:
             return []
-        overdue_at = self._delays[seq].overdue_at if self.is_overdue(seq, running) else None
-        overtakers = overdue_at is not None and self._step - overdue_at >= self._patience.grace
-        yielding = self._queue.yielding_to(seq, running, overtakers=overtakers and not self._queue.group(seq).running)
-        if lacking > 0 and overdue_at is None and not self.is_short(seq):
-            # Taking another's pages means that they are computed again, so fairness alone does not do it at once.
-            yielding = itertools.takewhile(lambda other: other.request.priority > seq.request.priority, yielding)
+        overdue, fair = self._is_overdue(seq, running), self._queue.yielding_to(seq, running, overtakers=False)
+        modest = self.is_short(seq) or 4 * self._cache.pages_for(seq.uncached) <= self._config.pools.pages
+        if lacking > 0 and not overdue and not modest:
+            # Pages that are taken from others must be computed again, so fairness alone does not take so many at once.
+            fair = itertools.takewhile(lambda other: other.request.priority > seq.request.priority, fair)
+        chosen = self._enough(fair, lacking, match, running)
+        if not chosen and overdue and not self._queue.group(seq).running:
+            delay = self._delays[seq]
+            chosen = self._enough(self._queue.yielding_to(seq, running, overtakers=True), lacking, match, running)
+            since = self._step if delay.draining_since is None else delay.draining_since
+            delay.draining_since = since if chosen else None
+            if self._step - since < self._patience.grace:
+                return []
+        if chosen:
+            self.delay(seq)
+            self._delays[seq].has_preempted = True
+        return chosen
+
+    def _enough(self, yielding: Iterator[Sequence], lacking: int, match: Match, running: Running) -> list[Sequence]:
         chosen: list[Sequence] = []
         for_leases, candidates = itertools.tee(yielding)
         freed = self._cache.pages_freed((running[other].lease for other in for_leases), match.node)
         for other, pages in zip(candidates, freed, strict=True):
             chosen.append(other)
-            if (lacking := lacking - pages - 1) <= 0:
-                self.delay(seq)
-                self._delays[seq].has_preempted = True
+            if (lacking := lacking - pages - 1) <= 0:  # Its spare page is not needed either.
                 return chosen
         return []
+
+    def _is_overdue(self, seq: Sequence, running: Running) -> bool:
+        if (delay := self._delays.get(seq)) is None:
+            return False
+        overtaken = self._starts - delay.starts >= 2 * max(len(running), 2)
+        delay.overdue |= overtaken or self._step - delay.step >= self._patience.overdue
+        return delay.overdue
 
     def _needed(self, seq: Sequence, match: Match, running: Running) -> int:
         return self._cache.pages_for(seq.length - match.usable) + len(running)

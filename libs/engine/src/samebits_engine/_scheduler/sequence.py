@@ -72,6 +72,8 @@ class Sequence:
     constraint: Constraint | None = None
     visit: Visit = attrs.field(init=False)
     """Set when it is first queued."""
+    uncached: int = 0
+    """How many of its tokens it would have had to compute, when that was last looked up."""
 
     @property
     def length(self) -> int:
