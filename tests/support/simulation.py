@@ -9,6 +9,7 @@ Run a long one with `python tests/support/simulation.py FIRST_SEED SEEDS`. That 
 """
 
 import functools
+import gc
 import itertools
 import logging
 import random
@@ -251,6 +252,7 @@ def totals(seeds, audit_every=1):
 
 if __name__ == "__main__":
     logging.disable()
+    gc.freeze()  # Otherwise every full collection walks through all of torch.
     first, count = map(int, sys.argv[1:])
     seeds, total = range(first, first + count), Counter()
     with ProcessPoolExecutor() as pool:

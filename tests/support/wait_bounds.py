@@ -60,7 +60,7 @@ class WaitBounds:
         return pages <= _SHORT_PAGES and pages + 2 * len(self._scheduler._running) <= cache.available_pages()
 
     def _waits_for_prefix(self, ticket):
-        return ticket.choices[0] in self._scheduler._admission._prefixes._waits
+        return ticket.choices[0] in self._scheduler._admission.prefixes._waits
 
 
 def _priority(ticket):

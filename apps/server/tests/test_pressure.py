@@ -435,6 +435,13 @@ def test_priority_reaches_the_engine(server, route):
         assert "priority" in refusal(server.http.post(route, json=SHORT | {"priority": bad}))
 
 
+def test_a_chat_tells_the_engine_which_token_closes_a_tool_call(server):
+    engine = server.service.engine
+    with mock.patch.object(engine, "submit", wraps=engine.submit) as submit:
+        server.post(CHAT, **SHORT)
+    assert server.service.tokenizer.decode([submit.call_args.args[0][0].tool_call_token]) == "</tool_call>"
+
+
 def test_a_handoff_names_a_priority_only_if_it_has_one():
     plain = Request([1, 2, 3])
     assert write_request(plain, {}).keys() == {"identity", "token_ids", "fork", "anchors", "cache_salt"}

@@ -1,6 +1,7 @@
 """Reuse with pools that are too small: it falls in proportion, and never off a cliff."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -80,7 +81,7 @@ def test_agents_that_take_turns_on_a_short_kv_pool_keep_its_share(snapshot_bytes
 def test_so_do_agents_that_all_run_at_once(max_running, pause, share):
     """Their running turns alone would fill the pool, so this is up to admission.
 
-    With the long pause 13 run at a time, which leaves room for 9 of the other 19.
+    With the long pause, none has come back before the first round has been evicted, so only later rounds hit.
     """
     chats, chance = [Chat(seed) for seed in range(32)], random.Random(0)
     engine = Stepper(FakeBackend(), kv_tokens=int(0.65 * 32 * 410), max_running=max_running)
@@ -105,6 +106,30 @@ def test_new_chats_take_over_from_abandoned_ones_that_were_much_longer():
     assert all(chat.resumed[-5:] == [1] * 5 for chat in chats)
 
 
+@pytest.mark.parametrize("short", [{"snapshots": 8}, {"kv_tokens": 2400}])
+def test_after_a_crowd_has_left_a_new_chat_misses_at_most_its_first_return(short):
+    engine = Stepper(FakeBackend(), **short)
+    take_turns(engine, [Chat(seed, reply=1) for seed in range(30)], 3)
+    take_turns(engine, chats := [Chat(seed, reply=1) for seed in (40, 41)], 6)
+    assert [chat.resumed[1:] for chat in chats] == [[1] * 4] * 2
+
+
+def test_after_an_idle_night_it_misses_nothing(monkeypatch):
+    engine = Stepper(FakeBackend(), snapshots=8)
+    take_turns(engine, [Chat(seed, reply=1) for seed in range(30)], 3)
+    morning = hit_rates.time.monotonic() + 8 * 3600
+    monkeypatch.setattr(hit_rates, "time", SimpleNamespace(monotonic=lambda: morning))
+    assert take_turns(engine, [Chat(seed, reply=1) for seed in (40, 41)], 4) == 1
+
+
+def test_requests_with_many_choices_do_not_lock_out_a_new_prefix():
+    engine = Stepper(FakeBackend(), snapshots=4)
+    for seed in range(4):
+        engine.run(request(text(seed, 100), 1, sampling={"n": 128}))
+    asked = [request(text(9, 100) + text(ending, 40), 1, anchors=[100]) for ending in range(6)]
+    assert [engine.one(each).cache_report.cached_tokens for each in asked][2:] == [96] * 4
+
+
 def test_requests_that_never_return_do_not_push_out_chats():
     engine, chats = Stepper(FakeBackend(), snapshots=6), [Chat(seed) for seed in range(4)]
     for turn in range(8):
@@ -119,6 +144,12 @@ def test_a_batch_on_one_head_computes_it_once_with_as_few_snapshots_as_running_s
     engine, head = Stepper(FakeBackend(), snapshots=8, max_running=8), text(1, 1024)
     engine.run(*(request(head + text(ending, 40), 1) for ending in range(32)))
     assert engine.stats.computed_tokens == 1024 + 32 * 40
+
+
+def test_a_leader_that_ends_at_once_does_not_evict_the_snapshot_that_its_followers_wait_for():
+    engine, head = Stepper(FakeBackend(), snapshots=1), text(1, 64)
+    completions = engine.run(*(request(head + text(ending, 960), 0) for ending in range(3)))
+    assert [each.cache_report.cached_tokens for each in completions] == [0, 64, 64]
 
 
 @pytest.mark.parametrize("short", [{"snapshots": 2}, {"kv_tokens": 720}])

@@ -86,6 +86,36 @@ def test_a_short_request_overtakes_prompts_that_do_not_fit(queued):
     assert not any(ticket.events for ticket in large)
 
 
+def test_it_gets_its_share_of_the_slots_from_behind_many_of_those():
+    engine = Stepper(FakeBackend(), kv_tokens=1600, chunk_tokens=64, max_running=4)
+    engine.submit(request(text(1, 600), 300), many(8, 300))
+    engine.step(20)
+    for seed in range(50):
+        engine.submit(request(text(2 + seed, 1200), 1))
+    assert steps_until_started(engine, engine.submit(request(text(0, 30)))) == 1
+
+
+def test_an_overdue_prompt_that_waits_for_an_earlier_one_holds_up_none_that_fit_beside_it():
+    engine = Stepper(FakeBackend(), Patience(overdue=4, grace=4), kv_tokens=3200, chunk_tokens=128)
+    engine.submit(request(text(1, 1400), 300))
+    large = engine.submit(request(text(2, 2000), 1))
+    engine.step(50)
+    for seed in range(3, 12):
+        assert steps_until_started(engine, engine.submit(request(text(seed, 300), 1))) <= 4
+    assert not large.events
+
+
+def test_a_long_queue_on_a_full_pool_is_looked_at_only_in_part(monkeypatch):
+    engine, lookups = Stepper(FakeBackend(), kv_tokens=320), []
+    monkeypatch.setattr(engine.scheduler, "audit", lambda: None)
+    for seed in range(500):
+        engine.submit(request(text(seed, 200), 1))
+    match = engine.scheduler._cache.match
+    monkeypatch.setattr(engine.scheduler._cache, "match", lambda *arguments: lookups.append(1) or match(*arguments))
+    engine.step()
+    assert 0 < len(lookups) < 100
+
+
 @pytest.mark.parametrize("info", INFOS)
 @pytest.mark.parametrize("tokens", [20, 200])
 def test_a_stream_of_smaller_requests_does_not_starve_a_large_one(info, tokens):

@@ -42,6 +42,25 @@ def test_longer_endings_that_come_one_by_one_still_share_most_of_their_head():
     assert [account(each) for each in completions[1:]] == [{"device": 1088, "alignment": 10, "scoring": 26}] * 2
 
 
+def test_rollouts_that_are_scored_later_share_their_prompt_in_a_small_pool():
+    engine, rollouts = Stepper(FakeBackend(), snapshots=6), []
+    for seed in range(12):
+        sampled = engine.run(request(prompt := text(seed, 200), 40, sampling={"n": 3, "temperature": 1}))
+        rollouts += [scored(prompt + each.token_ids) for each in sampled]
+    assert sum(each.cache_report.cached_tokens for each in run(engine, rollouts)) > 0.8 * 24 * 192
+
+
+def test_a_scored_prompt_lists_the_reason_scoring_even_if_it_has_no_such_token():
+    completions = run(Stepper(FakeBackend()), [scored(HEAD[:100])] * 2)
+    assert [each.cache_report.recomputed["scoring"] for each in completions] == [100, 0]
+
+
+def test_one_huge_prompt_does_not_take_all_the_memory_for_scores(monkeypatch):
+    monkeypatch.setattr(scores, "SCORE_BYTES", 200_000)
+    completions = run(Stepper(FakeBackend()), [scored(text(2, 100)), scored(HEAD), scored(text(2, 100))])
+    assert "scoring" not in account(completions[2])
+
+
 def test_fewer_alternatives_come_from_the_cache_and_more_are_computed_once():
     completions = run(Stepper(FakeBackend()), [scored(HEAD[:100], top) for top in (2, 0, 1, 5, 5, 2)])
     assert [account(each).get("scoring", 0) for each in completions] == [100, 0, 0, 100, 0, 0]

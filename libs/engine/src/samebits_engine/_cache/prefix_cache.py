@@ -13,6 +13,7 @@ snapshot at the wrong position would give wrong answers to every later request, 
 
 import functools
 import logging
+import math
 from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -96,6 +97,11 @@ class PrefixCache:
             unlocks.update(path := [node for node in lease._node.path() if node not in spared])
             shared = lease._node.end - _tokens_in(node for node in path if unlocks[node] == node.locks)
             yield len(lease._pages) - shared // self._page_tokens
+
+    @property
+    def free_snapshots(self) -> float:
+        """How many more snapshots can be kept without a choice between them."""
+        return self._config.cached_snapshots - self._snapshot_slots.used + self._rolling if self._hybrid else math.inf
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_tokens)
@@ -299,7 +305,7 @@ class PrefixCache:
 
     def _make_room_for_snapshot(self, replaced: Callable[[], Node | None]) -> bool:
         self._counters.counts["snapshots_attempted"] += 1
-        if self._snapshot_slots.used - self._rolling < self._config.cached_snapshots:
+        if self.free_snapshots > 0:
             return True
         if (node := replaced()) is not None:
             self._evict_snapshot(node)

@@ -85,7 +85,12 @@ class Retention:
         rate = self._rates.when_new(visit.kind)
         if node.end <= visit.fork:
             return self._replaced(node, node.end, rate, visit.claim.point)
-        return self._replaced(node, node.end, rate * self._rates.end_share)
+        share = self._rates.end_share
+        replaced = self._replaced(node, node.end, rate * share)
+        if replaced is not None and replaced is self.eviction.node(visit.claim.point):
+            # The same next turn would use one of the two, so only the chances of each decide.
+            return replaced if node.end * share > replaced.end else None
+        return replaced
 
     def _replaced(
         self, node: Node, position: int, rate: float, relieved: int = NOWHERE, reserved: Collection[int] = ()

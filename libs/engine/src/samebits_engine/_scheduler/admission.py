@@ -8,6 +8,7 @@ The queue is scanned only after an event that could change the result, and only 
 adds little to a step.
 """
 
+import math
 from collections import abc
 from collections.abc import Iterator
 
@@ -45,7 +46,8 @@ class _Scan:
     """Nothing is running, so the first sequence that fits starts, whatever it evicts."""
     seen: set[Sequence] = attrs.field(factory=set)
     blocked: int = 0
-    only_short: bool = False
+    pages_beside: float = math.inf
+    """What is left for overtakers, beside the overdue sequences that it has passed."""
 
 
 class Admission:
@@ -65,7 +67,7 @@ class Admission:
         self._counters = counters
         self.waiting = FairQueue()
         self._room = Room(config, cache, self.waiting, slots, patience)
-        self._prefixes = SharedPrefixes(config, counters, lambda seq: self._match(seq).usable)
+        self.prefixes = SharedPrefixes(config, counters, lambda seq: self._match(seq).usable)
         self._woken = False
         self.to_preempt: list[Sequence] = []
         """The running sequences that must give way to a waiting one, as of the latest scan."""
@@ -99,7 +101,7 @@ class Admission:
         """A sequence has ended. If it was running, what it has cached ends at `end`."""
         self.waiting.remove(seq)
         self._prefetcher.drop(seq)
-        self._prefixes.forget(seq)
+        self.prefixes.forget(seq)
         self._room.forget(seq)
         kept = self._cache.retention.leave(seq.visit, seq.tokens, end)
         if kept is not None and seq.visit.continued_at is not None:
@@ -134,13 +136,13 @@ class Admission:
     ) -> _Starts:
         while scan.blocked < most_blocked and not self.to_preempt and (seq := next(seqs, None)) is not None:
             scan.seen.add(seq)
-            if self._waits_for_prefetch(seq) or self._prefixes.waits(seq, running):
+            if self._waits_for_prefetch(seq) or self.prefixes.waits(seq, running):
                 continue
             if scan.blocked and not self._slots.free and not self._room.may_preempt(seq, running):
                 scan.blocked += 1
                 continue
             match = self._match(seq)
-            if scan.only_short and not self._room.is_short(seq):
+            if (pages := self._cache.pages_for(seq.length)) > scan.pages_beside and not self._room.is_short(seq):
                 scan.blocked += 1
                 continue
             has_pages = self._room.has_pages(seq, match, running, forced=scan.forced and not running)
@@ -153,13 +155,14 @@ class Admission:
                 match = self._match(seq)
             if has_pages and self._slots.free and (state := self._start(seq, match, spare_pages=len(running))):
                 running[seq] = state
+                scan.pages_beside -= pages
                 yield seq, self._resume(seq, state, match)
                 continue
             if not has_pages or not scan.blocked:
                 self._room.delay(seq)
             self.to_preempt = self._room.to_preempt(seq, match, running)
             self._woken |= bool(self.to_preempt)
-            scan.only_short |= self._room.is_draining_for(seq)
+            scan.pages_beside = min(scan.pages_beside, self._room.pages_beside(seq, running))
             scan.blocked += 1
 
     def _waits_for_prefetch(self, seq: Sequence) -> bool:
@@ -206,7 +209,7 @@ class Admission:
             return None
         self.waiting.start(seq)
         self._room.started(seq)
-        self._prefixes.forget(seq)
+        self.prefixes.forget(seq)
         return RunningState(
             slot=self._slots.take(),
             lease=lease,

@@ -4,7 +4,7 @@ If more chats take turns than the KV pool can hold, each would evict the next on
 a sequence that adds much to the pool leaves alone what queued sequences will reuse, and what has just been released by
 chats that are likely to return. It is overtaken meanwhile. That ends when it is overdue:
 
-1. It may then evict anything.
+1. It may then evict anything, and is overtaken only by sequences that are short or would fit beside it.
 2. Once those that overtook it are all that keeps it out, only short sequences still overtake it.
 3. After a grace period of that, it preempts them.
 
@@ -12,6 +12,7 @@ So a short sequence is never made to wait for a large one, and a large one waits
 """
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 
@@ -63,11 +64,11 @@ class Room:
         self._released: deque[tuple[int, Node]] = deque()
         self._starts = 0
         self._step = 0
-        self._unclaimed: int | None = None
+        self._unclaimed: dict[float, int] = {}
 
     def begin_review(self, step: int) -> None:
-        self._step, self._unclaimed = step, None
-        while self._released and (not self._delays or self._released[0][0] < step - self._patience.grace):
+        self._step, self._unclaimed = step, {}
+        while self._released and self._released[0][0] < step - self._patience.grace:
             self._released.popleft()
 
     def review_is_due(self, step: int) -> bool:
@@ -84,19 +85,25 @@ class Room:
     def started(self, seq: Sequence) -> None:
         self.forget(seq)
         self._starts += 1
-        self._unclaimed = None
+        self._unclaimed = {}
 
     def released(self, node: Node, step: int) -> None:
         """A chat that is likely to return has ended a turn, and will resume from this node."""
-        if self._delays:
-            self._released.append((step, node))
+        self._released.append((step, node))
 
     def is_short(self, seq: Sequence) -> bool:
         small = self._cache.pages_for(seq.uncached) <= self._small_pages
         return small or seq.uncached <= self._config.options.chunk_tokens
 
-    def is_draining_for(self, seq: Sequence) -> bool:
-        return seq in self._delays and self._delays[seq].draining_since is not None
+    def pages_beside(self, seq: Sequence, running: Running) -> float:
+        """How many more pages may go to those that overtake a blocked sequence, unless they are short."""
+        if not self._is_overdue(seq, running):
+            return math.inf
+        if self._delays[seq].draining_since is not None:
+            return 0
+        place = self._queue.place(seq)
+        taken = sum(len(state.lease.pages) for other, state in running.items() if self._queue.place(other) > place)
+        return self._config.pools.pages - self._cache.pages_for(seq.length) - taken
 
     def has_pages(self, seq: Sequence, match: Match, running: Running, *, forced: bool) -> bool:
         """One spare page for each running sequence prevents an immediate preemption. `forced` ignores all claims."""
@@ -108,11 +115,13 @@ class Room:
             return True
         if running and all(seq.request.priority < other.request.priority for other in running):
             return True
-        if self._unclaimed is None:
-            recent = (node for _, node in self._released)
+        # A chat that has lost its history shows that the pool is too small, as does any sequence that is held up.
+        since = 0 if match.usable < (seq.visit.continued_at or 0) else self._first_delay()
+        if since not in self._unclaimed:
+            recent = (node for step, node in self._released if step >= since)
             claimed = self._cache.retention.eviction.claimed_by_queue()
-            self._unclaimed = self._cache.available_pages(itertools.chain(claimed, recent))
-        return needed <= self._unclaimed
+            self._unclaimed[since] = self._cache.available_pages(itertools.chain(claimed, recent))
+        return needed <= self._unclaimed[since]
 
     def may_preempt(self, seq: Sequence, running: Running) -> bool:
         """A quick test that `to_preempt` could find anything, which needs no look at the cache."""
@@ -157,6 +166,9 @@ class Room:
         overtaken = self._starts - delay.starts >= 2 * max(len(running), 2)
         delay.overdue |= overtaken or self._step - delay.step >= self._patience.overdue
         return delay.overdue
+
+    def _first_delay(self) -> float:
+        return next((delay.step for delay in self._delays.values()), math.inf)
 
     def _needed(self, seq: Sequence, match: Match, running: Running) -> int:
         return self._cache.pages_for(seq.length - match.usable) + len(running)

@@ -251,15 +251,17 @@ class Scheduler:
         """Whether a batch in flight must finish first.
 
         It must before a preemption, and before a new sequence can ask a running prefill for a snapshot in its next
-        chunk. The snapshots that it writes cannot be evicted yet, so it also must if the next ones might find no slot.
+        chunk. The snapshots that it writes can be neither evicted nor weighed yet, so it also must if their sequence
+        has more anchors, and the pool may have to choose.
         """
-        if prefills := [chunk for chunk in self._chunks_in_flight() if not chunk.decode]:
-            if self._admission.waiting and self._admission.needs_review:
+        prefills = [state for state in self._running.values() if state.in_flight and not state.in_flight.decode]
+        if prefills and self._admission.waiting and self._admission.needs_review:
+            return True
+        if self._config.async_scheduling:
+            anchors = [(state.scheduled, state.anchors) for state in prefills if state.anchors]
+            between = any(min(positions) <= scheduled < max(positions) for scheduled, positions in anchors)
+            if between and sum(len(positions) for _, positions in anchors) > self._cache.free_snapshots:
                 return True
-            if self._config.async_scheduling and any(chunk.snapshots for chunk in prefills):
-                pinned_or_wanted = sum(1 + len(state.anchors) for state in self._running.values())
-                if pinned_or_wanted > self._config.cached_snapshots:
-                    return True
         return not all(itertools.starmap(self._planner.grow, self._running.items()))
 
     def _grow(self) -> None:
@@ -313,6 +315,7 @@ class Scheduler:
         for position in passed:
             del state.anchors[position]
             self._cache.publish(state.lease, seq.tokens, position, anchor=True)
+            self._admission.prefixes.published(state, position)
         self._cache.publish(state.lease, seq.tokens, self._config.grid.floor(state.computed))
         if state.computed == state.prefill_end:
             self._cache.history.record(seq.prompt, seq.request.cache_salt)

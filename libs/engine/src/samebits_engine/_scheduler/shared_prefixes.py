@@ -51,6 +51,12 @@ class SharedPrefixes:
         self._counters.counts["shared_heads"] += 1
         return True
 
+    def published(self, state: RunningState, position: int) -> None:
+        """Let one follower claim a snapshot at once, since its leader may end and evict it before the next scan."""
+        followers = (seq for seq, wait in self._waits.items() if wait.state is state and wait.position == position)
+        if position in state.awaited and (follower := next(followers, None)) is not None:
+            self._claim(follower)
+
     def forget(self, seq: Sequence) -> None:
         self._waits.pop(seq, None)
         self._served.pop(seq, None)
