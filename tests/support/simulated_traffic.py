@@ -123,4 +123,4 @@ class Crowd(Mixed):
         return [request(self.words(self.chance.randint(1, 8)), self.chance.choice([2, 20, 40]))]
 
 
-WORKLOADS = [Mixed, Mixed, Agents, MultipleChoice, Crowd]
+WORKLOADS = [Mixed, Agents, Agents, MultipleChoice, MultipleChoice, Crowd]

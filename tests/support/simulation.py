@@ -14,6 +14,7 @@ import itertools
 import logging
 import random
 import sys
+import traceback
 from collections import Counter
 from concurrent.futures import Future, ProcessPoolExecutor
 
@@ -28,7 +29,6 @@ from stepping import Stepper, bits
 from tier_rig import MemoryStore
 from wait_bounds import WaitBounds
 
-_SEEDS_PER_TASK = 50
 _LONG_RUN_AUDITS = 16
 
 
@@ -250,15 +250,25 @@ def totals(seeds, audit_every=1):
     return total
 
 
+def _in_long_run(seed):
+    """A failure is printed and counted, and the run goes on."""
+    try:
+        return totals([seed], _LONG_RUN_AUDITS)
+    except Exception:
+        traceback.print_exc()
+        return Counter({"FAILED SEEDS": 1})
+
+
 if __name__ == "__main__":
     logging.disable()
     gc.freeze()  # Otherwise every full collection walks through all of torch.
     first, count = map(int, sys.argv[1:])
-    seeds, total = range(first, first + count), Counter()
+    total = Counter()
     with ProcessPoolExecutor() as pool:
-        tasks = [seeds[at : at + _SEEDS_PER_TASK] for at in range(0, count, _SEEDS_PER_TASK)]
-        for part in pool.map(functools.partial(totals, audit_every=_LONG_RUN_AUDITS), tasks):
-            total += part
-            print(f"{total['requests']:,} requests have passed", file=sys.stderr)
+        for done, counts in enumerate(pool.map(_in_long_run, range(first, first + count), chunksize=10), 1):
+            total += counts
+            if done % 100 == 0:
+                print(f"{total['requests']:,} requests have passed", file=sys.stderr)
     for name, value in sorted(total.items()):
         print(f"{name:36}{value:>16,}")
+    sys.exit("FAILED SEEDS" in total)

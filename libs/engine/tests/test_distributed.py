@@ -137,7 +137,7 @@ def cold_counts(backends):
 def test_as_many_drafts_are_accepted_cold_and_warm(start, expected, cold_counts, layout):
     engine = start(layout)
     apart = [attrs.evolve(each, cache_salt=str(number)) for number, each in enumerate(SIX)]
-    for hits in ([0] * 6, [976, 960, 960, 928, 896, 0]):
+    for hits in ([0] * 6, [976, 960, 960, 928, 896, 16]):
         completions, counts = one_by_one(engine, apart)
         assert cached(completions) == hits
         assert (bits(completions), counts) == (expected, cold_counts)

@@ -4,6 +4,7 @@ import pytest
 
 from fake_backend import FakeBackend
 from samebits_engine import Finished, RequestError, Started
+from samebits_engine._scheduler.queue import FairQueue
 from samebits_engine._scheduler.room import Patience
 from stepping import Stepper, bits, request, text
 
@@ -132,6 +133,16 @@ def test_a_stream_of_smaller_requests_does_not_starve_a_large_one(info, tokens):
     engine.drain()
     for ticket in (large, *stream[:4]):
         assert_as_alone(ticket, info)
+
+
+def test_a_requests_preempted_choices_wait_in_the_order_of_their_places():
+    """Otherwise one could preempt a later request that still ranks before it, again and again."""
+    queue, choices = FairQueue(), Stepper(FakeBackend()).submit(many(4)).choices
+    queue.add(choices)
+    for change, indices in ((queue.start, (0, 1, 2)), (queue.preempt, (0, 2, 1))):
+        for index in indices:
+            change(choices[index])
+    assert list(queue.in_order()) == choices
 
 
 def test_a_large_request_never_preempts_one_that_came_before_it():

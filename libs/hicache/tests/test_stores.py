@@ -366,7 +366,8 @@ def test_a_value_above_the_limit_of_redis_is_kept_in_parts_under_one_key(redis, 
     with contextlib.closing(open_store(redis.url)) as store:
         store.write([key(0)], [memoryview(value)])
         assert redis.client.get(f"samebits:{key(0).hex()}") == value
-        redis.client.config_set(limit, "1mb")
+    redis.client.config_set(limit, "1mb")
+    with contextlib.closing(open_store(redis.url)) as store:  # The old connection's buffer is larger than that.
         put(store, 1, size=2 * len(value))
         store.write([key(1)], [memoryview(value)])
         assert store.read([key(1), key(1)], list(map(memoryview, buffers))) == [len(value)] * 2

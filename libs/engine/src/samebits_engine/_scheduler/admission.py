@@ -217,6 +217,7 @@ class Admission:
             computed=match.usable,
             prefill_end=seq.length if self._config.info.decode_equals_prefill else len(seq.prompt),
             anchors={},
+            started_at=self._counters.counts["steps"],
         )
 
     def _resume(self, seq: Sequence, state: RunningState, match: Match) -> int | None:

@@ -78,8 +78,10 @@ class FairQueue:
     def preempt(self, seq: Sequence) -> None:
         group = self._waiting[seq] = self._groups[seq]
         group.running -= 1
+        preempted = [seq, *itertools.takewhile(self._places.__contains__, group.waiting)]
         group.waiting[seq] = None
-        group.waiting.move_to_end(seq, last=False)
+        for each in sorted(preempted, key=self._places.__getitem__, reverse=True):
+            group.waiting.move_to_end(each, last=False)
         self._relist(group)
 
     def remove(self, seq: Sequence) -> None:

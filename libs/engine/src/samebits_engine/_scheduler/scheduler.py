@@ -237,12 +237,17 @@ class Scheduler:
                 self._fail([seq], error)
 
     def _make_room(self) -> None:
-        """Preempt the sequences that must give way to a waiting one. If results are due, ask again once they are in."""
+        """Preempt the sequences that must give way to a waiting one. If results are due, ask again once they are in.
+
+        None is preempted before a step has run since it started, so no two sequences can keep each other from running.
+        """
         if self._in_flight:
             while self._in_flight:
                 self._collect_oldest()
             self._grow()
             self._admit()
+        if any(self._running[seq].started_at == self._counters.counts["steps"] for seq in self._admission.to_preempt):
+            return
         for seq in self._admission.to_preempt:
             self._preempt(seq, "another request was due its share")
         self._admit()

@@ -38,6 +38,8 @@ class RunningState:
     """Positions where a snapshot is wanted and that the prefill has not reached yet."""
     awaited: set[int] = attrs.field(factory=set)
     """The anchors for which queued sequences are waiting."""
+    started_at: int
+    """How many steps the scheduler had run when it started."""
     last_step: int = 0
     in_flight: ScheduledChunk | None = None
     """Its chunk in a batch whose results have not been taken yet."""

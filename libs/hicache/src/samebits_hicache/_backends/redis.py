@@ -12,7 +12,7 @@ from .redis_client import Client, Command
 from .redis_index import LruIndex
 from .store import StoreFullError
 
-_PART_BYTES = 2**19
+_PART_BYTES = 2**18
 """No server's limit can be set below 1 MiB."""
 _IN_PARTS = object()
 
