@@ -159,7 +159,8 @@ def test_foreign_data_is_not_found_and_is_refused_under_our_names(start, ask, hy
 def test_a_full_disk_and_then_kill_9_during_a_write(start, hybrid, ask, store, tmp_path):
     """One process serves for both, since a start takes seconds. A limit on the size of files stands for the disk."""
     log, incoming = tmp_path / "log", store / "samebits.incoming"
-    with serve_in_process(log, "--model", hybrid, "--store", store, "--kv-tokens", 65536) as server:
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}  # Under the limit it would leave cut .pyc files for others.
+    with serve_in_process(log, "--model", hybrid, "--store", store, "--kv-tokens", 65536, env=env) as server:
         limits = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (8000, limits[1]))
         ask(server)
