@@ -45,6 +45,11 @@ def test_simulated_traffic_balances_every_ledger_and_matches_cold_runs():
     assert total["tiers.prefetches.corrupt"] > 0
 
 
+@pytest.mark.parametrize("seed", [13233, 16071])
+def test_simulations_in_which_preemption_and_prefetches_could_starve_a_request(seed):
+    assert totals([seed])["preemptions"] > 0
+
+
 def test_events_come_in_order():
     engine = stepper()
     ticket = engine.submit(request(text(1, 20), 2))

@@ -46,6 +46,7 @@ class _Scan:
     """Nothing is running, so the first sequence that fits starts, whatever it evicts."""
     seen: set[Sequence] = attrs.field(factory=set)
     blocked: int = 0
+    ended: bool = False
     pages_beside: float = math.inf
     """What is left for overtakers, beside the overdue sequences that it has passed."""
 
@@ -134,8 +135,11 @@ class Admission:
     def _consider(
         self, seqs: Iterator[Sequence], running: dict[Sequence, RunningState], scan: _Scan, most_blocked: int
     ) -> _Starts:
-        while scan.blocked < most_blocked and not self.to_preempt and (seq := next(seqs, None)) is not None:
+        while scan.blocked < most_blocked and not scan.ended and (seq := next(seqs, None)) is not None:
             scan.seen.add(seq)
+            if self._room.is_past_grace(seq) and self._prefetcher.leases:
+                scan.ended = True  # Every fetch ends by a deadline, and wakes the queue.
+                return
             if self._waits_for_prefetch(seq) or self.prefixes.waits(seq, running):
                 continue
             if scan.blocked and not self._slots.free and not self._room.may_preempt(seq, running):
@@ -151,6 +155,7 @@ class Admission:
                     scan.blocked += 1
                     continue
                 if self._prefetcher.waits(seq):
+                    scan.ended = self._room.is_past_grace(seq) and bool(self._prefetcher.leases)
                     continue
                 match = self._match(seq)
             if has_pages and self._slots.free and (state := self._start(seq, match, spare_pages=len(running))):
@@ -161,7 +166,8 @@ class Admission:
             if not has_pages or not scan.blocked:
                 self._room.delay(seq)
             self.to_preempt = self._room.to_preempt(seq, match, running)
-            self._woken |= bool(self.to_preempt)
+            scan.ended = bool(self.to_preempt)
+            self._woken |= scan.ended
             scan.pages_beside = min(scan.pages_beside, self._room.pages_beside(seq, running))
             scan.blocked += 1
 

@@ -6,7 +6,7 @@ chats that are likely to return. It is overtaken meanwhile. That ends when it is
 
 1. It may then evict anything, and is overtaken only by sequences that are short or would fit beside it.
 2. Once those that overtook it are all that keeps it out, only short sequences still overtake it.
-3. After a grace period of that, it preempts them.
+3. After a grace period, it preempts them. From then on nothing overtakes it while a prefetch holds pages.
 
 So a short sequence is never made to wait for a large one, and a large one waits long only for those that came first.
 """
@@ -48,8 +48,10 @@ class _Delay:
     step: int
     starts: int
     overdue: bool = False
-    draining_since: int | None = None
-    """The step since which only its overtakers have kept it out."""
+    draining: bool = False
+    """Only its overtakers keep it out."""
+    grace_ends: float = math.inf
+    """The step from which it preempts them. It is set once, when it first drains."""
     has_preempted: bool = False
 
 
@@ -95,11 +97,14 @@ class Room:
         small = self._cache.pages_for(seq.uncached) <= self._small_pages
         return small or seq.uncached <= self._config.options.chunk_tokens
 
+    def is_past_grace(self, seq: Sequence) -> bool:
+        return seq in self._delays and self._delays[seq].grace_ends <= self._step
+
     def pages_beside(self, seq: Sequence, running: Running) -> float:
         """How many more pages may go to those that overtake a blocked sequence, unless they are short."""
         if not self._is_overdue(seq, running):
             return math.inf
-        if self._delays[seq].draining_since is not None:
+        if self._delays[seq].draining:
             return 0
         place = self._queue.place(seq)
         taken = sum(len(state.lease.pages) for other, state in running.items() if self._queue.place(other) > place)
@@ -141,9 +146,10 @@ class Room:
         if not chosen and overdue and not self._queue.group(seq).running:
             delay = self._delays[seq]
             chosen = self._enough(self._queue.yielding_to(seq, running, overtakers=True), lacking, match, running)
-            since = self._step if delay.draining_since is None else delay.draining_since
-            delay.draining_since = since if chosen else None
-            if self._step - since < self._patience.grace:
+            delay.draining = bool(chosen)
+            if chosen:
+                delay.grace_ends = min(delay.grace_ends, self._step + self._patience.grace)
+            if not self.is_past_grace(seq):
                 return []
         if chosen:
             self.delay(seq)
