@@ -17,7 +17,7 @@ from ._api.events import (
 )
 from ._api.handoff import Handoff, HandoffError, Prefiller
 from ._api.options import EngineOptions
-from ._api.requests import Constraint, PromptTooLongError, Request, RequestError, Sampling
+from ._api.requests import Constraint, PromptTooLongError, Request, RequestError, Sampling, UnknownAdapterError
 from ._api.stats import Stats
 from ._checkpoint.files import CheckpointError, CheckpointUnavailableError
 from ._checkpoint.sampling_defaults import read_sampling_defaults
@@ -58,6 +58,7 @@ __all__ = [
     "TierOptions",
     "TierStats",
     "Token",
+    "UnknownAdapterError",
     "fetch_checkpoint",
     "follow_leader",
     "read_sampling_defaults",

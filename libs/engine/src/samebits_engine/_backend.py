@@ -8,6 +8,7 @@ position p is the state after tokens [0, p).
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import attrs
@@ -85,6 +86,9 @@ class PoolSizes:
     """The most tokens in one batch."""
     drafts: int = 0
     """The most draft tokens that are being verified at a time. Each needs a state to roll back to."""
+    adapters: int = 0
+    adapter_rank: int = 0
+    """The highest rank that an adapter slot holds. The slots take no memory before the first `load_adapter`."""
 
 
 @attrs.frozen(kw_only=True)
@@ -147,6 +151,8 @@ class ScheduledChunk:
 
     That chunk verified no drafts, none were drafted after it, and this one is a single token. See `AsyncBackend`.
     """
+    adapter: int | None = None
+    """The adapter slot, or None for the base model. It does not change between two calls of `begin` for `slot`."""
 
     @property
     def end(self) -> int:
@@ -164,6 +170,17 @@ class StepOutput:
     accepted: Sequence[Token] = ()
     """The drafts that were accepted. `sampled` or `error` is for the position after them."""
     next_drafts: Sequence[int] = ()
+
+
+class Adapter(Protocol):
+    """A LoRA adapter in host memory, checked against the model. The scheduler only hands it back to its back end."""
+
+    @property
+    def digest(self) -> str:
+        """A hash of all in it that changes a bit."""
+
+    @property
+    def rank(self) -> int: ...
 
 
 class Backend(Device, Protocol):
@@ -186,6 +203,19 @@ class Backend(Device, Protocol):
 
         It may return before the work is done; iterating then waits. Results must be taken in the order of the calls.
         """
+
+    def update_weights(self, weights: Path | Mapping[str, Any]) -> None:
+        """Take the weights of a checkpoint, or named tensors, with nothing in flight. Then `info` describes them.
+
+        Pages, slots and adapters keep what they hold. `CheckpointError` means that nothing has changed, and any other
+        exception that the weights are lost.
+        """
+
+    def read_adapter(self, source: Path | Mapping[str, Any], config: Mapping[str, Any] | None = None) -> Adapter:
+        """Read a PEFT folder, or named tensors and their config, on any thread. Raises `CheckpointError`."""
+
+    def load_adapter(self, slot: int, adapter: Any) -> None:
+        """Copy a result of `read_adapter` to an adapter slot, in order with `forward`. Other slots may be in use."""
 
     def close(self) -> None:
         """Release threads and memory."""

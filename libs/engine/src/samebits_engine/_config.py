@@ -117,6 +117,8 @@ def _sized(info: BackendInfo, options: EngineOptions, grid: Grid, spare_bytes: i
         snapshots=cached + running if cached else 0,
         step_tokens=options.chunk_tokens,
         drafts=drafts if states is None else min(drafts, max(options.most_drafts, states // 2)),
+        adapters=options.max_loras,
+        adapter_rank=options.max_lora_rank,
     )
     paced = options.paced_tokens or info.paced_tokens
     budget = Budget(options.chunk_tokens, grid, paced and max(paced, grid.step))

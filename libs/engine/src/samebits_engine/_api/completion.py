@@ -17,9 +17,11 @@ class Completion:
     error: str | None
     seed: int | None
     cache_report: CacheReport | None
-    """This and `seed` are None if the choice ended before its prompt had been read."""
+    """This, `seed` and `fingerprint` are None if the choice ended before its prompt had been read."""
     prompt_scores: tuple[Token, ...]
     error_kind: ErrorKind | None = attrs.field(default=None, eq=False)
+    fingerprint: str | None = attrs.field(default=None, eq=False)
+    """Of the weights that computed it, its adapter included."""
 
     @property
     def token_ids(self) -> list[int]:
@@ -44,6 +46,7 @@ def _complete(events: list[Event], finished: Finished) -> Completion:
         error=finished.error,
         error_kind=finished.error_kind,
         seed=started.seed if started else None,
+        fingerprint=started.fingerprint if started else None,
         cache_report=started.cache_report if started else None,
         prompt_scores=started.prompt_scores if started else (),
     )

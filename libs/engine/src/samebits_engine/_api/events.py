@@ -12,7 +12,7 @@ import attrs
 
 @attrs.frozen
 class Token:
-    """A token with its FP32 log-probability, taken before temperature, penalties, bias and masks."""
+    """A token with its FP32 log-probability: by default that before temperature, penalties, bias and masks."""
 
     id: int
     logprob: float
@@ -59,6 +59,10 @@ class FinishReason(enum.StrEnum):
     LENGTH = "length"
     CANCELLED = "cancelled"
     ERROR = "error"
+    ABORTED = "abort"
+    """The engine was paused with the mode `abort`."""
+    WEIGHTS_UPDATED = "weights_updated"
+    """The weights changed after its job had begun to report. The tokens so far are all of the earlier weights."""
 
 
 class ErrorKind(enum.StrEnum):
@@ -94,6 +98,8 @@ class Started:
     cache_report: CacheReport
     prompt_scores: tuple[Token, ...] = ()
     """With `score_prompt`, one for each prompt token after the first."""
+    fingerprint: str = attrs.field(default="", kw_only=True, eq=False)
+    """Of the weights that compute all of this choice, its adapter included."""
 
 
 @attrs.frozen

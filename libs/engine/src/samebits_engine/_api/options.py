@@ -9,8 +9,12 @@ from samebits_hicache import Store, TierOptions
 
 from .validators import Check, checked, instance, integer, number, one_of, optional
 
+MOST_ADAPTERS = 256
+"""How many adapters can be loaded."""
+
 _DEFAULT_DRAFTS = {"mtp": 3, "ngram": 11}
 _MOST_RANKS = 256
+_HIGHEST_RANK = 512
 _MOST_DRAFTS = 15  # With the token before them they fill one page, so they cross at most one grid point.
 
 
@@ -82,6 +86,10 @@ class EngineOptions:
     """The branch, tag or commit of a model on the hub."""
     max_model_len: int | None = None
     """Lowers the context limit: the most tokens of a prompt and its output together. No answer that fits changes."""
+    max_loras: int = 8
+    """How many adapters are on the device at once. Others that are loaded wait in host memory."""
+    max_lora_rank: int = 64
+    """The highest rank of an adapter. The device's memory for adapters is taken when the first is loaded."""
 
     def __attrs_post_init__(self) -> None:
         checked(
@@ -112,6 +120,8 @@ class EngineOptions:
             tiers=instance(TierOptions),
             revision=optional(instance(str)),
             max_model_len=optional(integer(2)),
+            max_loras=integer(1, MOST_ADAPTERS),
+            max_lora_rank=integer(1, _HIGHEST_RANK),
         )
         if self.revision == "":
             raise ValueError("revision must name a branch, a tag or a commit, and is empty")

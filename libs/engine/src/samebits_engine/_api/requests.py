@@ -1,5 +1,6 @@
 """What callers hand to the engine. Values are checked when they are made."""
 
+import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .events import Divergence
-from .validators import INT32_MAX, checked, instance, integer, naturals, number, optional, refuse
+from .validators import INT32_MAX, checked, instance, integer, naturals, number, one_of, optional, refuse
 
 
 class RequestError(ValueError):
@@ -22,6 +23,14 @@ class PromptTooLongError(RequestError):
         super().__init__(f"the prompt has {tokens} tokens, but the context holds {limit}, the output included")
         self.tokens = tokens
         self.limit = limit
+
+
+class UnknownAdapterError(RequestError):
+    """No adapter of this name is loaded."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"no adapter named {reprlib.repr(name)} is loaded")
+        self.name = name
 
 
 # These can be as large as the vocabulary. Their types say that they have been checked, so that copies of a `Sampling`
@@ -84,6 +93,8 @@ class Sampling:
     """No stop token is sampled until the output has this many tokens, unless nothing else is allowed."""
     allowed_token_ids: Collection[int] | None = None
     """Only these tokens are sampled. None allows all."""
+    logprobs_mode: str = "raw_logprobs"
+    """`processed_logprobs` reports the distribution that was sampled from. Prompt scores stay raw."""
 
     def __attrs_post_init__(self) -> None:
         checked(
@@ -105,6 +116,7 @@ class Sampling:
             ignore_eos=instance(bool),
             min_tokens=integer(0),
             allowed_token_ids=optional(_some_token_set),
+            logprobs_mode=one_of("raw_logprobs", "processed_logprobs"),
         )
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens must be at most max_tokens, which is {self.max_tokens}")
@@ -151,6 +163,8 @@ class Request:
     """As in vLLM, requests with lower values start first and are preempted last."""
     tool_call_token: int | None = attrs.field(default=None, kw_only=True)
     """The token that closes a tool call. Eviction expects the next turn sooner after a reply that ends with it."""
+    adapter: str | None = attrs.field(default=None, kw_only=True)
+    """The name of a loaded LoRA adapter. None is the base model."""
 
     def __attrs_post_init__(self) -> None:
         checked(self, RequestError, prompt=_some_tokens)
@@ -162,6 +176,7 @@ class Request:
             fork=optional(position),
             anchors=lambda value, name: tuple(position(anchor, "an anchor") for anchor in naturals(value, name)),
             cache_salt=instance(str),
+            adapter=optional(instance(str)),
             score_prompt=instance(bool),
             publish=instance(bool),
             tool_call_token=optional(integer(0)),

@@ -36,6 +36,11 @@ class Stats:
     """Cached snapshots, without the rolling ones of running requests."""
     tiers: TierStats
     """The gauges and counters of the host cache and the store."""
+    paused: bool = False
+    adapters_loaded: int = 0
+    running_adapters: tuple[str, ...] = ()
+    waiting_adapters: tuple[str, ...] = ()
+    """The names of the adapters that running and waiting choices use."""
 
     steps: int = 0
     failed_steps: int = 0
@@ -58,6 +63,13 @@ class Stats:
     snapshots_attempted: int = 0
     snapshots_refused: int = 0
     """Attempts that found every cached snapshot in use."""
+    weight_updates: int = 0
+    """Those that changed the fingerprint."""
+    weight_updates_refused: int = 0
+    restarts: int = 0
+    """Choices that had begun, and silently began again under new weights."""
+    adapter_swaps: int = 0
+    """Times that an adapter was copied to the device."""
     reused: Mapping[str, int]
     """Prompt tokens by tier."""
     recomputed: Mapping[str, int]
