@@ -10,6 +10,7 @@ from ._triton.bias import add_bias
 from ._triton.experts import ExpertWeights, expert_linear
 from ._triton.linear import linear
 from ._triton.logits import log_softmax, top_tokens
+from ._triton.lora import LoraWeights, add_lora
 from ._triton.norm import rms_norm
 from ._triton.pages import PagedBatch, store_kv
 from ._triton.rotary import rotary_angles, rotate
@@ -25,11 +26,13 @@ __all__ = [
     "ARITHMETIC_VERSION",
     "PAGE_TOKENS",
     "ExpertWeights",
+    "LoraWeights",
     "PagedBatch",
     "Sampler",
     "Weight",
     "add_bias",
     "add_experts",
+    "add_lora",
     "attend",
     "embed",
     "expert_linear",

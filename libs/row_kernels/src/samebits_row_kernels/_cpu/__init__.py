@@ -4,6 +4,7 @@ from .attention import attend
 from .elementwise import add_bias, silu_and_mul
 from .experts import ExpertWeights, expert_linear
 from .linear import linear
+from .lora import LoraWeights, add_lora
 from .norm import rms_norm
 from .pages import PagedBatch, store_kv
 from .rotary import rotary_angles, rotate
@@ -16,11 +17,13 @@ from .weight import Weight, embed
 __all__ = [
     "ExpertWeights",
     "Graph",
+    "LoraWeights",
     "PagedBatch",
     "Team",
     "Weight",
     "add_bias",
     "add_experts",
+    "add_lora",
     "allocate",
     "attend",
     "embed",

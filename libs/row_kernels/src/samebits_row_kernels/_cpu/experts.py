@@ -27,13 +27,19 @@ from .runtime.thread_pool import Runner, submit, team_of, workspace
 from .simd.gemm import BLOCK_BYTES, DEPTH_WORDS, PANEL, STRIPS, TILE_ROWS, gemm_tile
 from .simd.memory import Bytes, FloatRows, Floats, IntRows, Ints, Longs, address, as_longs, prefetch, row
 from .simd.vector import LANES, inline
+from .tile_plan import (
+    COUNT,
+    ENTRY_WORDS,
+    EXPERT,
+    EXPERT_FIRST_TILE,
+    EXPERT_TILES,
+    RANKS,
+    ROWS,
+    make_plan,
+    most_tiles,
+    plan_entry,
+)
 from .weight import Matrix, Weight, column_of, weight_arguments
-
-# The plan holds the number of tiles, and then an entry for each: its expert, that expert's first tile and number of
-# tiles, its number of pairs, and each pair's row and its rank among that row's experts.
-_EXPERT, _EXPERT_FIRST_TILE, _EXPERT_TILES, _COUNT, _ROWS = range(5)
-_RANKS = _ROWS + TILE_ROWS
-_TILE_WORDS = _RANKS + TILE_ROWS
 
 
 @attrs.frozen(eq=False)
@@ -71,6 +77,13 @@ class ExpertWeights:
         for number, matrix in enumerate(matrices):
             self._stack._write(matrix, expert * self._panels * PANEL + number * LANES, on, expert)
 
+    def unfused(self) -> "ExpertWeights":
+        """Of gated experts, as `Weight.unfused`."""
+        if not self._stack._gated:
+            raise ValueError("only gated experts can be unfused")
+        outputs = 2 * LANES * -(-self.outputs // LANES)
+        return attrs.evolve(self, outputs=outputs, stack=attrs.evolve(self._stack, gated=False))
+
     @property
     def _panels(self) -> int:
         return self._stack.outputs // self.experts // PANEL
@@ -89,8 +102,8 @@ def expert_linear(
     out = output(out, rows, top, weights.outputs)
 
     pairs, tile_words = rows * top, operand_words(stack)
-    tiles = min(pairs, pairs // TILE_ROWS + weights.experts)  # An upper bound.
-    operand = workspace(on, tiles * tile_words + 2 * (1 + tiles * _TILE_WORDS))
+    tiles = most_tiles(pairs, weights.experts)
+    operand = workspace(on, tiles * tile_words + 2 * (1 + tiles * ENTRY_WORDS))
     plan = operand[tiles * tile_words :].view(torch.int64)
     schedule = guided_schedule(tiles * weights._panels, team_of(on).threads)
     source = plan, operand, tile_words, x, weights.inputs if x.ndim == 3 else 0
@@ -106,48 +119,11 @@ def expert_linear(
     return out
 
 
-@inline
-def _entry(plan: Longs, tile: int) -> Longs:
-    return plan + 1 + tile * _TILE_WORDS
-
-
 @Kernel
 def _group_by_expert(
     task: int, scratch: Floats, chosen: IntRows, rows: int, top: int, experts: int, plan: Longs
 ) -> int:
-    counts = as_longs(scratch)
-    filling_tile = counts + experts
-    for expert in range(experts):
-        counts[expert] = 0
-    for r in range(rows):
-        for rank in range(top):
-            expert = row(chosen, r)[rank]
-            if not 0 <= expert < experts:
-                return 1
-            counts[expert] += 1
-
-    tiles = 0
-    for expert in range(experts):
-        filling_tile[expert], expert_tiles = tiles, -(-counts[expert] // TILE_ROWS)
-        for tile in range(tiles, tiles + expert_tiles):
-            entry = _entry(plan, tile)
-            entry[_EXPERT], entry[_EXPERT_FIRST_TILE], entry[_EXPERT_TILES], entry[_COUNT] = (
-                expert,
-                tiles,
-                expert_tiles,
-                0,
-            )
-        tiles += expert_tiles
-    plan[0] = tiles
-
-    for r in range(rows):
-        for rank in range(top):
-            expert = row(chosen, r)[rank]
-            entry = _entry(plan, filling_tile[expert])
-            entry[_ROWS + entry[_COUNT]], entry[_RANKS + entry[_COUNT]] = r, rank
-            entry[_COUNT] += 1
-            filling_tile[expert] += entry[_COUNT] == TILE_ROWS
-    return 0
+    return make_plan(chosen, rows, top, experts, plan, as_longs(scratch))
 
 
 @Kernel
@@ -162,9 +138,9 @@ def _gather_pairs(
     inputs: int,
     quantized: int,
 ) -> int:
-    entry = _entry(plan, tile)
-    for r in range(entry[_COUNT] if tile < plan[0] else 0):
-        source = row(x, entry[_ROWS + r]) + entry[_RANKS + r] * rank_stride
+    entry = plan_entry(plan, tile)
+    for r in range(entry[COUNT] if tile < plan[0] else 0):
+        source = row(x, entry[ROWS + r]) + entry[RANKS + r] * rank_stride
         if quantized:
             quantize_row(operand + tile * tile_words, r, source, inputs, scratch)
         else:
@@ -187,9 +163,9 @@ def _prepare_pairs(
     orders: IntRows,
     reordered: int,
 ) -> int:
-    entry = _entry(plan, tile)
-    for r in range(entry[_COUNT] if tile < plan[0] else 0):
-        source, order = row(x, entry[_ROWS + r]) + entry[_RANKS + r] * rank_stride, row(orders, entry[_EXPERT])
+    entry = plan_entry(plan, tile)
+    for r in range(entry[COUNT] if tile < plan[0] else 0):
+        source, order = row(x, entry[ROWS + r]) + entry[RANKS + r] * rank_stride, row(orders, entry[EXPERT])
         prepare_row(operand + tile * tile_words, r, source, inputs, group, bias, order, reordered, scratch)
     return 0
 
@@ -223,11 +199,11 @@ def _expert_linear(
     for block in range(blocks):
         block_offsets[block] = block * BLOCK_BYTES
     for item in range(schedule[task] * plan[0] // max_tiles, schedule[task + 1] * plan[0] // max_tiles):
-        expert_entry = _entry(plan, item // panels)
-        panel, nth_tile = divmod(item - expert_entry[_EXPERT_FIRST_TILE] * panels, expert_entry[_EXPERT_TILES])
-        tile, first = expert_entry[_EXPERT_FIRST_TILE] + nth_tile, (expert_entry[_EXPERT] * panels + panel) * PANEL
-        entry, left, column = _entry(plan, tile), operand + tile * tile_words, panel * width
-        count = entry[_COUNT]
+        expert_entry = plan_entry(plan, item // panels)
+        panel, nth_tile = divmod(item - expert_entry[EXPERT_FIRST_TILE] * panels, expert_entry[EXPERT_TILES])
+        tile, first = expert_entry[EXPERT_FIRST_TILE] + nth_tile, (expert_entry[EXPERT] * panels + panel) * PANEL
+        entry, left, column = plan_entry(plan, tile), operand + tile * tile_words, panel * width
+        count = entry[COUNT]
         for strip in range(STRIPS):
             strip_addresses[strip] = address(column_of(words, depth, first + strip * LANES))
         for r in range(count):
@@ -263,15 +239,17 @@ def _quantized_expert_linear(
     width = PANEL // 2 if epilogue == SWIGLU else PANEL
     item, end = schedule[task] * plan[0] // max_tiles, schedule[task + 1] * plan[0] // max_tiles
     while item < end:
-        expert_entry = _entry(plan, item // panels)
-        panel, nth_tile = divmod(item - expert_entry[_EXPERT_FIRST_TILE] * panels, expert_entry[_EXPERT_TILES])
-        tile, column = expert_entry[_EXPERT_FIRST_TILE] + nth_tile, panel * width
-        tiles = min(expert_entry[_EXPERT_TILES] - nth_tile, end - item, MOST_ROWS // TILE_ROWS)
-        rows = (tiles - 1) * TILE_ROWS + _entry(plan, tile + tiles - 1)[_COUNT]  # Only an expert's last tile is short.
-        left, stacked_panel = operand + tile * tile_words, expert_entry[_EXPERT] * panels + panel
+        expert_entry = plan_entry(plan, item // panels)
+        panel, nth_tile = divmod(item - expert_entry[EXPERT_FIRST_TILE] * panels, expert_entry[EXPERT_TILES])
+        tile, column = expert_entry[EXPERT_FIRST_TILE] + nth_tile, panel * width
+        tiles = min(expert_entry[EXPERT_TILES] - nth_tile, end - item, MOST_ROWS // TILE_ROWS)
+        rows = (tiles - 1) * TILE_ROWS + plan_entry(plan, tile + tiles - 1)[
+            COUNT
+        ]  # Only an expert's last tile is short.
+        left, stacked_panel = operand + tile * tile_words, expert_entry[EXPERT] * panels + panel
         multiply_panel(rows, scratch, left, stacked_panel, kernel, memory, streams)
         for r in range(rows):
-            product = _product(out, outputs, _entry(plan, tile + r // TILE_ROWS), r % TILE_ROWS)
+            product = _product(out, outputs, plan_entry(plan, tile + r // TILE_ROWS), r % TILE_ROWS)
             apply_epilogue(scratch + r * PANEL, product + column, outputs - column, epilogue)
         item += tiles
     return 0
@@ -279,4 +257,4 @@ def _quantized_expert_linear(
 
 @inline
 def _product(out: FloatRows, outputs: int, entry: Longs, r: int) -> Floats:
-    return row(out, entry[_ROWS + r]) + entry[_RANKS + r] * outputs
+    return row(out, entry[ROWS + r]) + entry[RANKS + r] * outputs

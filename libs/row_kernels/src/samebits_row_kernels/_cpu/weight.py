@@ -103,6 +103,12 @@ class Weight:
         weight._write(up, LANES, on)
         return weight
 
+    def unfused(self) -> "Weight":
+        """A view of a SwiGLU weight whose product is the gate's and the up matrix's, interleaved for `add_lora`."""
+        if not self._gated:
+            raise ValueError("only a gated weight can be unfused")
+        return attrs.evolve(self, outputs=2 * LANES * -(-self.outputs // LANES), gated=False)
+
     def fill(self, first: int, rows: Matrix, *, on: Runner = None) -> None:
         """Write the outputs from `first` on. Floats are rounded to bfloat16 first."""
         if self._gated or not 0 <= first <= self.outputs - len(rows):

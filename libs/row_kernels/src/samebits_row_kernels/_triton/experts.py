@@ -55,6 +55,15 @@ class ExpertWeights:
             matrices = matrices.view(experts, outputs, -1, inputs)
         return cls(experts, outputs, inputs, matrices)
 
+    def unfused(self) -> "ExpertWeights":
+        """Of gated experts, as `Weight.unfused`."""
+        if self._parts != 2:
+            raise ValueError("only gated experts can be unfused")
+        matrices = self._matrices
+        if isinstance(matrices, torch.Tensor):
+            matrices = matrices.view(self.experts, -1, 1, self.inputs)
+        return attrs.evolve(self, outputs=2 * self.outputs, matrices=matrices)
+
     @property
     def _parts(self) -> int:
         """2 if gated, and otherwise 1."""
@@ -128,8 +137,7 @@ def expert_linear(
     else:
         data, layout, tile = matrices, None, TILES(*shape_class)
     if grouped := max(rows, row_class) * top > tile.rows:
-        groups = chosen.new_empty(experts + 1 + pairs)
-        _group_by_expert[experts + 1 if pairs else 0](*choices, pairs, groups, top, experts, num_warps=8)
+        groups = group_by_expert(chosen, experts)
     most_tiles = min(pairs, pairs // tile.rows + experts) * cdiv(parts * outputs, tile.columns)
     _expert_linear[min(most_tiles, _PROGRAMS_PER_SM * sms(x.device))](
         *aligned("x", x, *x.shape),
@@ -155,6 +163,14 @@ def expert_linear(
         num_stages=tile.stages,
     )
     return out
+
+
+def group_by_expert(chosen: torch.Tensor, experts: int) -> torch.Tensor:
+    """`experts + 1` offsets, and then the pairs' numbers, sorted by expert."""
+    pairs, top = chosen.numel(), chosen.shape[1]
+    groups = chosen.new_empty(experts + 1 + pairs)
+    _group_by_expert[experts + 1 if pairs else 0](chosen, chosen.stride(0), pairs, groups, top, experts, num_warps=8)
+    return groups
 
 
 @inline

@@ -65,6 +65,12 @@ class Weight:
             weight._matrix[0::2], weight._matrix[1::2] = floats(gate), floats(up)
         return attrs.evolve(weight, outputs=len(gate), gated=True)
 
+    def unfused(self) -> "Weight":
+        """A view of a SwiGLU weight whose product is the gate's and the up matrix's, interleaved for `add_lora`."""
+        if not self._gated:
+            raise ValueError("only a gated weight can be unfused")
+        return attrs.evolve(self, outputs=2 * self.outputs, gated=False)
+
     def fill(self, first: int, rows: Matrix) -> None:
         """Write the outputs from `first` on, from any device. All rows must have the weight's format, and one order."""
         if self._gated or rows.shape[1:] != (self.inputs,) or not 0 <= first <= self.outputs - len(rows):

@@ -14,6 +14,7 @@ The left-hand matrix (activations) is packed into an *operand* of [blocks][TILE_
 with no dot-product instruction it holds FP32 or int16, which saves widening the values in the inner loop.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -199,9 +200,12 @@ def _emit_tile(
     block_offsets: Any,
     blocks: Any,
     factors: Any = None,
+    *,
+    count: int,
 ) -> None:
     # Arm's instructions cannot read memory, so each strip's weights take as many registers as a row's accumulators.
-    width = next(width for width in (4, 2, 1) if (rows + target.ARM) * width <= _ACCUMULATORS + target.ARM)
+    widest = next(width for width in (4, 2, 1) if (rows + target.ARM) * width <= _ACCUMULATORS + target.ARM)
+    width = min(widest, count)
 
     def factor(index: int) -> Any:
         return emit_splat(builder, builder.load(builder.gep(factors, [I64(index)])))
@@ -211,7 +215,7 @@ def _emit_tile(
             return FLOAT_LANES(None)
         return WORD_LANES(None) if target.ARM else builder.bitcast(factor(2 * r + 1), WORD_LANES)
 
-    with cgutils.for_range(builder, I64(STRIPS // width)) as group:
+    with cgutils.for_range(builder, I64(count // width)) as group:
         numbers = [builder.add(builder.mul(group.index, I64(width)), I64(j)) for j in range(width)]
         strips = [builder.load(builder.gep(strip_addresses, [number])) for number in numbers]
         accumulators = [
@@ -230,19 +234,19 @@ def _emit_tile(
                 builder.store(value, place, align=4)
 
 
-def _emit_tiles(builder: Any, rows: Any, *arguments: Any) -> None:
+def _emit_tiles(strips: int, builder: Any, rows: Any, *arguments: Any) -> None:
     done = builder.append_basic_block()
     switch = builder.switch(rows, done)
     for count in range(1, TILE_ROWS + 1):
         case = builder.append_basic_block()
         switch.add_case(I64(count), case)
         builder.position_at_end(case)
-        _emit_tile(builder, count, *arguments)
+        _emit_tile(builder, count, *arguments, count=strips)
         builder.branch(done)
     builder.position_at_end(done)
 
 
-gemm_tile = instruction(types.void, _emit_tiles)
+gemm_tile = instruction(types.void, functools.partial(_emit_tiles, STRIPS))
 """gemm_tile(rows, out, out_stride, operand, strip_addresses, block_offsets, blocks) writes [rows][PANEL] FP32 sums.
 
 Block b of strip j is at strip_addresses[j] + block_offsets[b], so the right-hand matrix may be scattered over pages.
@@ -251,3 +255,5 @@ Both matrices are bfloat16, or int8 if there is one more argument, `factors`. Ro
 factors[2r + 1], the zero-point correction, and are multiplied by the scale factors[2r] and added to `out`. Arm's
 dot product needs no correction.
 """
+gemm_strip = instruction(types.void, functools.partial(_emit_tiles, 1))
+"""`gemm_tile` for one strip, which gives [rows][LANES] sums."""

@@ -41,6 +41,7 @@ FloatRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.float32)
 Bf16Rows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.uint16), types.int64])]
 ByteRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.uint8), types.int64])]
 IntRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.int32), types.int64])]
+LongRows: TypeAlias = Annotated[Any, types.Tuple([types.CPointer(types.int64), types.int64])]
 
 
 def reserve(size: int) -> mmap.mmap:
