@@ -1,10 +1,14 @@
-"""A back end that hashes tokens through its pages and states, so that any wrong page or snapshot changes the answer."""
+"""A back end that hashes tokens through its pages and states, so that any wrong page or snapshot changes the answer.
+
+Its weights are a name, which is their fingerprint too, and an adapter is the name of its folder. Both enter every hash.
+"""
 
 import struct
+import zlib
 
 import attrs
 
-from samebits_engine import Engine, EngineOptions, ErrorKind, Token
+from samebits_engine import CheckpointError, Engine, EngineOptions, ErrorKind, Token
 from samebits_engine._api.events import ErrorInfo
 from samebits_engine._backend import KV, BackendInfo, StepOutput
 from samebits_hicache import Copied
@@ -24,16 +28,24 @@ INFO = BackendInfo(
 )
 
 
+@attrs.frozen
+class FakeAdapter:
+    digest: str
+    rank: int
+
+
 class FakeBackend:
     """Keyword arguments replace traits. Set `before_forward` or `before_results` to watch, hold up or break a step."""
 
     def __init__(self, free_bytes=2**30, **info):
         self.info = attrs.evolve(INFO, **info)
         self.before_forward = self.before_results = lambda chunks: None
+        self.before_update = self.before_load = lambda source: None
         self.closed = False
         self.queued_ahead = 0
         self._free_bytes = free_bytes
         self._in_flight = []
+        self._adapters = {}
         self._kv = {}
         self._states = {}
         self._snapshots = {}
@@ -53,6 +65,23 @@ class FakeBackend:
         assert self.info.asynchronous or all(chunk.slot != slot for batch in self._in_flight for chunk in batch)
         self._last_copy_in.wait()
         self._states[slot] = 0 if snapshot is None else self._snapshots[snapshot]
+
+    def update_weights(self, weights):
+        assert not self._in_flight
+        self.before_update(weights)
+        name = _read(weights)
+        self.info = attrs.evolve(self.info, fingerprint=name, numerics={"weights": name})
+
+    def read_adapter(self, source, config=None):
+        return FakeAdapter(_read(source), (config or {}).get("r", 8))
+
+    def load_adapter(self, slot, adapter):
+        assert not self._in_flight
+        assert 0 <= slot < self.pools.adapters
+        self._adapters.pop(slot, None)
+        if adapter is not None:
+            self.before_load(adapter)
+            self._adapters[slot] = adapter
 
     def forward(self, chunks):
         self.before_forward(chunks)
@@ -101,11 +130,11 @@ class FakeBackend:
 
         return taken()
 
-    def holds_state(self, snapshot, tokens):
+    def holds_state(self, snapshot, tokens, weights):
         """Whether a snapshot slot has the state after these tokens, once all that is queued has run."""
         state = 0
         for token in tokens:
-            state = hash((state, token, False))
+            state = hash((state, token, False, _hashed(weights)))
         return self._snapshots[snapshot] == state
 
     def host_buffer(self, size):
@@ -178,7 +207,8 @@ class FakeBackend:
 
     def _layers(self, chunk):
         size = self.info.page_tokens
-        arithmetic = chunk.decode and not self.info.decode_equals_prefill
+        weights = self.info.state_format_with(None if chunk.adapter is None else self._adapters[chunk.adapter])
+        arithmetic = chunk.decode and not self.info.decode_equals_prefill, _hashed(weights)
         attended = 0
         for position in range(chunk.start):
             attended = hash((attended, self._kv[chunk.pages[position // size], position % size]))
@@ -186,7 +216,7 @@ class FakeBackend:
         state, snapshots, hidden = self._states[chunk.slot], dict(chunk.snapshots), []
         for position, token in enumerate(chunk.tokens, chunk.start):
             if self.info.snapshot_bytes:
-                state = hash((state, token, arithmetic))
+                state = hash((state, token, *arithmetic))
             entry = hash((attended, state, token, position, arithmetic))
             self._kv[chunk.pages[position // size], position % size] = entry
             attended = hash((attended, entry))
@@ -209,6 +239,16 @@ class FakeBackend:
         noise = (sample.seed, sample.choice) if sample.sampling.temperature else ()
         penalties = (len(sample.prompt), *sample.output, *sample.drafts) if sample.sampling.presence_penalty else ()
         return StepOutput(scores, _scored(hidden, tokens[hash((hidden, noise, penalties)) % len(tokens)]))
+
+
+def _read(source):
+    if source.name == "damaged":
+        raise CheckpointError(f"{source} is damaged")
+    return source.name
+
+
+def _hashed(weights):
+    return zlib.crc32(weights.removesuffix("+mtp").encode())
 
 
 def _scored(hidden, token, alternatives=0):

@@ -143,7 +143,7 @@ def _check_snapshots(stepper):
     attach = cache._attach_snapshot
 
     def checked(lease, tokens, node, slot, **flags):
-        assert flags.get("restored") or stepper.backend.holds_state(slot, tokens(0, node.end))
+        assert flags.get("restored") or stepper.backend.holds_state(slot, tokens(0, node.end), lease._namespace.weights)
         attach(lease, tokens, node, slot, **flags)
 
     cache._attach_snapshot = checked

@@ -2,10 +2,12 @@
 
 import random
 import time
+from pathlib import Path
 
 from samebits_engine import EngineOptions, Finished, FinishReason, Request, Sampling
 from samebits_engine._api.completion import gather
 from samebits_engine._config import resolve_config
+from samebits_engine._scheduler.control import Control
 from samebits_engine._scheduler.scheduler import Scheduler
 from samebits_engine._scheduler.sequence import make_sequences
 
@@ -58,32 +60,48 @@ class Stepper:
         self.config = resolve_config(backend.info, EngineOptions(**options), backend.free_bytes())
         backend.allocate(self.config.pools)
         self.scheduler = Scheduler(backend, self.config, patience)
+        self.control = Control(self.scheduler, backend)
         self._tickets = {}
 
     @property
     def stats(self):
-        return self.scheduler.stats()
+        return self.control.stats()
 
     def submit(self, *requests):
-        ticket = Ticket(make_sequences(requests, self.config))
+        ticket = Ticket(make_sequences(requests, self.config, self.control.served))
         self._tickets |= dict.fromkeys(ticket.choices, ticket)
-        self.scheduler.add(ticket.choices)
+        self.control.add(ticket.choices)
         return ticket
 
     def cancel(self, ticket):
-        for choice in ticket.choices:
-            self.scheduler.finish(choice, FinishReason.CANCELLED)
+        self.control.finish(ticket.choices, FinishReason.CANCELLED)
         self._collect()
+
+    def pause(self, mode="keep"):
+        self.control.pause(mode)
+        self._collect()
+
+    def update(self, weights):
+        try:
+            return self.control.update_weights(Path(weights))
+        finally:
+            self._collect()
+
+    def load(self, name, source):
+        try:
+            return self.control.load_adapter(name, self.backend.read_adapter(Path(source)), replace=True)
+        finally:
+            self._collect()
 
     def step(self, times=1):
         for _ in range(times):
-            self.scheduler.step()
+            self.control.step()
             self._collect()
 
     def drain(self):
         """Each step must compute or finish something, but for those that fill a pipeline or wait for the tiers."""
         deadline = time.monotonic() + 30
-        while self.scheduler.busy:
+        while self.control.busy:
             before = self._progress()
             self.step()
             if self._progress() == before:

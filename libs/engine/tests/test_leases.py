@@ -5,11 +5,13 @@ import pytest
 from fake_backend import FakeBackend
 from samebits_engine import EngineOptions
 from samebits_engine._api.stats import Counters
+from samebits_engine._cache.namespace import Namespace
 from samebits_engine._cache.prefix_cache import PrefixCache
 from samebits_engine._cache.write_through import open_tiers
 from samebits_engine._config import resolve_config
 from samebits_radix import AuditError
 
+BASE = Namespace("fake", "")
 PROMPT = list(range(64))
 
 
@@ -26,7 +28,7 @@ def cache():
 
 @pytest.fixture
 def lease(cache):
-    return cache.lease(cache.match(PROMPT, "").node, "", len(PROMPT), spare_pages=0)
+    return cache.lease(cache.match(PROMPT, BASE).node, BASE, len(PROMPT), spare_pages=0)
 
 
 def test_a_committed_snapshot_is_published(cache, lease):
@@ -34,7 +36,7 @@ def test_a_committed_snapshot_is_published(cache, lease):
     assert cache.reserve(lease, 32) == slot
     cache.commit(lease, 40, [(32, slot)])
     cache.publish(lease, tokens, 32)
-    assert cache.match(PROMPT, "").usable == 32
+    assert cache.match(PROMPT, BASE).usable == 32
     cache.audit([lease])
 
 
@@ -42,7 +44,7 @@ def test_a_rolling_snapshot_behind_the_published_pages_is_not_kept(cache, lease)
     cache.commit(lease, 48, [(32, cache.rolling_slot(lease))])
     cache.publish(lease, tokens, 48)
     cache.publish_rolling(lease, tokens)
-    assert cache.match(PROMPT, "").usable == 0
+    assert cache.match(PROMPT, BASE).usable == 0
     cache.audit([lease])
 
 
@@ -84,4 +86,4 @@ def more_tokens_than_pages(cache, lease):
 def test_a_mistake_never_becomes_a_hit(cache, lease, mistake, invariant):
     with pytest.raises(AuditError, match=invariant):
         mistake(cache, lease)
-    assert cache.match(PROMPT, "").usable == 0
+    assert cache.match(PROMPT, BASE).usable == 0

@@ -28,6 +28,17 @@ def fingerprint_of(numerics: Mapping[str, str]) -> str:
     return "sb_" + hashlib.sha256(json.dumps(numerics, sort_keys=True).encode()).hexdigest()[:32]
 
 
+class Adapter(Protocol):
+    """A LoRA adapter in host memory, checked against the model. The scheduler only hands it back to its back end."""
+
+    @property
+    def digest(self) -> str:
+        """A hash of all in it that changes a bit."""
+
+    @property
+    def rank(self) -> int: ...
+
+
 @attrs.frozen(kw_only=True)
 class BackendInfo:
     """What a back end declares about itself and its model."""
@@ -71,8 +82,16 @@ class BackendInfo:
 
     @property
     def state_format(self) -> str:
-        """Keys stored state. MTP changes no logit, and so no fingerprint, but it adds bytes to every block."""
-        return f"{self.fingerprint}+mtp" if self.mtp else self.fingerprint
+        return self.state_format_with(None)
+
+    def fingerprint_with(self, adapter: Adapter | None) -> str:
+        if adapter is None:
+            return self.fingerprint
+        return fingerprint_of({"base": self.fingerprint, "adapter": adapter.digest})
+
+    def state_format_with(self, adapter: Adapter | None) -> str:
+        """Keys cached state. MTP changes no logit, and so no fingerprint, but it adds bytes to every block."""
+        return self.fingerprint_with(adapter) + ("+mtp" if self.mtp else "")
 
 
 @attrs.frozen(kw_only=True)
@@ -88,7 +107,7 @@ class PoolSizes:
     """The most draft tokens that are being verified at a time. Each needs a state to roll back to."""
     adapters: int = 0
     adapter_rank: int = 0
-    """The highest rank that an adapter slot holds. The slots take no memory before the first `load_adapter`."""
+    """The highest rank that an adapter slot holds. A slot takes no memory before `load_adapter`."""
 
 
 @attrs.frozen(kw_only=True)
@@ -172,17 +191,6 @@ class StepOutput:
     next_drafts: Sequence[int] = ()
 
 
-class Adapter(Protocol):
-    """A LoRA adapter in host memory, checked against the model. The scheduler only hands it back to its back end."""
-
-    @property
-    def digest(self) -> str:
-        """A hash of all in it that changes a bit."""
-
-    @property
-    def rank(self) -> int: ...
-
-
 class Backend(Device, Protocol):
     """Its copies to and from the host take effect in order with `begin` and `forward`, and may finish later."""
 
@@ -215,7 +223,10 @@ class Backend(Device, Protocol):
         """Read a PEFT folder, or named tensors and their config, on any thread. Raises `CheckpointError`."""
 
     def load_adapter(self, slot: int, adapter: Any) -> None:
-        """Copy a result of `read_adapter` to an adapter slot, in order with `forward`. Other slots may be in use."""
+        """Copy a result of `read_adapter` to an adapter slot, with nothing in flight. None frees the slot.
+
+        After an exception, such as for lack of memory, the slot is not used until it has been loaded again.
+        """
 
     def close(self) -> None:
         """Release threads and memory."""

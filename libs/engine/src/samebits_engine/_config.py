@@ -25,6 +25,7 @@ _MOST_KV_TOKENS = 2**20
 @attrs.frozen(kw_only=True)
 class EngineConfig:
     info: BackendInfo
+    """As it was at the start. An update of the weights changes the fingerprint and the numerics, and nothing else."""
     options: EngineOptions
     budget: Budget
     pools: PoolSizes

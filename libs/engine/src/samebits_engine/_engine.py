@@ -2,23 +2,29 @@
 
 import functools
 import os
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
-from typing import Self
+from typing import Any, Self
+
+import attrs
 
 from ._api.completion import Completion, gather
-from ._api.events import Event, Finished
+from ._api.events import ErrorKind, Event, Finished, FinishReason
 from ._api.handoff import Prefiller, ask_safely
 from ._api.options import EngineOptions
 from ._api.requests import Request
 from ._api.stats import Stats
 from ._backend import Backend
+from ._checkpoint.files import CheckpointError
 from ._config import check_options, resolve_config
 from ._distributed.backend import DistributedBackend
 from ._hub import fetch_checkpoint
 from ._layers.shard import Shard
+from ._named_tensors import Weights, path_or_mapping
 from ._runner.devices import load_runner, resolve_defaults
 from ._runner.self_test import check_invariance
+from ._scheduler.control import PAUSE_MODES
 from ._scheduler.engine_core import EngineCore, Job
 from ._scheduler.sequence import make_sequences
 
@@ -34,7 +40,7 @@ class Engine:
         options = options or EngineOptions()
         resolved = resolve_defaults(options)  # Refuses before anything is downloaded.
         options = resolved if resolved.device == "cuda" else options
-        backend = self._load(model, resolved)
+        self._backend = backend = self._load(model, resolved)
         try:
             check_options(backend.info, options)  # Before `free_bytes`, for which a GPU compiles and runs steps.
             self._config = resolve_config(backend.info, options, backend.free_bytes())
@@ -62,12 +68,21 @@ class Engine:
     @property
     def fingerprint(self) -> str:
         """A hash of all that may change a bit of the output: the weights, their configuration and the arithmetic."""
-        return self._config.info.fingerprint
+        return self._core.served.info.fingerprint
 
     @property
     def numerics(self) -> Mapping[str, str]:
         """The named parts of the fingerprint."""
-        return self._config.info.numerics
+        return self._core.served.info.numerics
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        """The loaded adapters by name, each with the fingerprint of the present base weights and itself."""
+        return self._core.served.fingerprints
+
+    @property
+    def paused(self) -> bool:
+        return self._core.paused
 
     @property
     def context_limit(self) -> int:
@@ -101,24 +116,69 @@ class Engine:
         The engine's thread calls `listener` with their events after each step that has any, so it must be quick.
         If it raises, the requests are cancelled.
         """
-        return self._core.submit(make_sequences(requests, self._config), listener)
+        return self._core.submit(make_sequences(requests, self._config, self._core.served), listener)
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        """Wait for a completion of every choice, ordered by request and choice. Ctrl-C cancels them."""
+        """Wait for a completion of every choice, ordered by request and choice. Ctrl-C cancels them.
+
+        If the weights change meanwhile, all start again, so all are computed under the same base weights.
+        """
         self._core.refuse_own_thread("generate")
         inbox: SimpleQueue[Sequence[Event]] = SimpleQueue()
         job = self.submit(requests, inbox.put)
-        events: list[Event] = []
-        try:
-            unfinished = sum(request.sampling.n for request in requests)
-            while unfinished:
-                arrived = inbox.get()
-                events += arrived
-                unfinished -= sum(isinstance(event, Finished) for event in arrived)
-        except BaseException:
-            job.cancel()
-            raise
-        return gather(events)
+        while True:
+            completions = _wait_for_all(job, inbox, sum(request.sampling.n for request in requests))
+            if all(each.finish_reason is not FinishReason.WEIGHTS_UPDATED for each in completions):
+                return completions
+            try:
+                job = job.resubmit(inbox.put)
+            except RuntimeError as closed:
+                return [_stopped(each, str(closed)) for each in completions]
+
+    def pause(self, mode: str = "keep") -> None:
+        """Stop computing until `resume`, and return once nothing runs. Requests that come meanwhile wait.
+
+        Open requests stay where they are with `keep`, finish first with `wait`, and end at once with `abort`.
+        A `resume` from another thread ends the wait.
+        """
+        self._core.check_call("pause")
+        if mode not in PAUSE_MODES:
+            raise ValueError(f"mode must be 'keep', 'wait' or 'abort', not {reprlib.repr(mode)}")
+        self._core.pause(mode)
+
+    def resume(self) -> None:
+        self._core.check_call("resume")
+        self._core.resume()
+
+    def update_weights(self, weights: Weights) -> str:
+        """Serve a checkpoint's weights, or tensors with the names of `transformers`. Returns the new fingerprint.
+
+        If that differs from the last, jobs that have reported nothing start again, and the unfinished choices of all
+        others end with `FinishReason.WEIGHTS_UPDATED`. After `CheckpointError` nothing has changed. After
+        `RuntimeError` the engine has stopped.
+        """
+        self._core.check_call("update_weights")
+        return self._core.update_weights(path_or_mapping(weights))
+
+    def load_adapter(
+        self, name: str, path: Weights, *, config: Mapping[str, Any] | None = None, replace: bool = False
+    ) -> str:
+        """Load a LoRA adapter from a PEFT folder, or from tensors and a `config` as in `adapter_config.json`.
+
+        Returns the fingerprint of the base weights with it. Raises `CheckpointError` for an adapter that cannot be
+        served, and `ValueError` for a name that is taken. Requests that were accepted keep the adapter that they had.
+        """
+        self._core.check_call("load_adapter")
+        self._core.served.check_name(name, replace=replace)
+        adapter = self._backend.read_adapter(path_or_mapping(path), config)
+        if adapter.rank > (highest := self.options.max_lora_rank):
+            raise CheckpointError(f"the adapter has rank {adapter.rank}, but max_lora_rank is {highest}")
+        return self._core.load_adapter(name, adapter, replace=replace)
+
+    def unload_adapter(self, name: str) -> None:
+        """Raises `UnknownAdapterError`. Requests that were accepted with it still finish with it."""
+        self._core.check_call("unload_adapter")
+        self._core.unload_adapter(name)
 
     def use_prefiller(self, prefiller: Prefiller, threshold: int = 1024) -> None:
         """Have prompts with at least `threshold` uncached tokens prefilled elsewhere, and read them from the store."""
@@ -150,3 +210,23 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _wait_for_all(job: Job, inbox: SimpleQueue[Sequence[Event]], unfinished: int) -> list[Completion]:
+    events: list[Event] = []
+    try:
+        while unfinished:
+            arrived = inbox.get()
+            events += arrived
+            unfinished -= sum(isinstance(event, Finished) for event in arrived)
+    except BaseException:
+        job.cancel()
+        raise
+    return gather(events)
+
+
+def _stopped(completion: Completion, cause: str) -> Completion:
+    """A choice that could not start again ends as all do that are open when the engine stops."""
+    if completion.finish_reason is not FinishReason.WEIGHTS_UPDATED:
+        return completion
+    return attrs.evolve(completion, finish_reason=FinishReason.ERROR, error=cause, error_kind=ErrorKind.ENGINE_STOPPED)

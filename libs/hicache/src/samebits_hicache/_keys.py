@@ -47,6 +47,8 @@ class Block:
     key: bytes
     component: Component = attrs.field(eq=False)
     position: int = attrs.field(eq=False)
+    fingerprint: str = attrs.field(default="", eq=False, kw_only=True)
+    """That of its chain's schema."""
 
 
 class Chain:
@@ -89,7 +91,7 @@ class Chain:
 
     def _block(self, component: Component, position: int) -> Block:
         key = hashlib.sha256(b"K" + self.digest(position) + self._suffixes[component.name]).digest()
-        return Block(key, component, position)
+        return Block(key, component, position, fingerprint=self.schema.fingerprint)
 
 
 def _field(text: str) -> bytes:

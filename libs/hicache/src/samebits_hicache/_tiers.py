@@ -8,7 +8,7 @@ slot once that holds a block, and releases the slot before reusing it.
 import contextlib
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 from ._backends.store import Store
 from ._device import Device, DeviceTier
@@ -83,6 +83,10 @@ class Tiers:
         reader = self._sources.reader
         reading = reader is not None and reader.io_queue.busy and not reader.io_queue.stalled
         return bool(self._fetches or reading or any(part and part.busy for part in (self._writer, self._monitor)))
+
+    def serve(self, fingerprints: Set[str]) -> None:
+        """Chains may differ from `schema` in their fingerprint. The host tier evicts those of all but these first."""
+        self._host.serve(frozenset(fingerprints))
 
     def offer(self, blocks: Sequence[Block], slots: Sequence[int], *, restored: bool = False) -> None:
         """These slots hold these blocks until they are released. `restored` blocks came from a fetch."""
@@ -234,7 +238,7 @@ class Tiers:
         capacity = self._host.capacity
         self._host.refresh(blocks)
         absent = [block for block in blocks if block not in self._host and stored_size(block) <= capacity]
-        for batch in batches(reversed(absent), capacity):
+        for batch in filter(self._host.takes, batches(reversed(absent), capacity)):
             admitted = self._admit(batch, leaving=leaving)
             self._host.add(admitted, self._device.copy_out(admitted))
         self._host.refresh(blocks)

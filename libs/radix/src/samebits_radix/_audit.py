@@ -6,5 +6,6 @@ class AuditError(AssertionError):
 
 
 def require(holds: object, invariant: str) -> None:
+    """Raise `AuditError` unless the invariant holds."""
     if not holds:
         raise AuditError(f"broken invariant: {invariant}")

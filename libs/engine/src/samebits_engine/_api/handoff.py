@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from .events import Published
-from .requests import Request
+from .requests import Request, UnknownAdapterError
 
 
 class Handoff(enum.StrEnum):
@@ -22,7 +22,7 @@ class Handoff(enum.StrEnum):
     PREFILL_FAILED = "prefill_failed"
     TIMEOUT = "timeout"
     MISMATCH = "mismatch"
-    """The other side has other fingerprints, or stored another position or other tokens."""
+    """The other side has other weights or another adapter, or stored another position or other tokens."""
     NOT_STORED = "not_stored"
     """The other side computed the prefix, but could not write it."""
     NOT_RESTORED = "not_restored"
@@ -45,5 +45,6 @@ def ask_safely(prefiller: Prefiller, request: Request) -> Future[Published]:
         return prefiller(request)
     except Exception as error:
         failed: Future[Published] = Future()
-        failed.set_exception(error)
+        unknown = isinstance(error, UnknownAdapterError)
+        failed.set_exception(HandoffError(Handoff.MISMATCH, f"at the prefiller, {error}") if unknown else error)
         return failed

@@ -89,7 +89,7 @@ class EngineOptions:
     max_loras: int = 8
     """How many adapters are on the device at once. Others that are loaded wait in host memory."""
     max_lora_rank: int = 64
-    """The highest rank of an adapter. The device's memory for adapters is taken when the first is loaded."""
+    """The highest rank of an adapter. An adapter takes the device's memory only once it is loaded."""
 
     def __attrs_post_init__(self) -> None:
         checked(

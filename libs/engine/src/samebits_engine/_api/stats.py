@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from time import monotonic
+from typing import Any
 
 import attrs
 
@@ -115,7 +116,7 @@ class Counters:
             amounts = f"{tokens} now, {self._twice[cause]} so far"
             self.log_throttled(logging.INFO, f"Tokens are prefilled twice, for the cause {cause}", amounts)
 
-    def freeze(self, tiers: TierStats, **gauges: int) -> Stats:
+    def freeze(self, tiers: TierStats, **gauges: Any) -> Stats:
         return Stats(
             tiers=tiers,
             **gauges,

@@ -6,7 +6,7 @@ the lowest that was never used.
 
 from collections.abc import Iterable, Sequence
 
-from samebits_radix import AuditError
+from samebits_radix import require
 
 
 class SlotAllocator:
@@ -40,5 +40,4 @@ class SlotAllocator:
 
     def audit(self, held: Iterable[int], kind: str) -> None:
         """Check that every slot that was ever taken is either free or in `held`, exactly once."""
-        if sorted([*held, *self._freed]) != list(range(self._untouched)):
-            raise AuditError(f"broken invariant: each {kind} is free or has one owner")
+        require(sorted([*held, *self._freed]) == list(range(self._untouched)), f"each {kind} is free or has one owner")

@@ -4,7 +4,8 @@ A resume point is a node from which a sequence can start: one with a snapshot or
 any that was expected to be used. Each expected use is credited to the deepest point on its way, and passes to the next
 one above when that is evicted. Its rate comes from `HitRates`.
 
-- KV that leads to no point goes first, oldest first. Then goes the leaf with the lowest rate.
+- The state of weights that are no longer served is stale. It goes before all else, oldest first.
+- KV that leads to no point goes next, oldest first. Then goes the leaf with the lowest rate.
 - A snapshot is worth its rate times the tokens that it saves over the point above. A new one is kept only if it is
   worth more than the one that it would replace, so a pool that is too small keeps a steady set.
 - What queued requests will reuse goes last, from the back of the queue. Their snapshots are replaced only if
@@ -14,19 +15,24 @@ one above when that is evicted. Its rate comes from `HitRates`.
 import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Set
+from typing import cast
 
 import attrs
 import numpy as np
 
-from samebits_radix import AuditError, Component, Node
+from samebits_radix import Component, Node, require
 
 from .hit_rates import Floats, HitRates
+from .namespace import Namespace
 
 NOWHERE = 0
 """The number of the root, which stands for no point."""
 
 _POINT = np.dtype(
-    [("saving", float), ("used_at", float), ("queued", int), ("queued_at", int), ("running", int), ("leaf", bool)],
+    [
+        *[("saving", float), ("used_at", float), ("queued", int), ("queued_at", int), ("running", int)],
+        *[("leaf", bool), ("stale", bool)],
+    ],
     align=True,
 )
 _UNEXPECTED_RATE = 1e-9
@@ -54,10 +60,21 @@ class Eviction(Component):
         self._points = np.zeros(1, _POINT)
         self._claims: defaultdict[int, set[Claim]] = defaultdict(set)
         self._bare: OrderedDict[Node, None] = OrderedDict()
-        """Leaves that are no points. This and a point's `leaf` may be stale, and are checked when they are used."""
+        """Leaves that are no points. This and a point's `leaf` may be outdated, and are checked when used."""
+        self._weights: dict[int, str] = {}
+        """Those that computed each point."""
+        self._served: Set[str] | None = None
+        """None until the weights first change."""
         self._clock = 0
         self._expected: Floats | None = None
         self._expected_at = (0, 0)
+
+    def serve(self, weights: Set[str]) -> None:
+        """The state of all other weights is stale from now on."""
+        self._served = weights
+        self._points["stale"][list(self._weights)] = [each not in weights for each in self._weights.values()]
+        for leaf in reversed([leaf for leaf in self._bare if self._is_stale(leaf)]):
+            self._bare.move_to_end(leaf, last=False)
 
     def add(self, node: Node) -> int:
         """Make a node a resume point, if it is none yet, and return its number."""
@@ -69,7 +86,10 @@ class Eviction(Component):
                 self._points, self._expected = np.concatenate([self._points, np.zeros(size, _POINT)]), None
             point = self._numbers[node] = self._unused.pop()
             self._nodes[point] = node
-            self._points["saving"][point] = _saving(self.position(self.at_or_above(node.parent)), node.end)
+            above = self.at_or_above(node.parent)
+            self._weights[point] = self._weights[above] if above else _weights_of(node)
+            self._points["stale"][point] = self._points["stale"][above] if above else self._is_stale(node)
+            self._points["saving"][point] = _saving(self.position(above), node.end)
             self.unlocked(node)
         self._points["used_at"][point] = self._tick()
         return point
@@ -86,7 +106,7 @@ class Eviction(Component):
         if self._expected is not None:
             self._expected[heir] += self._expected[point]
             self._expected[point] = 0
-        del self._numbers[node], self._nodes[point]
+        del self._numbers[node], self._nodes[point], self._weights[point]
         self._points[point] = np.zeros((), _POINT)
         self._unused.append(point)
         self.unlocked(node)
@@ -132,14 +152,15 @@ class Eviction(Component):
             self._points["leaf"][point] = True
         elif _is_free_leaf(node):
             self._bare[node] = None
-            self._bare.move_to_end(node)
+            self._bare.move_to_end(node, last=not self._is_stale(node))
 
     def next_leaf(self) -> Node:
         """The leaf to trim. There must be an unlocked one."""
-        while self._bare:
-            if _is_free_leaf(leaf := next(iter(self._bare))) and leaf not in self._numbers:
-                return leaf
-            del self._bare[leaf]
+        bare = self._first_bare()
+        if bare is not None and self._is_stale(bare):
+            return bare
+        if (first := self._oldest_stale_leaf() or bare) is not None:
+            return first
         points = self._points
         rates = np.where(points["queued"], _QUEUED_RATE - points["queued_at"], self._point_rates())
         rates[~points["leaf"]] = math.inf
@@ -157,6 +178,8 @@ class Eviction(Component):
         It would take over one running sequence's claim on `relieved`. None if every snapshot is worth more.
         With lower tiers one always gives way, since a snapshot can reach them or come back only through a slot.
         """
+        if stale := self._stale_points():
+            return self._nodes[stale[0]]
         rates, savings = self._point_rates(), self._points["saving"]
         if relieved:
             rates[relieved] = max(rates[relieved] - self.running_rate(), 0)
@@ -192,12 +215,39 @@ class Eviction(Component):
         invariants = {
             "resume points are nodes of the tree": self._numbers.keys() | self._bare.keys() <= nodes,
             "every unlocked leaf can be chosen": all(node in listed for node in nodes if _is_free_leaf(node)),
+            "stale points are marked": all(
+                self._points["stale"][point] == self._is_stale(node) for node, point in self._numbers.items()
+            ),
             "claims are counted": all(claims[point] == len(held) for point, held in self._claims.items()),
             "claims are on resume points": all(point in self._nodes for point, held in self._claims.items() if held),
         }
         for invariant, holds in invariants.items():
-            if not holds:
-                raise AuditError(f"broken invariant: {invariant}")
+            require(holds, invariant)
+
+    def _is_stale(self, node: Node) -> bool:
+        return self._served is not None and _weights_of(node) not in self._served
+
+    def _stale_points(self, *, leaves: bool = False) -> list[int]:
+        """Oldest first, without those that a queued sequence claims: it may still have an adapter that was unloaded."""
+        if self._served is None:
+            return []
+        points = self._points
+        stale = np.flatnonzero(points["stale"] & (points["queued"] == 0) & (points["leaf"] | (not leaves)))
+        return cast(list[int], stale[points["used_at"][stale].argsort()].tolist())
+
+    def _oldest_stale_leaf(self) -> Node | None:
+        for point in self._stale_points(leaves=True):
+            if _is_free_leaf(leaf := self._nodes[point]):
+                return leaf
+            self._points["leaf"][point] = False
+        return None
+
+    def _first_bare(self) -> Node | None:
+        while self._bare:
+            if _is_free_leaf(leaf := next(iter(self._bare))) and leaf not in self._numbers:
+                return leaf
+            del self._bare[leaf]
+        return None
 
     def _tick(self) -> int:
         self._clock += 1
@@ -221,6 +271,12 @@ class Eviction(Component):
 
 def _saving(start: int, position: int) -> float:
     return (position - start) / math.pow(position, _LENGTH_DISCOUNT)
+
+
+def _weights_of(node: Node) -> str:
+    *_, first = node.path()
+    namespace, _ = cast(tuple[Namespace, bytes], first.label)
+    return namespace.weights
 
 
 def _is_free_leaf(node: Node) -> bool:

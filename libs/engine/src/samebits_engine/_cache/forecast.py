@@ -17,10 +17,11 @@ from samebits_chunking import Grid
 
 from .eviction import Claim, Eviction
 from .hit_rates import ENTRIES, HitRates, Kind, turn_kind
+from .namespace import Namespace
 from .write_through import Tokens
 
 _Key = tuple[int, int, bool]
-"""A position, the checksum of the salt and the tokens before it, and whether the entry is a turn."""
+"""A position, the checksum of the namespace and the tokens before it, and whether the entry is a turn."""
 
 _SHORTEST_BRANCH = 32
 """A next turn that repeats fewer tokens than this beyond its chat's fork or end has not branched."""
@@ -43,7 +44,7 @@ class _Mark:
 class Visit:
     """One sequence as eviction sees it, from its arrival to its end."""
 
-    salt: str
+    namespace: Namespace
     prompt: "array[int]"
     fork: int
     """The request's fork rounded down to the grid, or else the last grid point that a repeat could reuse."""
@@ -77,13 +78,13 @@ class Forecast:
         self._positions: Counter[int] = Counter()
         self._by_age: deque[tuple[_Key, _Mark]] = deque()
 
-    def arrive(self, prompt: "array[int]", salt: str, fork: int, limit: int) -> Visit:
+    def arrive(self, prompt: "array[int]", namespace: Namespace, fork: int, limit: int) -> Visit:
         """Count a hit for the deepest entry that this prompt passes, among the `limit` tokens that it may reuse."""
         positions = (at for at in range(0, len(prompt), self._grid.step) if at in self._positions)
         continued_at = pace = None
         found = [
             (position, checksum)
-            for position, checksum in _checksums(prompt, salt, positions)
+            for position, checksum in _checksums(prompt, namespace, positions)
             if (position, checksum, True) in self._marks or (position, checksum, False) in self._marks
         ]
         for position, checksum in (each for each in reversed(found) if each[0] <= limit):
@@ -99,8 +100,10 @@ class Forecast:
             if turn is not None or other is not None:
                 break
         self._rates.tick()
-        [(_, fork_checksum)] = _checksums(prompt, salt, [fork])
-        return Visit(salt, prompt, fork, fork_checksum, [position for position, _ in found[-3:]], continued_at, pace)
+        [(_, fork_checksum)] = _checksums(prompt, namespace, [fork])
+        return Visit(
+            namespace, prompt, fork, fork_checksum, [position for position, _ in found[-3:]], continued_at, pace
+        )
 
     def start(self, visit: Visit, known: int, hints: Iterable[int], spares: Iterable[int]) -> None:
         """Open entries for a sequence's anchors. Earlier prompts had the same tokens up to `known`."""
@@ -109,7 +112,7 @@ class Forecast:
             kinds.setdefault(visit.continued_at, Kind.SPARE)
         if visit.continued_at is None or known >= visit.continued_at + _SHORTEST_BRANCH:
             kinds[known] = Kind.BRANCH
-        for position, checksum in _checksums(visit.prompt, visit.salt, sorted(filter(None, kinds))):
+        for position, checksum in _checksums(visit.prompt, visit.namespace, sorted(filter(None, kinds))):
             kind, old = kinds[position], self._open_mark(key := (position, checksum, False))
             if old is not None and (kind is Kind.SPARE or (kind is Kind.HINT and _is_shared(old))):
                 visit.marks[position] = old
@@ -176,9 +179,9 @@ def _is_shared(mark: _Mark | None) -> bool:
     return mark is not None and mark.kind in (Kind.BRANCH, Kind.SHARED)
 
 
-def _checksums(tokens: "array[int]", salt: str, positions: Iterable[int]) -> Iterator[tuple[int, int]]:
-    """Each of the rising positions, with the checksum of the salt and the tokens before it."""
-    checksum, start = zlib.crc32(salt.encode(errors="surrogatepass")), 0
+def _checksums(tokens: "array[int]", namespace: Namespace, positions: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """Each of the rising positions, with the checksum of the namespace and the tokens before it."""
+    checksum, start = zlib.crc32(" ".join(namespace).encode(errors="surrogatepass")), 0
     for position in positions:
         checksum, start = zlib.crc32(tokens[start:position], checksum), position
         yield position, checksum

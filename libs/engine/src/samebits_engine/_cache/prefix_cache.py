@@ -16,12 +16,12 @@ import logging
 import math
 from array import array
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 
 import attrs
 
 from samebits_hicache import Chain, Tiers
-from samebits_radix import AuditError, Match, Node, Pages, Snapshots, Tree
+from samebits_radix import Match, Node, Pages, Snapshots, Tree, require
 
 from .._api.stats import Counters
 from .._backend import KV, SNAPSHOT
@@ -29,6 +29,7 @@ from .._config import EngineConfig
 from .allocator import SlotAllocator
 from .forecast import Visit
 from .misses import PromptHistory
+from .namespace import Namespace
 from .retention import Retention
 from .scores import PromptScores
 from .write_through import Tokens, WriteThrough
@@ -38,7 +39,7 @@ from .write_through import Tokens, WriteThrough
 class Lease:
     """The pages and snapshot slots of one running sequence, or of one fetch. Only `PrefixCache` uses its fields."""
 
-    _salt: str
+    _namespace: Namespace
     _node: Node
     """Locked. The pages up to its end are the tree's, and the rest are private."""
     _pages: "array[int]"
@@ -77,8 +78,13 @@ class PrefixCache:
         self.history = PromptHistory(config.grid)
         self.scores = PromptScores()
 
-    def match(self, tokens: Sequence[int], salt: str) -> Match:
-        return self._tree.match(tokens, salt)
+    def match(self, tokens: Sequence[int], namespace: Namespace) -> Match:
+        return self._tree.match(tokens, namespace)
+
+    def serve(self, weights: Set[str]) -> None:
+        """New requests use only these weights. The state of all others is kept, but is the first to be evicted."""
+        self._eviction.serve(weights)
+        self._tiers.serve(weights)
 
     def available_pages(self, kept: Iterable[Node] = ()) -> int:
         """The pages that are free or can be evicted, leaving out the paths to the `kept` nodes."""
@@ -106,23 +112,23 @@ class PrefixCache:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_tokens)
 
-    def lease(self, node: Node, salt: str, tokens: int, spare_pages: int) -> Lease | None:
+    def lease(self, node: Node, namespace: Namespace, tokens: int, spare_pages: int) -> Lease | None:
         """Share the pages up to `node` and add private ones up to `tokens`. None unless `spare_pages` remain."""
         self._tree.lock(node)
         if self.pages_for(tokens - node.end) + spare_pages > self.available_pages():
             self._tree.unlock(node)
             return None
-        write_through = WriteThrough(self._tiers, salt) if self._config.tiered else None
-        lease = Lease(salt, node, array("i", self._pages.table(node)), write_through, computed=node.end)
+        write_through = WriteThrough(self._tiers, namespace) if self._config.tiered else None
+        lease = Lease(namespace, node, array("i", self._pages.table(node)), write_through, computed=node.end)
         self.grow(lease, tokens)
         return lease
 
     def lease_for_prefetch(
-        self, tokens: Tokens, salt: str, matched: int, length: int, spare_pages: int
+        self, tokens: Tokens, namespace: Namespace, matched: int, length: int, spare_pages: int
     ) -> Lease | None:
         """Share the `matched` tokens' pages, with or without a snapshot, if the lease could grow to `length`."""
-        node = self._tree.insert(tokens(0, matched), salt)
-        return self.lease(node, salt, matched, self.pages_for(length - matched) + spare_pages)
+        node = self._tree.insert(tokens(0, matched), namespace)
+        return self.lease(node, namespace, matched, self.pages_for(length - matched) + spare_pages)
 
     def grow(self, lease: Lease, tokens: int) -> bool:
         """Add pages until the lease covers `tokens`, evicting if need be. False if there are too few."""
@@ -168,11 +174,11 @@ class PrefixCache:
 
     def commit(self, lease: Lease, computed: int, snapshots: Iterable[tuple[int, int]] = ()) -> None:
         """A step has written the KV of `computed` tokens, and those of the (position, slot) pairs that it reached."""
-        _require(computed <= len(lease._pages) * self._page_tokens, "a lease has pages for all that it computes")
+        require(computed <= len(lease._pages) * self._page_tokens, "a lease has pages for all that it computes")
         lease._computed = computed
         for position, slot in snapshots:
             own = slot in (lease._rolling_slot, lease._reserved.get(position))
-            _require(own, "a snapshot is written to the slot that was reserved for it")
+            require(own, "a snapshot is written to the slot that was reserved for it")
             if position <= computed:
                 lease._written[slot] = position
 
@@ -190,7 +196,7 @@ class PrefixCache:
         self.commit(lease, position, [] if slot is None else [(position, slot)])
         self._attach_pages(lease, tokens, position, restored=True)
         if slot is not None:
-            node = self._tree.insert(tokens(0, position), lease._salt)
+            node = self._tree.insert(tokens(0, position), lease._namespace)
             self._attach_snapshot(lease, tokens, node, lease._reserved.pop(position), restored=True)
 
     def publish_rolling(self, lease: Lease, tokens: Tokens, *, awaited: bool = False) -> None:
@@ -269,13 +275,13 @@ class PrefixCache:
             "only leases hold locks": locked_tokens == self._tree.tokens - self._tree.evictable_tokens,
         }
         for invariant, holds in invariants.items():
-            _require(holds, invariant)
+            require(holds, invariant)
 
     def _attach_pages(self, lease: Lease, tokens: Tokens, position: int, *, restored: bool = False) -> None:
         if position <= (start := lease._node.end):
             return
-        _require(position <= lease._computed, "only computed pages are published")
-        node = self._tree.insert(tokens(start, position), lease._salt, after=lease._node)
+        require(position <= lease._computed, "only computed pages are published")
+        node = self._tree.insert(tokens(start, position), lease._namespace, after=lease._node)
         self._tree.lock(node, instead_of=lease._node)
         self._pages.attach(node, table := lease._pages.tolist())
         lease._pages[:] = array("i", table)
@@ -284,7 +290,7 @@ class PrefixCache:
             lease._write_through.offer_pages(tokens, start, position, lease._pages, restored=restored)
 
     def _attach_snapshot(self, lease: Lease, tokens: Tokens, node: Node, slot: int, *, restored: bool = False) -> None:
-        _require(lease._written.pop(slot, None) == node.end, "a snapshot is attached at the position of its state")
+        require(lease._written.pop(slot, None) == node.end, "a snapshot is attached at the position of its state")
         if lease._write_through is not None and self._snapshots.refusal(node):
             lease._write_through.offer_snapshot(tokens, node.end, slot, restored=restored)
         self._snapshots.attach(node, slot)
@@ -322,8 +328,3 @@ class PrefixCache:
 
 def _tokens_in(nodes: Iterable[Node]) -> int:
     return sum(node.end - node.start for node in nodes)
-
-
-def _require(holds: bool, invariant: str) -> None:
-    if not holds:
-        raise AuditError(f"broken invariant: {invariant}")

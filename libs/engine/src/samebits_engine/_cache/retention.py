@@ -1,4 +1,4 @@
-"""What the prefix cache keeps when its pools are full: the one interface to `Forecast` and `Eviction`.
+"""What the prefix cache keeps when its pools are full: joins `Forecast` to `Eviction`, sequence by sequence.
 
 Take the second turn of a chat. Its `Visit` follows it through these calls:
 
@@ -8,7 +8,8 @@ Take the second turn of a chat. Its `Visit` follows it through these calls:
 4. `reach` credits its claim and entries to each snapshot that it saves. The first turn's is then worth little.
 5. `leave` opens the entry for the third turn.
 
-Nothing here frees memory or changes the tree, so a wrong forecast costs time and never a bit.
+What concerns the tree as a whole, such as the next leaf to trim, is asked of `eviction` directly. Nothing here frees
+memory or changes the tree, so a wrong forecast costs time and never a bit.
 """
 
 import math
@@ -21,6 +22,7 @@ from .._config import EngineConfig
 from .eviction import NOWHERE, Eviction
 from .forecast import Forecast, Visit
 from .hit_rates import HitRates
+from .namespace import Namespace
 from .write_through import Tokens
 
 
@@ -31,8 +33,8 @@ class Retention:
         self.eviction = Eviction(self._rates, hybrid=self._hybrid, tiered=config.tiered)
         self._forecast = Forecast(config.grid, self._rates, self.eviction)
 
-    def arrive(self, prompt: "array[int]", salt: str, fork: int, limit: int) -> Visit:
-        return self._forecast.arrive(prompt, salt, fork, limit)
+    def arrive(self, prompt: "array[int]", namespace: Namespace, fork: int, limit: int) -> Visit:
+        return self._forecast.arrive(prompt, namespace, fork, limit)
 
     def claim(self, visit: Visit, node: Node) -> None:
         """A queued sequence would start from this node."""

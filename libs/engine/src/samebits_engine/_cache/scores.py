@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from samebits_radix import Component, Node, Tree
 
 from .._api.events import Token
+from .namespace import Namespace
 
 SCORE_BYTES = 128 * 2**20
 _TOKEN_BYTES, _ALTERNATIVE_BYTES, _NODE_BYTES = 160, 120, 800
@@ -25,13 +26,13 @@ class PromptScores(Component):
         self._bytes = 0
         self._tree = Tree(block=1, components=[self])
 
-    def record(self, prompt: Sequence[int], salt: str, alternatives: int, scores: Sequence[Token]) -> None:
+    def record(self, prompt: Sequence[int], namespace: Namespace, alternatives: int, scores: Sequence[Token]) -> None:
         """`scores` are for the tokens from the second on, and may end before the prompt does.
 
         One prompt takes at most half of the memory.
         """
         most = SCORE_BYTES // 2 // (_TOKEN_BYTES + alternatives * _ALTERNATIVE_BYTES)
-        for node in self._tree.insert(prompt[: min(len(scores), most) + 1], salt).path():
+        for node in self._tree.insert(prompt[: min(len(scores), most) + 1], namespace).path():
             if node in self._held and self._held[node][0] >= alternatives:
                 break
             self.remove(node)
@@ -40,10 +41,10 @@ class PromptScores(Component):
         while self._bytes + self._tree.nodes * _NODE_BYTES > SCORE_BYTES:
             self._tree.evict(256)
 
-    def lookup(self, prompt: Sequence[int], salt: str, alternatives: int, start: int) -> list[Token]:
+    def lookup(self, prompt: Sequence[int], namespace: Namespace, alternatives: int, start: int) -> list[Token]:
         """The scores that are known with enough alternatives, for the tokens from position `start` on."""
         scores: list[Token] = []
-        nodes = [node for node in self._tree.match(prompt, salt).node.path() if node.end > start]
+        nodes = [node for node in self._tree.match(prompt, namespace).node.path() if node.end > start]
         for node in reversed(nodes):
             kept, own = self._held[node]
             if kept < alternatives:

@@ -8,10 +8,13 @@ is hashed.
 import os
 from collections.abc import Callable, Iterable, Sequence
 
+import attrs
+
 from samebits_hicache import Chain, Component, Device, Move, Schema, Tiers, open_store
 
 from .._backend import KV, SNAPSHOT
 from .._config import EngineConfig
+from .namespace import Namespace
 
 Tokens = Callable[[int, int], Sequence[int]]
 """Gives a sequence's tokens from one position to another."""
@@ -35,6 +38,11 @@ def open_tiers(device: Device, config: EngineConfig) -> Tiers:
     return Tiers(schema, device, store, options.tiers)
 
 
+def chain_in(tiers: Tiers, namespace: Namespace, tokens: Sequence[int] = ()) -> Chain:
+    """The block keys of these tokens. For base weights they are those of an engine that was started on them."""
+    return Chain(attrs.evolve(tiers.schema, fingerprint=namespace.weights), tokens, namespace.salt)
+
+
 def _warm_first_slots(device: Device, config: EngineConfig) -> None:
     """Touch the first slots of the pools, in which the first hit after a restart lands.
 
@@ -53,9 +61,9 @@ def _warm_first_slots(device: Device, config: EngineConfig) -> None:
 class WriteThrough:
     """Offers one sequence's pages and snapshots to the lower tiers."""
 
-    def __init__(self, tiers: Tiers, salt: str) -> None:
+    def __init__(self, tiers: Tiers, namespace: Namespace) -> None:
         self._tiers = tiers
-        self._chain = Chain(tiers.schema, salt=salt)
+        self._chain = chain_in(tiers, namespace)
         self._offered_snapshots: set[int] = set()
 
     def chain(self, tokens: Tokens, stop: int) -> Chain:

@@ -1,7 +1,8 @@
 """The engine's thread, which runs the scheduler in a loop.
 
 Other threads reach the scheduler only through commands, which run in order between steps. Every accepted sequence gets
-its `Finished` event, even if the engine is closed or its thread dies or hangs, so no caller waits for ever.
+its `Finished` event, even if the engine is closed or its thread dies or hangs, so no caller waits for ever. The same
+holds for a call that waits for its command: it is answered after the events that the command caused were delivered.
 """
 
 import atexit
@@ -13,7 +14,9 @@ import weakref
 from collections import abc, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
 
 import attrs
 
@@ -21,14 +24,19 @@ from samebits_hicache import Write
 
 from .._api.events import ErrorKind, Event, Finished, FinishReason
 from .._api.handoff import Prefiller
-from .._backend import Backend
+from .._api.requests import UnknownAdapterError
+from .._backend import Adapter, Backend
+from .._checkpoint.files import CheckpointError
 from .._config import EngineConfig
+from .control import Control
 from .recovery import Prober, Watchdog
 from .scheduler import Scheduler
-from .sequence import Sequence
+from .sequence import Sequence, fresh_copies
+from .served import Served
 
 _log = logging.getLogger(__package__)
 
+T = TypeVar("T")
 Listener = Callable[[abc.Sequence[Event]], None]
 
 _SECONDS_TO_CLOSE_AT_EXIT = 30
@@ -51,6 +59,13 @@ class Job:
             [each for each in self._choices if request in (None, each.request_index) and choice in (None, each.index)]
         )
 
+    def resubmit(self, listener: Listener) -> "Job":
+        """Submit the same requests again, as after `FinishReason.WEIGHTS_UPDATED`. This job is left as it is.
+
+        They keep the seeds that they drew and the adapters that they were accepted with, even unloaded ones.
+        """
+        return self._core.submit(fresh_copies(self._choices), listener)
+
     def _deliver(self, events: abc.Sequence[Event]) -> None:
         if self._listener is None:
             return
@@ -62,10 +77,18 @@ class Job:
             self.cancel()
 
 
+@attrs.frozen
+class _Answer:
+    future: Future[Any]
+    result: Any = None
+    error: Exception | None = None
+
+
 class EngineCore:
     def __init__(self, backend: Backend, config: EngineConfig) -> None:
         self._backend = backend
         self._scheduler = Scheduler(backend, config)
+        self._control = Control(self._scheduler, backend)
         self._has_store = config.options.store is not None
         self._prober = Prober(self._scheduler, config)
         self._refresh_stats()
@@ -73,10 +96,14 @@ class EngineCore:
         self._jobs: dict[Sequence, Job] = {}
         """The sequences that have not finished."""
         self._flushes: list[Future[Write]] = []
+        self._calls: set[Future[Any]] = set()
+        """The other calls that wait for the engine's thread."""
+        self._answers: list[_Answer] = []
+        self._pausing: list[Future[None]] = []
         self.failure: Future[str] = Future()
         self._open = True
         self._lock = threading.Lock()
-        """Makes sure that nothing joins `_jobs` or `_flushes` once `_open` is false."""
+        """Makes sure that nothing joins `_jobs`, `_flushes` or `_calls` once `_open` is false."""
         self._ended = threading.Event()
         """Set when the thread has released the back end, or has been given up as hung."""
         self._watchdog = Watchdog(self._give_up)
@@ -88,20 +115,54 @@ class EngineCore:
     def healthy(self) -> bool:
         return self._open and not self._watchdog.overdue and not self._prober.failing
 
+    @property
+    def served(self) -> Served:
+        return self._control.served
+
+    @property
+    def paused(self) -> bool:
+        return self._control.paused
+
     def submit(self, seqs: abc.Sequence[Sequence], listener: Listener) -> Job:
         job = Job(self, seqs, listener)
         with self._lock:
             self._require_open()
             self._jobs.update(dict.fromkeys(seqs, job))
-            self._commands.put(lambda: self._scheduler.add(seqs))
+            self._commands.put(lambda: self._control.add(seqs))
         return job
 
     def cancel(self, seqs: abc.Sequence[Sequence]) -> None:
-        def command() -> None:
-            for seq in seqs:
-                self._scheduler.finish(seq, FinishReason.CANCELLED)
+        self._commands.put(lambda: self._control.finish(seqs, FinishReason.CANCELLED))
 
-        self._commands.put(command)
+    def pause(self, mode: str) -> None:
+        def command(done: Future[None]) -> None:
+            self._control.pause(mode)
+            self._pausing.append(done)
+
+        self._wait_for(command)
+
+    def resume(self) -> None:
+        def resume() -> None:
+            self._answer_pauses()
+            self._control.resume()
+
+        self._call(resume)
+
+    def update_weights(self, weights: Path | abc.Mapping[str, Any]) -> str:
+        def update() -> str:
+            with self._watchdog.updating():
+                return self._control.update_weights(weights)
+
+        return self._call(update, refusals=CheckpointError)
+
+    def load_adapter(self, name: str, adapter: Adapter, *, replace: bool) -> str:
+        def load() -> str:
+            return self._control.load_adapter(name, adapter, replace=replace)
+
+        return self._call(load, refusals=Exception)
+
+    def unload_adapter(self, name: str) -> None:
+        self._call(lambda: self._control.unload_adapter(name), refusals=UnknownAdapterError)
 
     def use_prefiller(self, prefiller: Prefiller, threshold: int) -> None:
         self._commands.put(lambda: self._scheduler.prefetcher.use_prefiller(prefiller, threshold))
@@ -141,6 +202,45 @@ class EngineCore:
         if self._is_own_thread():
             raise RuntimeError(f"{call} waits for the engine's thread, so a listener or a constraint cannot call it")
 
+    def check_call(self, call: str) -> None:
+        """Raises `RuntimeError` if the caller could not wait for the engine's thread."""
+        self.refuse_own_thread(call)
+        self._require_open()
+
+    def _call(self, work: Callable[[], T], refusals: type[Exception] | tuple[()] = ()) -> T:
+        """Do this on the engine's thread, with nothing in flight. Any exception but a refusal stops the engine."""
+
+        def command(done: Future[T]) -> None:
+            self._scheduler.settle()
+            try:
+                self._answers.append(_Answer(done, work()))
+            except refusals as error:
+                self._answers.append(_Answer(done, error=error))
+
+        return self._wait_for(command)
+
+    def _wait_for(self, command: Callable[[Future[T]], None]) -> T:
+        done: Future[T] = Future()
+        with self._lock:
+            self._require_open()
+            self._calls.add(done)
+            self._commands.put(lambda: command(done) if self._open else None)
+        return done.result()
+
+    def _answer_pauses(self) -> None:
+        self._answers += map(_Answer, self._pausing)
+        self._pausing.clear()
+
+    def _send_answers(self, answers: abc.Iterable[_Answer]) -> None:
+        with self._lock:
+            for answer in answers:
+                if answer.future in self._calls:  # Otherwise the watchdog has answered it.
+                    self._calls.remove(answer.future)
+                    if answer.error is None:
+                        answer.future.set_result(answer.result)
+                    else:
+                        answer.future.set_exception(answer.error)
+
     def _is_own_thread(self) -> bool:
         """Listeners run on the engine's thread, and on the watchdog's if that one hangs."""
         return threading.current_thread() in (self._thread, self._watchdog.thread)
@@ -165,7 +265,7 @@ class EngineCore:
 
     def _iterate(self) -> None:
         commands = []
-        if not self._scheduler.runnable:
+        if not self._control.runnable:
             with contextlib.suppress(Empty):
                 commands.append(self._commands.get(timeout=self._longest_wait()))
         with self._watchdog:
@@ -174,21 +274,23 @@ class EngineCore:
             for _ in range(self._commands.qsize()):
                 self._commands.get()()
             if self._open:
-                if self._scheduler.busy:
-                    self._scheduler.step()
-                else:
-                    self._scheduler.poll()
+                self._control.step()
                 self._prober.poll(has_requests=bool(self._jobs))
         self._refresh_stats()
         self._deliver(self._scheduler.take_events())
+        if self._control.halted:
+            self._answer_pauses()
+        if self._answers:
+            answers, self._answers = self._answers, []
+            self._send_answers(answers)
 
     def _longest_wait(self) -> float | None:
-        if self._scheduler.busy:
+        if self._control.busy:
             return _POLL_SECONDS
         return _IDLE_POLL_SECONDS if self._has_store or self._prober.failing else None
 
     def _refresh_stats(self) -> None:
-        self.stats = self._prober.without_probes(self._scheduler.stats())
+        self.stats = self._prober.without_probes(self._control.stats())
 
     def _deliver(self, events: abc.Sequence[tuple[Sequence, Event]]) -> None:
         by_job: defaultdict[Job, list[Event]] = defaultdict(list)
@@ -209,6 +311,7 @@ class EngineCore:
                 for each in self._jobs
             ]
         )
+        self._send_answers([*self._answers, *(_Answer(done, error=RuntimeError(cause)) for done in list(self._calls))])
 
     def _answer_flushes(self, outcome: Write, only: Future[Write] | None = None) -> None:
         with self._lock:

@@ -89,6 +89,7 @@ class Planner:
             top_logprobs=seq.request.sampling.top_logprobs,
             decode=start >= state.prefill_end,
             follows_sample=follows_sample,
+            adapter=state.adapter_slot,
         )
         return self._with_drafts(seq, state, chunk)
 

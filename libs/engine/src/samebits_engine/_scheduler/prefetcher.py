@@ -12,7 +12,7 @@ from concurrent.futures import Future
 
 import attrs
 
-from samebits_hicache import Block, Chain, Fetch, Prefetch, Restored, Tiers
+from samebits_hicache import Block, Fetch, Prefetch, Restored, Tiers
 from samebits_radix import Match, common_prefix
 
 from .._api.events import Published
@@ -21,6 +21,7 @@ from .._api.requests import Request, Sampling
 from .._api.stats import Counters
 from .._cache.misses import PrefetchResult
 from .._cache.prefix_cache import Lease, PrefixCache
+from .._cache.write_through import chain_in
 from .._config import EngineConfig
 from .sequence import Sequence
 
@@ -71,7 +72,7 @@ class Prefetcher:
         if (cut := self._cut(seq)) > usable:
             needs |= dict.fromkeys(self._handoffs, cut)
         return any(
-            leader.request.cache_salt == seq.request.cache_salt and common_prefix(seq.prompt, leader.prompt) >= need
+            leader.namespace == seq.namespace and common_prefix(seq.prompt, leader.prompt) >= need
             for leader, need in needs.items()
         )
 
@@ -89,9 +90,7 @@ class Prefetcher:
         long = seq.length - match.usable >= self._config.options.tiers.prefetch_threshold
         if long and len(self._fetches) >= max(free_slots, 1):
             return False
-        lease = self._cache.lease_for_prefetch(
-            seq.tokens, seq.request.cache_salt, match.matched, seq.length, spare_pages
-        )
+        lease = self._cache.lease_for_prefetch(seq.tokens, seq.namespace, match.matched, seq.length, spare_pages)
         if lease is None:
             return False
 
@@ -131,8 +130,9 @@ class Prefetcher:
                 cache_salt=seq.request.cache_salt,
                 publish=True,
                 priority=seq.request.priority,
+                adapter=seq.request.adapter,
             )
-            asked = Published(cut, Chain(self._tiers.schema, request.prompt, request.cache_salt).digest(cut).hex())
+            asked = Published(cut, chain_in(self._tiers, seq.namespace, request.prompt).digest(cut).hex())
             self._handoffs[seq] = asked, self._prefiller(request)
 
     def poll(self) -> bool:

@@ -51,6 +51,10 @@ class FairQueue:
     def __iter__(self) -> Iterator[Sequence]:
         return iter(self._waiting)
 
+    def everyone(self) -> list[Sequence]:
+        """The waiting and the running sequences, in order of arrival."""
+        return list(self._groups)
+
     def group(self, seq: Sequence) -> Group:
         return self._groups[seq]
 

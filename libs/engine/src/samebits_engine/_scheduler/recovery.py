@@ -5,12 +5,13 @@ engine therefore sends itself a probe: a prompt of one token, which fills no pag
 A probe runs alone, and what it adds to the counters of requests is taken out of `Stats` again.
 """
 
+import contextlib
 import logging
 import secrets
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -29,6 +30,7 @@ _PAUSES_BEFORE_PROBES = (1.0, 2.0, 4.0, 8.0, 16.0)
 _POLL_SECONDS = 0.002
 _SECONDS_UNTIL_UNHEALTHY = 300
 _SECONDS_UNTIL_STOPPED = 600
+_SECONDS_FOR_AN_UPDATE = 3600
 _WATCH_SECONDS = 5.0
 
 _TOTALS = ("prompt_tokens", "generated_tokens", "computed_tokens")
@@ -110,6 +112,7 @@ class Watchdog:
     def __init__(self, give_up: Callable[[str], None]) -> None:
         self._give_up = give_up
         self._began: float | None = None
+        self._updating = False
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self.gave_up = False
@@ -120,11 +123,22 @@ class Watchdog:
     @property
     def overdue(self) -> bool:
         began = self._began
-        return began is not None and time.monotonic() - began > _SECONDS_UNTIL_UNHEALTHY
+        return began is not None and not self._updating and time.monotonic() - began > _SECONDS_UNTIL_UNHEALTHY
 
     def close(self) -> None:
         self._closed.set()
         self.thread.join()
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Within the block, time an update of the weights, which may take far longer than a step."""
+        with self._lock:
+            self._began, self._updating = time.monotonic(), True
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._began, self._updating = time.monotonic(), False
 
     def __enter__(self) -> None:
         self._began = time.monotonic()
@@ -140,6 +154,9 @@ class Watchdog:
             with self._lock:
                 same = self._began is not None and self._began == watched
                 watched, seconds = self._began, seconds + _WATCH_SECONDS if same else 0.0
-                if seconds >= _SECONDS_UNTIL_STOPPED:
+                work, limit = "a step", _SECONDS_UNTIL_STOPPED
+                if self._updating:
+                    work, limit = "an update of the weights", _SECONDS_FOR_AN_UPDATE
+                if seconds >= limit:
                     self.gave_up = True
-                    self._give_up(f"a step has not ended in {_SECONDS_UNTIL_STOPPED:g} s")
+                    self._give_up(f"{work} has not ended in {limit:g} s")

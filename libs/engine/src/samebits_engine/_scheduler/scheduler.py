@@ -18,12 +18,12 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import cast
+from typing import Any, cast
 
 from samebits_hicache import Receipt, Write
 from samebits_radix import Node
 
-from .._api.events import ErrorInfo, ErrorKind, Event, Finished, FinishReason, Generated, Published, Started, Token
+from .._api.events import ErrorInfo, ErrorKind, Event, FinishReason, Published
 from .._api.requests import RequestError
 from .._api.stats import Counters, Stats
 from .._backend import AsyncBackend, Backend, ScheduledChunk, StepOutput
@@ -31,11 +31,14 @@ from .._cache.allocator import SlotAllocator
 from .._cache.prefix_cache import PrefixCache
 from .._cache.write_through import open_tiers
 from .._config import EngineConfig
+from .adapter_slots import AdapterSlots
 from .admission import Admission
 from .planner import Batch, Planner
 from .prefetcher import Prefetcher
+from .reporter import Reporter
 from .room import Patience
 from .sequence import RunningState, Sequence
+from .served import Served
 from .speculation.speculator import Speculator
 
 _log = logging.getLogger(__package__)
@@ -47,23 +50,39 @@ class Scheduler:
         self._config = config
         self._counters = Counters()
         self._slots = SlotAllocator(config.pools.running)
+        self.adapter_slots = AdapterSlots(backend, config.pools.adapters, self._counters)
         self._tiers = open_tiers(backend, config)
         self._cache = PrefixCache(config, self._tiers, self._counters)
         self.prefetcher = Prefetcher(config, self._cache, self._tiers, self._counters)
         self._admission = Admission(
-            config, self._cache, self.prefetcher, self._slots, self._counters, patience or Patience()
+            config,
+            self._cache,
+            self.prefetcher,
+            self._slots,
+            self.adapter_slots,
+            self._counters,
+            patience or Patience(),
         )
         self._speculator = Speculator(config, self._cache, self._counters) if config.options.speculate else None
         self._planner = Planner(config, self._cache, self._speculator, self._constraint_failed)
         self._in_flight: deque[tuple[Batch, Iterable[StepOutput]]] = deque()
         self._receipts: dict[Receipt, Callable[[Write], None]] = {}
         self._running: dict[Sequence, RunningState] = {}
-        self._events: list[tuple[Sequence, Event]] = []
+        self.reporter = Reporter(self._counters)
+        self.served = Served(config.info)
         self.failures_in_a_row = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._running or self._admission.waiting or self._receipts or self._tiers.busy)
+        return self.has_sequences or self.transferring
+
+    @property
+    def has_sequences(self) -> bool:
+        return bool(self._running or self._admission.waiting)
+
+    @property
+    def transferring(self) -> bool:
+        return bool(self._receipts or self._tiers.busy)
 
     @property
     def runnable(self) -> bool:
@@ -72,22 +91,38 @@ class Scheduler:
 
     def add(self, seqs: Iterable[Sequence]) -> None:
         """Queue sequences that were submitted together. They share the running slots with other such groups."""
-        self._admission.add(list(seqs))
+        for seq in (seqs := list(seqs)):
+            seq.bind(self.served.info)
+        self._admission.add(seqs)
+
+    def sequences(self) -> list[Sequence]:
+        """All that are waiting or running, in order of arrival."""
+        return self._admission.waiting.everyone()
+
+    def serve(self, served: Served) -> None:
+        """Use these weights for the sequences that are added from now on. New base weights need it to have none."""
+        self.served = served
+        self._cache.serve(served.state_formats)
+        self.adapter_slots.keep_only({adapter.digest for adapter in served.adapters.values()})
+
+    def settle(self) -> None:
+        """Commit every batch that is in flight."""
+        while self._in_flight:
+            self._collect_oldest()
+
+    def withdraw(self, seq: Sequence) -> None:
+        """Remove a sequence that is not in flight, and cache what it computed. Nothing is reported."""
+        self._admission.remove(seq, self._retire(seq) if seq in self._running else None)
 
     def finish(self, seq: Sequence, reason: FinishReason, error: ErrorInfo | None = None) -> None:
         """End a sequence, and cache what it computed. One that has ended already is left alone."""
         while seq in self._running and self._running[seq].in_flight:
             self._collect_oldest()
-        if seq in self._running:
-            if seq.request.publish and reason in (FinishReason.STOP, FinishReason.LENGTH):
-                self._finish_when_stored(seq, reason)
-                return
-            self._admission.remove(seq, self._retire(seq))
-        elif seq in self._admission.waiting:
-            self._admission.remove(seq)
-        else:
-            return
-        self._report_end(seq, reason, error)
+        if seq in self._running and seq.request.publish and reason in (FinishReason.STOP, FinishReason.LENGTH):
+            self._finish_when_stored(seq, reason)
+        elif seq in self._running or seq in self._admission.waiting:
+            self.withdraw(seq)
+            self.reporter.end(seq, reason, error)
 
     def flush(self, then: Callable[[Write], None] = lambda outcome: None) -> None:
         """Empty the device and host tiers, once the pending writes to the store have ended or been given up."""
@@ -116,6 +151,8 @@ class Scheduler:
         self._admit()
         if self._admission.to_preempt:
             self._make_room()
+        if self.adapter_slots.copies_due:
+            self._copy_adapters()
         drafts = sum(len(chunk.verify) for chunk in self._chunks_in_flight()) if self._speculator else 0
         if batch := self._planner.plan(self._running, self._counters.counts["steps"], drafts):
             self._launch(batch)
@@ -123,12 +160,12 @@ class Scheduler:
             self._collect_oldest()
 
     def take_events(self) -> list[tuple[Sequence, Event]]:
-        events, self._events = self._events, []
-        return events
+        return self.reporter.take_events()
 
-    def stats(self) -> Stats:
-        queues = {"running": len(self._running), "waiting": len(self._admission.waiting)}
-        return self._counters.freeze(self._tiers.stats(), **queues, **self._cache.gauges())
+    def stats(self, held: int = 0, **fields: Any) -> Stats:
+        """With `held` more sequences that wait outside the scheduler, and with the caller's own fields."""
+        queues = {"running": len(self._running), "waiting": len(self._admission.waiting) + held}
+        return self._counters.freeze(self._tiers.stats(), **queues, **self._cache.gauges(), **fields)
 
     def close(self) -> Write:
         """Wait for the last writes to the store. The back end must still be open."""
@@ -139,6 +176,7 @@ class Scheduler:
     def audit(self) -> None:
         """Check the ownership of every page and slot. Raises `AuditError` on a mismatch."""
         self._slots.audit((state.slot for state in self._running.values()), "running slot")
+        self.adapter_slots.audit(self._running)
         self._cache.audit([*(state.lease for state in self._running.values()), *self.prefetcher.leases])
 
     def _when_written(self, receipt: Receipt, then: Callable[[Write], None]) -> None:
@@ -150,14 +188,14 @@ class Scheduler:
     def _finish_when_stored(self, seq: Sequence, reason: FinishReason) -> None:
         cut = self._config.grid.floor(seq.expected_reuse)
         chain = self._cache.block_keys(self._running[seq].lease, seq.tokens, cut)
-        self._admission.remove(seq, self._retire(seq))
+        self.withdraw(seq)
 
         def end(outcome: Write) -> None:
             error = None
             if outcome is not Write.STORED:
                 error = ErrorInfo(ErrorKind.NOT_STORED, f"the prefix was not stored, for the reason {outcome}")
             published = Published(cut, chain.digest(cut).hex())
-            self._report_end(seq, FinishReason.ERROR if error else reason, error, published)
+            self.reporter.end(seq, FinishReason.ERROR if error else reason, error, published)
 
         self._when_written(self._tiers.publish(chain.path(0, cut) + chain.state(cut) if cut else []), end)
 
@@ -242,8 +280,7 @@ class Scheduler:
         None is preempted before a step has run since it started, so no two sequences can keep each other from running.
         """
         if self._in_flight:
-            while self._in_flight:
-                self._collect_oldest()
+            self.settle()
             self._grow()
             self._admit()
         if any(self._running[seq].started_at == self._counters.counts["steps"] for seq in self._admission.to_preempt):
@@ -251,6 +288,12 @@ class Scheduler:
         for seq in self._admission.to_preempt:
             self._preempt(seq, "another request was due its share")
         self._admit()
+
+    def _copy_adapters(self) -> None:
+        self.settle()
+        for seqs, error in self.adapter_slots.copy():
+            self._fail(seqs, error)
+        self._grow()
 
     def _must_collect(self) -> bool:
         """Whether a batch in flight must finish first.
@@ -296,17 +339,17 @@ class Scheduler:
         if not chunk.decode:
             self._publish_prefill(seq, state)
         if not seq.started and state.computed == len(seq.prompt) and not seq.scoring:
-            self._report_start(seq)
+            self.reporter.start(seq)
 
         if self._speculator is not None:
             self._speculator.end_step(seq, state, chunk, output)
         for token in output.accepted:
-            self._report_token(seq, token)
+            self.reporter.token(seq, token)
             seq.output.append(token.id)
         if output.error is not None:
             self.finish(seq, FinishReason.ERROR, output.error)
         elif output.sampled is not None:
-            self._report_token(seq, output.sampled)
+            self.reporter.token(seq, output.sampled)
             self._accept(seq, output.sampled.id)
         elif seq.started and not seq.max_tokens:
             self.finish(seq, FinishReason.LENGTH)
@@ -323,14 +366,14 @@ class Scheduler:
             self._admission.prefixes.published(state, position)
         self._cache.publish(state.lease, seq.tokens, self._config.grid.floor(state.computed))
         if state.computed == state.prefill_end:
-            self._cache.history.record(seq.prompt, seq.request.cache_salt)
+            self._cache.history.record(seq.prompt, seq.namespace)
         if passed or state.computed == state.prefill_end:
             self._publish_scores(seq)
             self._admission.wake()
 
     def _publish_scores(self, seq: Sequence) -> None:
         if seq.scores:
-            self._cache.scores.record(seq.prompt, seq.request.cache_salt, seq.request.sampling.top_logprobs, seq.scores)
+            self._cache.scores.record(seq.prompt, seq.namespace, seq.request.sampling.top_logprobs, seq.scores)
 
     def _accept(self, seq: Sequence, token: int) -> None:
         try:
@@ -360,7 +403,7 @@ class Scheduler:
             if not state.snapshots_queued:
                 self._cache.publish_rolling(state.lease, seq.tokens, awaited=preempted)
             self._cache.publish(state.lease, seq.tokens, self._config.grid.floor(reusable), anchor=True)
-            self._cache.history.record(seq.tokens(0, reusable), seq.request.cache_salt)
+            self._cache.history.record(seq.tokens(0, reusable), seq.namespace)
             if not seq.started:
                 self._publish_scores(seq)
         used = {state.resumed_at, self._config.grid.floor(seq.expected_reuse)}
@@ -370,6 +413,7 @@ class Scheduler:
     def _release(self, seq: Sequence) -> Node:
         state = self._running.pop(seq)
         self._slots.give(state.slot)
+        self.adapter_slots.give(seq, state.adapter_slot)
         return self._cache.release(state.lease)
 
     def _fail(self, seqs: list[Sequence], error: Exception) -> None:
@@ -380,24 +424,4 @@ class Scheduler:
         info = ErrorInfo(ErrorKind.STEP_FAILED, f"the step failed: {type(error).__name__}: {error}")
         for seq in seqs:
             self._admission.remove(seq, self._release(seq))
-            self._report_end(seq, FinishReason.ERROR, info)
-
-    def _report_start(self, seq: Sequence) -> None:
-        report = seq.report
-        assert report is not None
-        seq.started = True
-        self._events.append((seq, Started(seq.request_index, seq.index, seq.seed, report, tuple(seq.scores))))
-        self._counters.counts["prompt_tokens"] += len(seq.prompt)
-        self._counters.reused.update(report.reused)
-        self._counters.recomputed.update(report.recomputed)
-
-    def _report_token(self, seq: Sequence, token: Token) -> None:
-        self._events.append((seq, Generated(seq.request_index, seq.index, token)))
-        self._counters.counts["generated_tokens"] += 1
-
-    def _report_end(
-        self, seq: Sequence, reason: FinishReason, error: ErrorInfo | None, published: Published | None = None
-    ) -> None:
-        self._counters.finished[reason.value] += 1
-        kind, message = (error.kind, error.message) if error else (None, None)
-        self._events.append((seq, Finished(seq.request_index, seq.index, reason, message, published, error_kind=kind)))
+            self.reporter.end(seq, FinishReason.ERROR, info)

@@ -6,7 +6,8 @@ while it runs is in `RunningState`; preemption drops that and nothing else.
 
 import secrets
 from array import array
-from collections import abc
+from collections import abc, defaultdict
+from typing import Any
 
 import attrs
 
@@ -14,11 +15,13 @@ from samebits_chunking import Anchor, fork_before
 
 from .._api.events import CacheReport, FinishReason, Token
 from .._api.requests import Constraint, Request
-from .._backend import SamplingInput, ScheduledChunk
+from .._backend import Adapter, BackendInfo, SamplingInput, ScheduledChunk
 from .._cache.forecast import Visit
+from .._cache.namespace import Namespace
 from .._cache.prefix_cache import Lease
 from .._config import EngineConfig
 from .request_checks import check_requests
+from .served import Served
 from .token_masks import TokenMasks
 
 
@@ -27,6 +30,7 @@ class RunningState:
     """The resources and progress of a running sequence."""
 
     slot: int
+    adapter_slot: int | None
     lease: Lease
     resumed_at: int
     """The length of the cached prefix from which it started."""
@@ -52,12 +56,23 @@ class RunningState:
         return self.computed if self.in_flight is None else self.in_flight.end
 
 
+@attrs.define(eq=False)
+class Submission:
+    """What the sequences of one job share."""
+
+    started: bool = False
+    """One of them has been reported as started, which binds them all to the present weights."""
+
+
 @attrs.define(eq=False, repr=False, kw_only=True)
 class Sequence:
+    submission: Submission
     request: Request
     request_index: int
     index: int
     seed: int
+    adapter: Adapter | None
+    """The one that had the request's name for it when the request was accepted."""
     max_tokens: int
     stop_tokens: frozenset[int]
     masks: TokenMasks
@@ -73,7 +88,9 @@ class Sequence:
     """The position at which it was last preempted."""
     constraint: Constraint | None = None
     visit: Visit = attrs.field(init=False)
-    """Set when it is first queued."""
+    namespace: Namespace = attrs.field(init=False)
+    fingerprint: str = attrs.field(init=False)
+    """These three are set when it is queued, and again if it starts anew under other weights."""
     uncached: int = 0
     """How many of its tokens it would have had to compute, when that was last looked up."""
 
@@ -89,6 +106,16 @@ class Sequence:
     def expected_reuse(self) -> int:
         """How much of the prompt the next request is likeliest to repeat."""
         return len(self.prompt) - 1 if self.fork is None else min(self.fork, len(self.prompt) - 1)
+
+    def bind(self, info: BackendInfo) -> None:
+        """These base weights will compute it."""
+        self.fingerprint = info.fingerprint_with(self.adapter)
+        self.namespace = Namespace(info.state_format_with(self.adapter), self.request.cache_salt)
+
+    def forget_progress(self) -> None:
+        """For a sequence that has reported nothing, and is neither running nor queued."""
+        self.scores.clear()
+        self.report, self.preempted_at = None, 0
 
     def tokens(self, start: int, stop: int) -> "array[int]":
         """A slice of the prompt followed by the output."""
@@ -122,13 +149,37 @@ class Sequence:
         return FinishReason.LENGTH if len(self.output) == self.max_tokens else None
 
 
-def make_sequences(requests: abc.Sequence[Request], config: EngineConfig) -> list[Sequence]:
+def make_sequences(
+    requests: abc.Sequence[Request], config: EngineConfig, served: Served | None = None
+) -> list[Sequence]:
     """The sequences of all the requests, in order. Raises `RequestError` if the model cannot serve one of them."""
-    masks = check_requests(requests, config)
-    return [seq for index, request in enumerate(requests) for seq in _sequences(request, index, masks[index], config)]
+    masks, submission = check_requests(requests, config), Submission()
+    served = served or Served(config.info)
+    adapters = [None if request.adapter is None else served.adapter(request.adapter) for request in requests]
+    return [
+        seq
+        for index, request in enumerate(requests)
+        for seq in _sequences(request, index, masks[index], adapters[index], submission, config)
+    ]
 
 
-def _sequences(request: Request, request_index: int, masks: TokenMasks, config: EngineConfig) -> list[Sequence]:
+def fresh_copies(seqs: abc.Sequence[Sequence]) -> list[Sequence]:
+    """A job's sequences as they were made, with the same seeds and adapters."""
+    submission, scores = Submission(), defaultdict[int, list[Token]](list)
+    unused: dict[str, Any] = {"report": None, "started": False, "preempted_at": 0, "constraint": None}
+    return [
+        attrs.evolve(seq, submission=submission, scores=scores[seq.request_index], output=[], **unused) for seq in seqs
+    ]
+
+
+def _sequences(
+    request: Request,
+    request_index: int,
+    masks: TokenMasks,
+    adapter: Adapter | None,
+    submission: Submission,
+    config: EngineConfig,
+) -> list[Sequence]:
     sampling, fork = request.sampling, request.fork
     if fork is None and config.options.fork_token is not None:
         fork = fork_before(request.prompt, config.options.fork_token)
@@ -137,11 +188,13 @@ def _sequences(request: Request, request_index: int, masks: TokenMasks, config: 
         fork = max(len(request.prompt) - 2, 0)
     room = config.context_limit - len(request.prompt)
     first = Sequence(
+        submission=submission,
         request=request,
         request_index=request_index,
         index=0,
         # 53 bits survive a trip through any JSON parser.
         seed=secrets.randbits(53) if sampling.seed is None else sampling.seed,
+        adapter=adapter,
         max_tokens=room if sampling.max_tokens is None else min(sampling.max_tokens, room),
         stop_tokens=masks.stop_tokens,
         masks=masks,

@@ -80,7 +80,7 @@ class SharedPrefixes:
 
     def _shared(self, seq: Sequence, leader: Sequence) -> int:
         own, other = seq.request, leader.request
-        if other.cache_salt != own.cache_salt or other.priority > own.priority:
+        if leader.namespace != seq.namespace or other.priority > own.priority:
             return 0
         shared = len(seq.prompt) if seq.prompt is leader.prompt else common_prefix(seq.prompt, leader.prompt)
         if seq.scoring:
