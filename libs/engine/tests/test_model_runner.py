@@ -1,4 +1,4 @@
-"""What the model runner offers beyond serving one checkpoint: new weights, mixed formats and new state."""
+"""What the model runner offers beyond what published checkpoints need: mixed formats and new state."""
 
 import contextlib
 
@@ -7,12 +7,10 @@ import torch
 
 from checkpoints import hybrid_model, tiny_model, write_checkpoint
 from oracle import engine_scores
-from samebits_engine import CheckpointError
-from samebits_engine._checkpoint.weights import SafetensorsWeights
 from samebits_engine._layers.attention import AttentionConfig
 from samebits_engine._layers.cache_spec import CacheSpec, Scope
 from samebits_engine._layers.quantization import BFLOAT16, INT8
-from samebits_engine._runner import model_runner
+from samebits_engine._runner import model_weights
 from samebits_engine._runner.cpu import runner as cpu_runner
 from stepping import Stepper, bits, request, text
 
@@ -31,35 +29,9 @@ def load():
         yield lambda folder: stack.enter_context(contextlib.closing(cpu_runner.CpuRunner(folder, 1)))
 
 
-def replace_weights(engine, folder):
-    with contextlib.closing(SafetensorsWeights(folder)) as source:
-        engine.backend.load_weights(source)
-
-
-def state_of(engine):
-    return engine.backend.info.fingerprint, bits(engine.run(ASKED))
-
-
-def test_replaced_weights_give_the_bits_and_fingerprint_of_a_fresh_start(first, load, tmp_path):
-    second = write_checkpoint(tmp_path, hybrid_model(seed=1))
-    engine, fresh = (Stepper(load(folder), **POOLS, prefix_cache=False) for folder in (first, second))
-    before = state_of(engine)
-    replace_weights(engine, second)
-    assert state_of(engine) == state_of(fresh)
-    assert all(old != new for old, new in zip(before, state_of(engine), strict=True))
-
-
-def test_a_replacement_that_fails_leaves_the_old_weights_serving(first, load, tmp_path):
-    engine = Stepper(load(first), **POOLS, prefix_cache=False)
-    before = state_of(engine)
-    with pytest.raises(CheckpointError, match=r"gate_proj\.weight the shape"):
-        replace_weights(engine, write_checkpoint(tmp_path, hybrid_model(seed=1, intermediate_size=64)))
-    assert state_of(engine) == before
-
-
 def use_int8_for(monkeypatch, suffix):
     monkeypatch.setattr(
-        model_runner, "choose_methods", lambda *_, **__: lambda name: INT8 if name.endswith(suffix) else BFLOAT16
+        model_weights, "choose_methods", lambda *_, **__: lambda name: INT8 if name.endswith(suffix) else BFLOAT16
     )
 
 

@@ -12,7 +12,7 @@ from quantized_checkpoints import write_quantized
 from quantized_models import QUANTIZED_MODELS
 from samebits_engine import Engine, EngineOptions
 from samebits_engine._layers.quantization import BFLOAT16
-from samebits_engine._runner import model_runner
+from samebits_engine._runner import model_weights
 from samebits_engine._runner.cpu.runner import CpuRunner
 from stepping import Stepper, bits, request, text
 
@@ -24,7 +24,7 @@ def model(request, tmp_path_factory):
 
 
 def scores_as_bfloat16(monkeypatch, path, tokens, **options):
-    monkeypatch.setattr(model_runner, "choose_methods", lambda *_, **__: lambda name: BFLOAT16)
+    monkeypatch.setattr(model_weights, "choose_methods", lambda *_, **__: lambda name: BFLOAT16)
     return engine_scores(path, tokens, **options)
 
 

@@ -61,6 +61,8 @@ class BackendInfo:
     """0 for a model without recurrent layers, which needs no snapshots."""
     mtp: bool = False
     """Pages and snapshots hold the MTP module's state too, and a chunk may ask for drafts."""
+    kept_mtp: str = ""
+    """After an update that left the MTP module as it was: the fingerprint of the weights that the module came with."""
     cheap_rows: int = 16
     """About the batch size, in tokens, up to which a step is bound by reading the weights and not by compute."""
     paced_tokens: int | None = None
@@ -91,7 +93,7 @@ class BackendInfo:
 
     def state_format_with(self, adapter: Adapter | None) -> str:
         """Keys cached state. MTP changes no logit, and so no fingerprint, but it adds bytes to every block."""
-        return self.fingerprint_with(adapter) + ("+mtp" if self.mtp else "")
+        return self.fingerprint_with(adapter) + (f"+mtp{self.kept_mtp}" if self.mtp else "")
 
 
 @attrs.frozen(kw_only=True)

@@ -9,6 +9,7 @@ kills the process that reads it.
 import hashlib
 import logging
 import os
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +21,7 @@ from .files import CheckpointError
 _log = logging.getLogger(__name__)
 
 _HASH_BYTES, _HASHING_THREADS = 1 << 20, 4
+_CLOCK_TICK = 0.02  # Linux stamps files with a clock that moves at least every 10 ms.
 _DIGEST_CHARACTERS = 2 * hashlib.sha256().digest_size
 
 
@@ -32,6 +34,8 @@ class HashedFile:
             raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
         self._opened = os.fstat(self._descriptor)
         self.size = self._opened.st_size
+        # A write in the same tick of the clock as the last one would leave the file's times as they are.
+        time.sleep(min(max(self._opened.st_ctime + _CLOCK_TICK - time.time(), 0), _CLOCK_TICK))
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         while buffer:
@@ -49,11 +53,10 @@ class HashedFile:
         if start != expected:
             raise self._changed()
 
-    def digest(self) -> str:
+    def digest(self, *, memo: bool) -> str:
         """Safe to call while another thread reads. It can be trusted once `confirm` has passed."""
-        memo = self._memo()
         # A memo that another process is still writing, or that was cut short, is too short for a digest.
-        if memo.exists() and len(remembered := memo.read_text()) == _DIGEST_CHARACTERS:
+        if memo and self._memo().exists() and len(remembered := self._memo().read_text()) == _DIGEST_CHARACTERS:
             return remembered
         return self._hash()
 
@@ -66,11 +69,12 @@ class HashedFile:
             digest.update(piece)
         return digest.hexdigest()
 
-    def confirm(self, digest: str) -> None:
+    def confirm(self, digest: str, *, memo: bool) -> None:
         """After the last read: refuse a file that has been written to, and remember the digest for later starts."""
         before, now = self._opened, os.fstat(self._descriptor)
         if _identity(now) == _identity(before):
-            self._remember(digest)
+            if memo:
+                self._remember(digest)
             return
         # Moving a file, or setting its owner or mode, changes its ctime too. Only the bytes can tell that from a write.
         if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns) or self._hash() != digest:
@@ -83,7 +87,7 @@ class HashedFile:
         os.close(self._descriptor)
 
     def _changed(self) -> CheckpointError:
-        return CheckpointError(f"{self.path} changed while it was being loaded; start again once it is complete")
+        return CheckpointError(f"{self.path} changed while it was being loaded; try again once it is complete")
 
     def _memo(self) -> Path:
         return platformdirs.user_cache_path("samebits") / "digests" / "-".join(map(str, _identity(self._opened)))
@@ -101,15 +105,17 @@ class HashedFile:
 class Hashing:
     """Hashes files in the background. Close it before them."""
 
-    def __init__(self, files: Sequence[HashedFile]) -> None:
+    def __init__(self, files: Sequence[HashedFile], *, memo: bool = True) -> None:
+        """With `memo`, a file that an earlier start has hashed is not hashed again."""
+        self._memo = memo
         self._files, self._threads = files, ThreadPoolExecutor(_HASHING_THREADS, "samebits-hash")
-        self._digests = [self._threads.submit(file.digest) for file in files]
+        self._digests = [self._threads.submit(file.digest, memo=memo) for file in files]
 
     def confirmed_digests(self) -> list[str]:
         """To be called after the last read."""
         digests = [digest.result() for digest in self._digests]
         for file, digest in zip(self._files, digests, strict=True):
-            file.confirm(digest)
+            file.confirm(digest, memo=self._memo)
         return digests
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ import torch
 from samebits_row_kernels import QuantFormat, QuantizedMatrix
 
 PIECE_VALUES = 1 << 21
+EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 @attrs.frozen
@@ -37,7 +38,7 @@ class TensorSlice:
 
 
 class WeightSource(Protocol):
-    """It is loaded once: `check` and `read` as often as needed, and then `finish`."""
+    """`check` and `read` as often as needed, and then `finish`. Reading on after that takes another `finish`."""
 
     @property
     def sizes(self) -> Mapping[str, int]:

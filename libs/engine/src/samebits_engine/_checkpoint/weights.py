@@ -29,14 +29,14 @@ _VISION_TOWER = "visual."
 class SafetensorsWeights:
     """A `WeightSource`, to be closed after use. FP8 reads as bfloat16, and other quantised matrices as FP32."""
 
-    def __init__(self, folder: Path) -> None:
-        config = HfConfig.read(folder)
-        paths = dict.fromkeys(_find(folder) + _mtp_file(folder, config))
+    def __init__(self, folder: Path, config: HfConfig | None = None, *, memo: bool = True) -> None:
+        config = config or HfConfig.read(folder)
+        paths = dict.fromkeys(_find(folder, config) + _mtp_file(folder, config))
         with contextlib.ExitStack() as stack:
             self._files = [stack.enter_context(contextlib.closing(SafetensorsFile(each))) for each in paths]
             tensors = _by_name(tensor for file in self._files for tensor in file.tensors())
             self._quantization = read_quantization(config, tensors)
-            self._hashing = stack.enter_context(contextlib.closing(Hashing(self._files)))
+            self._hashing = stack.enter_context(contextlib.closing(Hashing(self._files, memo=memo)))
             self._quantized = QuantizedMatrices(tensors, self._quantization)
             stack.callback(self._quantized.release)
             self.close = stack.pop_all().close
@@ -99,9 +99,9 @@ class SafetensorsWeights:
         return beside_codes and tensor.dtype in FLOATS and not tensor.read_all().any()
 
 
-def _find(folder: Path) -> list[Path]:
+def _find(folder: Path, config: HfConfig) -> list[Path]:
     """As in `transformers`: the file that the config names, or else the single file, or else those of the index."""
-    named = read_json(folder / "config.json").get("transformers_weights")
+    named = config.values.get("transformers_weights")
     path = folder / (str(named) if named else _SINGLE if (folder / _SINGLE).exists() else _INDEX)
     if not named and not path.exists():
         others = [file.name for pattern in _OTHER_FORMATS for file in sorted(folder.glob(pattern))]
@@ -124,12 +124,21 @@ def _mtp_file(folder: Path, config: HfConfig) -> list[Path]:
     return [folder / _MTP] if isinstance(names, dict) and _MTP in names.values() else []
 
 
+def plain_name(name: str) -> str:
+    """Without the prefixes of the models that wrap the language model."""
+    return _WRAPPERS.sub("", name)
+
+
+def is_ignored(name: str) -> bool:
+    return name.startswith(_VISION_TOWER) or name.endswith("rotary_emb.inv_freq")
+
+
 def _by_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
     found: dict[str, StoredTensor] = {}
     for tensor in tensors:
-        name = _WRAPPERS.sub("", tensor.name)
+        name = plain_name(tensor.name)
         if name in found:
             raise CheckpointError(f"{tensor.name} is in both {found[name].file.path} and {tensor.file.path}")
-        if not name.startswith(_VISION_TOWER) and not name.endswith("rotary_emb.inv_freq"):
+        if not is_ignored(name):
             found[name] = tensor
     return found

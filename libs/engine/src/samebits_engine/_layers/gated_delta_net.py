@@ -86,7 +86,7 @@ class GatedDeltaNet:
         self._in_proj = load.fused_linear(*(qkv[rows] for rows in channels), z, a, b)
         self._widths = [sum(self._config.qkv_sizes), len(z.rows), len(a.rows), len(b.rows)]
         conv = load.tensor("conv1d.weight", sum(config.qkv_sizes), 1, CONV_WIDTH)
-        self._conv = load.floats(*(conv[rows] for rows in channels))[:, 0].T.contiguous()
+        self._conv = load.floats(*(conv[rows] for rows in channels), derive=lambda taps: taps[:, 0].T.contiguous())
         self._a_log, self._dt_bias = (load.floats(load.tensor(name, heads)[shard.of(heads)]) for name in _DECAY)
         self._norm = load.floats(load.tensor("norm.weight", config.value_dim))  # Never zero-centred.
         self._out_proj = load.linear("out_proj", load.hidden_size, values)

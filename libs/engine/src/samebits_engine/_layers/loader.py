@@ -1,8 +1,14 @@
-"""Loads one rank's shard of a checkpoint's tensors, in the forms that the kernels read."""
+"""Loads one rank's shard of a checkpoint's tensors, in the forms that the kernels read.
+
+Every weight passes through `hold`, as a `Recipe`. To plan an update, the model is built once more with a `hold` that
+hands back the weights in memory. So a layer's constructor derives nothing from a weight's values, and has no effect
+outside the layer.
+"""
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import torch
@@ -13,6 +19,7 @@ from .kernels import ExpertWeights
 from .linear import Linear
 from .norm import NormConfig, RmsNorm
 from .quantization import BFLOAT16, LinearMethod, MethodChooser
+from .recipes import Experts, Floats, Recipe, Rows, Swiglu
 from .shard import Shard
 
 _log = logging.getLogger(__name__)
@@ -27,6 +34,8 @@ class Loader:
     hidden_size: int
     norm: NormConfig
     prefix: str = ""
+    hold: Callable[[Recipe], Any] | None = None
+    """Gives the weight for a recipe. By default it is made anew."""
 
     def within(self, name: str) -> "Loader":
         return attrs.evolve(self, prefix=f"{self.prefix}{name}.")
@@ -40,14 +49,16 @@ class Loader:
         self.source.check(whole)
         return whole
 
-    def floats(self, *parts: TensorSlice) -> torch.Tensor:
-        """The parts one after another, in FP32 on the device."""
-        return self.device.place(torch.cat([self.source.read(part).float() for part in parts]))
+    def floats(self, *parts: TensorSlice, derive: Callable[[torch.Tensor], torch.Tensor] | None = None) -> torch.Tensor:
+        """The parts one after another, in FP32 on the device. `derive` turns them into what the kernel reads."""
+        values: torch.Tensor = self._hold(Floats(parts, derive))
+        return values
 
     def rms_norm(self, name: str, size: int | None = None) -> RmsNorm:
         """By default over the hidden size."""
-        weight = self.floats(self.tensor(f"{name}.weight", size or self.hidden_size))
-        return RmsNorm(weight + 1 if self.norm.zero_centered else weight, self.norm.eps)
+        weight = self.tensor(f"{name}.weight", size or self.hidden_size)
+        scale = self.floats(weight, derive=(lambda values: values + 1) if self.norm.zero_centered else None)
+        return RmsNorm(scale, self.norm.eps)
 
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
         """This rank's outputs of one projection."""
@@ -56,24 +67,26 @@ class Loader:
     def fused_linear(self, *parts: TensorSlice, bias: bool = False) -> Linear:
         """One layer with the outputs of all the parts. Neighbours in the same format become one matrix."""
         groups = itertools.groupby(parts, self._layout)
-        weights = [method.load(list(group), self.source, self.device.kernels) for (method, _), group in groups]
+        weights = [self._hold(Rows(method, list(group))) for (method, _), group in groups]
         biases = [TensorSlice(part.name.removesuffix("weight") + "bias", part.shape[:1], part.rows) for part in parts]
         return Linear(weights, self.shard, self.floats(*biases) if bias else None)
 
     def swiglu(self, gate: TensorSlice, up: TensorSlice) -> Linear:
         """The layer that computes silu(gate(x)) * up(x), from matrices that `can_fuse`."""
-        weight = self.method_for(gate.name).load_swiglu(gate, up, self.source, self.device.kernels)
-        return Linear([weight], self.shard)
+        return Linear([self._hold(Swiglu(self.method_for(gate.name), (gate, up)))], self.shard)
 
     def experts(self, experts: Sequence[Sequence[TensorSlice]]) -> ExpertWeights:
         """A kernel takes one format for all experts. Those that differ in theirs are held as bfloat16."""
         method, *others = {self.method_for(part.name) for parts in experts for part in parts}
         if others:
             _log.warning("The experts in %s differ in their format, so they take 16 bits a weight", self.prefix[:-1])
-        return (BFLOAT16 if others else method).load_experts(experts, self.source, self.device.kernels)
+        return self._hold(Experts(BFLOAT16 if others else method, experts))
 
     def can_fuse(self, gate: TensorSlice, up: TensorSlice) -> bool:
         return self._layout(gate) == self._layout(up)
+
+    def _hold(self, recipe: Recipe) -> Any:
+        return self.hold(recipe) if self.hold else recipe.make(self.source, self.device)
 
     def _layout(self, part: TensorSlice) -> tuple[LinearMethod, bytes]:
         method = self.method_for(part.name)

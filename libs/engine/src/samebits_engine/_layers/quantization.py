@@ -1,7 +1,7 @@
-"""Weight formats. Each matrix has a `LinearMethod`, which reads it from the checkpoint into the kernels' layout."""
+"""Weight formats. Each matrix has a `LinearMethod`, which says how it is read and how it is held."""
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import attrs
@@ -10,7 +10,7 @@ import torch
 from samebits_row_kernels import QuantFormat, available_cores
 
 from .._checkpoint.weight_source import TensorSlice, WeightSource
-from .kernels import ExpertWeights, Kernels, Matrix, Weight
+from .kernels import Matrix
 
 _MOST_READERS = 8
 
@@ -31,30 +31,7 @@ class LinearMethod:
         order = source.read_quantized(part[:1]).order if reordered else None
         return b"" if order is None else order.numpy().tobytes()
 
-    def load(self, parts: Sequence[TensorSlice], source: WeightSource, kernels: Kernels) -> Weight:
-        """The parts, stacked into one matrix."""
-        weight, first = kernels.empty_weight(sum(len(part.rows) for part in parts), parts[0].shape[-1], self.dtype), 0
-        for rows in self._read((piece for part in parts for piece in part.pieces()), source):
-            kernels.fill_weight(weight, first, rows)
-            first += len(rows)
-        return weight
-
-    def load_swiglu(self, gate: TensorSlice, up: TensorSlice, source: WeightSource, kernels: Kernels) -> Weight:
-        gate_rows, up_rows = self._read((gate, up), source)
-        return kernels.swiglu_weight(gate_rows, up_rows, self.dtype)
-
-    def load_experts(
-        self, experts: Sequence[Sequence[TensorSlice]], source: WeightSource, kernels: Kernels
-    ) -> ExpertWeights:
-        """Each expert has one matrix, or its gate and up matrices."""
-        first, *others = experts[0]
-        weights = kernels.empty_experts(len(experts), len(first.rows), first.shape[-1], self.dtype, gated=bool(others))
-        matrices = self._read((part for parts in experts for part in parts), source)
-        for number, parts in enumerate(experts):
-            kernels.fill_expert(weights, number, *[next(matrices) for _ in parts])
-        return weights
-
-    def _read(self, parts: Iterable[TensorSlice], source: WeightSource) -> Iterator[Matrix]:
+    def read(self, parts: Iterable[TensorSlice], source: WeightSource) -> Iterator[Matrix]:
         """Unpacking a file's codes takes longer than reading them, so threads do it, a few parts ahead."""
         if not isinstance(self.dtype, QuantFormat):
             yield from map(source.read, parts)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from .._checkpoint.weight_source import WeightSource
+from .._checkpoint.weight_source import EMBEDDING, LM_HEAD, WeightSource
 from .._layers.cache_spec import LayerCache
 from .._layers.forward_batch import ForwardBatch
 from .._layers.kernels import Kernels
@@ -16,17 +16,16 @@ from .._layers.rotary import RotaryEmbedding
 from .._layers.shard import Shard
 from .config import ModelConfig
 
-_EMBEDDING, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
-
 
 class Transformer:
     """One rank's shard of the model."""
 
-    def __init__(self, config: ModelConfig, load: Loader) -> None:
+    def __init__(self, config: ModelConfig, load: Loader, *, tied: bool | None = None, skip_mtp: bool = False) -> None:
+        """`tied` says whether this rank's LM head shares the embedding's matrix. By default the checkpoint does."""
         self.config, self.shard = config, (shard := load.shard)
         own = shard.layers(len(config.layers))
         self._rotary = RotaryEmbedding(config.rope, load.device)
-        tied = shard.is_last_stage and _is_tied(config, load)
+        self.tied = tied = (shard.is_last_stage and is_tied(config, load)) if tied is None else tied
         if shard.is_first_stage or shard.has_mtp or tied:
             name = _embedding_name(config, load.source)
             self._embedding = load.fused_linear(load.tensor(name, config.vocab_size, config.hidden_size))
@@ -34,18 +33,20 @@ class Transformer:
         if shard.is_last_stage:
             self._norm = load.rms_norm("norm")
             self._lm_head = self._embedding if tied else self._load_lm_head(load)
-        self.mtp = MtpModule(config.mtp, load.within("mtp"), self._embedding, self._rotary) if shard.has_mtp else None
+        has_mtp = shard.has_mtp and not skip_mtp
+        self.mtp = MtpModule(config.mtp, load.within("mtp"), self._embedding, self._rotary) if has_mtp else None
 
     def _load_lm_head(self, load: Loader) -> Linear:
         """Every rank holds all of it, unless the ranks divide the vocabulary evenly."""
         size = self.config.vocab_size
-        whole = load.tensor(_LM_HEAD, size, self.config.hidden_size)
+        name = EMBEDDING if self.config.tie_word_embeddings and not load.has(LM_HEAD) else LM_HEAD
+        whole = load.tensor(name, size, self.config.hidden_size)
         return load.fused_linear(whole if size % self.shard.tp_size else whole[self.shard.of(size)])
 
     def skipped_tensors(self) -> list[str]:
         """Prefixes of the tensors that belong to the model, but that this rank may not have read."""
         others = [f"layers.{number}." for number in range(len(self.config.layers)) if number not in self._layers]
-        return [*others, _EMBEDDING, "norm.weight", _LM_HEAD, *([] if self.mtp else ["mtp."])]
+        return [*others, EMBEDDING, "norm.weight", LM_HEAD, *([] if self.mtp else ["mtp."])]
 
     def bind(self, caches: Mapping[int, LayerCache]) -> None:
         """By layer number. The MTP module counts as the layer after the last."""
@@ -87,7 +88,7 @@ def min_weight_bytes(config: ModelConfig, source: WeightSource, method_for: Meth
         return sum(source.sizes[name] * method_for(name).bits_per_weight / 8 for name in names)
 
     sharded = size(*(f"layers.{number}." for number in shard.layers(len(config.layers))))
-    sharded += size(_LM_HEAD) if shard.is_last_stage and not config.tie_word_embeddings else 0
+    sharded += size(LM_HEAD) if shard.is_last_stage and not config.tie_word_embeddings else 0
     sharded += size("mtp.") if shard.has_mtp else 0
     embeds = shard.is_first_stage or shard.has_mtp or (shard.is_last_stage and config.tie_word_embeddings)
     return int(sharded / shard.tp_size + (size(_embedding_name(config, source)) if embeds else 0))
@@ -95,14 +96,14 @@ def min_weight_bytes(config: ModelConfig, source: WeightSource, method_for: Meth
 
 def _embedding_name(config: ModelConfig, source: WeightSource) -> str:
     """A tied checkpoint may store the one matrix under either name."""
-    as_lm_head = config.tie_word_embeddings and _EMBEDDING not in source.sizes and _LM_HEAD in source.sizes
-    return _LM_HEAD if as_lm_head else _EMBEDDING
+    as_lm_head = config.tie_word_embeddings and EMBEDDING not in source.sizes and LM_HEAD in source.sizes
+    return LM_HEAD if as_lm_head else EMBEDDING
 
 
-def _is_tied(config: ModelConfig, load: Loader) -> bool:
+def is_tied(config: ModelConfig, load: Loader) -> bool:
     """As in `transformers`, a checkpoint that stores two different matrices is not tied, whatever its config says."""
-    if not (config.tie_word_embeddings and load.has(_EMBEDDING) and load.has(_LM_HEAD)):
+    if not (config.tie_word_embeddings and load.has(EMBEDDING) and load.has(LM_HEAD)):
         return config.tie_word_embeddings
-    both = (load.tensor(name, config.vocab_size, config.hidden_size).pieces() for name in (_EMBEDDING, _LM_HEAD))
+    both = (load.tensor(name, config.vocab_size, config.hidden_size).pieces() for name in (EMBEDDING, LM_HEAD))
     read = load.source.read
     return all(read(ours).bfloat16().equal(read(theirs).bfloat16()) for ours, theirs in zip(*both, strict=True))

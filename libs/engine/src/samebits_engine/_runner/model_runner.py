@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import attrs
@@ -16,25 +16,19 @@ from samebits_row_kernels import PAGE_TOKENS
 from .. import _layers
 from .._api.requests import Sampling
 from .._backend import BackendInfo, PoolSizes, SamplingInput, ScheduledChunk, StepOutput, fingerprint_of
-from .._checkpoint import quantize_on_load
 from .._checkpoint.formats import read_checkpoint
 from .._checkpoint.weight_source import WeightSource
 from .._layers.device import Device
-from .._layers.loader import Loader
-from .._layers.quantization import choose_methods
 from .._layers.shard import Shard
-from .._models.fingerprint import config_numerics
 from .._models.registry import model_config
-from .._models.transformer import Transformer, min_weight_bytes
 from .cache_layout import CacheLayout
 from .graph_runner import GraphRunner
 from .memory_pool import MemoryPool
+from .model_weights import ModelWeights
 from .mtp_drafter import MtpDrafter
 from .sampler import Sampler
 
 _VERSIONED = samebits_row_kernels, samebits_gdn_kernels, _layers
-_INTEGER_CODES_VERSION = 1
-"""Raised whenever the bits of a product with quantised integer codes change. Other models keep their fingerprints."""
 
 
 class ModelRunner(abc.ABC):
@@ -62,9 +56,6 @@ class ModelRunner(abc.ABC):
         checkpoint = read_checkpoint(path)
         self.config, self.shard, self.device = model_config(checkpoint.config), shard or Shard(), device
         self.cache_layout = CacheLayout(self.config, self.shard)
-        self._quantize = quantize
-        self._pool_sizes: PoolSizes | None = None
-        self._arithmetic = " ".join(map(str, [*arithmetic, *(part.ARITHMETIC_VERSION for part in _VERSIONED)]))
         self.info = BackendInfo(
             fingerprint="",  # Known once the weights have been read.
             vocabulary=self.config.vocab_size,
@@ -80,38 +71,22 @@ class ModelRunner(abc.ABC):
             cheap_rows=self.cheap_rows,
             running_extra_bytes=self.sampler_class.slot_bytes(self.config),
         )
+        own_int8 = self.has_own_int8 and quantize == "int8"
+        versions = " ".join(map(str, [*arithmetic, *(part.ARITHMETIC_VERSION for part in _VERSIONED)]))
+        self.weights = ModelWeights(checkpoint, self.shard, device, versions, quantize, own_int8=own_int8)
         with contextlib.nullcontext(weights) if weights else contextlib.closing(checkpoint.open_weights()) as source:
-            self.load_weights(source)
+            self._model = self.weights.load(source, None if weights else path, self._check_room)
+        self.name_weights()
 
-    def load_weights(self, source: WeightSource) -> None:
-        """Load or replace the weights, and take the fingerprint from what was read. A failure changes nothing.
+    def update_weights(self, weights: Path | Mapping[str, torch.Tensor]) -> None:
+        """Every weight keeps its address, and so every graph stays valid."""
+        self.weights.update(weights)
+        self.name_weights()
 
-        After a replacement, whatever the pools held is invalid. Both sets of weights are in memory while it lasts.
-        """
-        config, versions = self.config, {}
-        own_int8 = self.has_own_int8 and self._quantize == "int8"
-        if self._quantize and not own_int8:
-            source = quantize_on_load.QuantizeOnLoad(source, self._quantize)
-            versions["quantize"] = f"{self._quantize} {quantize_on_load.ARITHMETIC_VERSION}"
-        if any(form and not form.fp8 for form in map(source.format_of, source.sizes)):  # FP8 has bfloat16's bits.
-            versions["integer_codes"] = str(_INTEGER_CODES_VERSION)
-        method_for = choose_methods(source, int8=own_int8)
-        self._check_room(min_weight_bytes(config, source, method_for, self.shard))
-        loader = Loader(
-            source=source,
-            method_for=method_for,
-            device=self.device,
-            shard=self.shard,
-            hidden_size=config.hidden_size,
-            norm=config.norm,
-        )
-        model = Transformer(config, loader)
-        digests = source.finish(model.skipped_tensors())
-        numerics = {"arithmetic": self._arithmetic, "weights": " ".join(sorted(digests))}
-        numerics |= versions | config_numerics(config)
-        self._model, self.info = model, attrs.evolve(self.info, fingerprint=fingerprint_of(numerics), numerics=numerics)
-        if self._pool_sizes:
-            self._bind(self._pool_sizes)
+    def name_weights(self) -> None:
+        """Bring `info` up to date with the weights."""
+        numerics, kept = self.weights.numerics, self.weights.kept_mtp
+        self.info = attrs.evolve(self.info, fingerprint=fingerprint_of(numerics), numerics=numerics, kept_mtp=kept)
 
     def _check_room(self, weight_bytes: int) -> None:  # noqa: B027 (a GPU's allocator refuses by itself)
         """Raise `ValueError` if the weights do not fit."""
@@ -129,7 +104,6 @@ class ModelRunner(abc.ABC):
     def copy_in(self, moves: Sequence[Move]) -> Copy: ...
 
     def allocate(self, pools: PoolSizes) -> None:
-        self._pool_sizes = pools
         self._make_pools(pools)
         self._bind(pools)
 
@@ -212,4 +186,4 @@ class ModelRunner(abc.ABC):
             self.memory.states.roll_back(chunk, count)
 
     def close(self) -> None:
-        vars(self).update(dict.fromkeys(("memory", "_graph_runner", "_sampler", "_drafter", "_model")))
+        vars(self).update(dict.fromkeys(("memory", "_graph_runner", "_sampler", "_drafter", "_model", "weights")))

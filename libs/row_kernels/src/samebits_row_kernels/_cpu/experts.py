@@ -74,6 +74,8 @@ class ExpertWeights:
         shapes = [list(matrix.shape) for matrix in matrices]
         if not 0 <= expert < self.experts or shapes != [[self.outputs, self.inputs]] * (2 if self._stack._gated else 1):
             raise ValueError(f"matrices of {shapes} do not fit expert {expert} of {self}")
+        if storage := self._stack._quantized:
+            storage.orders[expert] = 0  # The new matrices may have another order.
         for number, matrix in enumerate(matrices):
             self._stack._write(matrix, expert * self._panels * PANEL + number * LANES, on, expert)
 

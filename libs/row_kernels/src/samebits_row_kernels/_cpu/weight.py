@@ -97,10 +97,8 @@ class Weight:
         """A weight with which `linear` gives silu(x @ gate.T) * (x @ up.T)."""
         if gate.ndim != 2 or gate.shape != up.shape:
             raise ValueError(f"gate and up must be matrices of one shape, not {list(gate.shape)} and {list(up.shape)}")
-        (outputs, inputs), dtype = gate.shape, _held_as(gate, dtype)
-        weight = attrs.evolve(cls.empty(2 * LANES * -(-outputs // LANES), inputs, dtype), outputs=outputs, gated=True)
-        weight._write(gate, 0, on)
-        weight._write(up, LANES, on)
+        weight = cls.empty_swiglu(len(gate), gate.shape[1], _held_as(gate, dtype))
+        weight.fill_swiglu(gate, up, on=on)
         return weight
 
     def unfused(self) -> "Weight":
@@ -108,6 +106,24 @@ class Weight:
         if not self._gated:
             raise ValueError("only a gated weight can be unfused")
         return attrs.evolve(self, outputs=2 * LANES * -(-self.outputs // LANES), gated=False)
+
+    @classmethod
+    def empty_swiglu(cls, outputs: int, inputs: int, dtype: torch.dtype | QuantFormat = torch.bfloat16) -> "Weight":
+        """Zeros, for `fill_swiglu` to write."""
+        return attrs.evolve(cls.empty(2 * LANES * -(-outputs // LANES), inputs, dtype), outputs=outputs, gated=True)
+
+    def fill_swiglu(self, gate: Matrix, up: Matrix, *, on: Runner = None) -> None:
+        """Write all of a SwiGLU weight, in place."""
+        if not self._gated or not gate.shape == up.shape == (self.outputs, self.inputs):
+            raise ValueError(f"gate and up of {list(gate.shape)} and {list(up.shape)} do not fit {self}")
+        self.forget_order()
+        self._write(gate, 0, on)
+        self._write(up, LANES, on)
+
+    def forget_order(self) -> None:
+        """Let `fill` take rows in a new order of inputs. Every row must then be written again."""
+        if self._quantized:
+            self._quantized.orders.zero_()
 
     def fill(self, first: int, rows: Matrix, *, on: Runner = None) -> None:
         """Write the outputs from `first` on. Floats are rounded to bfloat16 first."""

@@ -173,6 +173,9 @@ class PackedMatrices:
         if rows.order is not None:
             self._given_orders[0] = rows.order
 
+    def forget_order(self) -> None:
+        self._given_orders.clear()
+
     def _checked(self, matrix: torch.Tensor | QuantizedMatrix, order: torch.Tensor | None) -> QuantizedMatrix:
         if not isinstance(matrix, QuantizedMatrix) or matrix.format != self.format:
             raise ValueError(f"a weight in {self.format} cannot take rows in {dtype_of(matrix)}")

@@ -58,12 +58,35 @@ class Weight:
         """A weight with which `linear` gives silu(x @ gate.T) * (x @ up.T). Both must have one format and order."""
         _check_matrix("gate", gate, None, None)
         _check_matrix("up", up, *gate.shape)
-        weight = cls.empty(2 * len(gate), gate.shape[1], dtype_of(gate), device=device)
-        if isinstance(weight._matrix, PackedMatrices):
-            weight._matrix.fill(0, gate, up)
+        weight = cls.empty_swiglu(len(gate), gate.shape[1], dtype_of(gate), device=device)
+        weight.fill_swiglu(gate, up)
+        return weight
+
+    @classmethod
+    def empty_swiglu(
+        cls,
+        outputs: int,
+        inputs: int,
+        dtype: torch.dtype | QuantFormat = torch.bfloat16,
+        *,
+        device: torch.device | str = "cuda",
+    ) -> "Weight":
+        """Zeros, for `fill_swiglu` to write."""
+        return attrs.evolve(cls.empty(2 * outputs, inputs, dtype, device=device), outputs=outputs, gated=True)
+
+    def fill_swiglu(self, gate: Matrix, up: Matrix) -> None:
+        """Write all of a SwiGLU weight, in place and from any device."""
+        if not self._gated or not gate.shape == up.shape == (self.outputs, self.inputs):
+            raise ValueError(f"gate and up of {list(gate.shape)} and {list(up.shape)} do not fit {self}")
+        if isinstance(self._matrix, PackedMatrices):
+            self._matrix.fill(0, gate, up)
         else:
-            weight._matrix[0::2], weight._matrix[1::2] = floats(gate), floats(up)
-        return attrs.evolve(weight, outputs=len(gate), gated=True)
+            self._matrix[0::2], self._matrix[1::2] = floats(gate), floats(up)
+
+    def forget_order(self) -> None:
+        """Let `fill` take rows in a new order of inputs. Every row must then be written again."""
+        if isinstance(self._matrix, PackedMatrices):
+            self._matrix.forget_order()
 
     def unfused(self) -> "Weight":
         """A view of a SwiGLU weight whose product is the gate's and the up matrix's, interleaved for `add_lora`."""

@@ -43,8 +43,8 @@ class GgufCheckpoint:
     def end_tokens(self) -> frozenset[int]:
         return read_end_tokens(self._headers[0])
 
-    def open_weights(self) -> GgufWeights:
-        return GgufWeights(self._headers, self._views)
+    def open_weights(self, *, memo: bool = True) -> GgufWeights:
+        return GgufWeights(self._headers, self._views, memo=memo)
 
 
 def check_start(path: Path) -> None:

@@ -23,14 +23,14 @@ _SMALLEST_FLOAT = 2.0**-149
 class GgufWeights:
     """A `WeightSource`, to be closed after use."""
 
-    def __init__(self, headers: Sequence[Header], views: Mapping[str, View]) -> None:
+    def __init__(self, headers: Sequence[Header], views: Mapping[str, View], *, memo: bool = True) -> None:
         with contextlib.ExitStack() as stack:
             self._files = {
                 each.path: stack.enter_context(contextlib.closing(HashedFile(each.path))) for each in headers
             }
             for header in headers:
                 self._files[header.path].confirm_start(header.data)
-            self._hashing = stack.enter_context(contextlib.closing(Hashing(list(self._files.values()))))
+            self._hashing = stack.enter_context(contextlib.closing(Hashing(list(self._files.values()), memo=memo)))
             self.close = stack.pop_all().close
         self._path, self._views, self._unread = headers[0].path, views, set(views)
         self.sizes = {name: math.prod(view.shape) for name, view in views.items()}

@@ -25,7 +25,8 @@ class CpuKernels:
         self.call: Callable[[Callable[[], None]], None] = on.call if isinstance(on, row.Graph) else operator.call
         self.empty_weight = row.Weight.empty
         self.fill_weight = bound(row.Weight.fill)
-        self.swiglu_weight = bound(row.Weight.pack_swiglu)
+        self.empty_swiglu = row.Weight.empty_swiglu
+        self.fill_swiglu = bound(row.Weight.fill_swiglu)
         self.empty_experts = row.ExpertWeights.empty
         self.fill_expert = bound(row.ExpertWeights.fill)
         self.paged_batch = row.PagedBatch

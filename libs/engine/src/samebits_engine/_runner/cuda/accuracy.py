@@ -59,7 +59,8 @@ class _Trial:
     def rows(self, config: ModelConfig) -> _Comparisons:
         kernels, x, scale = self._kernels, self._normal(_ROWS, config.hidden_size), self._normal(config.hidden_size)
         gate, up = self._normal(2, _OUTPUTS, config.hidden_size)
-        yield "linear", kernels.linear(x, kernels.swiglu_weight(gate, up, torch.bfloat16)), row.swiglu(x, gate, up)
+        kernels.fill_swiglu(gated := kernels.empty_swiglu(len(gate), gate.shape[1], torch.bfloat16), gate, up)
+        yield "linear", kernels.linear(x, gated), row.swiglu(x, gate, up)
         yield (
             "rms_norm",
             kernels.rms_norm(x, scale, config.norm.eps, gate=x),

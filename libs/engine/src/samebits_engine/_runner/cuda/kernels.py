@@ -11,7 +11,7 @@ import samebits_gdn_kernels.triton as gdn
 import samebits_row_kernels.triton as row
 from samebits_row_kernels import QuantFormat
 
-from ..._layers.kernels import Matrix, WeightType
+from ..._layers.kernels import WeightType
 from .flashinfer import FlashInfer
 
 
@@ -30,6 +30,7 @@ class TritonKernels:
         """Those of the weights made so far, and whether any experts have it."""
         self.call: Callable[[Callable[[], None]], None] = operator.call
         self.fill_weight = row.Weight.fill
+        self.fill_swiglu = row.Weight.fill_swiglu
         self.fill_expert = row.ExpertWeights.fill
         self.paged_batch = row.PagedBatch
         self.state_batch = _StateBatch
@@ -51,9 +52,9 @@ class TritonKernels:
         self._note(dtype)
         return row.Weight.empty(outputs, inputs, dtype, device=self._where)
 
-    def swiglu_weight(self, gate: Matrix, up: Matrix, dtype: WeightType) -> row.Weight:
+    def empty_swiglu(self, outputs: int, inputs: int, dtype: WeightType) -> row.Weight:
         self._note(dtype)
-        return row.Weight.pack_swiglu(gate, up, device=self._where)
+        return row.Weight.empty_swiglu(outputs, inputs, dtype, device=self._where)
 
     def empty_experts(
         self, experts: int, outputs: int, inputs: int, dtype: WeightType, *, gated: bool

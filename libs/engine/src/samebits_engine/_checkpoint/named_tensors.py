@@ -1,0 +1,152 @@
+"""Weights that a trainer hands over as tensors, under the names that `transformers` gives them.
+
+They read as they would from a safetensors file, a piece at a time, and no reference to them outlives the update. Only
+the leader has the tensors. Every rank gets their `Manifest`, and so all ranks agree on the digest.
+"""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import attrs
+import torch
+
+from samebits_row_kernels import QuantFormat, QuantizedMatrix, available_cores
+
+from .arrays import bits_of
+from .files import CheckpointError
+from .safetensors_file import FLOATS
+from .values import are_ordinary
+from .weight_source import EMBEDDING, LM_HEAD, TensorSlice
+from .weights import is_ignored, plain_name
+
+# What DistributedDataParallel, torch.compile, activation checkpointing and FSDP put into names.
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_MOST_THREADS = 8
+
+
+@attrs.frozen
+class Manifest:
+    shapes: Mapping[str, tuple[int, ...]]
+    digest: str
+    """Of the names, shapes, types and values, and not of order, strides, devices, prefixes or a tied head's copy."""
+    ordinary: frozenset[str]
+    """The tensors whose values need no further check."""
+
+
+class NamedTensors:
+    def __init__(self, tensors: Mapping[str, Any], *, tied: bool) -> None:
+        """Reads every tensor once. `tied` is the config's `tie_word_embeddings`."""
+        self._tensors = _by_name(tensors)
+        if tied and LM_HEAD in self._tensors and (EMBEDDING not in self._tensors or self._head_is_embedding()):
+            self._tensors.setdefault(EMBEDDING, self._tensors.pop(LM_HEAD))
+        self._versions = self._count_writes()
+        with ThreadPoolExecutor(min(available_cores(), _MOST_THREADS), "samebits-hash") as threads:
+            pieces = [piece for name in sorted(self._tensors) for piece in self._whole(name).pieces()]
+            scans = list(threads.map(self._scan, pieces))
+        shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+        digest = hashlib.sha256(json.dumps(shapes, sort_keys=True).encode() + b"".join(each for each, _ in scans))
+        unusual = {piece.name for piece, (_, ordinary) in zip(pieces, scans, strict=True) if not ordinary}
+        self.manifest = Manifest(shapes, f"tensors:{digest.hexdigest()}", frozenset(shapes.keys() - unusual))
+
+    def read(self, part: TensorSlice) -> torch.Tensor:
+        """On the CPU, contiguous and in a type that a file may have. It may share the trainer's memory."""
+        tensor, rows = self._tensors[part.name], part.rows
+        matrix = tensor if part.expert is None else tensor[part.expert]
+        values = matrix[rows.start : rows.stop : rows.step] if isinstance(rows, range) else matrix[list(rows)]
+        return values.to("cpu", values.dtype if values.dtype in FLOATS.values() else torch.float32).contiguous()
+
+    def confirm(self) -> None:
+        """After the last read: refuse tensors that have been written to since they were hashed."""
+        for name, version in self._count_writes().items():
+            if version != self._versions[name]:
+                raise CheckpointError(f"{name} changed while it was being loaded")
+
+    def _count_writes(self) -> dict[str, int]:
+        return {name: tensor._version for name, tensor in self._tensors.items() if not tensor.is_inference()}
+
+    def _whole(self, name: str) -> TensorSlice:
+        shape = tuple(self._tensors[name].shape)
+        return TensorSlice(name, shape, range(shape[0]))
+
+    def _scan(self, piece: TensorSlice) -> tuple[bytes, bool]:
+        values = self.read(piece)
+        digest = hashlib.sha256(str(values.dtype).encode())
+        digest.update(bits_of(values).data)
+        return digest.digest(), are_ordinary(values)
+
+    def _head_is_embedding(self) -> bool:
+        """By the rule for files: they are equal once rounded."""
+        embedding, head = self._tensors[EMBEDDING], self._tensors[LM_HEAD]
+        if embedding.shape != head.shape:
+            return False
+        if (embedding.device, embedding.dtype) == (head.device, head.dtype) and embedding.is_set_to(head):
+            return True
+        pairs = zip(self._whole(EMBEDDING).pieces(), self._whole(LM_HEAD).pieces(), strict=True)
+        return all(self.read(ours).bfloat16().equal(self.read(theirs).bfloat16()) for ours, theirs in pairs)
+
+
+class TensorWeights:
+    """A `WeightSource`. `fetch` and `confirm` are those of `NamedTensors`, or reach them on another rank."""
+
+    def __init__(
+        self, manifest: Manifest, fetch: Callable[[TensorSlice], torch.Tensor], confirm: Callable[[], None]
+    ) -> None:
+        self._manifest, self._fetch, self._confirm = manifest, fetch, confirm
+        self.sizes = {name: math.prod(shape) for name, shape in manifest.shapes.items()}
+        self._unused = set(self.sizes)
+
+    def check(self, part: TensorSlice) -> None:
+        if (shape := self._manifest.shapes.get(part.name)) is None:
+            raise CheckpointError(f"the model needs a tensor {part.name} of {list(part.shape)}, but none was given")
+        if shape != part.shape:
+            raise CheckpointError(f"{part.name} must have the shape {list(part.shape)}, not {list(shape)}")
+        self._unused.discard(part.name)
+
+    def read(self, part: TensorSlice) -> torch.Tensor:
+        self.check(part)
+        return self._fetch(part)
+
+    def format_of(self, name: str) -> QuantFormat | None:
+        return None
+
+    def read_quantized(self, part: TensorSlice) -> QuantizedMatrix:
+        raise CheckpointError(f"{part.name} is not quantised")
+
+    def finish(self, skipped: Iterable[str]) -> list[str]:
+        prefixes = tuple(skipped)
+        if unused := [name for name in self._unused if not name.startswith(prefixes)]:
+            raise CheckpointError(f"the model has no place for {len(unused)} of the tensors, such as {min(unused)}")
+        self._confirm()
+        return [self._manifest.digest]
+
+
+def _by_name(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    found: dict[str, torch.Tensor] = {}
+    for given, tensor in tensors.items():
+        if not isinstance(given, str):
+            raise CheckpointError(f"a tensor's name must be a string, not {given!r}")
+        if is_ignored(name := plain_name(_WRAPPERS.sub("", given))):
+            continue
+        if name in found:
+            raise CheckpointError(f"{name} is given twice, the second time as {given}")
+        if fault := _fault_of(tensor):
+            raise CheckpointError(f"{given} {fault}")
+        found[name] = tensor.detach()
+    return found
+
+
+def _fault_of(tensor: object) -> str | None:
+    if not isinstance(tensor, torch.Tensor):
+        return f"must be a tensor, not {type(tensor).__name__}"
+    if hasattr(tensor, "full_tensor"):
+        return "is sharded; gather it with full_tensor() first"
+    if tensor.is_meta or tensor.layout != torch.strided:
+        return "must be a dense tensor that holds its values"
+    if not tensor.is_floating_point():
+        return f"must hold floats, not {tensor.dtype}"
+    return None if tensor.ndim and tensor.numel() else f"has the shape {list(tensor.shape)}, which no weight has"
