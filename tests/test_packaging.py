@@ -66,7 +66,7 @@ def test_the_root_asks_for_what_its_members_ask_for():
 
 def test_each_member_is_a_typed_wheel_and_the_root_is_their_sum(tmp_path):
     contents = {member: code_in(build(member, tmp_path)) for member in MEMBERS}
-    assert len(contents) == 8
+    assert len(contents) == 9
     for member, names in contents.items():
         assert f"samebits_{member.name}/py.typed" in names
         assert {name.split("/")[0] for name in names} == {f"samebits_{member.name}"}

@@ -1,0 +1,197 @@
+"""The model, with its modules and parameters named and shaped as in `transformers`.
+
+Each layer repeats the engine's layer of the same name: the same kernels in the same order, rounding to the backend's
+`operand` type in the same places. Only the fusing of projections is left out, which changes no bit.
+"""
+
+from typing import cast
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from samebits_engine.modeling import (
+    CONV_WIDTH,
+    AttentionConfig,
+    DecoderLayerConfig,
+    GdnConfig,
+    MlpConfig,
+    ModelConfig,
+    MoeConfig,
+    NormConfig,
+)
+
+from . import _ops
+from ._backend import Backend
+from ._batch import Batch
+from ._linear import Experts, Linear, Matrix, parameter
+
+_BFLOAT16_ALIGNMENT = 8  # On a GPU, the engine convolves into FP32 unless k would start at a multiple of 16 bytes.
+
+
+class RmsNorm(nn.Module):
+    def __init__(self, size: int, config: NormConfig) -> None:
+        super().__init__()
+        self.weight, self.config = parameter(size), config
+
+    def forward(self, x: Tensor, backend: Backend, dtype: torch.dtype) -> Tensor:
+        scale = self.weight.float() + 1 if self.config.zero_centered else self.weight
+        return _ops.rms_norm(x, scale, self.config.eps, backend, dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: AttentionConfig, model: ModelConfig) -> None:
+        super().__init__()
+        self.config, size, hidden = config, config.head_dim, model.hidden_size
+        self.q_proj = Linear(hidden, config.num_heads * size * (2 if config.output_gate else 1), bias=config.qkv_bias)
+        self.k_proj = Linear(hidden, config.num_kv_heads * size, bias=config.qkv_bias)
+        self.v_proj = Linear(hidden, config.num_kv_heads * size, bias=config.qkv_bias)
+        self.o_proj = Linear(config.num_heads * size, hidden, bias=config.o_bias)
+        if config.qk_norm:
+            self.q_norm, self.k_norm = RmsNorm(size, model.norm), RmsNorm(size, model.norm)
+
+    def forward(self, residual: Tensor, x: Tensor, batch: Batch) -> Tensor:
+        backend, heads = batch.backend, (-1, self.config.head_dim)
+        q, k, v = (each(x, backend, backend.operand) for each in (self.q_proj, self.k_proj, self.v_proj))
+        gate = None
+        if self.config.output_gate:  # Each head's gate follows its query.
+            q, gate = (each.contiguous() for each in q.unflatten(1, (self.config.num_heads, 2, -1)).unbind(2))
+        if self.config.qk_norm:
+            q, k = self.q_norm(q.flatten(1), backend, q.dtype), self.k_norm(k, backend, k.dtype)
+        q, k = (_ops.rotate(each.flatten(1).unflatten(1, heads), batch) for each in (q, k))
+        mixed = _ops.attend(q, k, v.unflatten(1, heads), gate, batch)
+        return cast(Tensor, self.o_proj(mixed.flatten(1), backend, onto=residual))
+
+
+class _Weight(nn.Module):
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.weight = parameter(*shape)
+
+
+class GatedDeltaNet(nn.Module):
+    def __init__(self, config: GdnConfig, model: ModelConfig, *, fused: bool) -> None:
+        """`fused` is Qwen3-Next's layout: two input projections, whose outputs are grouped by key head."""
+        super().__init__()
+        self.config, self.eps, self.fused = config, model.norm.eps, fused
+        hidden, heads, channels, values = (
+            model.hidden_size,
+            config.num_value_heads,
+            sum(config.qkv_sizes),
+            config.qkv_sizes[2],
+        )
+        if fused:
+            self.in_proj_qkvz, self.in_proj_ba = Linear(hidden, channels + values), Linear(hidden, 2 * heads)
+        else:
+            self.in_proj_qkv, self.in_proj_z = Linear(hidden, channels), Linear(hidden, values)
+            self.in_proj_a, self.in_proj_b = Linear(hidden, heads), Linear(hidden, heads)
+        self.conv1d = _Weight(channels, 1, CONV_WIDTH)
+        self.A_log, self.dt_bias = parameter(heads), parameter(heads)
+        self.norm = _Weight(config.value_dim)  # Never zero-centred.
+        self.out_proj = Linear(values, hidden)
+
+    def forward(self, residual: Tensor, x: Tensor, batch: Batch) -> Tensor:
+        config, backend = self.config, batch.backend
+        qkv, z, a, b = self._project(x, backend)
+        dtype = torch.float32 if config.qkv_sizes[0] % _BFLOAT16_ALIGNMENT else backend.operand
+        q, k, v = _ops.causal_conv(qkv, self.conv1d.weight, batch, dtype).split(config.qkv_sizes, dim=1)
+        q, k, v = (
+            q.unflatten(1, (-1, config.key_dim)),
+            k.unflatten(1, (-1, config.key_dim)),
+            v.unflatten(1, (-1, config.value_dim)),
+        )
+        mixed = _ops.gated_delta_rule(q, k, v, a, b, self.A_log, self.dt_bias, batch).flatten(1)
+        normed = _ops.rms_norm(mixed, self.norm.weight, self.eps, backend, backend.operand, z, config.output_gate)
+        return cast(Tensor, self.out_proj(normed, backend, onto=residual))
+
+    def _project(self, x: Tensor, backend: Backend) -> list[Tensor]:
+        """q, k and v side by side; z; a; b."""
+        if not self.fused:
+            separate = self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b
+            return [each(x, backend, backend.operand) for each in separate]
+        groups = self.config.num_key_heads
+        qkvz, ba = (
+            each(x, backend, backend.operand).unflatten(1, (groups, -1))
+            for each in (self.in_proj_qkvz, self.in_proj_ba)
+        )
+        keys, _, values = (size // groups for size in self.config.qkv_sizes)
+        q, k, v, z, b, a = (
+            each.flatten(1).contiguous() for each in (*qkvz.split([keys, keys, values, values], 2), *ba.chunk(2, 2))
+        )
+        qkv = torch.cat([q, k, v], dim=1)
+        return [backend.empty(*qkv.shape, qkv.dtype).copy_(qkv), z, a, b]
+
+
+class Mlp(nn.Module):
+    def __init__(self, size: int, hidden: int) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = Linear(hidden, size), Linear(hidden, size), Linear(size, hidden)
+
+    def forward(self, residual: Tensor | None, x: Tensor, backend: Backend) -> Tensor:
+        expanded = _ops.silu_and_mul(self.gate_proj(x, backend), self.up_proj(x, backend), backend)
+        return cast(Tensor, self.down_proj(expanded, backend, onto=residual))
+
+
+class Moe(nn.Module):
+    def __init__(self, config: MoeConfig, hidden: int) -> None:
+        super().__init__()
+        self.config, self.gate, self.experts = config, Linear(hidden, config.num_experts), Experts(config, hidden)
+        if config.shared_intermediate_size:
+            self.shared_expert = Mlp(config.shared_intermediate_size, hidden)
+            self.shared_expert_gate = Linear(hidden, 1)
+
+    def forward(self, residual: Tensor, x: Tensor, backend: Backend) -> Tensor:
+        chosen, shares = _ops.route(self.gate(x, backend), self.config, backend)
+        shared = gate = None
+        if self.config.shared_intermediate_size:
+            shared, gate = self.shared_expert(None, x, backend), self.shared_expert_gate(x, backend)
+        return _ops.add_experts(residual, self.experts(x, chosen, backend), shares, shared, gate, backend)
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: DecoderLayerConfig, model: ModelConfig, *, fused_gdn: bool) -> None:
+        super().__init__()
+        self.mixer_name, hidden = config.mixer.module, model.hidden_size
+        self.input_layernorm = RmsNorm(hidden, model.norm)
+        match config.mixer:
+            case AttentionConfig():
+                self.add_module(self.mixer_name, Attention(config.mixer, model))
+            case GdnConfig():
+                self.add_module(self.mixer_name, GatedDeltaNet(config.mixer, model, fused=fused_gdn))
+            case _:
+                raise NotImplementedError(f"{type(config.mixer).__name__} cannot be trained")
+        self.post_attention_layernorm = RmsNorm(hidden, model.norm)
+        match config.mlp:
+            case MlpConfig():
+                self.mlp: nn.Module = Mlp(config.mlp.intermediate_size, hidden)
+            case MoeConfig():
+                self.mlp = Moe(config.mlp, hidden)
+            case _:
+                raise NotImplementedError(f"{type(config.mlp).__name__} cannot be trained")
+
+    def forward(self, residual: Tensor, batch: Batch) -> Tensor:
+        backend, mixer = batch.backend, self.get_submodule(self.mixer_name)
+        residual = mixer(residual, self.input_layernorm(residual, backend, backend.operand), batch)
+        return cast(
+            Tensor, self.mlp(residual, self.post_attention_layernorm(residual, backend, backend.operand), backend)
+        )
+
+
+class Transformer(nn.Module):
+    """All but the LM head."""
+
+    def __init__(self, config: ModelConfig, *, fused_gdn: bool) -> None:
+        super().__init__()
+        self.embed_tokens = Matrix(config.hidden_size, config.vocab_size)
+        self.layers = nn.ModuleList(DecoderLayer(layer, config, fused_gdn=fused_gdn) for layer in config.layers)
+        self.norm = RmsNorm(config.hidden_size, config.norm)
+        self.gradient_checkpointing = False
+
+    def forward(self, batch: Batch) -> Tensor:
+        residual = _ops.embed(batch.tokens, self.embed_tokens.weight, batch.backend)
+        for layer in self.layers:
+            if self.gradient_checkpointing and torch.is_grad_enabled():
+                residual = torch.utils.checkpoint.checkpoint(layer, residual, batch, use_reentrant=False)
+            else:
+                residual = layer(residual, batch)
+        return cast(Tensor, self.norm(residual, batch.backend, torch.float32))
