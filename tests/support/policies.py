@@ -80,6 +80,10 @@ def assert_as_close_as_bfloat16(policy, folder, sequences, *, autocast=False, te
         _oracle_gradients(folder, sequences, dtype, temperature, [chosen for chosen, _ in routes])
         for dtype in (torch.float32, torch.bfloat16)
     )
+    assert_within_the_yardstick(ours, rounded, exact)
+
+
+def assert_within_the_yardstick(ours, rounded, exact):
     errors, yardstick = relative_errors(ours, exact), relative_errors(rounded, exact)
     assert statistics.mean(errors.values()) < statistics.mean(yardstick.values()) < 0.1
     # A few parameters have only a few values, so that their own error in bfloat16 is a matter of luck.

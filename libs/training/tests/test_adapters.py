@@ -8,7 +8,15 @@ import torch
 import transformers
 
 from checkpoints import FAMILIES, hybrid_model, moe_model, tiny_model, write_checkpoint
-from policies import assert_served_alike, backward, loss_of, oracle_logprobs, random_sequences, relative_errors, train
+from policies import (
+    assert_served_alike,
+    assert_within_the_yardstick,
+    backward,
+    loss_of,
+    oracle_logprobs,
+    random_sequences,
+    train,
+)
 from samebits_engine import CheckpointError
 from samebits_training import LoraConfig, Policy
 
@@ -42,30 +50,41 @@ def trained(case, folder, **overrides):
 def test_a_trained_adapter_is_served_with_the_policys_bits(case, tmp_path):
     policy = trained(case, tmp_path)
     assert values(policy) != values(Policy.load(tmp_path / "base"))
-    assert sorted(path.name for path in (tmp_path / "adapter").iterdir()) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert sorted(path.name for path in (tmp_path / "adapter").iterdir()) == [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    ]
     assert_served_alike(policy, tmp_path / "base", PROMPTS, adapter=tmp_path / "adapter", chunk_tokens=24)
     assert values(Policy.load(tmp_path / "base", lora=tmp_path / "adapter")) == values(policy)
 
 
+def from_peft(folder, dtype):
+    """Log-probabilities and gradients. These are saved in the adapter's place, and read back under our names."""
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder / "base", dtype=dtype)
+    oracle = peft.PeftModel.from_pretrained(base, folder / "adapter", is_trainable=True)
+    loss_of(logprobs := oracle_logprobs(oracle, PROMPTS)).backward()
+    for each in oracle.parameters():
+        each.data = each.grad if each.requires_grad else each.data
+    oracle.save_pretrained(folder / "gradients")
+    read = Policy.load(folder / "base", lora=folder / "gradients")
+    return torch.cat(logprobs), {name: each.detach() for name, each in read.named_parameters() if each.requires_grad}
+
+
 @pytest.mark.filterwarnings("ignore:Unsupported layer type")
-@pytest.mark.parametrize("case", ["biases", "qwen3_5_text", "qwen3_moe", "experts", "experts-fused-gdn", "experts-down-only"])
+@pytest.mark.parametrize(
+    "case", ["biases", "qwen3_5_text", "qwen3_moe", "experts", "experts-fused-gdn", "experts-down-only"]
+)
 def test_peft_loads_it_and_has_its_gradients(case, tmp_path):
     """Every token goes to all four experts, so that no rounding changes the routing."""
-    policy = trained(case, tmp_path, **({"num_experts": 4, "num_experts_per_tok": 4} if "num_experts" in FAMILIES[CASES[case][0]] else {}))
-    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
-    oracle = peft.PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True)
-    exact, without = torch.cat(oracle_logprobs(oracle, PROMPTS)), torch.cat(Policy.load(tmp_path / "base").logprobs(PROMPTS))
+    policy = trained(
+        case,
+        tmp_path,
+        **({"num_experts": 4, "num_experts_per_tok": 4} if "num_experts" in FAMILIES[CASES[case][0]] else {}),
+    )
+    exact, expected = from_peft(tmp_path, torch.float32)
+    without = torch.cat(Policy.load(tmp_path / "base").logprobs(PROMPTS))
     assert (torch.cat(policy.logprobs(PROMPTS)) - exact).norm() < (without - exact).norm() / 10
-
-    # Both adapters are overwritten with their gradients, which our reader then brings to one layout.
-    loss_of(oracle_logprobs(oracle, PROMPTS)).backward()
-    with torch.no_grad():
-        for each in oracle.parameters():
-            each.copy_(each.grad if each.requires_grad else each)
-    oracle.save_pretrained(tmp_path / "gradients")
-    theirs = Policy.load(tmp_path / "base", lora=tmp_path / "gradients")
-    expected = {name: each.detach() for name, each in theirs.named_parameters() if each.requires_grad}
-    assert max(relative_errors(backward(policy, PROMPTS), expected).values()) < 0.1
+    assert_within_the_yardstick(backward(policy, PROMPTS), from_peft(tmp_path, torch.bfloat16)[1], expected)
 
 
 def test_only_the_adapter_is_trained_and_it_starts_as_the_base(tmp_path):
@@ -84,7 +103,9 @@ def test_pefts_adapter_with_ranks_of_its_own_trains_on(tmp_path):
     folder = write_checkpoint(tmp_path / "base", hybrid_model())
     patterns = {"rank_pattern": {"q_proj": 3}, "alpha_pattern": {"out_proj": 5}}
     config = peft.LoraConfig(r=6, target_modules="all-linear", use_rslora=True, init_lora_weights=False, **patterns)
-    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder), config).save_pretrained(tmp_path / "peft")
+    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder), config).save_pretrained(
+        tmp_path / "peft"
+    )
     policy = Policy.load(folder, lora=tmp_path / "peft")
     assert_served_alike(policy, folder, PROMPTS, adapter=tmp_path / "peft")
     train(policy, PROMPTS)

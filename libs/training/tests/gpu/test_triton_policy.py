@@ -14,7 +14,9 @@ from smallest_hybrid import SMALLEST
 
 PROMPTS = random_sequences(19, 2, vocabulary=100) if INTERPRETED else random_sequences(300, 2, 70)
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-ADAPTER = LoraConfig(r=5, lora_alpha=7, target_parameters=["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight"])
+ADAPTER = LoraConfig(
+    r=5, lora_alpha=7, target_parameters=["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight"]
+)
 
 
 def write(folder, family, **settings):
