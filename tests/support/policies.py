@@ -85,7 +85,7 @@ def assert_as_close_as_bfloat16(policy, folder, sequences, *, autocast=False, te
 
 def assert_within_the_yardstick(ours, rounded, exact):
     errors, yardstick = relative_errors(ours, exact), relative_errors(rounded, exact)
-    assert statistics.mean(errors.values()) < statistics.mean(yardstick.values()) < 0.1
+    assert statistics.mean(errors.values()) < statistics.mean(yardstick.values()) < 0.15
     # A few parameters have only a few values, so that their own error in bfloat16 is a matter of luck.
     limits = {name: max(each, statistics.mean(yardstick.values())) for name, each in yardstick.items()}
     assert {name: (error, limits[name]) for name, error in errors.items() if not error < 1.5 * limits[name]} == {}

@@ -26,6 +26,10 @@ class Backend:
     def empty(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(rows, width + -width % _ROW_ALIGNMENT, dtype=dtype, device=self.device)[:, :width]
 
+    def copy(self, x: torch.Tensor) -> torch.Tensor:
+        """With rows as the kernels need them, and for those that work in place."""
+        return self.empty(len(x), x.shape[1], x.dtype).copy_(x)
+
 
 def choose_backend(device: torch.device, *, triton: bool, chunked: bool) -> Backend:
     """The CPU's kernels take as many threads as torch. The backward pass follows `torch.autocast` where that is on."""

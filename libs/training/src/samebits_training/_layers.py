@@ -11,7 +11,6 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from samebits_engine.modeling import (
-    CONV_WIDTH,
     AttentionConfig,
     DecoderLayerConfig,
     GdnConfig,
@@ -24,9 +23,8 @@ from samebits_engine.modeling import (
 from . import _ops
 from ._backend import Backend
 from ._batch import Batch
+from ._gated_delta_net import GatedDeltaNet
 from ._linear import Experts, Linear, Matrix, parameter
-
-_BFLOAT16_ALIGNMENT = 8  # On a GPU, the engine convolves into FP32 unless k would start at a multiple of 16 bytes.
 
 
 class RmsNorm(nn.Module):
@@ -61,65 +59,6 @@ class Attention(nn.Module):
         q, k = (_ops.rotate(each.flatten(1).unflatten(1, heads), batch) for each in (q, k))
         mixed = _ops.attend(q, k, v.unflatten(1, heads), gate, batch)
         return cast(Tensor, self.o_proj(mixed.flatten(1), backend, onto=residual))
-
-
-class _Weight(nn.Module):
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.weight = parameter(*shape)
-
-
-class GatedDeltaNet(nn.Module):
-    def __init__(self, config: GdnConfig, model: ModelConfig, *, fused: bool) -> None:
-        """`fused` is Qwen3-Next's layout: two input projections, whose outputs are grouped by key head."""
-        super().__init__()
-        self.config, self.eps, self.fused = config, model.norm.eps, fused
-        hidden, heads, channels, values = (
-            model.hidden_size,
-            config.num_value_heads,
-            sum(config.qkv_sizes),
-            config.qkv_sizes[2],
-        )
-        if fused:
-            self.in_proj_qkvz, self.in_proj_ba = Linear(hidden, channels + values), Linear(hidden, 2 * heads)
-        else:
-            self.in_proj_qkv, self.in_proj_z = Linear(hidden, channels), Linear(hidden, values)
-            self.in_proj_a, self.in_proj_b = Linear(hidden, heads), Linear(hidden, heads)
-        self.conv1d = _Weight(channels, 1, CONV_WIDTH)
-        self.A_log, self.dt_bias = parameter(heads), parameter(heads)
-        self.norm = _Weight(config.value_dim)  # Never zero-centred.
-        self.out_proj = Linear(values, hidden)
-
-    def forward(self, residual: Tensor, x: Tensor, batch: Batch) -> Tensor:
-        config, backend = self.config, batch.backend
-        qkv, z, a, b = self._project(x, backend)
-        dtype = torch.float32 if config.qkv_sizes[0] % _BFLOAT16_ALIGNMENT else backend.operand
-        q, k, v = _ops.causal_conv(qkv, self.conv1d.weight, batch, dtype).split(config.qkv_sizes, dim=1)
-        q, k, v = (
-            q.unflatten(1, (-1, config.key_dim)),
-            k.unflatten(1, (-1, config.key_dim)),
-            v.unflatten(1, (-1, config.value_dim)),
-        )
-        mixed = _ops.gated_delta_rule(q, k, v, a, b, self.A_log, self.dt_bias, batch).flatten(1)
-        normed = _ops.rms_norm(mixed, self.norm.weight, self.eps, backend, backend.operand, z, config.output_gate)
-        return cast(Tensor, self.out_proj(normed, backend, onto=residual))
-
-    def _project(self, x: Tensor, backend: Backend) -> list[Tensor]:
-        """q, k and v side by side; z; a; b."""
-        if not self.fused:
-            separate = self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b
-            return [each(x, backend, backend.operand) for each in separate]
-        groups = self.config.num_key_heads
-        qkvz, ba = (
-            each(x, backend, backend.operand).unflatten(1, (groups, -1))
-            for each in (self.in_proj_qkvz, self.in_proj_ba)
-        )
-        keys, _, values = (size // groups for size in self.config.qkv_sizes)
-        q, k, v, z, b, a = (
-            each.flatten(1).contiguous() for each in (*qkvz.split([keys, keys, values, values], 2), *ba.chunk(2, 2))
-        )
-        qkv = torch.cat([q, k, v], dim=1)
-        return [backend.empty(*qkv.shape, qkv.dtype).copy_(qkv), z, a, b]
 
 
 class Mlp(nn.Module):

@@ -46,9 +46,7 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.dtype = backend.gradient
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        out = backend.empty(len(x), len(weight), dtype) if onto is None else backend.empty(*onto.shape, onto.dtype)
-        if onto is not None:
-            out.copy_(onto)
+        out = backend.empty(len(x), len(weight), dtype) if onto is None else backend.copy(onto)
         return backend.kernels.linear(x.detach(), _pack(weight, backend), out=out, add=onto is not None)
 
     @staticmethod

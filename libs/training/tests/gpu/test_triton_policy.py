@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from triton_rig import DEVICE, INTERPRETED  # isort: skip
+from triton_rig import DEVICE, INTERPRETED, on_gpu  # isort: skip
 
 from checkpoints import FAMILIES, tiny_model
 from oracle import small_engine
@@ -51,11 +51,13 @@ def test_a_trained_policy_has_the_engines_bits(family, settings, gdn, lora, tmp_
 
 
 def test_the_gradients_are_as_close_as_in_bfloat16(tmp_path):
-    policy = Policy.load(write(tmp_path, "qwen3_5_moe_text"), device="cuda")
+    layers = {name: SMALLEST[name] for name in ("num_hidden_layers", "layer_types")}
+    tiny_model("qwen3_5_moe_text", **layers, num_experts=4, num_experts_per_tok=2).bfloat16().save_pretrained(tmp_path)
+    policy = Policy.load(tmp_path, device="cuda")
     assert_as_close_as_bfloat16(policy, tmp_path, random_sequences(40, 9, vocabulary=100))
 
 
-@pytest.mark.filterwarnings("ignore")
+@on_gpu
 def test_flas_gradients_are_those_of_plain_torch():
     pytest.importorskip("fla")
     generator = torch.Generator().manual_seed(0)
