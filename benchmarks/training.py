@@ -69,7 +69,7 @@ def theirs(model, lora, mode):
 
 
 def fastest(make, modes, sequences):
-    """The mode that wins on a small batch. Without bfloat16 instructions, the others would take an hour on a large one."""
+    """A CPU without bfloat16 instructions tries only 8 tokens, since a whole batch would take it minutes."""
     trial = sequences if DEVICE == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16") else [sequences[0][:8]]
     times = {}
     for mode in modes:

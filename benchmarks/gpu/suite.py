@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 from rows import Row, Status
 
 _ROOT = Path(__file__).resolve().parents[2]
-_NEEDS = {"engine": ["pytest", "transformers"]}
+_NEEDS = {library: ["pytest", "transformers"] for library in ("engine", "training")}
 _SECONDS_TO_REPORT = 12
 
 

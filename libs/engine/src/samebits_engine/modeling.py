@@ -11,12 +11,12 @@ import samebits_row_kernels
 
 from ._checkpoint.formats import read_checkpoint
 from ._checkpoint.weight_source import TensorSlice, WeightSource
-from ._checkpoint.weights import _WRAPPERS as WRAPPERS
 from ._checkpoint.weights import _find as weight_files
+from ._checkpoint.weights import plain_name
 from ._layers.attention import AttentionConfig
 from ._layers.decoder_layer import DecoderLayerConfig
 from ._layers.gated_delta_net import CONV_WIDTH, GdnConfig
-from ._layers.kernels import Activation, Kernels
+from ._layers.kernels import Kernels
 from ._layers.mlp import MlpConfig
 from ._layers.moe import MoeConfig
 from ._layers.norm import NormConfig
@@ -28,8 +28,6 @@ from ._runner.devices import choose_device
 
 __all__ = [
     "CONV_WIDTH",
-    "WRAPPERS",
-    "Activation",
     "AttentionConfig",
     "DecoderLayerConfig",
     "GdnConfig",
@@ -44,6 +42,7 @@ __all__ = [
     "choose_device",
     "cpu_kernels",
     "model_config",
+    "plain_name",
     "read_adapter",
     "read_checkpoint",
     "triton_kernels",

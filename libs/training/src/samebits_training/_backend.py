@@ -1,7 +1,7 @@
 """The engine's kernels for one device, and the types that go with them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import attrs
 import torch
@@ -23,12 +23,13 @@ class Backend:
     gradient: torch.dtype
     """The type of the matrix products of the backward pass."""
 
-    def empty(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        rows, width = shape
         return torch.empty(rows, width + -width % _ROW_ALIGNMENT, dtype=dtype, device=self.device)[:, :width]
 
     def copy(self, x: torch.Tensor) -> torch.Tensor:
         """With rows as the kernels need them, and for those that work in place."""
-        return self.empty(len(x), x.shape[1], x.dtype).copy_(x)
+        return self.empty(x.shape, x.dtype).copy_(x)
 
 
 def choose_backend(device: torch.device, *, triton: bool, chunked: bool) -> Backend:

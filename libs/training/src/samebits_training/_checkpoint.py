@@ -29,12 +29,14 @@ _CHECKPOINT_WRAPPER = "._checkpoint_wrapped_module"  # What torch's `checkpoint_
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, config: modeling.ModelConfig, source: modeling.WeightSource) -> None:
+    def __init__(
+        self, folder: Path, files: list[Path], config: modeling.ModelConfig, source: modeling.WeightSource
+    ) -> None:
         if quantized := next((name for name in source.sizes if source.format_of(name)), None):
             raise CheckpointError(f"training needs floats, but {folder} has quantised matrices, such as {quantized}")
         self._folder, self.config = folder, config
         self._small_files = {path.name: path.read_bytes() for each in _SMALL_FILES for path in folder.glob(each)}
-        self._files = {str(path.relative_to(folder)): _names_in(path) for path in modeling.weight_files(folder)}
+        self._files = {str(path.relative_to(folder)): _names_in(path) for path in files}
         """The names of the tensors in each file, as they are stored."""
         self._stored_names = {short_name(name): name for names in self._files.values() for name in names}
         self._untrained: dict[str, Tensor] = {}
@@ -49,7 +51,7 @@ class Checkpoint:
         opened = modeling.read_checkpoint(path)
         config = modeling.model_config(opened.config)
         with contextlib.closing(opened.open_weights()) as source:
-            yield cls(path, config, source), source
+            yield cls(path, modeling.weight_files(path, opened.config), config, source), source
 
     @property
     def prefix(self) -> str:
@@ -133,7 +135,7 @@ def _stored_type(module: nn.Module, name: str) -> torch.dtype:
 
 def short_name(name: str) -> str:
     """The engine's name for a tensor or a module, such as `layers.0.mlp`."""
-    return modeling.WRAPPERS.sub("", name.replace(_CHECKPOINT_WRAPPER, ""))
+    return modeling.plain_name(name.replace(_CHECKPOINT_WRAPPER, ""))
 
 
 def _names_in(path: Path) -> list[str]:

@@ -1,7 +1,7 @@
 """The gated delta rule for the backward pass, where only its gradients matter.
 
-q and k are [sequences, tokens, key heads, K], and are normalised here. v is [sequences, tokens, heads, V]. g, the log of
-the decay, and beta are [sequences, tokens, heads]. Each sequence starts from a state of zeros.
+q and k are [sequences, tokens, key heads, K], and are normalised here. v is [sequences, tokens, heads, V]. g, the log
+of the decay, and beta are [sequences, tokens, heads]. Each sequence starts from a state of zeros.
 """
 
 import importlib.util
@@ -34,16 +34,15 @@ def in_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tenso
     An update depends on the earlier ones of its chunk, which makes a triangular system. Only the state that passes
     from chunk to chunk needs a loop.
     """
-    tokens, group = v.shape[1], v.shape[2] // k.shape[2]
+    tokens, key_heads = k.shape[1:3]
     chunks = -(-tokens // _CHUNK_TOKENS)
     size = -(-tokens // chunks)
 
     def split(x: Tensor) -> Tensor:
         """[chunks, sequences, key heads, value heads of each, tokens of a chunk, columns]"""
-        x = F.pad(x, (0, 0, 0, 0, 0, chunks * size - tokens)) if tokens % size else x
-        return x.unflatten(2, (k_heads, -1)).unflatten(1, (chunks, size)).permute(1, 0, 3, 4, 2, 5).contiguous()
+        x = F.pad(x, (0, 0, 0, 0, 0, chunks * size - tokens)) if tokens < chunks * size else x
+        return x.reshape(len(x), chunks, size, key_heads, -1, x.shape[3]).permute(1, 0, 3, 4, 2, 5).contiguous()
 
-    k_heads = v.shape[2] // group
     q, k, v, g, beta = map(split, (_unit(q, k.shape[3] ** -0.5), _unit(k), v, g[..., None], beta[..., None]))
     g = g.cumsum(-2)
     identity = torch.eye(size, device=v.device)

@@ -62,11 +62,11 @@ class GatedDeltaNet(nn.Module):
         qkv, z, a, b, conv, a_log, dt_bias, norm = inputs
         config, backend, kernels = self.config, batch.backend, batch.backend.kernels
         qkv, z = (backend.copy(each) if self.fused else each for each in (qkv, z))
-        convolved = backend.empty(*qkv.shape, torch.float32 if config.qkv_sizes[0] % _BFLOAT16_ALIGNMENT else qkv.dtype)
+        convolved = backend.empty(qkv.shape, torch.float32 if config.qkv_sizes[0] % _BFLOAT16_ALIGNMENT else qkv.dtype)
         conv_states = conv.new_zeros(batch.sequences, CONV_WIDTH - 1, len(conv))
         kernels.causal_conv(qkv, backend.copy(conv[:, 0].T), conv_states, batch.recurrent, out=convolved)
 
-        (q, k, v), mixed = self._heads(convolved), backend.empty(*z.shape, backend.operand)
+        (q, k, v), mixed = self._heads(convolved), backend.empty(z.shape, backend.operand)
         states = conv.new_zeros(batch.sequences, config.num_value_heads, config.key_dim, config.value_dim)
         memory = states, batch.recurrent, kernels.open_chunks(batch.sequences, *config.head_sizes)
         kernels.gated_delta_rule(

@@ -29,7 +29,7 @@ class LoraConfig:
     """A new adapter, in PEFT's words. It starts with B at zero, and so with the base model's log-probabilities."""
 
     r: int = attrs.field(default=16, validator=[attrs.validators.instance_of(int), attrs.validators.gt(0)])
-    lora_alpha: float = attrs.field(default=32, validator=[attrs.validators.gt(0), attrs.validators.lt(1e30)])
+    lora_alpha: float = attrs.field(default=32, validator=[attrs.validators.gt(0), attrs.validators.lt(10**30)])
     """The adapter's product is scaled by lora_alpha / r."""
     target_modules: Collection[str] = attrs.field(default=("all-linear",), converter=_names)
     """The ends of the names of linear layers, such as `q_proj`. `all-linear` is all but the LM head and the routers."""

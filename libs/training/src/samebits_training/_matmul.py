@@ -20,17 +20,17 @@ _LOGITS_AT_A_TIME = 1 << 26  # 256 MiB.
 
 def linear(x: Tensor, weight: Tensor, backend: Backend, dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
     """x @ weight.T in `dtype`, or its sum with `onto`, which the kernel adds before it rounds."""
-    return cast(Tensor, _Linear.apply(x, weight, onto, backend, dtype))
+    return cast(Tensor, _Linear.apply(x, weight, onto, backend, dtype))  # type: ignore[no-untyped-call]
 
 
 def expert_linear(x: Tensor, weights: Tensor, chosen: Tensor, backend: Backend, dtype: torch.dtype) -> Tensor:
     """[rows, top_k, outputs], from x of [rows, inputs] or [rows, top_k, inputs] and [experts, outputs, inputs]."""
-    return cast(Tensor, _ExpertLinear.apply(x, weights, chosen, backend, dtype))
+    return cast(Tensor, _ExpertLinear.apply(x, weights, chosen, backend, dtype))  # type: ignore[no-untyped-call]
 
 
 def token_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, scale: float, backend: Backend) -> Tensor:
     """log_softmax(scale * hidden @ head.T) at each row's target. The logits of all rows are never in memory at once."""
-    return cast(Tensor, _TokenLogprobs.apply(hidden, head, targets, scale, backend))
+    return cast(Tensor, _TokenLogprobs.apply(hidden, head, targets, scale, backend))  # type: ignore[no-untyped-call]
 
 
 def _pack(weight: Tensor, backend: Backend) -> Any:
@@ -46,7 +46,7 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.dtype = backend.gradient
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        out = backend.empty(len(x), len(weight), dtype) if onto is None else backend.copy(onto)
+        out = backend.empty((len(x), len(weight)), dtype) if onto is None else backend.copy(onto)
         return backend.kernels.linear(x.detach(), _pack(weight, backend), out=out, add=onto is not None)
 
     @staticmethod
@@ -121,7 +121,7 @@ class _TokenLogprobs(torch.autograd.Function):
 def _tiles(hidden: Tensor, head: Tensor, scale: float, backend: Backend) -> Iterator[tuple[slice, Tensor]]:
     """Some rows at a time, with their log-probabilities for the whole vocabulary. Each tile overwrites the last."""
     packed, size = _pack(head, backend), max(1, _LOGITS_AT_A_TIME // len(head))
-    buffer = backend.empty(min(size, len(hidden)), len(head))
+    buffer = backend.empty((min(size, len(hidden)), len(head)))
     for first in range(0, len(hidden), size):
         rows = hidden.detach()[first : first + size]
         logits = backend.kernels.linear(rows, packed, out=buffer[: len(rows)])

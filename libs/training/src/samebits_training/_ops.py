@@ -42,17 +42,17 @@ class _KernelWithFormula(torch.autograd.Function):
 
 def kernel_with_formula(kernel: Function, formula: Function, *inputs: Tensor | None) -> Tensor:
     """The formula gets its inputs in FP32. The last ones may be None, and are then left out."""
-    return cast(Tensor, _KernelWithFormula.apply(kernel, formula, *(each for each in inputs if each is not None)))
+    return cast(Tensor, _KernelWithFormula.apply(kernel, formula, *(each for each in inputs if each is not None)))  # type: ignore[no-untyped-call]
 
 
 def embed(tokens: Tensor, weight: Tensor, backend: Backend) -> Tensor:
     """Only the rows that are looked up are packed, which rounds them as the engine does."""
 
     def kernel(rows: Tensor) -> Tensor:
-        packed = backend.kernels.empty_weight(*rows.shape, torch.bfloat16)
+        packed = backend.kernels.empty_weight(len(rows), rows.shape[1], torch.bfloat16)
         backend.kernels.fill_weight(packed, 0, rows)
         numbers = torch.arange(len(rows), dtype=torch.int32, device=backend.device)
-        return backend.kernels.embed(numbers, packed, out=backend.empty(*rows.shape))
+        return backend.kernels.embed(numbers, packed, out=backend.empty(rows.shape))
 
     return kernel_with_formula(kernel, lambda rows: rows, F.embedding(tokens, weight))
 
@@ -69,7 +69,7 @@ def rms_norm(x: Tensor, scale: Tensor, eps: float, backend: Backend, dtype: torc
     """Over each group of len(scale) columns: a whole row, or a head."""
 
     def kernel(x: Tensor, scale: Tensor) -> Tensor:
-        return backend.kernels.rms_norm(x, scale, eps, out=backend.empty(*x.shape, dtype))
+        return backend.kernels.rms_norm(x, scale, eps, out=backend.empty(x.shape, dtype))
 
     def formula(x: Tensor, scale: Tensor) -> Tensor:
         return F.rms_norm(x.unflatten(1, (-1, len(scale))), scale.shape, scale, eps).flatten(1)

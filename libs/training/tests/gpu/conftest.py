@@ -1,0 +1,1 @@
+import torch_oracle  # noqa: F401
