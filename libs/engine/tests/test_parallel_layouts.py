@@ -8,13 +8,10 @@ import pytest
 
 from checkpoints import hybrid_model, llama_model, moe_model, next_model, tiny_model, write_checkpoint
 from quantized_models import QUANTIZED_MODELS
-from samebits_engine import Engine, EngineOptions, RankError, Sampling, TierOptions
+from samebits_engine import Engine, EngineOptions, Sampling, TierOptions
 from samebits_engine._backend import SamplingInput, ScheduledChunk
-from samebits_engine._distributed import follower as following
 from samebits_engine._distributed.micro_batches import split_batch
-from samebits_engine._distributed.rendezvous import Rendezvous
 from samebits_engine._distributed.sharding import shard_of
-from samebits_engine._distributed.worker_group import WorkerGroup
 from samebits_engine._layers.attention import Attention
 from samebits_engine._layers.decoder_layer import DecoderLayer
 from samebits_engine._layers.gated_delta_net import GatedDeltaNet
@@ -24,6 +21,7 @@ from samebits_engine._layers.moe import Moe
 from samebits_engine._runner.cpu.runner import CpuRunner
 from samebits_row_kernels import ExpertWeights, Weight
 from stepping import bits, request, text
+from thread_ranks import thread_ranks
 from tier_rig import MemoryStore
 
 pytestmark = pytest.mark.slow
@@ -35,28 +33,8 @@ REQUESTS = [request(text(1, 290), 12, score_prompt=True, anchors=[100]), request
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    threads = []
-
-    def follow(file, rank, size, folder):
-        with contextlib.suppress(RankError):
-            following.follow(Rendezvous.at_file(file, rank, size), folder)
-
-    def make(folder, others=None, **options):
-        def start_threads(workers, folder, size):
-            file = str(tmp_path / f"ranks{len(threads)}")
-            for rank in range(1, size):
-                threads.append(threading.Thread(target=follow, args=(file, rank, size, others or folder), daemon=True))
-                threads[-1].start()
-            return Rendezvous.at_file(file, 0, size)
-
-        monkeypatch.setattr(WorkerGroup, "_start_children", start_threads)
-        return Engine(folder, EngineOptions(**POOLS | options))
-
-    monkeypatch.setattr(following, "_leave_signals_to_the_leader", lambda: None)
-    yield make
-    for thread in threads:
-        thread.join(30)
-        assert not thread.is_alive()
+    with thread_ranks(tmp_path, monkeypatch, POOLS) as make:
+        yield make
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,8 @@ class NamedTensors:
     def __init__(self, tensors: Mapping[str, Any], *, tied: bool) -> None:
         """Reads every tensor once. `tied` is the config's `tie_word_embeddings`."""
         self._tensors = _by_name(tensors)
+        for gpu in {tensor.device for tensor in self._tensors.values() if tensor.is_cuda}:
+            torch.cuda.synchronize(gpu)  # The optimiser's step may still be queued on a stream of its own.
         if tied and LM_HEAD in self._tensors and (EMBEDDING not in self._tensors or self._head_is_embedding()):
             self._tensors.setdefault(EMBEDDING, self._tensors.pop(LM_HEAD))
         self._versions = self._count_writes()

@@ -6,7 +6,7 @@ the scheduler nor a store can tell the parallel layout.
 
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,19 @@ from samebits_hicache import Copied, Copy, Move
 
 from .._api.options import EngineOptions
 from .._backend import KV, BackendInfo, PoolSizes, ScheduledChunk, StepOutput
+from .._checkpoint.adapter import Adapter
 from .._checkpoint.files import CheckpointError
 from .._layers.cache_spec import Scope
+from .._models.adapters import read_adapter
 from .._models.fingerprint import config_numerics
 from .._models.registry import read_config
 from .._runner.cache_layout import Bytes, CacheLayout
 from .._runner.host_memory import HostTiers, require_free
 from .chunk_updates import ChunkUpdate, UpdateWriter
+from .messages import first_refusal
 from .micro_batches import merge_outputs, split_batch
 from .sharding import check_divisible, shard_of
+from .weight_updates import disagreement, update_ranks
 from .worker_group import WorkerGroup
 
 _log = logging.getLogger(__package__)
@@ -52,7 +56,7 @@ class _Gathering:
 
 class DistributedBackend:
     def __init__(self, checkpoint: Path, options: EngineOptions) -> None:
-        config = read_config(checkpoint)
+        self._config = config = read_config(checkpoint)
         check_divisible(config, options)
         self._ranks = range(options.ranks)
         self._cache_layouts = [CacheLayout(config, shard_of(rank, options)) for rank in self._ranks]
@@ -73,10 +77,8 @@ class DistributedBackend:
 
     def _common_info(self, info: Sequence[BackendInfo], stages: int) -> BackendInfo:
         first, whole = info[0], self._cache_layouts[0].whole
-        for rank, other in enumerate(info):
-            for name in sorted({*first.numerics, *other.numerics}):
-                if (ours := first.numerics.get(name)) != (theirs := other.numerics.get(name)):
-                    raise ValueError(f"the ranks differ in their {name}: {ours} on rank 0, and {theirs} on rank {rank}")
+        if cause := disagreement([each.numerics for each in info]):
+            raise ValueError(cause)
         if not config_numerics(whole.config).items() <= first.numerics.items():
             raise CheckpointError(
                 "config.json changed while the model was being loaded; start again once it is complete"
@@ -128,6 +130,23 @@ class DistributedBackend:
                 chunks, accepted = [update.chunk for update in updates], [len(output.accepted) for output in outputs]
                 self._workers.command(range(self._first_of_last_stage), "roll_back", chunks, accepted)
         yield from merge_outputs(parts)
+
+    def update_weights(self, weights: Path | Mapping[str, Any]) -> None:
+        def send(rank: int, *arguments: object) -> Future[Any]:
+            return self._workers.command([rank], "update_weights", *arguments, answering=[rank])[0]
+
+        new = update_ranks(self._ranks, send, weights, tied=self._config.tie_word_embeddings)
+        self.info = attrs.evolve(self.info, fingerprint=new.fingerprint, numerics=new.numerics, kept_mtp=new.kept_mtp)
+
+    def read_adapter(self, source: Path | Mapping[str, Any], config: Mapping[str, Any] | None = None) -> Adapter:
+        """Only the leader reads it, so the other machines need no copy of its folder."""
+        return read_adapter(source, config, self._config)
+
+    def load_adapter(self, slot: int, adapter: Adapter | None) -> None:
+        """If a rank has no room for it, the slot is emptied on all."""
+        if cause := first_refusal(self._ask_all("load_adapter", slot, adapter)):
+            self._ask_all("load_adapter", slot, None)
+            raise ValueError(cause)
 
     def host_buffer(self, size: int) -> memoryview:
         return np.empty(size, np.uint8).data

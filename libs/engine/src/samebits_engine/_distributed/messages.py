@@ -1,5 +1,7 @@
 """The messages between ranks. They are pickled, so like all of torch.distributed they need a trusted network."""
 
+from collections.abc import Sequence
+
 import attrs
 
 from .._checkpoint.files import CheckpointError
@@ -22,6 +24,21 @@ class Command:
 @attrs.frozen
 class Reply:
     value: object
+
+
+@attrs.frozen
+class Refusal:
+    """The value of a reply, from a rank that could not do as it was told but can go on."""
+
+    cause: str
+
+
+def first_refusal(answers: Sequence[object]) -> str | None:
+    """From every rank's answer. It names the rank, unless all say the same."""
+    for rank, answer in enumerate(answers):
+        if isinstance(answer, Refusal):
+            return answer.cause if all(other == answer for other in answers) else f"rank {rank}: {answer.cause}"
+    return None
 
 
 @attrs.frozen

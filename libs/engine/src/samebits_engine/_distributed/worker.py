@@ -15,14 +15,16 @@ from samebits_row_kernels import available_cores
 
 from .._api.options import EngineOptions
 from .._backend import KV, BackendInfo, PoolSizes, ScheduledChunk, StepOutput
+from .._checkpoint.adapter import Adapter
 from .._runner.devices import choose_device, load_runner
 from .._runner.host_memory import HostTiers
 from .._runner.model_runner import ModelRunner
 from .chunk_updates import ChunkUpdate, UpdateReader
 from .collectives import Collectives
-from .messages import Command, Failure, RankError, Reply
+from .messages import Command, Failure, RankError, Refusal, Reply
 from .rendezvous import Rendezvous
 from .sharding import shard_of
+from .weight_updates import RankUpdate
 
 _log = logging.getLogger(__package__)
 
@@ -70,6 +72,8 @@ class Worker:
                 self._reply(failure)
         finally:
             vars(self).pop("_collectives", None)
+            if update := vars(self).pop("_weight_update", None):
+                update.close()
             if backend := vars(self).pop("_backend", None):
                 backend.close()
 
@@ -87,6 +91,7 @@ class Worker:
         beside_leader = rendezvous.rank < rendezvous.local_size
         self._backend: ModelRunner = load_runner(self._checkpoint, options, shard, tiers if beside_leader else None)
         self._collectives.device = self._backend.device
+        self._weight_update = RankUpdate(self._backend, self._exchange)
         return self._backend.info
 
     def free_bytes(self) -> int:
@@ -113,6 +118,24 @@ class Worker:
 
     def roll_back(self, chunks: Sequence[ScheduledChunk], accepted: Sequence[int]) -> None:
         self._backend.roll_back(chunks, accepted)
+
+    def update_weights(self, step: str, *arguments: object) -> object:
+        return self._weight_update.take(step, *arguments)
+
+    def _exchange(self, answer: object) -> object:
+        """Answer a command before it has ended, and wait for the last argument of the next."""
+        self._reply(Reply(answer))
+        if (command := self._inbox.get()) is None:
+            self._inbox.put(None)
+            raise RankError("the ranks are stopping")
+        return command.arguments[-1]
+
+    def load_adapter(self, slot: int, adapter: Adapter | None) -> Refusal | None:
+        try:
+            self._backend.load_adapter(slot, adapter)
+        except ValueError as error:
+            return Refusal(str(error))
+        return None
 
     def read(self, slots: Sequence[tuple[str, int]]) -> list[bytes]:
         """This rank's part of each (component, slot)."""

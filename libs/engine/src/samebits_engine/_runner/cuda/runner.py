@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import attrs
@@ -138,9 +138,17 @@ class CudaRunner(ModelRunner):
         super()._bind(pools)
 
     def hidden_states(self, chunks: Sequence[ScheduledChunk]) -> torch.Tensor:
+        self._use_own_gpu()
+        return super().hidden_states(chunks)
+
+    def update_weights(self, weights: Path | Mapping[str, torch.Tensor]) -> None:
+        """The kernels, shapes and formats stay, so the tests that the start has run on them hold."""
+        self._use_own_gpu()
+        super().update_weights(weights)
+
+    def _use_own_gpu(self) -> None:
         """The current GPU is a setting of each thread, and the engine's thread is not the one that loaded the model."""
         torch.get_device_module(self._where).set_device(self._where)
-        return super().hidden_states(chunks)
 
     def host_buffer(self, size: int) -> memoryview:
         return np.empty(size, np.uint8).data
