@@ -17,7 +17,7 @@ from samebits_engine._layers.decoder_layer import DecoderLayer
 from samebits_engine._layers.gated_delta_net import GatedDeltaNet
 from samebits_engine._layers.linear import Linear
 from samebits_engine._layers.mlp import Mlp
-from samebits_engine._layers.moe import Moe
+from samebits_engine._layers.moe import Moe, _ExpertLinear
 from samebits_engine._runner.cpu.runner import CpuRunner
 from samebits_row_kernels import ExpertWeights, Weight
 from stepping import bits, request, text
@@ -125,7 +125,7 @@ def values_in(thing):
         return values_in(thing.weights)
     return (
         values_in(list(vars(thing).values()))
-        if isinstance(thing, DecoderLayer | Attention | GatedDeltaNet | Mlp | Moe)
+        if isinstance(thing, DecoderLayer | Attention | GatedDeltaNet | Mlp | Moe | _ExpertLinear)
         else 0
     )
 

@@ -94,7 +94,7 @@ def _pairs(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[torch.Tensor,
             continue
         if not (match := _HALF.fullmatch(name)):
             raise _no_place(name)
-        if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point() or tensor.is_meta:
+        if not _holds_floats(tensor):
             raise CheckpointError(f"the adapter's {name} must be a tensor of floats")
         halves = found.setdefault(match["path"], {})
         if match["half"] in halves:
@@ -104,6 +104,12 @@ def _pairs(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[torch.Tensor,
         for missing in {"A", "B"} - halves.keys():
             raise CheckpointError(f"the adapter lacks {path}.lora_{missing}")
     return {path: (halves["A"], halves["B"]) for path, halves in found.items()}
+
+
+def _holds_floats(tensor: object) -> bool:
+    if not isinstance(tensor, torch.Tensor):
+        return False
+    return tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.is_meta
 
 
 def _no_place(name: str) -> CheckpointError:

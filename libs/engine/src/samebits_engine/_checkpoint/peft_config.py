@@ -35,6 +35,7 @@ _FEATURES = {
     "trainable_token_indices": "replacing tokens' embeddings",
     "layer_replication": "repeating layers",
 }
+_UNKNOWN = "no such setting is supported; remove it if it does not change the result"
 _KEEPING_THE_BASE = True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
 """The other initialisations, such as PiSSA's, subtract the first adapter from the base's weights."""
 
@@ -62,8 +63,8 @@ class PeftConfig:
         settings.require(peft_type="LORA", bias="none")
         for name, value in settings.values.items():
             if name not in _KNOWN and (value or (value == {} and name not in _FEATURES)):
-                feature = _FEATURES.get(name, "this setting")
-                raise settings.error(f"{name} is {reprlib.repr(value)}, but {feature} is not supported")
+                cause = f"{_FEATURES[name]} is not supported" if name in _FEATURES else _UNKNOWN
+                raise settings.error(f"{name} is {reprlib.repr(value)}, but {cause}")
         if (start := settings.values.get("init_lora_weights")) not in (None, *_KEEPING_THE_BASE):
             raise settings.error(
                 f"init_lora_weights is {reprlib.repr(start)}, so the adapter belongs to changed base weights; "

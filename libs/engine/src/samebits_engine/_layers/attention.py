@@ -91,12 +91,12 @@ class Attention:
             skip_first=self._skip_first,
             out=shard.own(mixed).view(q.shape),
         )
-        self._o_proj.forward(shard.gather(mixed, kernels), residual, kernels, add=True)
+        self._o_proj.forward(shard.gather(mixed, kernels), residual, batch, add=True)
 
     def _project(self, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """Write the keys and values to the cache, and return the queries and gates."""
         kernels = batch.kernels
-        projected = self._qkv_proj.forward(x, batch.operand("projected", self._qkv_proj.outputs), kernels)
+        projected = self._qkv_proj.forward(x, batch.operand("projected", self._qkv_proj.outputs), batch)
         heads = projected.unflatten(1, (-1, self._config.head_dim))  # [rows, heads of q, k, v and gate, head_dim]
         rotated = self._heads + self._kv_heads
         q, k, v, gate = heads.tensor_split([self._heads, rotated, rotated + self._kv_heads], dim=1)

@@ -42,6 +42,8 @@ class ForwardBatch:
     """Each sequence's rows and recurrent state, and the snapshots to write."""
     buffers: Buffers
     kernels: Kernels
+    adapters: torch.Tensor | None = None
+    """Each row's adapter slot, or -1. None if no row has an adapter."""
 
     def buffer(self, name: str, width: int) -> torch.Tensor:
         return self.buffers.get(name, len(self.tokens), width)

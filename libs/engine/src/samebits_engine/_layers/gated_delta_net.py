@@ -1,6 +1,8 @@
 """Gated DeltaNet (GDN): linear attention with a recurrent state, after a short causal convolution."""
 
+import functools
 import itertools
+from collections.abc import Sequence
 from typing import ClassVar, Self
 
 import attrs
@@ -14,6 +16,7 @@ from .forward_batch import ForwardBatch
 from .kernels import Activation
 from .linear import ALIGNMENT
 from .loader import Loader
+from .lora import Projection
 from .shard import Shard
 
 CONV_WIDTH = 4
@@ -81,10 +84,11 @@ class GatedDeltaNet:
         self._make_open_chunks = load.device.kernels.open_chunks
         channels, values = shard.of_sections(*config.qkv_sizes), config.qkv_sizes[2]
 
-        qkv, *others = (_input_projection(name, config, load) for name in ("qkv", "z", "a", "b"))
-        z, a, b = (whole[shard.of(len(whole.rows))] for whole in others)
-        self._in_proj = load.fused_linear(*(qkv[rows] for rows in channels), z, a, b)
-        self._widths = [sum(self._config.qkv_sizes), len(z.rows), len(a.rows), len(b.rows)]
+        own = {"qkv": channels, "z": [shard.of(values)], "a": [shard.of(heads)], "b": [shard.of(heads)]}
+        parts = [_input_projection(name, config, load)[rows] for name, runs in own.items() for rows in runs]
+        adapted = [_adapted_projection(name, runs, config, load.prefix) for name, runs in own.items()]
+        self._in_proj = load.fused_linear(*parts, adapted=adapted)
+        self._widths = [projection.outputs for projection in adapted]
         conv = load.tensor("conv1d.weight", sum(config.qkv_sizes), 1, CONV_WIDTH)
         self._conv = load.floats(*(conv[rows] for rows in channels), derive=lambda taps: taps[:, 0].T.contiguous())
         self._a_log, self._dt_bias = (load.floats(load.tensor(name, heads)[shard.of(heads)]) for name in _DECAY)
@@ -101,7 +105,7 @@ class GatedDeltaNet:
 
     def forward(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
         config, shard, kernels = self._config, self._shard, batch.kernels
-        projected = self._in_proj.forward(x, batch.operand("projected", self._in_proj.outputs), kernels)
+        projected = self._in_proj.forward(x, batch.operand("projected", self._in_proj.outputs), batch)
         qkv, z, a, b = projected.split(self._widths, dim=1)
         buffer = batch.buffer if config.qkv_sizes[0] % _BFLOAT16_ALIGNMENT else batch.operand
         convolved = buffer("convolved", qkv.shape[1])
@@ -114,23 +118,35 @@ class GatedDeltaNet:
         own, states = shard.own(mixed), (self._recurrent_state, batch.recurrent, self._open_chunks)
         kernels.gated_delta_rule((q, k, v, a, b), (self._a_log, self._dt_bias), *states, out=own.view(v.shape))
         kernels.rms_norm(own, self._norm, self._eps, gate=z, activation=config.output_gate, out=own)
-        self._out_proj.forward(shard.gather(mixed, kernels), residual, kernels, add=True)
+        self._out_proj.forward(shard.gather(mixed, kernels), residual, batch, add=True)
 
 
 def _input_projection(wanted: str, config: GdnConfig, load: Loader) -> TensorSlice:
-    """`in_proj_qkv`, `_z`, `_a` or `_b`. Qwen3-Next fuses them as `_qkvz` and `_ba`, with rows grouped by key head."""
+    """`in_proj_qkv`, `_z`, `_a` or `_b`, from either layout."""
+    separate, (fused, outputs, rows) = f"in_proj_{wanted}.weight", _in_fused_layout(wanted, config)
+    if load.has(separate) or not load.has(f"{fused}.weight"):
+        return load.tensor(separate, len(rows), load.hidden_size)
+    return attrs.evolve(load.tensor(f"{fused}.weight", outputs, load.hidden_size), rows=rows)
+
+
+def _adapted_projection(wanted: str, runs: Sequence[slice], config: GdnConfig, prefix: str) -> Projection:
+    """An adapter may have either layout too, whichever its base has."""
+    fused, _, rows = _in_fused_layout(wanted, config)
+    layouts: dict[str, Sequence[int]] = {f"in_proj_{wanted}": range(len(rows)), fused: rows}
+    return Projection({prefix + name: [whole[run] for run in runs] for name, whole in layouts.items()})
+
+
+@functools.cache
+def _in_fused_layout(wanted: str, config: GdnConfig) -> tuple[str, int, Sequence[int]]:
+    """Qwen3-Next has `in_proj_qkvz` and `_ba`, with rows grouped by key head. The name, all rows, and those wanted."""
     ratio = config.num_value_heads // config.num_key_heads
     keys, values = config.key_dim, ratio * config.value_dim
     sizes = {"b": ratio, "a": ratio} if wanted in ("a", "b") else {"q": keys, "k": keys, "v": values, "z": values}
-    separate, fused = f"in_proj_{wanted}.weight", f"in_proj_{''.join(sizes)}.weight"
-    if load.has(separate) or not load.has(fused):
-        return load.tensor(separate, config.num_key_heads * sum(sizes[letter] for letter in wanted), load.hidden_size)
     starts, group = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False)), sum(sizes.values())
-    whole = load.tensor(fused, config.num_key_heads * group, load.hidden_size)
     rows = [
         head * group + starts[letter] + row
         for letter in wanted
         for head in range(config.num_key_heads)
         for row in range(sizes[letter])
     ]
-    return attrs.evolve(whole, rows=rows)
+    return f"in_proj_{''.join(sizes)}", config.num_key_heads * group, tuple(rows)

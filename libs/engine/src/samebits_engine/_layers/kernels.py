@@ -1,6 +1,6 @@
 """The kernels that layers call. `samebits_row_kernels` and `samebits_gdn_kernels` document those of the same names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 import torch
@@ -15,6 +15,7 @@ WeightType: TypeAlias = torch.dtype | QuantFormat
 # Each device has its own classes for these. Layers only hand them back to the kernels that made them.
 Weight: TypeAlias = Any
 ExpertWeights: TypeAlias = Any
+LoraWeights: TypeAlias = Any
 PagedBatch: TypeAlias = Any
 StateBatch: TypeAlias = Any
 OpenChunks: TypeAlias = Any
@@ -37,6 +38,10 @@ class Kernels(Protocol):
 
     def fill_expert(self, weights: ExpertWeights, expert: int, /, *matrices: Matrix) -> None: ...
 
+    def lora_weights(
+        self, slots: int, widths: Sequence[int], inputs: int, rank: int, /, *, experts: int | None
+    ) -> LoraWeights: ...
+
     def paged_batch(self, starts: Tensor, positions: Tensor, pages: Tensor, /) -> PagedBatch: ...
 
     def state_batch(
@@ -57,6 +62,18 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, weight: Weight, /, *, out: Tensor | None = None, add: bool = False) -> Tensor: ...
 
     def add_bias(self, x: Tensor, bias: Tensor, /) -> None: ...
+
+    def add_lora(
+        self,
+        x: Tensor,
+        weights: LoraWeights,
+        adapters: Tensor,
+        out: Tensor,
+        /,
+        *,
+        chosen: Tensor | None = None,
+        swiglu: Tensor | None = None,
+    ) -> None: ...
 
     def silu_and_mul(self, gate: Tensor, up: Tensor, /) -> None: ...
 

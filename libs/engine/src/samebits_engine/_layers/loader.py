@@ -17,6 +17,7 @@ from .._checkpoint.weight_source import TensorSlice, WeightSource
 from .device import Device
 from .kernels import ExpertWeights
 from .linear import Linear
+from .lora import Lora, Projection
 from .norm import NormConfig, RmsNorm
 from .quantization import BFLOAT16, LinearMethod, MethodChooser
 from .recipes import Experts, Floats, Recipe, Rows, Swiglu
@@ -36,6 +37,8 @@ class Loader:
     prefix: str = ""
     hold: Callable[[Recipe], Any] | None = None
     """Gives the weight for a recipe. By default it is made anew."""
+    loras: list[Lora] = attrs.field(factory=list)
+    """The places for adapters in all that has been loaded, here and `within`."""
 
     def within(self, name: str) -> "Loader":
         return attrs.evolve(self, prefix=f"{self.prefix}{name}.")
@@ -64,16 +67,23 @@ class Loader:
         """This rank's outputs of one projection."""
         return self.fused_linear(self.tensor(f"{name}.weight", outputs, inputs)[self.shard.of(outputs)], bias=bias)
 
-    def fused_linear(self, *parts: TensorSlice, bias: bool = False) -> Linear:
-        """One layer with the outputs of all the parts. Neighbours in the same format become one matrix."""
+    def fused_linear(self, *parts: TensorSlice, bias: bool = False, adapted: Sequence[Projection] = ()) -> Linear:
+        """One layer with the outputs of all the parts. Neighbours in the same format become one matrix.
+
+        `adapted` is for a layer whose adapters need not be laid out as the parts are.
+        """
         groups = itertools.groupby(parts, self._layout)
         weights = [self._hold(Rows(method, list(group))) for (method, _), group in groups]
         biases = [TensorSlice(part.name.removesuffix("weight") + "bias", part.shape[:1], part.rows) for part in parts]
-        return Linear(weights, self.shard, self.floats(*biases) if bias else None)
+        lora = self.place(Lora(adapted or Projection.all_of(parts), parts[0].shape[-1]))
+        return Linear(weights, self.shard, lora, self.floats(*biases) if bias else None)
 
     def swiglu(self, gate: TensorSlice, up: TensorSlice) -> Linear:
         """The layer that computes silu(gate(x)) * up(x), from matrices that `can_fuse`."""
-        return Linear([self._hold(Swiglu(self.method_for(gate.name), (gate, up)))], self.shard)
+        weight = self._hold(Swiglu(self.method_for(gate.name), (gate, up)))
+        return Linear(
+            [weight], self.shard, self.place(Lora(Projection.all_of([gate, up]), gate.shape[-1], swiglu=weight))
+        )
 
     def experts(self, experts: Sequence[Sequence[TensorSlice]]) -> ExpertWeights:
         """A kernel takes one format for all experts. Those that differ in theirs are held as bfloat16."""
@@ -81,6 +91,11 @@ class Loader:
         if others:
             _log.warning("The experts in %s differ in their format, so they take 16 bits a weight", self.prefix[:-1])
         return self._hold(Experts(BFLOAT16 if others else method, experts))
+
+    def place(self, lora: Lora) -> Lora:
+        """List a place for adapters."""
+        self.loras.append(lora)
+        return lora
 
     def can_fuse(self, gate: TensorSlice, up: TensorSlice) -> bool:
         return self._layout(gate) == self._layout(up)

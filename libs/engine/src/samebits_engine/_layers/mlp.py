@@ -39,7 +39,7 @@ class Mlp:
     def forward(self, out: torch.Tensor, x: torch.Tensor, batch: ForwardBatch, *, add: bool = True) -> torch.Tensor:
         """`out` is the residual stream, or a buffer for this rank's outputs alone."""
         kernels, expanded = batch.kernels, batch.operand("expanded", self._down_proj.inputs)
-        own = self._gate_proj.forward(x, self._shard.own(expanded), kernels)
+        own = self._gate_proj.forward(x, self._shard.own(expanded), batch)
         if self._up_proj is not None:
-            kernels.silu_and_mul(own, self._up_proj.forward(x, batch.operand("up", own.shape[1]), kernels))
-        return self._down_proj.forward(self._shard.gather(expanded, kernels), out, kernels, add=add)
+            kernels.silu_and_mul(own, self._up_proj.forward(x, batch.operand("up", own.shape[1]), batch))
+        return self._down_proj.forward(self._shard.gather(expanded, kernels), out, batch, add=add)

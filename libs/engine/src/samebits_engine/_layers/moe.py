@@ -11,9 +11,11 @@ from .._checkpoint.weight_source import TensorSlice
 from .forward_batch import ForwardBatch
 from .linear import ALIGNMENT
 from .loader import Loader
+from .lora import EACH_EXPERT, Lora, Projection
 from .mlp import Mlp, MlpConfig
 
 _MOST_EXPERTS = 4096
+_GATE, _UP, _DOWN = range(3)
 
 
 @attrs.frozen(kw_only=True)
@@ -71,15 +73,16 @@ class Moe:
             routing.append(load.tensor("shared_expert_gate.weight", 1, load.hidden_size))
             self._shared_expert = Mlp(config.shared_intermediate_size, load.within("shared_expert"))
         self._router = load.fused_linear(*routing)
-        experts = [_expert_matrices(expert, config, load.within("experts")) for expert in range(config.num_experts)]
+        load = load.within("experts")
+        experts = [_expert_matrices(expert, config, load) for expert in range(config.num_experts)]
         fused = all(load.can_fuse(gate, up) for gate, up, _ in experts)
-        self._gate_proj = load.experts([(gate, up) if fused else (gate,) for gate, up, _ in experts])
-        self._up_proj = None if fused else load.experts([(up,) for _, up, _ in experts])
-        self._down_proj = load.experts([(down,) for *_, down in experts])
+        self._gate_proj = _ExpertLinear(config, load, experts, [_GATE, _UP] if fused else [_GATE])
+        self._up_proj = None if fused else _ExpertLinear(config, load, experts, [_UP])
+        self._down_proj = _ExpertLinear(config, load, experts, [_DOWN])
 
     def forward(self, residual: torch.Tensor, x: torch.Tensor, batch: ForwardBatch) -> None:
         config, kernels, top_k, width = self._config, batch.kernels, self._config.top_k, self._down_proj.outputs
-        routing = self._router.forward(x, batch.buffer("routing", self._router.outputs), kernels)
+        routing = self._router.forward(x, batch.buffer("routing", self._router.outputs), batch)
         logits, shared_gate = routing.tensor_split([config.num_experts], dim=1)
         ids, weights = batch.buffer("topk ids", top_k).view(torch.int32), batch.buffer("topk weights", top_k)
         kernels.route(logits, top_k, normalize=config.renormalize, live=batch.live, out=(ids, weights))
@@ -89,19 +92,49 @@ class Moe:
             for size in (self._gate_proj.outputs, config.intermediate_size)
         )
         products = batch.operand("products", top_k * width).unflatten(1, (top_k, -1))
-        kernels.expert_linear(x, self._gate_proj, ids, out=own)
+        self._gate_proj.forward(x, ids, own, batch)
         if self._up_proj is not None:  # Otherwise it is part of the gate's weights.
             up = batch.operand("up by experts", top_k * own.shape[2])
-            kernels.expert_linear(x, self._up_proj, ids, out=up.unflatten(1, (top_k, -1)))
+            self._up_proj.forward(x, ids, up.unflatten(1, (top_k, -1)), batch)
             kernels.silu_and_mul(own.flatten(1), up)
         self._shard.gather(expanded, kernels, own)  # [rows, top_k, intermediate_size]
-        kernels.expert_linear(expanded, self._down_proj, ids, out=products)  # [rows, top_k, this rank's hidden size]
+        self._down_proj.forward(expanded, ids, products, batch)  # [rows, top_k, this rank's hidden size]
         if self._shared_expert is None:
             kernels.add_experts(self._shard.own(residual), products, weights)
         else:
             shared = self._shared_expert.forward(batch.buffer("shared", width), x, batch, add=False)
             kernels.add_experts(self._shard.own(residual), products, weights, shared, shared_gate)
         self._shard.gather(residual, kernels)
+
+
+class _ExpertLinear:
+    """One matrix of every expert, or with SwiGLU their gate and up matrices."""
+
+    def __init__(self, config: MoeConfig, load: Loader, experts: list[list[TensorSlice]], which: list[int]) -> None:
+        self._weights = load.experts([[matrices[each] for each in which] for matrices in experts])
+        self.outputs: int = self._weights.outputs
+        adapted, swiglu = (
+            [_adapted_projection(each, config, load) for each in which],
+            self._weights if len(which) > 1 else None,
+        )
+        self._lora = load.place(Lora(adapted, self._weights.inputs, config.num_experts, config.top_k, swiglu))
+
+    def forward(self, x: torch.Tensor, chosen: torch.Tensor, out: torch.Tensor, batch: ForwardBatch) -> None:
+        if not self._lora.write_swiglu(x, out, batch, chosen):
+            batch.kernels.expert_linear(x, self._weights, chosen, out=out)
+            self._lora.add(x, out, batch.adapters, batch.kernels, chosen)
+
+
+def _adapted_projection(which: int, config: MoeConfig, load: Loader) -> Projection:
+    """An adapter too has its matrices expert by expert, or stacked."""
+    size = config.intermediate_size
+    name, stacked, outputs, first = [
+        ("gate_proj", "gate_up_proj", size, 0),
+        ("up_proj", "gate_up_proj", size, size),
+        ("down_proj", "down_proj", load.hidden_size, 0),
+    ][which]
+    layouts = {f"{EACH_EXPERT}.{name}": range(outputs), stacked: range(first, first + outputs)}
+    return Projection({load.prefix + each: [rows[load.shard.of(outputs)]] for each, rows in layouts.items()})
 
 
 def _expert_matrices(expert: int, config: MoeConfig, load: Loader) -> list[TensorSlice]:

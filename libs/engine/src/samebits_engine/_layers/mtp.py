@@ -68,4 +68,4 @@ class MtpModule:
         halves = self._embedding.embed(batch.tokens, residual, kernels), batch.previous
         for half, norm, out in zip(halves, self._input_norms, joined.split(hidden, dim=1), strict=True):
             norm.forward(half, out, kernels)
-        return self._fc.forward(joined, residual, kernels)
+        return self._fc.forward(joined, residual, batch)

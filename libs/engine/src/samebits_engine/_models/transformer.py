@@ -35,6 +35,7 @@ class Transformer:
             self._lm_head = self._embedding if tied else self._load_lm_head(load)
         has_mtp = shard.has_mtp and not skip_mtp
         self.mtp = MtpModule(config.mtp, load.within("mtp"), self._embedding, self._rotary) if has_mtp else None
+        self.loras = load.loras
 
     def _load_lm_head(self, load: Loader) -> Linear:
         """Every rank holds all of it, unless the ranks divide the vocabulary evenly."""
@@ -72,7 +73,7 @@ class Transformer:
         return residual
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor, kernels: Kernels) -> None:
-        self._lm_head.forward(hidden, out, kernels)
+        self._lm_head.project(hidden, out, kernels, None)
 
     def _inputs(self, batch: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor]:
         if self.shard.is_first_stage:

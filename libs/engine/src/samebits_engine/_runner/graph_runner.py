@@ -2,7 +2,7 @@
 
 A graph is recorded for each shape of batch. It reads the batch from tables at fixed addresses, so a decode step only
 fills those in and replays it. Where the device rounds shapes up, the sequences that pad a batch are empty, and the
-rows that pad it belong to no sequence.
+rows that pad it belong to no sequence. A batch in which some row has an adapter has graphs of its own.
 """
 
 import abc
@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import attrs
 import numpy as np
 import torch
 
@@ -22,6 +23,16 @@ from .page_tables import PageTables
 from .state_pool import StatePool
 
 Pass = Callable[[ForwardBatch], torch.Tensor]
+
+
+@attrs.frozen
+class Adapted:
+    """A pass that applies each row's adapter."""
+
+    compute: Pass
+
+    def __call__(self, batch: ForwardBatch) -> torch.Tensor:
+        return self.compute(batch)
 
 
 class Shape(NamedTuple):
@@ -37,12 +48,12 @@ class GraphRunner(abc.ABC):
     ) -> None:
         self._states, self._sampled_tokens, self._device = states, sampled_tokens, device
         rows = device.bucket(pools.step_tokens)
-        self._buffers = Buffers(device, rows)
+        self.buffers = Buffers(device, rows)
         self.residual, self.previous = (
-            self._buffers.get(name, rows, config.hidden_size) for name in ("residual", "previous")
+            self.buffers.get(name, rows, config.hidden_size) for name in ("residual", "previous")
         )
-        self._by_row = device.table(3, rows)
-        """Tokens, positions and snapshot slots."""
+        self._by_row = device.table(4, rows)
+        """Tokens, positions, snapshot slots and adapter slots."""
         self._by_sequence = device.table(4, pools.running + 1)
         """First rows, first positions, rows of the state pool, and running slots."""
         self.pages = PageTables(pools.running, config.rope.max_positions, device)
@@ -51,6 +62,10 @@ class GraphRunner(abc.ABC):
 
     def warm_up(self, compute: Pass, most_rows: int) -> None:  # noqa: B027 (a CPU records a graph in no time)
         """Prepare a pass for every batch of up to `most_rows`."""
+
+    def forget_adapted(self) -> None:
+        """Drop the graphs with adapters."""
+        self._graphs = {key: graph for key, graph in self._graphs.items() if not isinstance(key[0], Adapted)}
 
     def load(self, chunks: Sequence[ScheduledChunk]) -> None:
         """Make these chunks the batch on which passes run."""
@@ -72,14 +87,16 @@ class GraphRunner(abc.ABC):
 
     def _fill_tables(self, chunks: Sequence[ScheduledChunk]) -> int:
         """Returns the number of rows."""
-        tokens, positions, snapshots = self._by_row.host
+        tokens, positions, snapshots, adapters = self._by_row.host
         starts, first_positions, slots, running = self._by_sequence.host
         count, rows = len(chunks), 0
-        snapshots[:] = -1
+        snapshots[:] = adapters[:] = -1
         for index, chunk in enumerate(chunks):
             first, rows = rows, rows + len(chunk.tokens)
             starts[index] = first
             tokens[first:rows] = chunk.tokens
+            if chunk.adapter is not None:
+                adapters[first:rows] = chunk.adapter
             for row, place in self._states.intermediate_states(chunk):
                 snapshots[first:rows][row] = place
         starts[count:] = rows
@@ -94,7 +111,7 @@ class GraphRunner(abc.ABC):
 
     def _launch(self, compute: Pass, shape: Shape, kernels: Kernels) -> torch.Tensor:
         rows, sequences, width = shape
-        tokens, positions, snapshots = self._by_row.device[:, :rows]
+        tokens, positions, snapshots, adapters = self._by_row.device[:, :rows]
         starts = self._by_sequence.device[0, : sequences + 1]
         first_positions, slots, running = self._by_sequence.device[1:, :sequences]
         batch = ForwardBatch(
@@ -105,7 +122,8 @@ class GraphRunner(abc.ABC):
             previous=self.previous[:rows],
             paged=kernels.paged_batch(starts, first_positions, self.pages.in_batch_order[:sequences, :width]),
             recurrent=kernels.state_batch(starts, slots, snapshots, first_positions, running),
-            buffers=self._buffers,
+            buffers=self.buffers,
             kernels=kernels,
+            adapters=adapters if isinstance(compute, Adapted) else None,
         )
         return compute(batch)

@@ -4,6 +4,7 @@ import abc
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 import torch
@@ -16,13 +17,16 @@ from samebits_row_kernels import PAGE_TOKENS
 from .. import _layers
 from .._api.requests import Sampling
 from .._backend import BackendInfo, PoolSizes, SamplingInput, ScheduledChunk, StepOutput, fingerprint_of
+from .._checkpoint.adapter import Adapter
 from .._checkpoint.formats import read_checkpoint
 from .._checkpoint.weight_source import WeightSource
 from .._layers.device import Device
 from .._layers.shard import Shard
+from .._models.adapters import read_adapter
 from .._models.registry import model_config
+from .adapter_pool import AdapterPool
 from .cache_layout import CacheLayout
-from .graph_runner import GraphRunner
+from .graph_runner import Adapted, GraphRunner, Pass
 from .memory_pool import MemoryPool
 from .model_weights import ModelWeights
 from .mtp_drafter import MtpDrafter
@@ -88,6 +92,27 @@ class ModelRunner(abc.ABC):
         numerics, kept = self.weights.numerics, self.weights.kept_mtp
         self.info = attrs.evolve(self.info, fingerprint=fingerprint_of(numerics), numerics=numerics, kept_mtp=kept)
 
+    def read_adapter(self, source: Path | Mapping[str, Any], config: Mapping[str, Any] | None = None) -> Adapter:
+        return read_adapter(source, config, self.config)
+
+    def load_adapter(self, slot: int, adapter: Adapter | None) -> None:
+        """None empties the slot. Raises `ValueError` if the adapter does not fit, and then changes no slot."""
+        try:
+            self._adapters.load(slot, adapter, self._check_adapter_room, self._record_adapted)
+        except torch.OutOfMemoryError as error:
+            raise ValueError(
+                f"the adapter does not fit the GPU's free memory: lower kv_tokens, or max_loras. {error}"
+            ) from error
+
+    def _check_adapter_room(self, size: int) -> None:  # noqa: B027 (as `_check_room`)
+        """Raise `ValueError` if an adapter does not fit."""
+
+    def _record_adapted(self) -> None:
+        """Tensor-parallel ranks compile in their first step instead: one without room would leave the rest waiting."""
+        self._graph_runner.forget_adapted()
+        if self.shard.all_gather is None:
+            self._graph_runner.warm_up(Adapted(self._model.forward), self._step_tokens)
+
     def _check_room(self, weight_bytes: int) -> None:  # noqa: B027 (a GPU's allocator refuses by itself)
         """Raise `ValueError` if the weights do not fit."""
 
@@ -117,6 +142,8 @@ class ModelRunner(abc.ABC):
         self._sampler = self.sampler_class(self._model, device, pools)
         self._graph_runner = self.graph_runner_class(self.config, pools, states, self._sampler.sampled_tokens, device)
         self._drafter = mtp and MtpDrafter(mtp, self._graph_runner, states, self._sampler, device)
+        self._adapters = AdapterPool(self._model.loras, pools, device.kernels, self._graph_runner.buffers)
+        self._step_tokens = pools.step_tokens
         self._warm_up(pools)
 
     def _warm_up(self, pools: PoolSizes) -> None:
@@ -152,9 +179,9 @@ class ModelRunner(abc.ABC):
         with self._abandoning(chunks):
             self._graph_runner.pages.known.count_step(chunks)
             self._graph_runner.load(chunks)
-            return self._graph_runner.run(
-                self._model.forward if read or not self.skips_unread_rows else self._model.fill_cache
-            )
+            compute: Pass = self._model.forward if read or not self.skips_unread_rows else self._model.fill_cache
+            adapted = any(chunk.adapter is not None for chunk in chunks)
+            return self._graph_runner.run(Adapted(compute) if adapted else compute)
 
     def outputs(self, chunks: Sequence[ScheduledChunk], hidden: torch.Tensor) -> Iterable[StepOutput]:
         """The second half, on the last stage. Only drafts make it wait for the device."""
@@ -186,4 +213,6 @@ class ModelRunner(abc.ABC):
             self.memory.states.roll_back(chunk, count)
 
     def close(self) -> None:
-        vars(self).update(dict.fromkeys(("memory", "_graph_runner", "_sampler", "_drafter", "_model", "weights")))
+        vars(self).update(
+            dict.fromkeys(("memory", "_graph_runner", "_sampler", "_drafter", "_adapters", "_model", "weights"))
+        )

@@ -29,10 +29,12 @@ class CpuKernels:
         self.fill_swiglu = bound(row.Weight.fill_swiglu)
         self.empty_experts = row.ExpertWeights.empty
         self.fill_expert = bound(row.ExpertWeights.fill)
+        self.lora_weights = row.LoraWeights
         self.paged_batch = row.PagedBatch
         self.embed = bound(row.embed)
         self.linear = bound(row.linear)
         self.add_bias = bound(row.add_bias)
+        self.add_lora = bound(row.add_lora)
         self.silu_and_mul = bound(row.silu_and_mul)
         self.rms_norm = bound(row.rms_norm)
         self.rotary_angles = bound(row.rotary_angles)

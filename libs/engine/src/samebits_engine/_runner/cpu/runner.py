@@ -47,6 +47,9 @@ class CpuRunner(Transfers, ModelRunner):
     def _check_room(self, weight_bytes: int) -> None:
         require_free({"the weights": weight_bytes} | self._tiers.needs(self.cache_layout.whole.payloads))
 
+    def _check_adapter_room(self, size: int) -> None:
+        require_free({"the adapter": size})
+
     def free_bytes(self) -> int:
         tiers = sum(self._tiers.needs(self.cache_layout.whole.payloads).values())
         spares = min(tiers, spare_bytes(self.cache_layout.payloads))  # Each was in use by the tiers before.

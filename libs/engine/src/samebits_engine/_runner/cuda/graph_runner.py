@@ -5,6 +5,7 @@ in prefill. Page tables always have their full width. The largest steps run eage
 compute one than the host to launch it.
 """
 
+import gc
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -35,6 +36,11 @@ class CudaGraphRunner(GraphRunner):
             elif variant not in compiled:
                 self._launch(compute, shape, self._device.kernels)
             compiled.add(variant)
+
+    def forget_adapted(self) -> None:
+        """A graph that was collected in the middle of a capture would break it."""
+        super().forget_adapted()
+        gc.collect()
 
     def run(self, compute: Pass) -> torch.Tensor:
         replay = self._graphs.get((compute, self._shape))

@@ -1,5 +1,6 @@
 """The Triton kernels, as layers call them."""
 
+import functools
 import operator
 from collections.abc import Callable
 
@@ -32,11 +33,13 @@ class TritonKernels:
         self.fill_weight = row.Weight.fill
         self.fill_swiglu = row.Weight.fill_swiglu
         self.fill_expert = row.ExpertWeights.fill
+        self.lora_weights = functools.partial(row.LoraWeights, device=where)
         self.paged_batch = row.PagedBatch
         self.state_batch = _StateBatch
         self.embed = row.embed
         self.linear = row.linear
         self.add_bias = row.add_bias
+        self.add_lora = row.add_lora
         self.silu_and_mul = row.silu_and_mul
         self.rms_norm = row.rms_norm
         self.rotary_angles = row.rotary_angles

@@ -16,6 +16,7 @@ from samebits_hicache import Copy, Move
 
 from ..._api.options import EngineOptions
 from ..._backend import PoolSizes, ScheduledChunk
+from ..._checkpoint.adapter import Adapter
 from ..._checkpoint.weight_source import WeightSource
 from ..._layers.shard import Shard
 from ..model_runner import ModelRunner
@@ -150,6 +151,10 @@ class CudaRunner(ModelRunner):
         """The current GPU is a setting of each thread, and the engine's thread is not the one that loaded the model."""
         torch.get_device_module(self._where).set_device(self._where)
 
+    def load_adapter(self, slot: int, adapter: Adapter | None) -> None:
+        torch.get_device_module(self._where).set_device(self._where)
+        super().load_adapter(slot, adapter)
+
     def host_buffer(self, size: int) -> memoryview:
         return np.empty(size, np.uint8).data
 
@@ -176,5 +181,5 @@ class CudaRunner(ModelRunner):
 
     def _drop_graphs(self) -> None:
         """They are in cycles of references, and one that was collected in the middle of a capture would break it."""
-        vars(self).update(dict.fromkeys(("_graph_runner", "_sampler", "_drafter")))
+        vars(self).update(dict.fromkeys(("_graph_runner", "_sampler", "_drafter", "_adapters")))
         gc.collect()
