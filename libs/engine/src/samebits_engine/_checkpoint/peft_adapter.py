@@ -55,12 +55,12 @@ def read_peft_adapter(
         name = _WRAPPERS.sub("", path)
         if name not in shapes:
             raise _no_place(f"{stored_path}.lora_A")
-        if name in modules:
-            raise CheckpointError(f"the adapter has {name} twice")
         if name.endswith(".mlp.gate") and settings.targets_parameters:
             path += ".weight"  # The router is no linear layer to PEFT, so patterns see the name of its parameter.
         rank = settings.ranks.of(path)
-        modules[name] = LoraModule(*_checked(stored_path, a, b, rank, shapes[name]), settings.scaling(path))
+        module = LoraModule(*_checked(stored_path, a, b, rank, shapes[name]), settings.scaling(path))
+        if modules.setdefault(name, module) is not module:
+            raise CheckpointError(f"the adapter has {name} twice")
         # PEFT doubles the rank of the experts' gate and up projections when it joins them.
         joined = name.endswith(".gate_up_proj") and rank == 2 * settings.ranks.default
         largest = max(largest, rank // 2 if joined else rank)
@@ -88,7 +88,7 @@ def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
 def _pairs(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
     """A and B, by the path of their module in the base model."""
     found: dict[str, dict[str, torch.Tensor]] = {}
-    for stored, tensor in tensors.items():
+    for stored, tensor in sorted(tensors.items(), key=lambda item: str(item[0])):
         name = str(stored).removeprefix(_PEFT_PREFIX)
         if _WRAPPERS.sub("", name).startswith("visual."):
             continue
