@@ -134,7 +134,7 @@ class FakeBackend:
         """Whether a snapshot slot has the state after these tokens, once all that is queued has run."""
         state = 0
         for token in tokens:
-            state = hash((state, token, False, _hashed(weights)))
+            state = hash((state, token, _hashed(weights)))
         return self._snapshots[snapshot] == state
 
     def host_buffer(self, size):
@@ -208,7 +208,7 @@ class FakeBackend:
     def _layers(self, chunk):
         size = self.info.page_tokens
         weights = self.info.state_format_with(None if chunk.adapter is None else self._adapters[chunk.adapter])
-        arithmetic = chunk.decode and not self.info.decode_equals_prefill, _hashed(weights)
+        arithmetic = (chunk.decode and not self.info.decode_equals_prefill) + _hashed(weights)
         attended = 0
         for position in range(chunk.start):
             attended = hash((attended, self._kv[chunk.pages[position // size], position % size]))
@@ -216,7 +216,7 @@ class FakeBackend:
         state, snapshots, hidden = self._states[chunk.slot], dict(chunk.snapshots), []
         for position, token in enumerate(chunk.tokens, chunk.start):
             if self.info.snapshot_bytes:
-                state = hash((state, token, *arithmetic))
+                state = hash((state, token, arithmetic))
             entry = hash((attended, state, token, position, arithmetic))
             self._kv[chunk.pages[position // size], position % size] = entry
             attended = hash((attended, entry))
@@ -248,7 +248,7 @@ def _read(source):
 
 
 def _hashed(weights):
-    return zlib.crc32(weights.removesuffix("+mtp").encode())
+    return zlib.crc32(weights.removesuffix("+mtp").encode()) - zlib.crc32(INFO.fingerprint.encode())
 
 
 def _scored(hidden, token, alternatives=0):

@@ -1,9 +1,10 @@
 """A seeded simulation of the scheduler: one of several workloads, cancellations, flushes and faults on small pools.
 
 Half of the runs have lower tiers, whose store loses, damages and refuses blocks, is down or full for a while, and
-comes back. Some have a prefiller. The store's threads are real, so those runs vary in their timing.
-After each step every ledger is audited and the bounds on waiting are checked. Every snapshot is checked as it enters
-the cache, and every answer is compared with a cold run.
+comes back. Some have a prefiller. The store's threads are real, so those runs vary in their timing. In every third run
+a trainer pauses the engine, and changes its weights and adapters.
+After each step every ledger is audited and, without a trainer, the bounds on waiting are checked. Every snapshot is
+checked as it enters the cache, and every answer is compared with a cold run under the weights that it names.
 Run a long one with `python tests/support/simulation.py FIRST_SEED SEEDS`. That uses every core, and audits at every
 16th step only, which saves half of the time.
 """
@@ -22,14 +23,17 @@ import attrs
 
 from fake_backend import FakeBackend
 from samebits_engine import ErrorKind, Finished, FinishReason, Handoff, HandoffError, Started, TierOptions
+from samebits_engine._api.handoff import ask_safely
 from samebits_engine._scheduler.room import Patience
 from samebits_hicache import StoreError, StoreFullError
 from simulated_traffic import WORKLOADS, InjectedError, Mixed
+from simulated_updates import Trainer
 from stepping import Stepper, bits
 from tier_rig import MemoryStore
 from wait_bounds import WaitBounds
 
 _LONG_RUN_AUDITS = 16
+_CUT_SHORT = (FinishReason.CANCELLED, FinishReason.ABORTED, FinishReason.WEIGHTS_UPDATED)
 
 
 def simulate(seed, requests=40, audit_every=1):
@@ -53,13 +57,15 @@ def simulate(seed, requests=40, audit_every=1):
         kv_tokens=chance.choice([160, 240, 400, 4000]),
         snapshots=chance.choice([0, 1, 2, 6, 40]),
         fork_token=chance.choice([None, 3]),
+        max_loras=1 + seed // 3 % 3,
         **(_lower_tiers(chance) if chance.random() < 0.5 else {"prefix_cache": chance.random() < 0.8}),
     )
     store, prefiller = stepper.config.options.store, None
     if store is not None and stepper.config.reuses and chance.random() < 0.7:
         prefiller = Stepper(FakeBackend(**info), store=store, snapshots=4, tiers=TierOptions(write_policy="back"))
         _audit_every(prefiller, audit_every)
-        stepper.scheduler.prefetcher.use_prefiller(functools.partial(_prefill, prefiller, chance), 16)
+        ask = functools.partial(_prefill, prefiller, chance)
+        stepper.scheduler.prefetcher.use_prefiller(functools.partial(ask_safely, ask), 16)
 
     def sometimes_fail(chunks):
         if chance.random() < 0.002:
@@ -69,13 +75,17 @@ def simulate(seed, requests=40, audit_every=1):
     _check_snapshots(stepper)
     audit = _audit_every(stepper, audit_every)
     bounds = WaitBounds(stepper, patience)
-    stepper.scheduler.step = functools.partial(bounds.step, stepper.scheduler.step)
+    trainer = Trainer(random.Random(f"trainer {seed}"), stepper, prefiller) if seed % 3 == 2 else None
+    if trainer is None:
+        stepper.scheduler.step = functools.partial(bounds.step, stepper.scheduler.step)
     traffic, tickets, submitted = chance.choice(WORKLOADS)(chance), [], 0
     while submitted < requests:
+        if trainer is not None:
+            trainer.act()
         action = chance.random()
         if action < 0.3:
             submitted += len(asked := traffic.submission())
-            bounds.watch(ticket := stepper.submit(*asked))
+            bounds.watch(ticket := trainer.submit(asked) if trainer else stepper.submit(*asked))
             tickets.append(ticket)
         elif action < 0.33 and tickets:
             stepper.cancel(chance.choice(tickets[-6:]))
@@ -89,13 +99,15 @@ def simulate(seed, requests=40, audit_every=1):
             store.outage = None if store.outage else chance.choice([StoreError, StoreFullError])
         else:
             stepper.step(chance.randint(1, 4))
+    if trainer is not None:
+        trainer.end()
     stepper.drain()
     audit()
 
     cold = Stepper(FakeBackend(**info), prefix_cache=False, max_running=1, async_scheduling=False)
     _audit_every(cold, 1000)
     for ticket in tickets:
-        _check(ticket, cold)
+        _check(ticket, trainer.cold_run(ticket, info) if trainer else cold.run(*ticket.requests))
     stats = stepper.stats
     if store is not None:
         _check_recovery(stepper, store)
@@ -207,11 +219,11 @@ def _prefill(prefiller, chance, asked):
 
 
 def _check(ticket, cold):
-    requests = list({id(choice.request): choice.request for choice in ticket.choices}.values())
     assert sum(isinstance(event, Finished) for event in ticket.events) == len(ticket.choices)
     assert sum(isinstance(event, Started) for event in ticket.events) <= len(ticket.choices)
-    for choice, got, expected in zip(ticket.choices, ticket.completions, cold.run(*requests), strict=True):
-        if got.finish_reason is FinishReason.CANCELLED or got.error_kind is ErrorKind.STEP_FAILED:
+    for choice, got, expected in zip(ticket.choices, ticket.completions, cold, strict=True):
+        assert got.fingerprint in (None, expected.fingerprint) or expected.fingerprint is None
+        if got.finish_reason in _CUT_SHORT or got.error_kind is ErrorKind.STEP_FAILED:
             assert got.error is None or "InjectedError" in got.error, got.error
             assert got.tokens == expected.tokens[: len(got.tokens)]
             assert got.prompt_scores in ((), expected.prompt_scores)

@@ -44,6 +44,10 @@ class Ticket:
         self.ended = 0
 
     @property
+    def requests(self):
+        return [choice.request for choice in self.choices if choice.index == 0]
+
+    @property
     def completions(self):
         return gather(self.events)
 
@@ -75,28 +79,28 @@ class Stepper:
 
     def cancel(self, ticket):
         self.control.finish(ticket.choices, FinishReason.CANCELLED)
-        self._collect()
+        self.collect()
 
     def pause(self, mode="keep"):
         self.control.pause(mode)
-        self._collect()
+        self.collect()
 
     def update(self, weights):
         try:
             return self.control.update_weights(Path(weights))
         finally:
-            self._collect()
+            self.collect()
 
     def load(self, name, source):
         try:
             return self.control.load_adapter(name, self.backend.read_adapter(Path(source)), replace=True)
         finally:
-            self._collect()
+            self.collect()
 
     def step(self, times=1):
         for _ in range(times):
             self.control.step()
-            self._collect()
+            self.collect()
 
     def drain(self):
         """Each step must compute or finish something, but for those that fill a pipeline or wait for the tiers."""
@@ -122,12 +126,12 @@ class Stepper:
         (completion,) = self.run(request)
         return completion
 
-    def _progress(self):
-        counters = self.scheduler._counters
-        return counters.counts["steps"], counters.counts["computed_tokens"], counters.finished.total()
-
-    def _collect(self):
+    def collect(self):
         self.scheduler.audit()
         for choice, event in self.scheduler.take_events():
             self._tickets[choice].events.append(event)
             self._tickets[choice].ended += isinstance(event, Finished)
+
+    def _progress(self):
+        counters = self.scheduler._counters
+        return counters.counts["steps"], counters.counts["computed_tokens"], counters.finished.total()

@@ -178,8 +178,8 @@ class Eviction(Component):
         It would take over one running sequence's claim on `relieved`. None if every snapshot is worth more.
         With lower tiers one always gives way, since a snapshot can reach them or come back only through a slot.
         """
-        if stale := self._stale_points():
-            return self._nodes[stale[0]]
+        if stale := self._oldest_stale_point():
+            return self._nodes[stale]
         rates, savings = self._point_rates(), self._points["saving"]
         if relieved:
             rates[relieved] = max(rates[relieved] - self.running_rate(), 0)
@@ -227,16 +227,16 @@ class Eviction(Component):
     def _is_stale(self, node: Node) -> bool:
         return self._served is not None and _weights_of(node) not in self._served
 
-    def _stale_points(self, *, leaves: bool = False) -> list[int]:
-        """Oldest first, without those that a queued sequence claims: it may still have an adapter that was unloaded."""
+    def _oldest_stale_point(self, *, leaf: bool = False) -> int:
+        """Without those that a queued sequence claims: it may still have an adapter that was unloaded."""
         if self._served is None:
-            return []
+            return NOWHERE
         points = self._points
-        stale = np.flatnonzero(points["stale"] & (points["queued"] == 0) & (points["leaf"] | (not leaves)))
-        return cast(list[int], stale[points["used_at"][stale].argsort()].tolist())
+        stale = np.flatnonzero(points["stale"] & (points["queued"] == 0) & (points["leaf"] | (not leaf)))
+        return int(stale[points["used_at"][stale].argmin()]) if len(stale) else NOWHERE
 
     def _oldest_stale_leaf(self) -> Node | None:
-        for point in self._stale_points(leaves=True):
+        while point := self._oldest_stale_point(leaf=True):
             if _is_free_leaf(leaf := self._nodes[point]):
                 return leaf
             self._points["leaf"][point] = False

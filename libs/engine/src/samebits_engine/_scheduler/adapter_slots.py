@@ -4,6 +4,9 @@ Each scan of the queue promises slots in the queue's order. A sequence whose ada
 that is likely to be free first. No sequence behind it may start with the adapter that is there now, so that slot
 drains and every wait ends. If all who use the slot have a worse priority, they are preempted.
 
+Adapters that alternate in the queue would then run one sequence at a time. So a slot that comes into use stays open
+for a turn of some steps, in which others with its adapter may still overtake.
+
 Adapters are told apart by their digests, so two names for the same adapter share a slot.
 """
 
@@ -27,12 +30,13 @@ class _Slot:
     """The running sequences."""
     used_at: int = 0
     """0 if it is empty, or if its adapter has been unloaded."""
-    promised_to: str | None = None
+    turn_ends: int = 0
+    promised_to: Sequence | None = None
 
 
 class AdapterSlots:
-    def __init__(self, backend: Backend, slots: int, counters: Counters) -> None:
-        self._backend, self._counters = backend, counters
+    def __init__(self, backend: Backend, slots: int, turn_steps: int, counters: Counters) -> None:
+        self._backend, self._turn_steps, self._counters = backend, turn_steps, counters
         self._slots = [_Slot(number) for number in range(slots)]
         self._promises: dict[str, _Slot] = {}
         self._to_copy: dict[_Slot, Adapter] = {}
@@ -56,9 +60,12 @@ class AdapterSlots:
         digest = seq.adapter.digest
         if (slot := self._promises.get(digest)) is None:
             slot = self._holding(digest) or self._soonest_free(seq)
-            if slot is None or slot.promised_to is not None:
+            if slot is None:
                 return False
-            self._promises[digest], slot.promised_to = slot, digest
+            if slot.promised_to is not None:
+                in_turn = bool(slot.users) and self._counters.counts["steps"] < slot.turn_ends
+                return in_turn and not _outranks(slot.promised_to, [seq])
+            self._promises[digest], slot.promised_to = slot, seq
         return slot.digest == digest or not slot.users
 
     def to_preempt(self, seq: Sequence) -> list[Sequence]:
@@ -67,10 +74,12 @@ class AdapterSlots:
         return list(slot.users) if slot is not None and _outranks(seq, slot.users) else []
 
     def take(self, seq: Sequence) -> int | None:
-        """A sequence starts, in the slot that it was promised. Call `copy` before it is in a batch."""
+        """A sequence starts, as `promise` allowed. Call `copy` before it is in a batch."""
         if seq.adapter is None:
             return None
-        slot = self._promises[seq.adapter.digest]
+        slot = self._holding(seq.adapter.digest) or self._promises[seq.adapter.digest]
+        if not slot.users:
+            slot.turn_ends = self._counters.counts["steps"] + self._turn_steps
         self._assign(slot, seq.adapter)
         slot.users[seq] = None
         return slot.number
@@ -123,7 +132,7 @@ class AdapterSlots:
         return next((slot for slot in self._slots if slot.digest == digest), None)
 
     def _soonest_free(self, seq: Sequence) -> _Slot | None:
-        """A promised slot only loses users, so a sequence is never moved to one that it must wait longer for."""
+        """After its turn a promised slot only loses users, so the fewest users of any slot fall to none."""
         return min(
             (slot for slot in self._slots if slot.promised_to is None),
             key=lambda slot: (not _outranks(seq, slot.users), len(slot.users), slot.used_at),

@@ -76,7 +76,7 @@ class Control:
             self._scheduler.poll()
         else:
             self._scheduler.step()
-        if self._draining and not self._scheduler.has_sequences:
+        if self._draining and not self._scheduler.has_requests:
             self._scheduler.settle()
             self._draining = False
 
@@ -86,7 +86,7 @@ class Control:
         self._scheduler.settle()
         if mode == "abort":
             self.finish([*self._scheduler.sequences(), *self._held], FinishReason.ABORTED)
-        self._draining = (self._draining or mode == "wait") and self._scheduler.has_sequences
+        self._draining = (self._draining or mode == "wait") and self._scheduler.has_requests
 
     def resume(self) -> None:
         held, self._held = self._held, {}
@@ -102,9 +102,10 @@ class Control:
             self._counts["weight_updates_refused"] += 1
             raise
         info = self._backend.info
-        again = [] if info.fingerprint == self.served.info.fingerprint else self._leave_old_weights()
+        changed = info.fingerprint != self.served.info.fingerprint
         self._scheduler.serve(attrs.evolve(self.served, info=info))
-        self._queue(again)
+        if changed:
+            self._queue(self._leave_old_weights())
         return info.fingerprint
 
     def load_adapter(self, name: str, adapter: Adapter, *, replace: bool) -> str:

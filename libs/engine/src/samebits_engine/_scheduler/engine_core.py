@@ -273,9 +273,15 @@ class EngineCore:
                 command()
             for _ in range(self._commands.qsize()):
                 self._commands.get()()
+        if self._answers or self._pausing:
+            self._report()
+        with self._watchdog:
             if self._open:
                 self._control.step()
                 self._prober.poll(has_requests=bool(self._jobs))
+        self._report()
+
+    def _report(self) -> None:
         self._refresh_stats()
         self._deliver(self._scheduler.take_events())
         if self._control.halted:

@@ -38,7 +38,7 @@ class Patience:
     overdue: int = 1024
     """A sequence is overdue after this many, or once twice as many sequences as are running have overtaken it."""
     grace: int = 256
-    """Also the longest that a finished turn's pages are kept for its chat's return."""
+    """Also the longest that a finished turn's pages are kept for its chat's return, and an adapter's turn."""
     review: int = 32
     """The queue is looked at this often while a sequence is held up."""
 

@@ -46,22 +46,17 @@ _log = logging.getLogger(__package__)
 
 class Scheduler:
     def __init__(self, backend: Backend, config: EngineConfig, patience: Patience | None = None) -> None:
+        patience = patience or Patience()
         self._backend = backend
         self._config = config
         self._counters = Counters()
         self._slots = SlotAllocator(config.pools.running)
-        self.adapter_slots = AdapterSlots(backend, config.pools.adapters, self._counters)
+        self.adapter_slots = AdapterSlots(backend, config.pools.adapters, patience.grace, self._counters)
         self._tiers = open_tiers(backend, config)
         self._cache = PrefixCache(config, self._tiers, self._counters)
         self.prefetcher = Prefetcher(config, self._cache, self._tiers, self._counters)
         self._admission = Admission(
-            config,
-            self._cache,
-            self.prefetcher,
-            self._slots,
-            self.adapter_slots,
-            self._counters,
-            patience or Patience(),
+            config, self._cache, self.prefetcher, self._slots, self.adapter_slots, self._counters, patience
         )
         self._speculator = Speculator(config, self._cache, self._counters) if config.options.speculate else None
         self._planner = Planner(config, self._cache, self._speculator, self._constraint_failed)
@@ -74,11 +69,12 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return self.has_sequences or self.transferring
+        return self.has_requests or self._tiers.busy
 
     @property
-    def has_sequences(self) -> bool:
-        return bool(self._running or self._admission.waiting)
+    def has_requests(self) -> bool:
+        """Whether any sequence is running, waiting or being published, or a flush is under way."""
+        return bool(self._running or self._admission.waiting or self._receipts)
 
     @property
     def transferring(self) -> bool:
@@ -100,7 +96,7 @@ class Scheduler:
         return self._admission.waiting.everyone()
 
     def serve(self, served: Served) -> None:
-        """Use these weights for the sequences that are added from now on. New base weights need it to have none."""
+        """Use these weights for those that are added from now on. Take out all others if the base weights are new."""
         self.served = served
         self._cache.serve(served.state_formats)
         self.adapter_slots.keep_only({adapter.digest for adapter in served.adapters.values()})
