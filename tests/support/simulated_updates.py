@@ -42,11 +42,11 @@ class Trainer:
         action, stepper = self._chance.random(), self._stepper
         if action < 0.025:
             self._update(self._chance.choice(_WEIGHTS))
-        elif action < 0.04:
-            stepper.pause(self._chance.choice(["keep", "keep", "keep", "wait", "wait", "abort"]))
-        elif action < 0.06:
+        elif action < 0.05:
+            stepper.pause(self._chance.choice(["keep", "keep", "wait", "abort"]))
+        elif action < 0.07:
             self._load(self._chance.choice(_NAMES))
-        elif action < 0.065 and self._adapters:
+        elif action < 0.075 and self._adapters:
             del self._adapters[name := self._chance.choice(sorted(self._adapters))]
             stepper.control.unload_adapter(name)
         elif action < 0.2 and stepper.control.paused:

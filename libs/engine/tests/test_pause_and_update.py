@@ -279,7 +279,19 @@ def test_old_state_that_leaves_the_device_displaces_no_present_state_from_the_ho
     engine.update("second")
     engine.run(request(text(2, 65), 1))
     engine.update("fake")
+    engine.run(request(text(3, 65), 1))
     assert account(engine.one(asked))["host"] == 64
+
+
+def test_no_room_is_kept_for_chats_to_return_to_weights_that_are_gone():
+    engine = start(kv_tokens=30 * 16, max_running=4)
+    engine.run(request(text(1, 200), 1))
+    chat = engine.submit(request(text(1, 220), 50))
+    step_until(engine, lambda: chat.events)
+    engine.update("second")
+    tickets = [engine.submit(request(text(length, length))) for length in (200, 400, 150)]
+    engine.step()
+    assert [bool(ticket.events) for ticket in tickets] == [True, False, True]
 
 
 def test_a_long_run_of_updates_leaves_nothing_behind(monkeypatch):

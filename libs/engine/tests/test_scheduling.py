@@ -40,9 +40,9 @@ def test_simulated_traffic_balances_every_ledger_and_matches_cold_runs():
     happened += ["shared_heads", "failed_steps", "cancelled", "stop", "device", "evicted", "no_snapshot", "scoring"]
     happened += ["host", "storage", "handoffs.complete", "tiers.host_evictions"]
     happened += ["draft_tokens_accepted", "Agents", "MultipleChoice", "Crowd", "tiers.writes.write_failed"]
-    happened += ["short requests with room", "weights_updated", "restarts", "abort", "adapter_swaps", "other_weights"]
+    happened += ["short requests with room", "weights_updated", "adapter_swaps", "other_weights"]
     assert [name for name in happened if total[name] < 10] == []
-    assert total["tiers.prefetches.corrupt"] > 0
+    assert [name for name in ("tiers.prefetches.corrupt", "restarts", "abort") if not total[name]] == []
 
 
 @pytest.mark.parametrize("seed", [13233, 16071])

@@ -73,8 +73,11 @@ class Eviction(Component):
         """The state of all other weights is stale from now on."""
         self._served = weights
         self._points["stale"][list(self._weights)] = [each not in weights for each in self._weights.values()]
-        for leaf in reversed([leaf for leaf in self._bare if self._is_stale(leaf)]):
+        for leaf in reversed([leaf for leaf in self._bare if self.is_stale(leaf)]):
             self._bare.move_to_end(leaf, last=False)
+
+    def is_stale(self, node: Node) -> bool:
+        return self._served is not None and node.parent is not None and _weights_of(node) not in self._served
 
     def add(self, node: Node) -> int:
         """Make a node a resume point, if it is none yet, and return its number."""
@@ -88,7 +91,7 @@ class Eviction(Component):
             self._nodes[point] = node
             above = self.at_or_above(node.parent)
             self._weights[point] = self._weights[above] if above else _weights_of(node)
-            self._points["stale"][point] = self._points["stale"][above] if above else self._is_stale(node)
+            self._points["stale"][point] = self._points["stale"][above] if above else self.is_stale(node)
             self._points["saving"][point] = _saving(self.position(above), node.end)
             self.unlocked(node)
         self._points["used_at"][point] = self._tick()
@@ -152,12 +155,12 @@ class Eviction(Component):
             self._points["leaf"][point] = True
         elif _is_free_leaf(node):
             self._bare[node] = None
-            self._bare.move_to_end(node, last=not self._is_stale(node))
+            self._bare.move_to_end(node, last=not self.is_stale(node))
 
     def next_leaf(self) -> Node:
         """The leaf to trim. There must be an unlocked one."""
         bare = self._first_bare()
-        if bare is not None and self._is_stale(bare):
+        if bare is not None and self.is_stale(bare):
             return bare
         if (first := self._oldest_stale_leaf() or bare) is not None:
             return first
@@ -216,16 +219,13 @@ class Eviction(Component):
             "resume points are nodes of the tree": self._numbers.keys() | self._bare.keys() <= nodes,
             "every unlocked leaf can be chosen": all(node in listed for node in nodes if _is_free_leaf(node)),
             "stale points are marked": all(
-                self._points["stale"][point] == self._is_stale(node) for node, point in self._numbers.items()
+                self._points["stale"][point] == self.is_stale(node) for node, point in self._numbers.items()
             ),
             "claims are counted": all(claims[point] == len(held) for point, held in self._claims.items()),
             "claims are on resume points": all(point in self._nodes for point, held in self._claims.items() if held),
         }
         for invariant, holds in invariants.items():
             require(holds, invariant)
-
-    def _is_stale(self, node: Node) -> bool:
-        return self._served is not None and _weights_of(node) not in self._served
 
     def _oldest_stale_point(self, *, leaf: bool = False) -> int:
         """Without those that a queued sequence claims: it may still have an adapter that was unloaded."""

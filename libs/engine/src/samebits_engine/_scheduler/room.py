@@ -123,8 +123,9 @@ class Room:
         # A chat that has lost its history shows that the pool is too small, as does any sequence that is held up.
         since = 0 if match.usable < (seq.visit.continued_at or 0) else self._first_delay()
         if since not in self._unclaimed:
-            recent = (node for step, node in self._released if step >= since)
-            claimed = self._cache.retention.eviction.claimed_by_queue()
+            eviction = self._cache.retention.eviction
+            recent = (node for step, node in self._released if step >= since and not eviction.is_stale(node))
+            claimed = eviction.claimed_by_queue()
             self._unclaimed[since] = self._cache.available_pages(itertools.chain(claimed, recent))
         return needed <= self._unclaimed[since]
 

@@ -35,6 +35,7 @@ from .adapter_slots import AdapterSlots
 from .admission import Admission
 from .planner import Batch, Planner
 from .prefetcher import Prefetcher
+from .recorder import Recorder
 from .reporter import Reporter
 from .room import Patience
 from .sequence import RunningState, Sequence
@@ -58,6 +59,7 @@ class Scheduler:
         self._admission = Admission(
             config, self._cache, self.prefetcher, self._slots, self.adapter_slots, self._counters, patience
         )
+        self._recorder = Recorder(config, self._cache, self._admission.prefixes.published)
         self._speculator = Speculator(config, self._cache, self._counters) if config.options.speculate else None
         self._planner = Planner(config, self._cache, self._speculator, self._constraint_failed)
         self._in_flight: deque[tuple[Batch, Iterable[StepOutput]]] = deque()
@@ -333,7 +335,9 @@ class Scheduler:
         if len(output.scores) == len(chunk.targets) > 0:
             seq.scores[chunk.start : chunk.start + len(chunk.targets)] = output.scores
         if not chunk.decode:
-            self._publish_prefill(seq, state)
+            self._counters.counts["prefill_cuts"] += state.computed < state.prefill_end
+            if self._recorder.after_prefill_chunk(seq, state):
+                self._admission.wake()
         if not seq.started and state.computed == len(seq.prompt) and not seq.scoring:
             self.reporter.start(seq)
 
@@ -349,27 +353,6 @@ class Scheduler:
             self._accept(seq, output.sampled.id)
         elif seq.started and not seq.max_tokens:
             self.finish(seq, FinishReason.LENGTH)
-
-    def _publish_prefill(self, seq: Sequence, state: RunningState) -> None:
-        """Cache a chunk and its snapshots at once: requests with the same prefix mostly arrive while this one runs."""
-        self._counters.counts["prefill_cuts"] += state.computed < state.prefill_end
-        if not self._config.options.prefix_cache:
-            return
-        passed = sorted(position for position in state.anchors if position <= state.computed)
-        for position in passed:
-            del state.anchors[position]
-            self._cache.publish(state.lease, seq.tokens, position, anchor=True)
-            self._admission.prefixes.published(state, position)
-        self._cache.publish(state.lease, seq.tokens, self._config.grid.floor(state.computed))
-        if state.computed == state.prefill_end:
-            self._cache.history.record(seq.prompt, seq.namespace)
-        if passed or state.computed == state.prefill_end:
-            self._publish_scores(seq)
-            self._admission.wake()
-
-    def _publish_scores(self, seq: Sequence) -> None:
-        if seq.scores:
-            self._cache.scores.record(seq.prompt, seq.namespace, seq.request.sampling.top_logprobs, seq.scores)
 
     def _accept(self, seq: Sequence, token: int) -> None:
         try:
@@ -390,20 +373,7 @@ class Scheduler:
 
     def _retire(self, seq: Sequence, *, preempted: bool = False) -> Node:
         """Stop running a sequence, and cache all of it that a later prompt could reuse. Returns where that ends."""
-        state = self._running[seq]
-        seq.visit.called_tool = seq.request.tool_call_token in seq.output[-3:]  # A line break and a stop may follow.
-        if self._config.options.prefix_cache:
-            reusable = (
-                state.computed if self._config.info.decode_equals_prefill else min(state.computed, state.prefill_end)
-            )
-            if not state.snapshots_queued:
-                self._cache.publish_rolling(state.lease, seq.tokens, awaited=preempted)
-            self._cache.publish(state.lease, seq.tokens, self._config.grid.floor(reusable), anchor=True)
-            self._cache.history.record(seq.tokens(0, reusable), seq.namespace)
-            if not seq.started:
-                self._publish_scores(seq)
-        used = {state.resumed_at, self._config.grid.floor(seq.expected_reuse)}
-        self._cache.touch_lower_tiers(state.lease, seq.tokens, snapshots=used)
+        self._recorder.when_stopped(seq, self._running[seq], preempted=preempted)
         return self._release(seq)
 
     def _release(self, seq: Sequence) -> Node:
