@@ -2,6 +2,7 @@ import attrs
 import pytest
 import torch
 
+from rewritten_logits import REWRITES, check_extreme_rewrites, check_rewritten_rows
 from samebits_row_kernels import Sampler, log_softmax, reference, sample, top_tokens
 from tensors import normal, same_bits
 
@@ -85,3 +86,12 @@ def test_a_row_without_a_finite_logit_gives_minus_one(temperature):
 def test_refuses_settings_out_of_range(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         Sampler(**settings)
+
+
+@pytest.mark.parametrize("width", [37, 2500])
+def test_a_rewritten_row_is_the_distribution_that_was_drawn_from(width):
+    check_rewritten_rows(sample, log_softmax, 3 * normal(len(REWRITES), width))
+
+
+def test_rewriting_neither_drops_unlikely_tokens_nor_overflows():
+    check_extreme_rewrites(sample, log_softmax, "cpu")

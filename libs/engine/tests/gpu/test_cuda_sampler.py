@@ -161,11 +161,40 @@ def test_each_seed_choice_and_position_has_its_own_noise():
     assert len({first, *others}) == 4
 
 
-def test_a_row_without_a_token_says_why():
+def test_processed_and_raw_rows_share_a_tile():
+    """The second chunk verifies a draft, and the last asks for more alternatives than a graph has room for."""
+    rig, hidden, allowed = Rig(101), normal(5, HIDDEN), [5, 9, 70]
+    raw = given(Sampling(temperature=0.7))
+    warm = given(attrs.evolve(raw.sampling, logprobs_mode="processed_logprobs"))
+    (drafted,) = rig.run([decode(0, raw)], hidden[1:2])
+    filtered = given(attrs.evolve(warm.sampling, top_k=2, logit_bias={5: 30, 9: 29}), allowed=mask(allowed, 101))
+    logits = rig.logits(hidden)
+    expected = logits * torch.tensor([1, *[1 / 0.7] * 4], device=DEVICE)[:, None]
+    expected[4] = -torch.inf
+    expected[4, [5, 9]] = (logits[4, [5, 9]] + torch.tensor([30, 29], device=DEVICE)) * torch.tensor(1 / 0.7)
+    expected[3] = logits[3]
+    logprobs = row.log_softmax(expected)
+    for top in (3, 21):
+        chunks = [
+            decode(1, raw, top_logprobs=3),
+            decode(2, attrs.evolve(warm, drafts=(drafted.sampled.id,)), top_logprobs=3),
+            ScheduledChunk(slot=3, start=0, tokens=[0], pages=[], targets=[7], top_logprobs=3),
+            decode(4, filtered, top_logprobs=top),
+        ]
+        first, verified, scored, last = rig.run(chunks, hidden)
+        tokens = [first.sampled, *verified.accepted, verified.sampled, *scored.scores, last.sampled]
+        for token, values, best in zip(tokens, logprobs.tolist(), row.top_tokens(logprobs, top).tolist(), strict=True):
+            assert token.logprob == values[token.id]
+            assert token.top == tuple((other, values[other]) for other in best[: len(token.top)])
+        assert [value for _, value in last.sampled.top[2:]] == [-torch.inf] * (top - 2)
+
+
+@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
+def test_a_row_without_a_token_says_why(mode):
     rig, hidden = Rig(101), normal(3, HIDDEN)
     hidden[1, 0] = torch.nan
     rig.sampler.sampled_tokens.fill_(7)
-    samples = [given(Sampling(), allowed=mask(allowed, 101)) for allowed in ([], [9], [9])]
+    samples = [given(Sampling(logprobs_mode=mode), allowed=mask(allowed, 101)) for allowed in ([], [9], [9])]
     outputs = rig.run([decode(slot, each) for slot, each in enumerate(samples)], hidden)
     assert [each.error and each.error.kind for each in outputs] == [
         ErrorKind.NO_TOKEN_ALLOWED,

@@ -4,6 +4,7 @@ import decimal
 import hashlib
 import math
 import struct
+from collections.abc import Sequence
 from typing import Literal, TypeAlias, get_args
 
 import attrs
@@ -39,6 +40,12 @@ class Sampler:
         inverse_temperature = min(1 / self.temperature, 1e30) if self.temperature else math.inf
         settings = inverse_temperature, self.top_p, self.min_p, min(self.top_k, 2**31 - 1)
         return _SETTINGS.pack(*settings, *struct.unpack_from("<II", key))
+
+
+def rewrite_flags(rewrite: Sequence[bool], rows: int) -> Sequence[bool]:
+    if len(rewrite) not in (0, rows):
+        raise ValueError(f"rewrite must have a flag for each of the {rows} rows, not {len(rewrite)}")
+    return [*map(bool, rewrite)] or [False] * rows
 
 
 def check_activation(activation: str) -> None:

@@ -6,6 +6,7 @@ import torch
 
 from triton_rig import DEVICE, INTERPRETED, ints, nans, normal, shapes  # isort: skip
 
+from rewritten_logits import REWRITES, check_extreme_rewrites, check_rewritten_rows
 from samebits_row_kernels import reference
 from samebits_row_kernels.triton import Sampler, log_softmax, pack_sampler, sample, sample_and_score, top_tokens
 from tensors import error, same_bits
@@ -204,3 +205,12 @@ def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="count must be from 1 to 8, not 9"):
         top_tokens(logits, 9)
     assert sample(logits[:0], []).tolist() == []
+
+
+def test_a_rewritten_row_is_the_distribution_that_was_drawn_from():
+    check_rewritten_rows(sample, log_softmax, 3 * normal(len(REWRITES), 2100 if INTERPRETED else 5000))
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+def test_rewriting_neither_drops_unlikely_tokens_nor_overflows():
+    check_extreme_rewrites(sample, log_softmax, DEVICE)

@@ -96,6 +96,11 @@ def row_sampler(sample: SamplingInput, position: int) -> RowSampler:
     )
 
 
+def reports_processed(sample: SamplingInput) -> bool:
+    """Whether its log-probabilities are those of the distribution that it is sampled from."""
+    return sample.sampling.logprobs_mode == "processed_logprobs"
+
+
 def _checked(token: Token) -> _Result:
     if not math.isfinite(token.logprob):
         return _NOT_FINITE

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .._shared import Sampler
+from .._shared import Sampler, rewrite_flags
 from .runtime.checks import check, output
 from .runtime.kernel import Kernel
 from .runtime.thread_pool import Runner, submit, workspace
@@ -34,6 +34,7 @@ from .simd.vector import (
 )
 
 _ONE_BITS = 0x3F800000
+_LARGEST = torch.finfo(torch.float32).max
 _SUM_BLOCK = 1024  # Values are summed in FP32 within blocks of this length, and the blocks in FP64.
 
 
@@ -56,13 +57,20 @@ def top_tokens(scores: torch.Tensor, count: int, *, on: Runner = None) -> torch.
     return out
 
 
-def sample(logits: torch.Tensor, samplers: Sequence[Sampler], *, on: Runner = None) -> torch.Tensor:
-    """An int32 token for each row, or -1 where the largest logit is not finite. A logit of -inf is never sampled."""
+def sample(
+    logits: torch.Tensor, samplers: Sequence[Sampler], *, rewrite: Sequence[bool] = (), on: Runner = None
+) -> torch.Tensor:
+    """An int32 token for each row, or -1 where the largest logit is not finite. A logit of -inf is never sampled.
+
+    `rewrite` has a flag for each row. A flagged row is overwritten with the logits that its token was drawn from: times
+    1 / temperature, in FP32, and -inf where a filter drops them. A greedy row stays as it is.
+    """
     check("logits", logits, len(samplers), None)
+    flags = rewrite_flags(rewrite, len(samplers))
     rows, width = logits.shape
     out = torch.empty(rows, dtype=torch.int32, device="cpu")
     if rows:
-        packed = bytearray().join(sampler._pack() for sampler in samplers)
+        packed = bytearray().join(each._pack() + flag.to_bytes(4) for each, flag in zip(samplers, flags, strict=True))
         settings = torch.frombuffer(packed, dtype=torch.float32).view(rows, -1)
         submit(on, _sample.launch(rows, logits, width, settings, workspace(on, rows * width), out))
     return out
@@ -133,6 +141,14 @@ def _sample(
     if top_p < 1:
         threshold = _find_threshold(weights, width, threshold, top_p * _mass(weights, width, threshold, False), False)
     min_weight = maximum(_from_scalar_bits(threshold), min_p)
+    if words[6]:
+        # Without a filter, even a token whose weight has underflowed keeps its logit.
+        lowest = min_weight if 0 < top_k < width or top_p < 1 or min_p > 0 else zeros()
+        shift = 0.0 if abs(max_logit * inverse_temperature) < _LARGEST else max_logit  # Lest it overflow.
+        for i in range(0, width, LANES):
+            scaled = (load_masked(source + i, width - i, 0.0) - shift) * inverse_temperature
+            kept = load_masked(weights + i, width - i, 0.0) >= lowest
+            store_masked(source + i, where(kept, scaled, -math.inf), width - i)
     for i in range(0, width, LANES):
         weight = load_masked(weights + i, width - i, 0.0)
         score = zeros()

@@ -130,9 +130,8 @@ def load_maxima(maxima: Block, r: Block, WIDTH: tl.constexpr, BLOCKS: tl.constex
 
 
 @inline
-def summarize(values: Block, maxima: Block, sums: Block, r: Block, WIDTH: tl.constexpr, BLOCKS: tl.constexpr) -> None:
-    """Write this program's part of a `Summary`. `values` points to row r."""
-    block = load_block(values, WIDTH)
+def summarize(block: Block, maxima: Block, sums: Block, r: Block, BLOCKS: tl.constexpr) -> None:
+    """Write this program's part of a `Summary`, from its block of row r."""
     peak = tl.max(store_maxima(block, maxima, r, BLOCKS))
     sums += r * (2 * BLOCKS) + tl.program_id(1)
     tl.store(sums, peak)
@@ -198,7 +197,7 @@ def _summarize(
     BLOCKS: tl.constexpr,
 ) -> None:
     r = tl.program_id(0).to(tl.int64)
-    summarize(logits + r * stride * UNIT, maxima, sums, r, WIDTH, BLOCKS)
+    summarize(load_block(logits + r * stride * UNIT, WIDTH), maxima, sums, r, BLOCKS)
 
 
 @Kernel

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import torch
 import triton.language as tl
 
-from .._shared import Sampler
+from .._shared import Sampler, rewrite_flags
 from .checks import FP32, INT32, check, strided
 from .language import AlignedPointer, AnyPointer, Block, Kernel, inline
 from .logits import (
@@ -22,6 +22,7 @@ from .logits import (
     GROUP,
     Summary,
     block_groups,
+    block_tokens,
     key_token,
     load_block,
     load_maxima,
@@ -38,6 +39,8 @@ from .logits import (
 _INVERSE_TEMPERATURE, _TOP_P, _MIN_P, _TOP_K, _KEY, _SECOND_KEY = map(tl.constexpr, range(6))
 _COUNTER, _TARGET, _RESULTS, _PROCESSED = map(tl.constexpr, range(6, 10))
 _COLUMNS = 10
+_REWRITTEN = tl.constexpr(2)  # A value of the column _PROCESSED.
+_LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 # A row's state between launches, in int64.
 _PEAK = tl.constexpr(0)  # The bits of the largest logit.
@@ -53,14 +56,21 @@ _BOUND_BITS = tl.constexpr(14)  # Of top-k's first threshold, which is then with
 _PART = tl.constexpr(4)
 
 
-def sample(logits: torch.Tensor, samplers: Sequence[Sampler]) -> torch.Tensor:
-    """An int32 token for each row, or -1 where the largest logit is not finite. A logit of -inf is never sampled."""
+def sample(logits: torch.Tensor, samplers: Sequence[Sampler], *, rewrite: Sequence[bool] = ()) -> torch.Tensor:
+    """An int32 token for each row, or -1 where the largest logit is not finite. A logit of -inf is never sampled.
+
+    `rewrite` has a flag for each row, which then is overwritten as in the CPU's `sample`.
+    """
+    flags = rewrite_flags(rewrite, len(samplers))
     check("logits", logits, len(samplers), None, dtypes=FP32)
     out = logits.new_empty((1, 2, len(logits)), dtype=torch.float64)
     if samplers:
-        tasks = torch.tensor([(*pack_sampler(each), 0, -1, 1, 0) for each in samplers], dtype=torch.int32, device="cpu")
+        rows = [
+            (*pack_sampler(each), 0, -1, 1, flag * _REWRITTEN.value) for each, flag in zip(samplers, flags, strict=True)
+        ]
+        tasks = torch.tensor(rows, dtype=torch.int32, device="cpu")
         truncate = any(each.top_k or each.top_p < 1 for each in samplers)
-        sample_and_score(logits, tasks.to(logits.device, non_blocking=True), out, truncate=truncate)
+        sample_and_score(logits, tasks.to(logits.device, non_blocking=True), out, truncate=truncate, rewrite=any(flags))
     return out[0, 0].int()
 
 
@@ -76,6 +86,7 @@ def sample_and_score(
     *,
     processed: torch.Tensor | None = None,
     truncate: bool = True,
+    rewrite: bool = False,
 ) -> None:
     """Sample or score a token in each row, and list the likeliest. It can be captured in a CUDA graph.
 
@@ -86,6 +97,7 @@ def sample_and_score(
     - 7: the token to score, or -1 to sample one.
     - 8: the number of results: 1 for that token, and one more for each of the likeliest. 0 skips the row.
     - 9: 1 to sample from the row of `processed`, such as the logits after penalties, and otherwise 0.
+      With `rewrite=True`, 2 also overwrites that row as `sample` does, and takes the results from it.
 
     `out` is float64, [results, 2, rows], and gets each result's token and its `log_softmax` of `logits`. Where no
     token can be sampled, that is -1 with the log-probability of token 0. With `truncate=False`, top_k and top_p are
@@ -112,8 +124,13 @@ def sample_and_score(
             _fill_histogram[summary.grid](*inputs, states, histograms, shift, by_mass, **constants)
             _pick_bin[rows](*table, states, histograms, shift, by_mass, constants["WIDTH"])
     _sample[summary.grid](*inputs, states, **constants)
+    processed_sums = summary.sums
+    if rewrite:
+        processed_sums = torch.empty_like(summary.sums)
+        own = summary.logits[1], processed, processed_maxima, processed_sums
+        _rewrite[summary.grid](*table, *own, states, int(truncate), **constants)
     results = out, len(out), out.stride(0)
-    _score[rows](*table, *summary.logits, summary.maxima, summary.sums, states, *results, **constants)
+    _score[rows](*inputs, summary.sums, processed_sums, states, *results, int(rewrite), **constants)
 
 
 @inline
@@ -210,7 +227,7 @@ def _summarize_tasks(
     r = tl.program_id(0).to(tl.int64)
     task = tasks + r * tasks_stride
     if tl.load(task + _RESULTS) > 0:
-        summarize(logits + r * stride * UNIT, maxima, sums, r, WIDTH, BLOCKS)
+        summarize(load_block(logits + r * stride * UNIT, WIDTH), maxima, sums, r, BLOCKS)
         if tl.load(task + _PROCESSED) != 0:
             store_maxima(load_block(processed + r * stride * UNIT, WIDTH), processed_maxima, r, BLOCKS)
 
@@ -373,27 +390,68 @@ def _sample(
 
 
 @Kernel
+def _rewrite(
+    tasks: AnyPointer,
+    tasks_stride: tl.int64,
+    stride: tl.int64,
+    processed: AlignedPointer,
+    processed_maxima: AlignedPointer,
+    processed_sums: AlignedPointer,
+    states: AlignedPointer,
+    truncate: tl.int32,
+    UNIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """Turn a row into the logits that its token was drawn from, and summarise them as `log_softmax` would."""
+    r = tl.program_id(0).to(tl.int64)
+    task, state = tasks + r * tasks_stride, states + r * _STATE
+    if (tl.load(task + _RESULTS) == 0) | (tl.load(task + _PROCESSED) != _REWRITTEN):
+        return
+    values, threshold = processed + r * stride * UNIT, tl.load(state + _THRESHOLD).to(tl.int32)
+    block = load_block(values, WIDTH)
+    if threshold != 0:
+        peak, scale = _load_float(state + _PEAK), _load_float(task + _INVERSE_TEMPERATURE)
+        # Without a filter, even a token whose weight has underflowed keeps its logit.
+        top_k, min_p = tl.load(task + _TOP_K), tl.load(task + _MIN_P)
+        truncated = (truncate != 0) & (((top_k > 0) & (top_k < WIDTH)) | (_load_float(task + _TOP_P) < 1))
+        lowest = tl.where(truncated | (min_p > 0), tl.maximum(threshold, min_p), 0)
+        shift = tl.where(tl.abs(peak * scale) < _LARGEST, 0.0, peak)  # Lest it overflow.
+        block = tl.where(_weight_bits(block, peak, task) >= lowest, (block - shift) * scale, float("-inf"))
+        tl.store(values + block_tokens(), block, block_tokens() < WIDTH)
+    summarize(block, processed_maxima, processed_sums, r, BLOCKS)
+
+
+@Kernel
 def _score(
     tasks: AnyPointer,
     tasks_stride: tl.int64,
     logits: AlignedPointer,
     stride: tl.int64,
+    processed: AlignedPointer,
     maxima: AlignedPointer,
+    processed_maxima: AlignedPointer,
     sums: AlignedPointer,
+    processed_sums: AlignedPointer,
     states: AlignedPointer,
     out: AnyPointer,
     most_results: tl.int32,
     out_stride: tl.int64,
+    rewrite: tl.int32,
     UNIT: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """Write a row's results."""
+    """Write a row's results. One without a token, or with a raw logit that is NaN, keeps those that show the fault."""
     r, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     results = tl.minimum(tl.load(tasks + r * tasks_stride + _RESULTS), tl.minimum(most_results, WIDTH + 1))
     if results > 0:
         values, token = logits + r * stride * UNIT, key_token(tl.load(states + r * _STATE + _WINNER))
         peak, log_sum = normalizer(sums, r, WIDTH, BLOCKS)
+        rewritten = (rewrite != 0) & (tl.load(tasks + r * tasks_stride + _PROCESSED) == _REWRITTEN)
+        if rewritten & (token >= 0) & (log_sum == log_sum):
+            values, maxima = processed + r * stride * UNIT, processed_maxima
+            peak, log_sum = normalizer(processed_sums, r, WIDTH, BLOCKS)
         tl.store(out + r, token)
         tl.store(out + r + rows, tl.load(values + tl.maximum(token, 0)) - peak - log_sum)
         if results > 1:

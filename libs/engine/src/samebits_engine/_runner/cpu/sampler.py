@@ -1,6 +1,8 @@
 """Sampling on a CPU. The LM head and the log-softmax are a graph; numpy moves the data around them."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,7 +15,7 @@ from ..._backend import PoolSizes, SamplingInput, ScheduledChunk
 from ..._layers.device import Device
 from ..._models.config import ModelConfig
 from ..._models.transformer import Transformer
-from ..sampler import Row, Sampler, row_sampler
+from ..sampler import Row, Sampler, reports_processed, row_sampler
 from .device import CpuDevice
 from .kernels import CpuKernels
 from .penalties import BYTES_PER_TOKEN, LogitsProcessor
@@ -69,7 +71,7 @@ class CpuSampler(Sampler):
         kernels.log_softmax(self._logits[:rows], out=self._logprobs[:rows])
 
     def _sample(self, samples: Sequence[tuple[int, SamplingInput]]) -> list[int]:
-        """A token for each (running slot, sampling input)."""
+        """A token for each (running slot, sampling input). Rows that report processed log-probabilities get them."""
         if not samples:
             return []
         logits = self._logits[: len(samples)]
@@ -77,7 +79,22 @@ class CpuSampler(Sampler):
             if slot not in self._processors:
                 self._processors[slot] = LogitsProcessor(sample, len(values), self._device.team)
             self._processors[slot].process(values, sample)
-        return self._device.kernels.sample(logits, [row_sampler(each, each.position) for _, each in samples]).tolist()
+        samplers = [row_sampler(each, each.position) for _, each in samples]
+        rewrite = [reports_processed(each) for _, each in samples]
+        tokens: list[int] = self._device.kernels.sample(logits, samplers, rewrite=rewrite).tolist()
+        if any(rewrite):
+            self._score_again(rewrite, tokens)
+        return tokens
+
+    def _score_again(self, rewritten: Sequence[bool], tokens: Sequence[int]) -> None:
+        """A row without a token, or with a raw logit that is not finite, keeps the values that show the fault."""
+        raw = self._logprobs.numpy()
+        wanted = [rewritten[row] and token >= 0 and math.isfinite(raw[row, token]) for row, token in enumerate(tokens)]
+        for again, neighbours in itertools.groupby(range(len(wanted)), wanted.__getitem__):
+            if again:
+                first, *others = neighbours
+                rows = slice(first, first + 1 + len(others))
+                self._device.kernels.log_softmax(self._logits[rows], out=self._logprobs[rows])
 
 
 def _scored(token: int, logprobs: NDArray[np.float32], best: NDArray[np.int32]) -> Token:

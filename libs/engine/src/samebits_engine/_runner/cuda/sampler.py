@@ -23,17 +23,17 @@ from ..._layers.device import Device
 from ..._layers.kernels import Kernels
 from ..._models.config import ModelConfig
 from ..._models.transformer import Transformer
-from ..sampler import Row, Sampler, row_sampler
+from ..sampler import Row, Sampler, reports_processed, row_sampler
 from . import sampling_rows
 from .device import CudaDevice
 from .sampling_rows import ROW, TASK_COLUMNS
 
 _COLUMNS, _PLANES, _MOST_NEW = sampling_rows.COLUMNS.value, sampling_rows.PLANES.value, sampling_rows.MOST_NEW.value
 _MOST_DRAFTS = 32  # The MTP module's drafts follow those that were accepted.
-_GRAPH_TOP = 20  # The `top_logprobs` that a graph has room for, which is the HTTP APIs' limit. More run eagerly.
+_GRAPH_TOP = 20  # The `top_logprobs` that a graph has room for, which is OpenAI's limit. More run eagerly.
 _MOST_RESULTS = 1 << 21  # A tile is halved if it would list more tokens than this, which take 32 MiB.
 _ENTRIES = 1 << 16  # Prompts and biases are uploaded this many tokens at a time.
-_SAMPLE, _NO_MASK = -1, -1
+_SAMPLE, _NO_MASK, _REWRITE = -1, -1, 2
 _NO_SAMPLER, _NO_PROCESSING = (0,) * 6, (0.0, 1.0, 0.0, 0.0)
 
 
@@ -46,6 +46,8 @@ class _Sequence:
     """Whether it has a logit bias, and its repetition, frequency and presence penalties."""
     truncates: bool
     """Top-k or top-p applies."""
+    rewrites: bool
+    """It reports processed log-probabilities."""
     penalized: bool
     counted: int = 0
     """How many of its output tokens are in the GPU's counts."""
@@ -70,10 +72,13 @@ class CudaSampler(Sampler):
         self._masks = device.table(rows, cdiv(vocabulary, 32))
         self._planes, self._entries = device.table(_PLANES * rows), device.table(_ENTRIES, 3)
         self._graphs = {
-            (size, truncate): device.record(functools.partial(self._run, self._graph_results(size), truncate))
+            (size, truncate, rewrite): device.record(
+                functools.partial(self._run, self._graph_results(size), truncate, rewrite)
+            )
             for size in sorted({self._padded(count) for count in range(1, rows + 1)}, reverse=True)
-            for truncate in (True, False)
+            for truncate, rewrite in itertools.product((True, False), repeat=2)
         }
+        """By rows, `truncate` and `rewrite`, so that a tile pays only for the passes that one of its rows needs."""
 
     @classmethod
     def slot_bytes(cls, config: ModelConfig) -> int:
@@ -106,12 +111,13 @@ class CudaSampler(Sampler):
         self._catch_up(samples)
         self._send_rows(rows, chunks, hidden, size)
         truncate = any(self._sequences[slot].truncates for slot in samples)
+        rewrite = any(self._sequences[slot].rewrites for slot in samples)
         if top <= _GRAPH_TOP:
             results = self._graph_results(size)
-            self._graphs[size, truncate]()
+            self._graphs[size, truncate, rewrite]()
         else:
             results = device.zeros((1 + top, 2, size), torch.float64)
-            self._run(results, truncate, device.kernels)
+            self._run(results, truncate, rewrite, device.kernels)
         return _tokens(rows, device.fetch(results[: 1 + top]))
 
     def _padded(self, rows: int) -> int:
@@ -120,14 +126,14 @@ class CudaSampler(Sampler):
     def _graph_results(self, rows: int) -> torch.Tensor:
         return self._results[: (1 + _GRAPH_TOP) * 2 * rows].view(-1, 2, rows)
 
-    def _run(self, results: torch.Tensor, truncate: bool, kernels: Kernels) -> None:
+    def _run(self, results: torch.Tensor, truncate: bool, rewrite: bool, kernels: Kernels) -> None:
         rows, table = results.shape[2], self._table.device
         hidden, logits, processed = self._hidden[:rows], self._logits[:rows], self._processed[:rows]
         sampling_rows.load_rows(table, self._slots, hidden)
         self._model.logits(hidden, logits, kernels)
         sampling_rows.process_logits(table, self._slots, self._masks.device, logits, processed)
         tasks = table[: rows * _COLUMNS].view(rows, _COLUMNS)[:, :TASK_COLUMNS]
-        sample_and_score(logits, tasks, results, processed=processed, truncate=truncate)
+        sample_and_score(logits, tasks, results, processed=processed, truncate=truncate, rewrite=rewrite)
         sampling_rows.keep_tokens(table, results[0, 0], self.sampled_tokens)
 
     def _catch_up(self, samples: dict[int, SamplingInput]) -> None:
@@ -185,7 +191,7 @@ class CudaSampler(Sampler):
                 mask = len(masks)
                 masks.append(wanted.allowed[:words])
             processed = mask != _NO_MASK or seq.processing != _NO_PROCESSING
-            task = *seq.sampler, wanted.position, _SAMPLE, 1 + top, processed
+            task = *seq.sampler, wanted.position, _SAMPLE, 1 + top, _REWRITE if seq.rewrites else processed
             packed.append(ROW.pack(*task, own, chunk.slot, not chunk.verify, mask, first, new, drafts, *seq.processing))
         host[:end] = np.frombuffer(b"".join(packed).ljust(size * ROW.size, b"\0"), np.int32)
         host[end : end + len(recent)] = recent
@@ -202,6 +208,7 @@ def _new_sequence(sample: SamplingInput) -> _Sequence:
         sampler=pack_sampler(row_sampler(sample, position=0)),  # The position is the counter of each row.
         processing=(bool(sampling.logit_bias), *penalties),
         truncates=sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1),
+        rewrites=reports_processed(sample),
         penalized=penalties != _NO_PROCESSING[1:],
     )
 

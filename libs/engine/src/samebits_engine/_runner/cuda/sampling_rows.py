@@ -54,7 +54,7 @@ def load_rows(table: torch.Tensor, slots: torch.Tensor, hidden: torch.Tensor) ->
 def process_logits(
     table: torch.Tensor, slots: torch.Tensor, masks: torch.Tensor, logits: torch.Tensor, out: torch.Tensor
 ) -> None:
-    """Write those rows of `out` that have a logit bias, a penalty or a mask. All tensors are contiguous."""
+    """Write those rows of `out` that are sampled from, as after a bias, penalty or mask. All tensors are contiguous."""
     rows, vocabulary = logits.shape
     _process_logits[rows, cdiv(vocabulary, _BLOCK.value)](table, slots, masks, logits, out, vocabulary)
 
