@@ -106,7 +106,7 @@ def serve(model, *flags, **app_options):
             allowed_origins=arguments.allowed_origins,
             **app_options,
         )
-        runner = HttpServer(app, arguments.drain_timeout, service.engine.close)
+        runner = HttpServer(app, arguments.drain_timeout, service.engine.close, lambda: service.engine.paused)
         thread = threading.Thread(target=runner.run, args=([listener],), daemon=True)
         with Server(f"http://127.0.0.1:{listener.getsockname()[1]}", arguments.api_key or "unused") as server:
             server.service = service

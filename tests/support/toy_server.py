@@ -85,7 +85,9 @@ class Toy:
             context.append(token)
             yield self.chunk(token, logprob)
         known.append((prompt if "forgets output" in self.quirks else context, len(prompt)))
-        yield {"choices": None} | self.usage(prompt, cached, len(context) - len(prompt))
+        named = {"system_fingerprint": str(len(self.bodies))} if "is trained" in self.quirks else {}
+        named |= {"interrupted": "abort"} if "is interrupted" in self.quirks else {}
+        yield {"choices": None} | named | self.usage(prompt, cached, len(context) - len(prompt))
 
     def chat(self, body):
         """A word is a token, and a prefix is reusable where an earlier prompt ended."""

@@ -6,6 +6,7 @@ import pytest
 from checkpoints import hybrid_model, write_checkpoint
 from scripted import write_scripted_checkpoint
 from servers import serve
+from trainer_traffic import FLAGS, save_adapter
 
 
 @pytest.fixture(scope="session")
@@ -37,3 +38,32 @@ def small_context(random_model):
     """A context of 256 tokens."""
     with serve(random_model, "--kv-tokens", 256) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def other_model(tmp_path_factory):
+    """Other weights of the shape of `random_model`."""
+    return write_checkpoint(tmp_path_factory.mktemp("other"), hybrid_model(seed=1))
+
+
+@pytest.fixture(scope="session")
+def adapters(tmp_path_factory):
+    return [save_adapter(tmp_path_factory.mktemp("adapter"), seed) for seed in (1, 2)]
+
+
+@pytest.fixture(scope="session")
+def _trainable(random_model):
+    with serve(random_model, *FLAGS, "--logprobs-mode", "processed_logprobs") as running:
+        yield running
+
+
+@pytest.fixture
+def live(_trainable, random_model):
+    """A server that takes updates and gives processed log-probabilities. Each test finds it as it was started."""
+    yield _trainable
+    engine = _trainable.service.engine
+    engine.pause("abort")
+    engine.resume()
+    for name in engine.adapters:
+        engine.unload_adapter(name)
+    _trainable.service.live.update_weights(str(random_model))

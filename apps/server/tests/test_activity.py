@@ -68,7 +68,7 @@ def test_a_refusal_that_quotes_the_request_keeps_its_cause_and_loses_the_quote(s
         ({"prompt": [1, 98765]}, "bad_request", "prompt", "holds a token id that is not in the vocabulary"),
         ({"prompt": "a" * 300}, "too_long", None, "prompt is too long: 300 tokens > 255 maximum"),
         ({"stop": ["a"] * 65}, "bad_request", "stop", "the number of stop strings is 65, but the limit is 64"),
-        ({"logprobs": 21}, "bad_request", "logprobs", "is 21, but the limit is 20; --max-logprobs raises it"),
+        ({"logprobs": 101}, "bad_request", "logprobs", "is 101, but the limit is 100; --max-logprobs raises it"),
         ({"functions": [{}]}, "bad_request", "functions", "is not supported; use tools"),
     ],
     ids=lambda value: str(value)[:30],

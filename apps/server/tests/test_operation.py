@@ -88,6 +88,16 @@ def test_health_follows_the_engine(random_model, monkeypatch):
         assert statuses() == (503, 503)
 
 
+def test_a_paused_server_does_not_wait_for_a_drain(random_model, caplog):
+    with serve(random_model, "--allow-weight-updates", "--kv-tokens", 256) as server:
+        server.post("/pause")
+        waiting = send_raw(server, CHAT, SHORT)
+        wait_until(lambda: server.metric("waiting"))
+    with waiting, reply_on(waiting) as response:
+        assert response.status == 503
+    assert "have not finished in 0 s: 1" in caplog.text
+
+
 def test_a_drain_that_runs_out_of_time_ends_requests_with_an_error(random_model, tmp_path):
     log, flags = tmp_path / "log", ["--drain-timeout", 1, "--max-running", 1, "--kv-tokens", 32768, "--snapshots", 4]
     with (

@@ -21,6 +21,7 @@ from samebits_hicache import Prefetch, Write
 from samebits_server._generation.constraints.matcher import CompiledGrammar
 from samebits_server._observability.causes import Kind
 from servers import serve
+from trainer_traffic import TOKENS, body_for, half_done
 from waiting import wait_until
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -277,6 +278,22 @@ def test_a_decode_server_shows_its_handoffs_and_redis_going_down_and_coming_back
         redis.start()
         expect(page.locator("#status")).to_have_text("Live")
         expect(page.locator("#store-alert")).to_be_hidden()
+
+
+def test_the_page_shows_a_pause_an_update_and_adapters(live, other_model, adapters, page):
+    page.goto(live.url)
+    expect(page.locator("#status")).to_have_text("Live")
+    expect(page.locator("#paused")).to_be_hidden()
+    with half_done(live, [lambda: live.post(TOKENS, **body_for(TOKENS, 200))]):
+        expect(page.locator("#status")).to_have_text("Paused")
+        expect(page.get_by_text("The server is paused")).to_be_visible()
+        fingerprint = live.post("/update_weights", weight_dir=str(other_model))["system_fingerprint"]
+        live.post("/v1/load_lora_adapter", lora_name="<b>a</b>", lora_path=adapters[0])
+        expect(page.locator("#adapters")).to_have_text("<b>a</b>")
+        expect(page.locator("#fingerprint")).to_have_text(fingerprint)
+        expect(page.locator("#updates")).to_have_text(f"{live.metric('weight_updates_total'):.0f} since the start")
+    expect(page.locator("#paused")).to_be_hidden()
+    expect(open_row(page, "began again 1 time", "200 out")).to_contain_text(fingerprint)
 
 
 def test_a_store_that_fails_every_write_is_shown_with_what_it_has_lost(random_model, tmp_path, page):

@@ -45,7 +45,7 @@ def refusal(response, status=400):
         (COMPLETIONS, {"temperature": "hot"}, "temperature: must be a number"),
         (COMPLETIONS, {"temperature": -1}, "temperature"),
         (COMPLETIONS, {"temperature": 10**400}, "temperature: must be a finite number"),
-        (COMPLETIONS, {"logprobs": 21}, "logprobs is 21, but the limit is 20"),
+        (COMPLETIONS, {"logprobs": 101}, "logprobs is 101, but the limit is 100"),
         (COMPLETIONS, {"logit_bias": {"word": 1}}, "logit_bias.word: is not a token id"),
         (COMPLETIONS, {"logit_bias": {"300": 1}}, "logit_bias"),
         (COMPLETIONS, {"logit_bias": dict.fromkeys(range(100_001), 1)}, "limit is 100000"),
@@ -136,7 +136,7 @@ def test_each_api_has_its_own_error_shape(server):
         ({"stream_options": []}, "stream_options"),
         ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
         ({"logit_bias": {"7": "up"}}, "logit_bias.7"),
-        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"top_logprobs": 101}, "top_logprobs"),
         ({"messages": [{"role": "user", "content": 1}]}, "messages[0].content"),
     ],
 )

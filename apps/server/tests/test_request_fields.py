@@ -61,7 +61,7 @@ def test_claude_codes_requests_are_not_refused_and_log_little(server, caplog):
         (COMPLETIONS, "typical_p", 0.9, 1.0),
         (COMPLETIONS, "lora_path", "adapter", None),
         (COMPLETIONS, "truncate_prompt_tokens", 0, -1),
-        (COMPLETIONS, "prompt_logprobs", 21, 20),
+        (COMPLETIONS, "prompt_logprobs", 101, 100),
         (COMPLETIONS, "stop_token_ids", [10**6], [1]),
         (COMPLETIONS, "logit_bias", {"999999": 1}, {}),
         (COMPLETIONS, "prompt", [10**6], [1]),

@@ -46,6 +46,14 @@ def test_this_server_passes_every_check(server, audit):
     assert checks["concurrent"]["detail"] == "256 tokens and their log-probabilities are equal"
 
 
+@pytest.mark.parametrize(("quirk", "cause"), [("is trained", "fingerprint changed"), ("is interrupted", "interrupted")])
+def test_a_trainer_that_uses_the_server_fails_no_check(audit, quirk, cause):
+    with toy_server("drifts", quirk) as toy:
+        status, checks = audit(toy.url, "--only", "repeat", "sibling")
+    assert (status, checks["repeat"]["verdict"]) == (0, "not observed")
+    assert cause in checks["repeat"]["detail"]
+
+
 def test_a_hybrid_in_a_4_bit_gguf_file_passes_every_check(tmp_path, audit):
     with serve(tiny_gguf(tmp_path, "qwen3_5_text")) as server:
         status, checks = audit(server.url)

@@ -1,6 +1,8 @@
 """Errors that are shown to the user. Each message names its cause, and none comes with a traceback."""
 
 TOO_LONG = "context_length_exceeded"
+NO_ADAPTER = "model_not_found"
+UPDATES_DISABLED = "weight_updates_disabled"
 
 
 class CommandError(Exception):

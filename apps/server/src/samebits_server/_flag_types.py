@@ -1,4 +1,4 @@
-"""Parsers for flag values: counts, sizes, origins and URLs."""
+"""Parsers for flag values: counts, sizes, origins, adapters and URLs."""
 
 import argparse
 import contextlib
@@ -57,6 +57,18 @@ def _origin(text: str) -> str:
         raise argparse.ArgumentTypeError(f"{text!r} is not an origin such as https://app.example:8443, with no path")
     bare = _DEFAULT_PORT.fullmatch(origin)
     return bare[1] or bare[2] if bare else origin
+
+
+def adapter(text: str) -> tuple[str, str]:
+    """A name and a path, from NAME=PATH or from a JSON object as vLLM takes it."""
+    name, _, path = text.partition("=")
+    if text.lstrip().startswith("{"):
+        name = path = ""
+        with contextlib.suppress(ValueError, KeyError):
+            name, path = (str(json.loads(text)[key]) for key in ("name", "path"))
+    if not (name.strip() and path):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=PATH")
+    return name, path
 
 
 def server_url(text: str, name: str, route: str = "") -> "httpx.URL":

@@ -29,6 +29,9 @@ _STOP_REASONS = {
     StopReason.TOOL_CALLS: "tool_use",
     StopReason.STOP_STRING: "stop_sequence",
     StopReason.LENGTH: "max_tokens",
+    # Anthropic's word for a turn that the server has interrupted, and that the client may send back to continue it.
+    StopReason.ABORTED: "pause_turn",
+    StopReason.WEIGHTS_UPDATED: "pause_turn",
 }
 _DELTAS = {
     BlockKind.REASONING: ("thinking_delta", "thinking"),
@@ -84,7 +87,7 @@ class MessagesHandler(ApiHandler):
             yield from named_event("message_start", message=self._message([]))
 
     def _message(self, content: list[Json]) -> Json:
-        identity = {"id": self.id, "type": "message", "role": "assistant", "model": self.service.name}
+        identity = {"id": self.id, "type": "message", "role": "assistant", "model": self.model}
         return {**identity, "content": content, **self._stop(), "usage": self._usage()}
 
     def _stop(self) -> Json:

@@ -1,6 +1,7 @@
 """The routes and their middleware.
 
-Whatever parses, renders or blocks on the engine runs in a worker thread. GET routes need none, so they never wait.
+Whatever parses, renders or blocks on the engine runs in a worker thread. Routes that only report need none, so they
+never wait.
 """
 
 import time
@@ -17,6 +18,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from .. import _disaggregation
+from .._generation.open_replies import OpenReplies
 from .._generation.service import ModelService
 from .._http.auth import AuthenticationMiddleware
 from .._http.exchange import Exchanges
@@ -27,13 +29,17 @@ from .._limits import QUEUE
 from .._observability.dashboard import dashboard_routes
 from .._observability.monitor import RequestMonitor
 from .anthropic_messages import MessagesHandler
+from .control_routes import control_routes
 from .endpoint import GenerationEndpoint
 from .error_responses import CLIENT_ERRORS, as_api_error, error_response
 from .handler import ApiHandler
 from .ignored_fields import IgnoredFieldLog
+from .info_routes import info_routes
 from .openai_chat import ChatCompletionsHandler
 from .openai_completions import CompletionsHandler
 from .openai_responses import ResponsesHandler
+from .sglang_generate import SglangGenerateHandler
+from .token_generate import TokenGenerateHandler
 from .tokenizer_routes import tokenizer_routes
 
 _HANDLERS: dict[str, type[ApiHandler]] = {
@@ -41,6 +47,8 @@ _HANDLERS: dict[str, type[ApiHandler]] = {
     "/v1/chat/completions": ChatCompletionsHandler,
     "/v1/messages": MessagesHandler,
     "/v1/responses": ResponsesHandler,
+    "/inference/v1/generate": TokenGenerateHandler,
+    "/generate": SglangGenerateHandler,
 }
 
 
@@ -54,19 +62,17 @@ def create_app(
 ) -> ASGIApp:
     monitor, ignored = RequestMonitor(service.engine), IgnoredFieldLog()
     endpoints = _Endpoints(service, monitor, loaded_at=int(time.time()))
-    exchanges = Exchanges(service.request_memory)
+    exchanges, replies = Exchanges(service.request_memory), OpenReplies()
+    shared = service, exchanges, replies, monitor, ignored, ping_seconds
+    controls = control_routes(service, replies)
     routes = [
-        Route(
-            path, GenerationEndpoint(handler_type, service, exchanges, monitor, ignored, ping_seconds), methods=["POST"]
-        )
-        for path, handler_type in _HANDLERS.items()
-    ]
-    routes += [
+        *(Route(path, GenerationEndpoint(handler, *shared), methods=["POST"]) for path, handler in _HANDLERS.items()),
+        *controls,
+        *info_routes(service),
         *tokenizer_routes(service, exchanges),
         Route("/v1/models", endpoints.models),
         Route("/v1/models/{name:path}", endpoints.model),
-        Route("/flush_cache", endpoints.flush_cache, methods=["POST"]),
-        Route("/health", endpoints.health),
+        *(Route(path, endpoints.health) for path in ("/health", "/health_generate", "/liveness")),
         Route("/metrics", endpoints.metrics),
         *dashboard_routes(service, monitor),
     ]
@@ -74,9 +80,12 @@ def create_app(
     if service.role == "prefill":
         prefill = _disaggregation.PrefillRoute(service, exchanges, monitor)
         routes.append(Route(_disaggregation.PATH, prefill, methods=["GET", "POST"]))
+    queue_limit = Middleware(
+        QueueLimitMiddleware, Budget(max_queued), endpoints.refuse, {each.path for each in controls}
+    )
     app = Starlette(
         routes=routes,
-        middleware=[*authentication, Middleware(QueueLimitMiddleware, Budget(max_queued), endpoints.refuse)],
+        middleware=[*authentication, queue_limit],
         exception_handlers=dict.fromkeys((*CLIENT_ERRORS, Exception), endpoints.refuse),
     )
     # Around the whole application, so that a page can read the replies to internal errors too.
@@ -85,24 +94,19 @@ def create_app(
 
 @attrs.frozen
 class _Endpoints:
-    """The routes that do not generate. Starlette runs those that are not coroutines in its worker threads."""
+    """The list of models, health, metrics and refusals."""
 
     service: ModelService
     monitor: RequestMonitor
     loaded_at: int
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._model(name) for name in self.service.names]})
+        return json_response({"object": "list", "data": [*self._models().values()]})
 
     async def model(self, request: Request) -> Response:
-        name = request.path_params["name"]
-        return json_response(self._model(name if name in self.service.names else self.service.name))
-
-    def flush_cache(self, request: Request) -> Response:
-        self.service.history.clear()
-        if (outcome := self.service.engine.flush_cache()) != "stored":
-            return json_response({"status": "flushed", "writes_lost": outcome})
-        return json_response({"status": "flushed"})
+        name, models = request.path_params["name"], self._models()
+        self.service.live.adapter_for(name, self.service.names)  # Refuses one that was unloaded.
+        return json_response(models.get(name, models[self.service.name]))
 
     async def health(self, request: Request) -> Response:
         healthy = self.service.engine.healthy
@@ -119,12 +123,19 @@ class _Endpoints:
             response.headers.update(cause.headers or {})
         return response
 
-    def _model(self, name: str) -> Json:
+    def _models(self) -> dict[str, Json]:
+        service = self.service
+        models = {name: self._model(name, service.engine.fingerprint) for name in service.names}
+        for name, fingerprint in service.engine.adapters.items():
+            models[name] = self._model(name, fingerprint) | {"parent": service.name}
+        return models
+
+    def _model(self, name: str, fingerprint: str) -> Json:
         return {
             "id": name,
             "object": "model",
             "created": self.loaded_at,
             "owned_by": "samebits",
             "max_model_len": self.service.engine.context_limit,
-            "system_fingerprint": self.service.engine.fingerprint,
+            "system_fingerprint": fingerprint,
         }

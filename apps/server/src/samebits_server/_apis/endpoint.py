@@ -6,7 +6,6 @@ once, streamed or not.
 
 import asyncio
 import time
-from collections.abc import Iterator
 
 import attrs
 from starlette.types import Receive, Scope, Send
@@ -15,6 +14,7 @@ from samebits_chat_templates import Field
 
 from .._errors import ApiError
 from .._generation.generation import Generation
+from .._generation.open_replies import OpenReplies
 from .._generation.reply_size import ReplySize
 from .._generation.request import GenerationRequest
 from .._generation.service import ModelService
@@ -39,6 +39,7 @@ class GenerationEndpoint:
     handler_type: type[ApiHandler]
     service: ModelService
     exchanges: Exchanges
+    replies: OpenReplies
     monitor: RequestMonitor
     ignored: IgnoredFieldLog
     ping_seconds: float
@@ -57,7 +58,8 @@ class GenerationEndpoint:
                 return
             responder = _Responder(handler, exchange, self.ping_seconds)
             try:
-                await exchange.while_connected(responder.stream() if handler.streamed else responder.send_json())
+                with self.replies.holding(handler.generation, handler.prompt_ids):
+                    await exchange.while_connected(responder.stream() if handler.streamed else responder.send_json())
             finally:
                 handler.generation.close()
                 self.monitor.ended(exchange.path, handler.id, handler.generation, arrived, responder.error)
@@ -89,6 +91,8 @@ class _Responder:
             while not generation.finished:
                 for _ in await generation.step():
                     pass
+                if generation.outdated:
+                    await generation.restart()
         except ApiError as error:
             await self.exchange.send(error_response(self.exchange.path, self._fail(error)))
         else:
@@ -113,7 +117,7 @@ class _Responder:
             try:
                 async with asyncio.timeout_at(written_at + self.ping_seconds):
                     updates = await handler.generation.step()
-                events: Iterator[str] = (piece for update in updates for piece in handler.stream_update(update))
+                events = handler.stream_updates(updates)
             except TimeoutError:
                 events = handler.stream_ping()
             if await self.exchange.write(events):

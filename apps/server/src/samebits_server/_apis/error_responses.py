@@ -5,9 +5,9 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from samebits_chat_templates import ChatError
-from samebits_engine import PromptTooLongError, RequestError
+from samebits_engine import PromptTooLongError, RequestError, UnknownAdapterError
 
-from .._errors import ApiError, prompt_too_long
+from .._errors import NO_ADAPTER, ApiError, prompt_too_long
 from .._http.responses import json_response
 from . import anthropic_messages, openai_common
 
@@ -22,7 +22,8 @@ def error_response(path: str, error: ApiError) -> Response:
         shortened = f"{text[: _SHOWN_CHARACTERS // 2]}...{text[-_SHOWN_CHARACTERS // 2 :]}"
         error = ApiError(shortened, status=error.status, code=error.code)
     api = anthropic_messages if path.startswith("/v1/messages") else openai_common
-    response = json_response(api.error_body(error), error.status)
+    sglang = {"success": False, "message": str(error)} if path == "/update_weights_from_disk" else {}
+    response = json_response(api.error_body(error) | sglang, error.status)
     if error.status == 429:
         response.headers["retry-after"] = str(_RETRY_SECONDS)
     return response
@@ -34,6 +35,8 @@ def as_api_error(error: Exception) -> ApiError:
             return error
         case PromptTooLongError():
             return prompt_too_long(error.tokens, error.limit)
+        case UnknownAdapterError():
+            return ApiError(str(error), status=404, code=NO_ADAPTER)
         case RequestError():
             return ApiError(str(error))
         case ChatError():

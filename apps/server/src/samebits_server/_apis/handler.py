@@ -10,22 +10,28 @@ import json
 import operator
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import ClassVar
 
 import attrs
 
 from samebits_chat_templates import Chat, Field
-from samebits_engine import Token
+from samebits_engine import CacheReport, Token
 
 from .._errors import ApiError
 from .._generation.generation import ChoiceUpdate, Generation
-from .._generation.output_processor import Block, Choice
+from .._generation.output_processor import Block, Choice, StopReason
 from .._generation.request import GenerationRequest
 from .._generation.service import ModelService
 from .._http.responses import Json, json_pieces, lazy_list
 from .logprobs import LogprobFormat
 from .unsupported_fields import check_template_fields, refuse_unsupported
+
+INTERRUPTIONS: dict[StopReason | None, str] = {
+    StopReason.ABORTED: "abort",
+    StopReason.WEIGHTS_UPDATED: "weights_updated",
+}
+"""How every API names what has ended a reply from outside."""
 
 
 class StreamedRefusal(ApiError):
@@ -51,6 +57,10 @@ def token_ids(tokens: Sequence[Token]) -> object:
     return lazy_list(operator.attrgetter("id"), tokens)
 
 
+def report_fields(report: CacheReport | None) -> Json | None:
+    return attrs.asdict(report, filter=lambda _, value: value is not None) if report else None
+
+
 def parse_arguments(text: str) -> Json:
     """A truncated tool call gets no arguments, because running it with only some of them could do harm."""
     try:
@@ -73,6 +83,8 @@ def refuse_several_choices(body: Field) -> None:
 
 class ApiHandler(abc.ABC):
     id_prefix: ClassVar[str]
+    supported_fields: ClassVar[Collection[str]] = ()
+    """Those that this API takes although the others refuse them."""
 
     def __init__(self, service: ModelService, body: Field) -> None:
         self.service = service
@@ -82,8 +94,13 @@ class ApiHandler(abc.ABC):
         self.wants_token_ids = body["return_token_ids"].flag()
         self.wants_logprobs = False
         self.logprobs = LogprobFormat(service.tokenizer, 0, body["return_tokens_as_token_ids"].flag())
-        refuse_unsupported(body)
+        self.client_id = next(
+            (given for name in ("request_id", "rid") if isinstance(given := body[name].value, str)), None
+        )
+        self.model = service.name
+        refuse_unsupported(body, self.supported_fields)
         self.request = self.parse_request(body)
+        self.model = self.request.adapter or service.name
         self.generation = Generation(self.request, service)
 
     @abc.abstractmethod
@@ -95,6 +112,11 @@ class ApiHandler(abc.ABC):
         """How often the reply may have each prompt, as text, ids or scores."""
         return 1
 
+    @property
+    def prompt_ids(self) -> Sequence[Collection[str]]:
+        """For each prompt, the ids by which it can be aborted."""
+        return [(self.id, self.client_id or self.id)] * len(self.request.engine_requests)
+
     def read_chat(self, body: Field, convert: Callable[[Field], Chat]) -> Chat:
         check_template_fields(body, self.service.template)
         return convert(body)
@@ -105,12 +127,16 @@ class ApiHandler(abc.ABC):
         return self.logprobs.engine_alternatives
 
     @abc.abstractmethod
-    def full_response(self) -> Json:
+    def full_response(self) -> object:
         """The reply of a finished generation that was not streamed."""
 
     def stream_start(self) -> Iterator[str]:
         """The events that are sent before the engine's first output."""
         return iter(())
+
+    def stream_updates(self, updates: Iterable[ChoiceUpdate]) -> Iterator[str]:
+        """The events for all that the engine has reported at once."""
+        return (piece for update in updates for piece in self.stream_update(update))
 
     @abc.abstractmethod
     def stream_update(self, update: ChoiceUpdate) -> Iterator[str]: ...
@@ -128,12 +154,13 @@ class ApiHandler(abc.ABC):
 
     def extension_fields(self) -> Json:
         """Added to every API's reply: the fingerprint and seed that reproduce it, and its cache report."""
-        report = self.generation.cache_report
-        return {
-            "system_fingerprint": self.service.engine.fingerprint,
+        fields = {
+            "system_fingerprint": self.generation.fingerprint,
             "seed": self.request.sampling.seed,
-            "cache_report": report and attrs.asdict(report, filter=lambda _, value: value is not None),
+            "cache_report": report_fields(self.generation.cache_report),
         }
+        reasons = (INTERRUPTIONS.get(choice.stop_reason) for choice in self.generation.choices)
+        return fields | {"interrupted": reason} if (reason := next(filter(None, reasons), None)) else fields
 
     def token_details(self, choice: Choice) -> Json:
         """Token ids and log-probabilities, for the APIs that have no standard field for them."""

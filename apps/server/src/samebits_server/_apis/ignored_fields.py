@@ -23,6 +23,8 @@ _HARMLESS_PATHS = frozenset(
         # Where and how fast a reply is computed, and whether it is kept.
         *("service_tier", "speed", "inference_geo", "prediction", "store", "storage_routing"),
         *("stream_options.include_obfuscation", "tools[].eager_input_streaming"),
+        # Trainers send these to routes that always behave so.
+        *("sampling_params.output_kind", "sampling_params.detokenize", "sampling_params.spaces_between_special_tokens"),
         # Every prompt is cached.
         *("cache_control", "prompt_cache_key", "prompt_cache_retention"),
         *("prompt_cache_options.mode", "prompt_cache_options.ttl"),

@@ -10,6 +10,12 @@ from samebits_engine import Token
 from .._http.responses import Json, LazyList, lazy_list
 
 _ENTRIES_AT_ONCE = 512
+_LOWEST = -9999.0
+
+
+def finite(logprob: float) -> float:
+    """JSON has no -inf, which an alternative has if sampling could not have chosen it. This floor is vLLM's."""
+    return max(logprob, _LOWEST)
 
 
 @attrs.frozen
@@ -20,6 +26,8 @@ class LogprobFormat:
     ids_as_names: bool
     prompt_alternatives: int | None = None
     """None unless the request has `prompt_logprobs`."""
+    with_ids: bool = False
+    """Entries have a `token_id` too."""
 
     @property
     def engine_alternatives(self) -> int:
@@ -32,7 +40,7 @@ class LogprobFormat:
         return max(_ENTRIES_AT_ONCE // (1 + self.engine_alternatives), 1)
 
     def top(self, token: Token) -> Sequence[tuple[int, float]]:
-        return token.top[: self.alternatives]
+        return [(other, finite(logprob)) for other, logprob in token.top[: self.alternatives]]
 
     def entries(self, tokens: Sequence[Token]) -> object:
         return lazy_list(self._with_alternatives, tokens, self.batch)
@@ -47,7 +55,8 @@ class LogprobFormat:
     def _entry(self, token: int, logprob: float) -> Json:
         spelling = self.tokenizer.token_bytes(token)
         name = f"token_id:{token}" if self.ids_as_names else spelling.decode(errors="replace")
-        return {"token": name, "logprob": logprob, "bytes": list(spelling)}
+        entry = {"token": name, "logprob": logprob, "bytes": list(spelling)}
+        return entry | {"token_id": token} if self.with_ids else entry
 
     def _prompt_entry(self, token: Token | None) -> Json | None:
         """A token that is not among the likeliest gets the rank after them, which is a lower bound."""

@@ -47,6 +47,8 @@ class ChatCompletionsHandler(OpenAIHandler):
 
     def chunk_choice(self, update: ChoiceUpdate) -> Json | None:
         delta = {"role": "assistant", "content": self._echoed} if update.first else self._delta(update)
+        if update.choice.started is None:  # It was ended before its prompt had been read, and this is its only chunk.
+            delta = {"role": "assistant", "content": ""}
         if not (delta or update.choice.stop_reason or self.wants_logprobs or self.wants_token_ids):
             return None
         return {"delta": delta} | self._fields(update.choice, [update.token] if update.token else [])

@@ -21,7 +21,7 @@ from .._generation.generation import ChoiceUpdate
 from .._generation.output_processor import Choice, StopReason
 from .._generation.service import ModelService
 from .._http.responses import Json, lazy_list
-from .handler import ApiHandler, data_event, token_ids
+from .handler import INTERRUPTIONS, ApiHandler, data_event, token_ids
 
 _FINISH_REASONS = {
     None: None,
@@ -29,6 +29,8 @@ _FINISH_REASONS = {
     StopReason.STOP_STRING: "stop",
     StopReason.TOOL_CALLS: "tool_calls",
     StopReason.LENGTH: "length",
+    StopReason.ABORTED: "abort",
+    StopReason.WEIGHTS_UPDATED: "abort",
 }
 
 
@@ -47,7 +49,10 @@ class OpenAIHandler(ApiHandler):
         self._continuous_usage = body["stream_options"]["continuous_usage_stats"].flag()
         self._last_choices: list[Json] = []
         super().__init__(service, body)
-        self._chunk = self._envelope(self.chunk_object)
+
+    @property
+    def _chunk(self) -> Json:
+        return self.envelope(self.chunk_object)
 
     @abc.abstractmethod
     def response_choices(self) -> object: ...
@@ -83,12 +88,14 @@ class OpenAIHandler(ApiHandler):
         fields: Json = {"index": choice.index, "finish_reason": _FINISH_REASONS[choice.stop_reason]}
         if choice.stop_reason is StopReason.STOP_STRING:
             fields["stop_reason"] = choice.stop_string
+        elif choice.stop_reason is StopReason.WEIGHTS_UPDATED:
+            fields["stop_reason"] = INTERRUPTIONS[choice.stop_reason]
         if self.wants_token_ids:
             fields["token_ids"] = token_ids(tokens)
         return fields
 
     def full_response(self) -> Json:
-        return self._envelope(self.response_object) | {"choices": self.response_choices()} | self._summary()
+        return self.envelope(self.response_object) | {"choices": self.response_choices()} | self._summary()
 
     def stream_update(self, update: ChoiceUpdate) -> Iterator[str]:
         choice = self.chunk_choice(update)
@@ -112,13 +119,13 @@ class OpenAIHandler(ApiHandler):
     def stream_error(self, error: ApiError) -> Iterator[str]:
         yield from data_event(error_body(error))
 
-    def _envelope(self, kind: str) -> Json:
+    def envelope(self, kind: str) -> Json:
         return {
             "id": self.id,
             "object": kind,
             "created": self.created,
-            "model": self.service.name,
-            "system_fingerprint": self.service.engine.fingerprint,
+            "model": self.model,
+            "system_fingerprint": self.generation.fingerprint,
         }
 
     def _summary(self) -> Json:

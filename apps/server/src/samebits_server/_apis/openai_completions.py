@@ -41,10 +41,11 @@ class CompletionsHandler(OpenAIHandler):
             n=sampled,
             top_logprobs=self.read_alternatives(body["logprobs"]),
         )
-        prompts = _read_prompts(body)
+        prompts = read_prompts(body["prompt"])
         token_ids = self.service.encode(prompts, body, must_fit=True) if isinstance(prompts[0], str) else prompts
+        score = score or (self._echo and self.wants_logprobs)
         request = self.service.prepare_prompts(
-            token_ids, sampling, body, score=score or (self._echo and self.wants_logprobs)
+            token_ids, sampling, body, score=score, field=body["prompt"], parameters=body
         )
         self._echoed = self._texts_as_read(prompts, token_ids, request) if self._echo else []
         return request
@@ -129,14 +130,14 @@ class CompletionsHandler(OpenAIHandler):
         return offset
 
 
-def _read_prompts(body: Field) -> list[Any]:
+def read_prompts(field: Field) -> list[Any]:
     """All strings, or all lists of token ids."""
-    prompt = body["prompt"].value
+    prompt = field.value
     if isinstance(prompt, str) or _is_token_ids(prompt):
         return [prompt]
     if not isinstance(prompt, list) or not (all(isinstance(p, str) for p in prompt) or all(map(_is_token_ids, prompt))):
-        raise body["prompt"].error("must be a string, a list of token ids, or a list of either")
-    check_limit("the number of prompts", len(prompt), CHOICES, param="prompt")
+        raise field.error("must be a string, a list of token ids, or a list of either")
+    check_limit("the number of prompts", len(prompt), CHOICES, param=field.path)
     return list(prompt)
 
 

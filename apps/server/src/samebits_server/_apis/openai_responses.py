@@ -16,7 +16,7 @@ from .._generation.request import GenerationRequest
 from .._generation.sampling_params import read_max_tokens
 from .._http.responses import Encoded, Json, to_json
 from .._limits import ECHOED_BYTES, check_limit
-from .handler import ApiHandler, StreamedRefusal, freeform_input, named_event, refuse_several_choices
+from .handler import INTERRUPTIONS, ApiHandler, StreamedRefusal, freeform_input, named_event, refuse_several_choices
 
 _ECHOED_FIELDS: Json = {
     "instructions": None,
@@ -28,6 +28,7 @@ _ECHOED_FIELDS: Json = {
     "tool_choice": "auto",
     "tools": [],
 }
+_INCOMPLETE = INTERRUPTIONS | {StopReason.LENGTH: "max_output_tokens"}
 _ITEM_PREFIXES = {BlockKind.REASONING: "rs", BlockKind.TEXT: "msg", BlockKind.TOOL_CALL: "fc"}
 _TEXT_TYPES = {BlockKind.REASONING: "reasoning_text", BlockKind.TEXT: "output_text"}
 
@@ -73,8 +74,8 @@ class ResponsesHandler(ApiHandler):
     def full_response(self) -> Json:
         [choice] = self.generation.choices
         response = self._response("completed") | self.extension_fields() | self.token_details(choice)
-        if choice.stop_reason is StopReason.LENGTH:
-            response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        if reason := _INCOMPLETE.get(choice.stop_reason):
+            response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
         output = [self._finished_item(block) for block in choice.blocks if self._is_shown(block)]
         return response | {"output": output, "usage": self._usage()}
 
@@ -112,7 +113,7 @@ class ResponsesHandler(ApiHandler):
             "id": self.id,
             "object": "response",
             "created_at": self.created,
-            "model": self.service.name,
+            "model": self.model,
             "status": status,
             "store": False,
             "error": None,

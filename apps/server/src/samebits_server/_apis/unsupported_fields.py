@@ -4,13 +4,15 @@ Clients send many of them switched off, which is accepted. Fields that agents se
 since a refusal would make the agent unusable: those are logged instead, by `ignored_fields`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from samebits_chat_templates import ChatTemplate, Field
 
 _SAMPLERS = "sample with temperature, top_p, top_k and min_p"
 _TEXT_ONLY = "this model reads only text and token ids"
 _HOSTED = "this server runs no tools; describe them in `tools` and run them in the client"
+_SCORES = "ask for the likeliest tokens, or score a prompt that ends in the token"
+_ADAPTER = "load the adapter, and give its name as `model`"
 _STATELESS = "nothing is stored here; send the whole conversation"
 
 # Each field's advice, and the values that switch it off, beside null and an empty string or list.
@@ -28,10 +30,15 @@ _UNSUPPORTED: Mapping[str, tuple[str, tuple[object, ...]]] = {
     "logits_processors": ("use logit_bias or a structured output", ()),
     "custom_logit_processor": ("use logit_bias or a structured output", ()),
     "stop_regex": ("give the strings in `stop`", ()),
-    "logprob_token_ids": ("ask for the likeliest tokens, or score a prompt that ends in the token", ()),
+    "logprob_token_ids": (_SCORES, ()),
     "return_hidden_states": ("only tokens and their log-probabilities are returned", (False,)),
-    "lora": ("merge the adapter into the checkpoint", ()),
-    "lora_path": ("merge the adapter into the checkpoint", ()),
+    "token_ids_logprob": (_SCORES, ()),
+    "return_routed_experts": ("a trainer that uses samebits_training picks the same experts", (False,)),
+    "custom_params": ("no custom logit processor runs here, and the tokens that top_p keeps are not listed", ({},)),
+    "lora": (_ADAPTER, ()),
+    "lora_path": (_ADAPTER, ()),
+    "features": (_TEXT_ONLY, ()),
+    "content_parts": (_TEXT_ONLY, ()),
     "prompt_embeds": (_TEXT_ONLY, ()),
     "input_embeds": (_TEXT_ONLY, ()),
     "image_data": (_TEXT_ONLY, ()),
@@ -50,9 +57,9 @@ _UNSUPPORTED: Mapping[str, tuple[str, tuple[object, ...]]] = {
 }
 
 
-def refuse_unsupported(body: Field) -> None:
+def refuse_unsupported(body: Field, supported: Collection[str] = ()) -> None:
     for name, (advice, off) in _UNSUPPORTED.items():
-        if body[name].value not in (None, "", [], *off):
+        if name not in supported and body[name].value not in (None, "", [], *off):
             raise body[name].error(f"is not supported; {advice}")
     if any(modality != "text" for modality in body["modalities"].texts()):
         raise body["modalities"].error("may only be text")

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Self
 
@@ -22,6 +22,9 @@ from .._flag_types import server_url
 from .protocol import MISMATCH_STATUS, PATH, mismatch, read_response, write_request
 
 _log = logging.getLogger("samebits")
+
+_Identity = Callable[[str | None], Mapping[str, str]]
+"""What this server is at the moment, for a request with this adapter."""
 
 _BACKOFF_SECONDS = 10.0
 """A server that has timed out is skipped for this long, so that not every prompt waits for it."""
@@ -44,7 +47,7 @@ class _NotStartedError(HandoffError):
 class PrefillClient:
     def __init__(self, urls: Sequence[str], api_key: str | None, timeout: float) -> None:
         self._peers = [_Peer(server_url(url, "--prefill-url", PATH)) for url in urls]
-        self._identity: Mapping[str, str] = {}
+        self._identity: _Identity = lambda adapter: {}
         # No connection is kept, since a restarted server would fail the first prompt on each old one.
         self._http = httpx.AsyncClient(
             headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else None,
@@ -65,7 +68,7 @@ class PrefillClient:
         self._thread.join()
         self._loop.close()
 
-    def connect(self, identity: Mapping[str, str]) -> None:
+    def connect(self, identity: _Identity) -> None:
         """Raises `CommandError` for an incompatible server. One that is not up yet only causes a warning."""
         self._identity = identity
         for peer in self._peers:
@@ -90,7 +93,7 @@ class PrefillClient:
             return
         match response.status_code, _json(response):
             case 200, {"identity": dict(theirs)}:
-                if difference := mismatch(self._identity, theirs):
+                if difference := mismatch(self._identity(None), theirs):
                     raise CommandError(f"{peer} cannot prefill for this server: {difference}")
                 _log.info("%s has the same fingerprints, and prefills for this server", peer)
             case 401, _:
@@ -118,7 +121,7 @@ class PrefillClient:
 
     async def _ask(self, peer: _Peer, request: Request) -> Published:
         try:
-            response = await self._http.post(peer.url, json=write_request(request, self._identity))
+            response = await self._http.post(peer.url, json=write_request(request, self._identity(request.adapter)))
         except httpx.TimeoutException as error:
             peer.retry_at = time.monotonic() + _BACKOFF_SECONDS
             kind = _NotStartedError if isinstance(error, httpx.ConnectTimeout) else HandoffError

@@ -1,8 +1,12 @@
 """The handoff protocol between a decode server and a prefill server.
 
 `GET` returns a server's identity. `POST` takes an identity and a prompt, and is refused with 409 unless the identities
-are equal, since either side may have been restarted with another model. The response is a series of line feeds, as a
-heartbeat that distinguishes a long prefill from a frozen server, and then one JSON object.
+are equal, since either side may have been restarted with another model, or been given other weights or another
+adapter of the same name. The response is a series of line feeds, as a heartbeat that distinguishes a long prefill from
+a frozen server, and then one JSON object.
+
+Either side's weights may still change after that check. Nothing is mixed then, since stored state is keyed by the
+fingerprint that computed it: the decode server finds a digest that it did not expect, and does the prefill itself.
 """
 
 import os.path
@@ -24,7 +28,7 @@ _SHOWN_CHARACTERS = 80
 _CONTEXT_CHARACTERS = 24
 
 
-def identity_of(service: ModelService) -> dict[str, str]:
+def identity_of(service: ModelService, adapter: str | None = None) -> dict[str, str]:
     """What both servers must agree on: the named parts of the engine's and the template's fingerprints."""
     rendering = service.template_fingerprint
     return {
@@ -34,7 +38,7 @@ def identity_of(service: ModelService) -> dict[str, str]:
         "tokenizer": rendering["tokenizer"],
         "template": rendering["template"],
         "render options": rendering["options"],
-    }
+    } | ({} if adapter is None else {"adapter": service.engine.adapters.get(adapter, "not loaded")})
 
 
 def mismatch(decode: Mapping[str, object], prefill: Mapping[str, object]) -> str | None:
@@ -60,13 +64,14 @@ def _difference(decode: object, prefill: object) -> str:
 
 
 def write_request(request: Request, identity: Mapping[str, str]) -> Json:
+    optional = {"priority": request.priority or None, "adapter": request.adapter}
     return {
         "identity": identity,
         "token_ids": request.prompt,
         "fork": request.fork,
         "anchors": request.anchors,
         "cache_salt": request.cache_salt,
-    } | ({"priority": request.priority} if request.priority else {})
+    } | {name: value for name, value in optional.items() if value is not None}
 
 
 def read_request(body: Field) -> Request:
@@ -78,6 +83,7 @@ def read_request(body: Field) -> Request:
         anchors=body["anchors"].integers(),
         cache_salt=read_salt(body),
         priority=body["priority"].optional_integer() or 0,
+        adapter=body["adapter"].optional_text(),
         publish=True,
     )
 
@@ -86,7 +92,7 @@ def write_response(finished: Finished) -> Json:
     if finished.error_kind is ErrorKind.NOT_STORED:
         return {"outcome": Handoff.NOT_STORED, "message": finished.error}
     if finished.error_kind is not None or finished.published is None:
-        return {"outcome": Handoff.PREFILL_FAILED, "message": finished.error}
+        return {"outcome": Handoff.PREFILL_FAILED, "message": finished.error or f"it ended with {finished.reason}"}
     return {"outcome": Handoff.COMPLETE, "position": finished.published.position, "digest": finished.published.digest}
 
 

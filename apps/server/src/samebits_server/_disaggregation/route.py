@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from starlette.types import Receive, Scope, Send
 
 from samebits_chat_templates import Field
-from samebits_engine import CacheReport, Event, Finished, Job, Started
+from samebits_engine import CacheReport, Event, Finished, Job, Started, UnknownAdapterError
 
 from .._errors import ApiError
 from .._generation.service import PROMPT_TOKEN_BYTES, ModelService
@@ -22,14 +22,13 @@ class PrefillRoute:
     """An ASGI application."""
 
     def __init__(self, service: ModelService, exchanges: Exchanges, monitor: RequestMonitor) -> None:
-        self._engine = service.engine
-        self._identity = identity_of(service)
+        self._service, self._engine = service, service.engine
         self._exchanges = exchanges
         self._monitor = monitor
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] != "POST":
-            await json_response({"identity": self._identity})(scope, receive, send)
+            await json_response({"identity": identity_of(self._service)})(scope, receive, send)
             return
         arrived, prefill = time.monotonic(), _Prefill()
         async with self._exchanges.open(scope, receive, send) as exchange:
@@ -43,12 +42,16 @@ class PrefillRoute:
     def _submit(self, body: Field, exchange: Exchange, prefill: "_Prefill") -> Job:
         identity = body["identity"].optional_mapping() or {}
         check_limit("the number of parts in identity", len(identity), HANDOFF_ITEMS, param="identity")
-        if difference := mismatch(identity, self._identity):
+        if difference := mismatch(identity, identity_of(self._service, body["adapter"].optional_text())):
             raise ApiError(difference, status=MISMATCH_STATUS)
+        if self._engine.paused:  # The decode server would wait for as long as the pause lasts.
+            raise ApiError("the server is paused", status=503)
         request = read_request(body)
         exchange.admit(len(request.prompt) * PROMPT_TOKEN_BYTES)
         try:
             return self._engine.submit([request], prefill.listen)
+        except UnknownAdapterError as error:
+            raise ApiError(str(error), status=MISMATCH_STATUS) from None
         except RuntimeError as error:
             raise ApiError(str(error), status=503) from None
 

@@ -2,6 +2,9 @@
 
 The engine's thread only enqueues events; everything else happens on the event loop. A slow client never blocks the
 engine, so tokens count against the limits on replies when they are enqueued, and not when they are sent.
+
+A reply is computed under one fingerprint. When the weights change, a stream ends with the tokens that it has, and any
+other reply drops all of its choices and starts again.
 """
 
 import asyncio
@@ -9,7 +12,7 @@ import copy
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import attrs
 
@@ -63,17 +66,25 @@ class _EventBatcher:
 
 class Generation:
     def __init__(self, request: GenerationRequest, service: ModelService) -> None:
-        count = len(request.engine_requests) * request.sampling.n
         self.request = request
-        self.choices = [Choice(index, request, service.template) for index in range(count)]
         self.first_output_at: float | None = None
-        self._engine, self._history = service.engine, service.history
-        self._unfinished = count
-        self._reports: dict[int, CacheReport] = {}
-        self._steps: asyncio.Queue[Sequence[Event]] = asyncio.Queue()
+        self.restarts = 0
+        self.outdated = False
+        """The weights have changed under a reply that is not streamed. Call `restart`."""
+        self._engine, self._history, self._template = service.engine, service.history, service.template
         self._job: Job | None = None
         self._overflow: ApiError | None = None
+        self._aborted: set[int] = set()
         self._closed = False
+        self._begin_attempt()
+
+    def _begin_attempt(self) -> None:
+        self._unfinished = len(self.request.engine_requests) * self.request.sampling.n
+        self.choices = [Choice(index, self.request, self._template) for index in range(self._unfinished)]
+        self.fingerprint: str | None = None
+        """What computes the reply, adapter included. It is known once a prompt has been read."""
+        self._reports: dict[int, CacheReport] = {}
+        self._steps: asyncio.Queue[Sequence[Event]] = asyncio.Queue()
 
     @property
     def finished(self) -> bool:
@@ -104,18 +115,45 @@ class Generation:
 
     def start(self, loop: asyncio.AbstractEventLoop, size: ReplySize, *, streamed: bool) -> None:
         """Submit the request. This may be called from any thread."""
-        interval = _STREAMING_INTERVAL_SECONDS if streamed or self.request.stop else _NON_STREAMING_INTERVAL_SECONDS
+        self._size, self._streamed = size, streamed
         for choice in self.choices:
             choice.streamed = streamed
-        listener = _EventBatcher(loop, functools.partial(self._enqueue, size), interval)
+        self._submit(functools.partial(self._engine.submit, self.request.engine_requests), loop)
+
+    async def restart(self) -> None:
+        """It keeps its adapter, even if that was replaced or unloaded. Submitting can be slow, so it takes a thread."""
+        job, self._job, self.outdated = self._job, None, False
+        assert job is not None
+        job.cancel()
+        self.restarts += 1
+        self._size.drop_output()
+        self._begin_attempt()
+        await asyncio.to_thread(self._submit, job.resubmit, asyncio.get_running_loop())
+        self.abort(tuple(self._aborted))
+
+    def _submit(self, submit: Callable[[_EventBatcher], Job], loop: asyncio.AbstractEventLoop) -> None:
+        often = self._streamed or self.request.stop
+        interval = _STREAMING_INTERVAL_SECONDS if often else _NON_STREAMING_INTERVAL_SECONDS
         try:
-            self._job = self._engine.submit(self.request.engine_requests, listener)
+            self._job = job = submit(_EventBatcher(loop, functools.partial(self._enqueue, self.restarts), interval))
         except RuntimeError as error:
             raise self._server_error(str(error)) from None
+        if self._closed:  # Its client has left during a restart.
+            self._job = None
+            job.cancel()
+
+    def abort(self, prompts: Collection[int]) -> None:
+        """End the choices of these prompts with the tokens that they have."""
+        self._aborted.update(prompts)
+        if (job := self._job) is None:
+            return
+        for prompt in [None] if len(prompts) == len(self.request.engine_requests) else prompts:
+            job.cancel(prompt)
 
     def close(self) -> None:
         """Cancel what has not finished. The job refers back to this, so it is dropped, which frees both at once."""
-        job, self._job, self._closed = self._job, None, True
+        self._closed = True  # First, since a restart may be submitting in its thread.
+        job, self._job = self._job, None
         if job is not None and not self.finished:
             job.cancel()
             for choice in self.choices:
@@ -132,11 +170,11 @@ class Generation:
             raise copy.copy(self._overflow)
         return self._updates(events)
 
-    def _enqueue(self, size: ReplySize, events: Sequence[Event]) -> None:
-        if self._closed or self._overflow is not None:
+    def _enqueue(self, attempt: int, events: Sequence[Event]) -> None:
+        if self._closed or self._overflow is not None or attempt != self.restarts:
             return
         try:
-            size.add(sum(isinstance(event, Generated) for event in events))
+            self._size.add(sum(isinstance(event, Generated) for event in events))
         except ApiError as error:
             self._overflow = error.with_traceback(None)
             if self._job is not None:
@@ -148,18 +186,26 @@ class Generation:
             choice = self.choices[event.request * self.request.sampling.n + event.choice]
             if choice.stop_reason is not None:
                 continue
+            if self._must_restart(event):
+                self.outdated = True
+                return
             update = self._update(choice, event)
             if choice.stop_reason is not None:
                 self._release(event)
-                self._remember(choice)
+                if choice.started:
+                    self._remember(choice)
             yield update
+
+    def _must_restart(self, event: Event) -> bool:
+        updated = isinstance(event, Finished) and event.reason is FinishReason.WEIGHTS_UPDATED
+        return updated and not self._streamed and event.request not in self._aborted
 
     def _update(self, choice: Choice, event: Event) -> ChoiceUpdate:
         match event:
             case Generated():
                 return ChoiceUpdate(choice, event.token, choice.add_token(event.token))
             case Started():
-                choice.started = event
+                choice.started, self.fingerprint = event, event.fingerprint
                 self._reports.setdefault(event.request, event.cache_report)
                 self.first_output_at = self.first_output_at or time.monotonic()
                 return ChoiceUpdate(choice, first=True)
@@ -167,6 +213,10 @@ class Generation:
                 return ChoiceUpdate(choice, block_events=choice.finish(StopReason.LENGTH))
             case Finished(reason=FinishReason.STOP):
                 return ChoiceUpdate(choice, block_events=choice.finish(StopReason.END_TURN))
+            case Finished(reason=FinishReason.WEIGHTS_UPDATED):
+                return ChoiceUpdate(choice, block_events=choice.finish(StopReason.WEIGHTS_UPDATED))
+            case Finished(reason=FinishReason.ABORTED | FinishReason.CANCELLED):
+                return ChoiceUpdate(choice, block_events=choice.finish(StopReason.ABORTED))
             case Finished(error_kind=ErrorKind.BAD_REQUEST):
                 raise ApiError(str(event.error))  # Such as a schema that no output fits. Clients would retry a 500.
             case Finished():

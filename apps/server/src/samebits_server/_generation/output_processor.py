@@ -42,6 +42,11 @@ class StopReason(enum.StrEnum):
     TOOL_CALLS = "tool calls"
     STOP_STRING = "stop string"
     LENGTH = "length"
+    ABORTED = "aborted"
+    WEIGHTS_UPDATED = "weights updated"
+
+
+_CUT_SHORT = (StopReason.LENGTH, StopReason.ABORTED, StopReason.WEIGHTS_UPDATED)
 
 
 @attrs.define
@@ -217,7 +222,7 @@ class Choice:
     def _set_stop_reason(self, reason: StopReason) -> list[BlockEvent]:
         called = reason is StopReason.END_TURN and self._has_whole_call()
         self.stop_reason = StopReason.TOOL_CALLS if called else reason
-        if reason is StopReason.LENGTH and self.blocks and self.blocks[-1].kind is not BlockKind.TOOL_CALL:
+        if reason in _CUT_SHORT and self.blocks and self.blocks[-1].kind is not BlockKind.TOOL_CALL:
             self.blocks[-1].truncated = True
         return self._close()
 

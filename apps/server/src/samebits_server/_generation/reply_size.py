@@ -19,7 +19,9 @@ class ReplySize:
         self._request, self._memory, self._limit, self._context = request, memory, limit, context
         self._per_token = 1 + request.sampling.top_logprobs
         self._scored = request.prompt_tokens * self._per_token if request.engine_requests[0].score_prompt else 0
-        self._size = 0
+        self._size = self._before_output = 0
+        self._paid_for = 0
+        """The largest size for which memory has been taken."""
 
     @property
     def bytes_of_scores(self) -> int:
@@ -30,7 +32,7 @@ class ReplySize:
         """`prompt_copies` is how often the reply has each prompt, as text, ids or scores."""
         request = self._request
         check_limit("the number of prompt tokens in the reply", request.prompt_tokens * prompt_copies, REPEATED_TOKENS)
-        self._size = self._scored * prompt_copies
+        self._size = self._before_output = self._paid_for = self._scored * prompt_copies
         outputs = sum(self._shortest_output(len(each.prompt)) for each in request.engine_requests)
         if (certain := self._size + outputs * request.sampling.n * self._per_token) > self._limit:
             raise self._too_large(f"would have {certain}")
@@ -40,7 +42,13 @@ class ReplySize:
         self._size += tokens * self._per_token
         if self._size > self._limit:
             raise self._too_large("has grown to too many")
-        self._memory.grow(tokens * self._per_token * _TOKEN_BYTES, large=self._size > self._context)
+        if self._size > self._paid_for:
+            self._memory.grow((self._size - self._paid_for) * _TOKEN_BYTES, large=self._size > self._context)
+            self._paid_for = self._size
+
+    def drop_output(self) -> None:
+        """The reply starts again, and keeps the memory that it has taken."""
+        self._size = self._before_output
 
     def _shortest_output(self, prompt_tokens: int) -> int:
         sampling, room = self._request.sampling, self._context - prompt_tokens

@@ -30,5 +30,9 @@ class GenerationRequest:
         return self.engine_requests[0].sampling if self.engine_requests else Sampling()
 
     @property
+    def adapter(self) -> str | None:
+        return self.engine_requests[0].adapter if self.engine_requests else None
+
+    @property
     def prompt_tokens(self) -> int:
         return sum(len(request.prompt) for request in self.engine_requests)

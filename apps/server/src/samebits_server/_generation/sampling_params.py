@@ -4,7 +4,7 @@ import hashlib
 import secrets
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
@@ -25,17 +25,18 @@ class SamplingReader:
     defaults: Mapping[str, Any] = attrs.field(factory=dict)
     """Keyword arguments of `Sampling`, for what a request leaves out."""
     max_logprobs: int = TOP_LOGPROBS
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
 
     def read(self, body: Field, *, max_tokens: int | None, n: int | None = None, top_logprobs: int = 0) -> Sampling:
         """The keyword arguments are the parameters whose names differ between the APIs."""
-        top_k, seed = body["top_k"].optional_integer(), body["seed"].optional_integer()
+        top_k, seed = body["top_k"].optional_integer(), seed_field(body).optional_integer()
         given: dict[str, Any] = {name: body[name].optional_number() for name in _NUMBERS}
         given |= {
             "n": n,
             "top_k": 0 if top_k == -1 else top_k,  # vLLM's clients write -1 for "every token".
             "logit_bias": _read_bias(body["logit_bias"]),
             "stop_token_ids": frozenset(body["stop_token_ids"].integers()),
-            "min_tokens": read_count(body["min_tokens"]),
+            "min_tokens": read_count(_either(body["min_tokens"], body["min_new_tokens"])),
             "allowed_token_ids": body["allowed_token_ids"].integers() if body["allowed_token_ids"].given else None,
         }
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
@@ -45,6 +46,7 @@ class SamplingReader:
             **given,
             max_tokens=max_tokens,
             top_logprobs=top_logprobs,
+            logprobs_mode=self.logprobs_mode,
             seed=secrets.randbelow(_SEEDS) if seed is None else seed,
             ignore_eos=body["ignore_eos"].flag(),
         )
@@ -63,6 +65,14 @@ class SamplingReader:
             if not 0 <= token < self.vocabulary:
                 shown = token if token.bit_length() <= 128 else "a huge integer"
                 raise field.error(f"holds {shown}, but token ids are from 0 to {self.vocabulary - 1}")
+
+
+def seed_field(body: Field) -> Field:
+    return _either(body["seed"], body["sampling_seed"])
+
+
+def _either(usual: Field, sglang: Field) -> Field:
+    return sglang if sglang.given and not usual.given else usual
 
 
 def sampling_for_each(prompts: Sequence[Sequence[int]], sampling: Sampling, *, seeded: bool) -> Iterator[Sampling]:

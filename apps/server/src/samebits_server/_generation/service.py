@@ -27,9 +27,10 @@ from .._limits import (
 )
 from .chat_history import ChatHistory, Turn
 from .constraints import ConstraintBuilder, TokenIndex, without_spent_reasoning
+from .live_model import LiveModel
 from .prompt_limit import PromptLimit
 from .request import GenerationRequest
-from .sampling_params import SamplingReader, read_stop_strings, sampling_for_each
+from .sampling_params import SamplingReader, read_stop_strings, sampling_for_each, seed_field
 from .truncation import read_kept_tokens, truncate_chat
 
 PROMPT_TOKEN_BYTES = 56
@@ -51,14 +52,16 @@ class ModelService:
         *,
         request_memory: int = REQUEST_MEMORY,
         max_reply_tokens: int = REPLY_TOKENS,
+        allow_weight_updates: bool = False,
     ) -> None:
         self.names = tuple(dict.fromkeys(names))
-        """What /v1/models lists. A request is served whatever `model` it names."""
+        """What /v1/models lists for the base model. It also serves any `model` that is not an adapter's name."""
         self.name = names[0]
-        """The `model` of every reply."""
+        """The `model` of every reply that no adapter has computed."""
         self.role = role
         self.request_memory, self.max_reply_tokens = request_memory, max_reply_tokens
         self.engine = engine
+        self.live, self.allow_weight_updates = LiveModel(engine), allow_weight_updates
         self.template = template
         self.tokenizer = template.tokenizer
         self.sampling = sampling
@@ -112,16 +115,24 @@ class ModelService:
         return chat, truncate_chat(prompt, kept, self.tokenizer)
 
     def prepare_prompts(
-        self, prompts: Sequence[Sequence[int]], sampling: Sampling, body: Field, *, score: bool
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        body: Field,
+        *,
+        score: bool,
+        field: Field,
+        parameters: Field,
     ) -> GenerationRequest:
-        kept = read_kept_tokens(body, self.engine.context_limit, sampling.max_tokens)
+        """`field` holds the prompts, and `parameters` says how to sample: it is `body`, or an object in it."""
+        kept = read_kept_tokens(parameters, self.engine.context_limit, sampling.max_tokens)
         for prompt in prompts:
             if not prompt:
-                raise body["prompt"].error("must have at least one token")
+                raise field.error("must have at least one token")
             self._check_fit(len(range(len(prompt))[kept]), sampling)
-            self.sampling.check_tokens(body["prompt"], prompt)
+            self.sampling.check_tokens(field, prompt)
         requests = [Request(tuple(prompt[kept]), score_prompt=score) for prompt in prompts]
-        return self._prepare(requests, sampling, body, "stop")
+        return self._prepare(requests, sampling, body, parameters, "stop")
 
     def prepare_chat(
         self, chat: Chat, sampling: Sampling, body: Field, *, stop_field: str = "stop", score: bool = False
@@ -136,7 +147,7 @@ class ModelService:
             score_prompt=score,
             tool_call_token=self.tokenizer.added_tokens.get(self.template.syntax.call_close),
         )
-        return self._prepare([request], sampling, body, stop_field, (chat, prompt))
+        return self._prepare([request], sampling, body, body, stop_field, (chat, prompt))
 
     def _limit(self, body: Field, must_fit: bool) -> PromptLimit:
         return PromptLimit(self.engine.context_limit if must_fit and not body["truncate_prompt_tokens"].given else None)
@@ -152,6 +163,7 @@ class ModelService:
         requests: Sequence[Request],
         sampling: Sampling,
         body: Field,
+        parameters: Field,
         stop_field: str,
         conversation: tuple[Chat, Prompt] | None = None,
     ) -> GenerationRequest:
@@ -163,14 +175,15 @@ class ModelService:
         retain(choices * _CHOICE_BYTES + sum(len(request.prompt) for request in requests) * PROMPT_TOKEN_BYTES)
         if not sampling.ignore_eos:
             sampling = attrs.evolve(sampling, stop_token_ids=self._end_tokens.union(sampling.stop_token_ids))
-        salt = read_salt(body)
+        salt, adapter = read_salt(body), self.live.adapter_for(body["model"].value, self.names)
         turn = conversation and Turn.of(*conversation, salt)
         divergence = self.history.divergence(turn, *conversation) if turn and conversation else None
-        constraints = self._constraints.build(body, sampling, conversation)
+        constraints = self._constraints.build(parameters, sampling, conversation)
         retain(choices * _CONSTRAINT_BYTES if constraints.factory else 0)
-        samplings = sampling_for_each([request.prompt for request in requests], sampling, seeded=body["seed"].given)
+        prompts = [request.prompt for request in requests]
+        samplings = sampling_for_each(prompts, sampling, seeded=seed_field(parameters).given)
         shared: dict[str, Any] = {"cache_salt": salt, "constraint": constraints.factory, "divergence": divergence}
-        shared["priority"] = body["priority"].optional_integer() or 0
+        shared |= {"priority": body["priority"].optional_integer() or 0, "adapter": adapter}
         return GenerationRequest(
             engine_requests=tuple(
                 attrs.evolve(request, sampling=own, **shared) for request, own in zip(requests, samplings, strict=True)
@@ -178,9 +191,9 @@ class ModelService:
             conversation=conversation,
             turn=turn,
             structured=constraints.structured,
-            stop=read_stop_strings(body[stop_field]),
-            include_stop=body["include_stop_str_in_output"].flag(default=body["no_stop_trim"].flag()),
-            skip_special=body["skip_special_tokens"].flag(default=True),
+            stop=read_stop_strings(parameters[stop_field]),
+            include_stop=parameters["include_stop_str_in_output"].flag(default=parameters["no_stop_trim"].flag()),
+            skip_special=parameters["skip_special_tokens"].flag(default=True),
         )
 
 

@@ -54,7 +54,7 @@ class BodiesInFlight:
     @contextlib.asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytearray]:
         """A body counts with its stated length from the start, so that it is refused before it is read."""
-        body, counted, chunks = bytearray(), 0, _chunks(request)
+        body, counted, chunks = bytearray(), 0, body_chunks(request)
         try:
             counted = self._recount(0, int(request.headers.get("content-length", 0)))
             async for chunk in chunks:
@@ -83,7 +83,7 @@ class BodiesInFlight:
         return new
 
 
-async def _chunks(request: Request) -> AsyncIterator[bytes]:
+async def body_chunks(request: Request) -> AsyncIterator[bytes]:
     """A body that only trickles in would keep its place from others, so it has a lowest speed too."""
     clock, stream, size = asyncio.get_running_loop().time, request.stream(), 0
     began = clock()

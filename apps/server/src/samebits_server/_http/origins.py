@@ -53,6 +53,13 @@ class OriginMiddleware:
         return await self._refuse(request, ApiError(message, status=403, code="origin_not_allowed"))
 
 
+def refuse_browsers(request: Request) -> None:
+    """For a GET that changes something. Any page can send one with no `Origin`, as the address of an image."""
+    headers = request.headers
+    if "origin" not in headers and ("sec-fetch-site" in headers or "Mozilla/" in headers.get("user-agent", "")):
+        raise ApiError("a browser must call this route with POST", status=403, code="origin_not_allowed")
+
+
 def _is_local(origin: str, host: str) -> bool:
     """Whether the page comes from the browser's own machine, or from the IP address and port that it calls."""
     try:

@@ -3,10 +3,12 @@
 Every POST reserves one place in the queue before its body is read, so a refusal is cheap, and holds it until its reply
 has ended. A request with several choices then reserves a place for each. It is refused only if other requests have
 filled the queue, so no request is too large ever to be served.
+
+The routes that control the server are exempt: the queue of a paused server fills, and only they can empty it.
 """
 
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
 import attrs
 from starlette.requests import Request
@@ -59,10 +61,11 @@ class QueueLimitMiddleware:
     app: ASGIApp
     queue: Budget
     refuse: Callable[[Request, Exception], Awaitable[Response]]
+    exempt: Collection[str] = ()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, reservation = self.app, Reservation(self.queue)
-        if scope.get("method") == "POST":
+        if scope.get("method") == "POST" and scope["path"] not in self.exempt:
             try:
                 reservation.resize(1)
             except ApiError as error:

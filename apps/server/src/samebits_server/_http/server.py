@@ -26,9 +26,18 @@ _DISCARDED_AT_ONCE = 2**15
 
 
 class HttpServer(uvicorn.Server):
-    """On shutdown it refuses connections, waits `drain_seconds` for open requests, then calls `abort_requests`."""
+    """On shutdown it refuses connections, waits `drain_seconds` for open requests, then calls `abort_requests`.
 
-    def __init__(self, app: ASGIApp, drain_seconds: int, abort_requests: Callable[[], None]) -> None:
+    It does not wait while it is `paused`, since no client could reach it to resume it.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        drain_seconds: int,
+        abort_requests: Callable[[], None],
+        paused: Callable[[], bool] = lambda: False,
+    ) -> None:
         config = uvicorn.Config(
             app,
             http=_Connection,
@@ -41,7 +50,7 @@ class HttpServer(uvicorn.Server):
         )
         super().__init__(config)
         self._drain_seconds = drain_seconds
-        self._abort_requests = abort_requests
+        self._abort_requests, self._paused = abort_requests, paused
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         deadline = asyncio.create_task(self._abort_after_timeout())
@@ -49,9 +58,10 @@ class HttpServer(uvicorn.Server):
         deadline.cancel()
 
     async def _abort_after_timeout(self) -> None:
-        await asyncio.sleep(self._drain_seconds)
+        seconds = 0 if self._paused() else self._drain_seconds
+        await asyncio.sleep(seconds)
         if unfinished := len(self.server_state.tasks):
-            _log.warning("Ending the requests that have not finished in %d s: %d", self._drain_seconds, unfinished)
+            _log.warning("Ending the requests that have not finished in %d s: %d", seconds, unfinished)
         await asyncio.to_thread(self._abort_requests)
 
 

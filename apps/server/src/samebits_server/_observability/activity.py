@@ -36,6 +36,9 @@ class RequestRecord:
     prompts: int = 1
     choices: int = 1
     priority: int = 0
+    fingerprint: str | None = None
+    restarts: int = 0
+    """How often it began again, because the weights had changed."""
 
 
 @attrs.define

@@ -12,7 +12,7 @@ import attrs
 
 from samebits_engine import ErrorKind, Finished, Request, Sampling
 
-from .._errors import TOO_LONG, ApiError
+from .._errors import NO_ADAPTER, TOO_LONG, UPDATES_DISABLED, ApiError
 
 
 class Kind(enum.StrEnum):
@@ -22,6 +22,8 @@ class Kind(enum.StrEnum):
     TOO_LONG = "too_long"
     NO_KEY = "no_key"
     FOREIGN_ORIGIN = "foreign_origin"
+    UPDATES_DISABLED = "updates_disabled"
+    NO_ADAPTER = "no_adapter"
     NO_ROUTE = "no_route"
     WRONG_METHOD = "wrong_method"
     STALLED = "stalled"
@@ -56,11 +58,24 @@ _KINDS = {
     499: Kind.CLIENT_LEFT,
     503: Kind.UNAVAILABLE,
 }
+_KINDS_BY_CODE: dict[str | None, Kind] = {
+    TOO_LONG: Kind.TOO_LONG,
+    NO_ADAPTER: Kind.NO_ADAPTER,
+    UPDATES_DISABLED: Kind.UPDATES_DISABLED,
+}
 _ROUTES = frozenset(
     {
         *("/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses", "/v1/messages/count_tokens"),
         *("/v1/models", "/tokenize", "/detokenize", "/tokenizer_info", "/flush_cache", "/handoff"),
         *("/", "/activity", "/health", "/metrics"),
+        *("/inference/v1/generate", "/generate", "/reset_prefix_cache", "/abort_request", "/abort_requests"),
+        *("/pause", "/resume", "/pause_generation", "/continue_generation"),
+        *("/update_weights", "/update_weights_from_disk", "/update_weight_version"),
+        *("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/load_lora_adapter", "/unload_lora_adapter"),
+        *("/init_weight_transfer_engine", "/start_weight_update", "/finish_weight_update", "/init_broadcaster"),
+        *("/init_weights_update_group", "/update_weights_from_distributed", "/update_weights_from_tensor"),
+        *("/version", "/is_paused", "/get_world_size", "/server_info", "/get_server_info", "/v1/loads"),
+        *("/get_weight_version", "/weight_info", "/model_info", "/get_model_info", "/health_generate", "/liveness"),
     }
 )
 
@@ -100,6 +115,9 @@ _OPENINGS = (
     r"the request body has more fractions and digits of huge integers than \d+",
     r"no more of the request body has come for [\d.]+ s",
     r"the client left before it had sent its whole request",
+    # Weights and adapters.
+    r"nothing was changed(?=: )|there is no folder or file on the server|weights cannot be sent over NCCL",
+    r"the server is paused|a browser must call this route with POST",
     # Failures.
     rf"the (?:step failed|constraint failed|engine stopped): {_EXCEPTION}",
     r"the engine (?:stopped|is closed)|the model's logits are not finite|no token is allowed here",
@@ -113,6 +131,7 @@ _PARAPHRASES = {
     "but token ids are from": "holds a token id that is not in the vocabulary",
     "but no such tool is on offer": "asks for a tool that is not on offer",
     "the schema could not be followed": "the output's schema could not be followed",
+    "is loaded already": "an adapter of that name is loaded already",
     "the queue is full": "the queue is full; --max-queued enlarges it",
     "other requests hold": "other requests hold the memory for prompts and replies; --request-memory enlarges it",
     "request bodies of this size are being read": "too many large request bodies are being read at once",
@@ -127,7 +146,7 @@ def known_route(path: str) -> str | None:
 
 def cause_of(error: ApiError) -> Cause:
     other = Kind.SERVER_ERROR if error.status >= 500 else Kind.BAD_REQUEST
-    kind = Kind.TOO_LONG if error.code == TOO_LONG else _KINDS.get(error.status, other)
+    kind = _KINDS_BY_CODE.get(error.code) or _KINDS.get(error.status, other)
     message, field = str(error).removeprefix("generation failed: "), None
     if error.param and (path := _PATH.match(error.param)):
         field = path[0]

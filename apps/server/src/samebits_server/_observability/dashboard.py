@@ -2,7 +2,8 @@
 
 The files in `page/` are joined into one static document. It holds no data, so it is served without the API key and
 asks for the key itself. Its content security policy lets it run only its own script, load nothing, and connect only to
-this server. `/activity` holds no text from a client or from the model, and no credential.
+this server. `/activity` holds no text from a client or from the model, and no credential. The only
+names in it are those of the model and its adapters, which their operator has chosen.
 """
 
 import base64
@@ -58,6 +59,9 @@ def _describe(service: ModelService) -> Json:
         "model": service.name,
         "system_fingerprint": service.engine.fingerprint,
         "healthy": service.engine.healthy,
+        "paused": service.engine.paused,
+        "weight_updates": stats.weight_updates,
+        "adapters": dict(service.engine.adapters),
         "time": time.time(),
         "running": stats.running,
         "waiting": stats.waiting,

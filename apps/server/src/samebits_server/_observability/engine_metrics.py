@@ -16,6 +16,8 @@ _GAUGES = {
     "pages_evictable": "KV pages that only the cache holds",
     "snapshots_total": "The size of the snapshot pool",
     "snapshots_used": "Snapshot slots in use",
+    "paused": "1 while the engine is paused, and otherwise 0",
+    "adapters_loaded": "LoRA adapters that requests can name",
 }
 _COUNTERS = {
     "steps": "Steps of the engine",
@@ -33,6 +35,10 @@ _COUNTERS = {
     "snapshots_evicted": "Snapshots evicted from the cache",
     "snapshots_attempted": "Snapshots that were wanted",
     "snapshots_refused": "Snapshots that were wanted and found no slot",
+    "weight_updates": "Updates that changed the weights",
+    "weight_updates_refused": "Updates that were refused, and changed nothing",
+    "restarts": "Choices that began again under new weights before they had reported anything",
+    "adapter_swaps": "Times that an adapter was copied to the device",
 }
 _LABELLED_COUNTERS = {
     "reused": ("reused_tokens", "tier", "Prompt tokens reused"),
@@ -69,6 +75,9 @@ class EngineCollector(Collector):
             yield CounterMetricFamily(f"samebits_{name}", meaning, getattr(stats, name))
         for field, (name, label, meaning) in _LABELLED_COUNTERS.items():
             yield _labelled(name, label, meaning, getattr(stats, field))
+        yield GaugeMetricFamily(
+            "samebits_adapters_running", "Adapters in the running batch", len(stats.running_adapters)
+        )
         yield from _tier_metrics(stats)
 
 

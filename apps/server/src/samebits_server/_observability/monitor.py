@@ -13,6 +13,7 @@ from samebits_engine import CacheReport, Engine, Finished
 
 from .._errors import ApiError
 from .._generation.generation import Generation
+from .._generation.output_processor import StopReason
 from .activity import Activity, RequestRecord
 from .causes import cause_of, cause_of_prefill, known_route
 from .engine_metrics import EngineCollector
@@ -30,6 +31,9 @@ class RequestMonitor:
         registry.register(EngineCollector(engine))
         self._requests = Counter("samebits_requests", "Generating requests", ["route", "outcome"], registry=registry)
         self._refusals = Counter("samebits_refusals", "Requests refused at once", ["status"], registry=registry)
+        self._restarts = Counter(
+            "samebits_restarted_replies", "Times that a reply began again under new weights", registry=registry
+        )
         self._first_token = Histogram(
             "samebits_time_to_first_token_seconds",
             "From arrival to the first token",
@@ -55,7 +59,12 @@ class RequestMonitor:
         elif not generation.finished:
             outcome, ending = "cancelled", "cancelled by the client"
         else:
-            outcome, ending = "completed", ", ".join(sorted({str(choice.stop_reason) for choice in generation.choices}))
+            reasons = {choice.stop_reason for choice in generation.choices}
+            outcome = "interrupted" if reasons & {StopReason.ABORTED, StopReason.WEIGHTS_UPDATED} else "completed"
+            ending = ", ".join(sorted(map(str, reasons)))
+        if generation.restarts:
+            self._restarts.inc(generation.restarts)
+            ending += f", restarts under new weights: {generation.restarts}"
         timing = f"{seconds:.2f} s"
         first_token = None if generation.first_output_at is None else generation.first_output_at - arrived
         if first_token is not None:
@@ -76,6 +85,8 @@ class RequestMonitor:
             prompts=len(prompts),
             choices=sum(prompt.sampling.n for prompt in prompts),
             priority=prompts[0].priority if prompts else 0,
+            fingerprint=generation.fingerprint,
+            restarts=generation.restarts,
         )
         self.activity.add_request(record)
         prompt = f"prompt {generation.request.prompt_tokens} {_cache_summary(report)}"
@@ -87,7 +98,7 @@ class RequestMonitor:
         if finished is None:
             outcome, ending = "cancelled", "cancelled by the decode server"
         elif finished.error is not None or finished.published is None:
-            outcome, ending = "failed", f"failed: {_one_line(str(finished.error))}"
+            outcome, ending = "failed", f"failed: {_one_line(finished.error or finished.reason)}"
             cause = cause_of_prefill(finished)
         else:
             outcome, ending = "completed", f"stored up to {finished.published.position}"

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from .._errors import CommandError
-from .._flag_types import count, origins, size
+from .._flag_types import adapter, count, origins, size
 from .._limits import QUEUE, REPLY_TOKENS, REQUEST_MEMORY, TOP_LOGPROBS
 from .tier_flags import add_tier_flags, check_role
 
@@ -96,6 +96,34 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         default=TOP_LOGPROBS,
         metavar="N",
         help="the most alternatives that a request may list for each token; -1 for no limit (default: %(default)s)",
+    )
+
+    flag(
+        "--logprobs-mode",
+        choices=["raw_logprobs", "processed_logprobs"],
+        default="raw_logprobs",
+        help="processed_logprobs are taken after penalties, temperature, top_k and top_p (default: %(default)s)",
+    )
+
+    flag = parser.add_argument_group("adapters and live weights").add_argument
+    flag(
+        "--allow-weight-updates",
+        action="store_true",
+        help="let clients pause the server, abort replies, and load weights and adapters from its file system",
+    )
+    flag(
+        "--lora-modules",
+        action="extend",
+        nargs="+",
+        type=adapter,
+        default=[],
+        metavar="NAME=PATH",
+        help="LoRA adapters in PEFT's format; a request chooses one by its `model`",
+    )
+    flag("--max-loras", type=int, metavar="N", help="the most adapters in one batch (default: 8)")
+    flag("--max-lora-rank", type=int, metavar="N", help="the highest rank of an adapter (default: 64)")
+    flag(
+        "--enable-lora", action="store_true", help="has no effect, since adapters need no flag; vLLM's scripts give it"
     )
 
     # Each of these is stored under the name of its field in EngineOptions.
@@ -189,6 +217,9 @@ def resolve_flags(arguments: argparse.Namespace) -> None:
             f"no model was given, because --served-model-name takes all the words after it ({' '.join(names)}); "
             "put the model first, or use --model"
         )
+    adapters = [name for name, _ in arguments.lora_modules]
+    if repeated := next((name for name in adapters if adapters.count(name) > 1), None):
+        raise CommandError(f"--lora-modules names two adapters {repeated}")
     check_role(arguments)
     arguments.allowed_origins = [origin for listed in arguments.allowed_origins for origin in listed]
     # A single-rank server that a trainer has started may have inherited torchrun's environment variables.

@@ -8,6 +8,7 @@ gracefully, through the engine's `close`. The exit status is 1 if the engine fai
 import argparse
 import contextlib
 import gc
+import ipaddress
 import logging
 import resource
 import signal
@@ -54,7 +55,7 @@ def serve(arguments: argparse.Namespace) -> None:
         sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
         model = f"context {service.engine.context_limit} tokens, fingerprint {service.engine.fingerprint}"
         shutdown = _Shutdown(service.engine)
-        server = HttpServer(app, arguments.drain_timeout, shutdown.close_engine)
+        server = HttpServer(app, arguments.drain_timeout, shutdown.close_engine, lambda: service.engine.paused)
         with contextlib.suppress(KeyboardInterrupt):
             for stop in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(stop, signal.default_int_handler)  # uvicorn raises the signal again once it has drained.
@@ -62,6 +63,7 @@ def serve(arguments: argparse.Namespace) -> None:
                 listener.listen()
             seconds = time.monotonic() - began
             _log.info("Serving %s at %s after %.1f s: %s", service.name, _url(listener), seconds, model)
+            _warn_if_exposed(arguments, listener)
             shutdown.stop_on_failure(server)
             server.run([listener])
         shutdown.finish()
@@ -156,6 +158,12 @@ def _port_errors(host: str, port: int) -> Iterator[None]:
         yield
     except (OSError, OverflowError) as error:
         raise CommandError(f"cannot listen on {host} port {port}: {error}; choose another --host or --port") from None
+
+
+def _warn_if_exposed(arguments: argparse.Namespace, listener: socket.socket) -> None:
+    local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    if arguments.allow_weight_updates and not arguments.api_key and not local:
+        _log.warning("Whoever can reach this port can pause the server and replace its weights; --api-key prevents it")
 
 
 def _url(listener: socket.socket) -> str:

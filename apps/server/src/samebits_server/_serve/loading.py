@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ from samebits_engine import (
 )
 
 from .._disaggregation import identity_of
-from .._errors import CommandError
+from .._errors import ApiError, CommandError
 from .._generation.constraints import TokenIndex
 from .._generation.sampling_params import SamplingReader
 from .._generation.service import ModelService
@@ -66,7 +67,7 @@ def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> ModelSe
         index = background.submit(TokenIndex, template)
         engine = stack.enter_context(Engine(folder, options))
     max_logprobs = engine.vocabulary if arguments.max_logprobs == -1 else arguments.max_logprobs
-    sampling = SamplingReader(engine.vocabulary, defaults, max_logprobs)
+    sampling = SamplingReader(engine.vocabulary, defaults, max_logprobs, arguments.logprobs_mode)
     service = ModelService(
         names,
         engine,
@@ -76,10 +77,16 @@ def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> ModelSe
         index=index.result(),
         request_memory=arguments.request_memory,
         max_reply_tokens=arguments.max_reply_tokens,
+        allow_weight_updates=arguments.allow_weight_updates,
     )
+    for adapter, path in arguments.lora_modules:
+        try:
+            service.live.load_adapter(adapter, path)
+        except (ApiError, CheckpointError, ValueError) as error:
+            raise CommandError(f"--lora-modules {adapter}: {error}") from None
     if prefiller is not None:
         service.engine.use_prefiller(prefiller, arguments.prefill_threshold)
-        prefiller.connect(identity_of(service))
+        prefiller.connect(functools.partial(identity_of, service))
     return service
 
 

@@ -64,9 +64,12 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _attempt(check: Callable[[Probe], Finding], probe: Probe) -> Finding:
     try:
-        return check(probe)
+        finding = check(probe)
     except (NotObservedError, RefusedError) as error:
         return Finding(Verdict.NOT_OBSERVED, str(error))
+    if finding.verdict is Verdict.FAILED and probe.disturbance:
+        return Finding(Verdict.NOT_OBSERVED, probe.disturbance)
+    return finding
 
 
 def _as_json(model: str, seed: int, findings: dict[str, Finding]) -> str:

@@ -58,6 +58,16 @@ class Usage:
 class Probe:
     server: ApiClient
     rng: random.Random
+    fingerprints: set[str] = attrs.field(factory=set)
+    """Those that the replies have named."""
+    interruptions: list[str] = attrs.field(factory=list)
+
+    @property
+    def disturbance(self) -> str | None:
+        """Why its replies cannot be compared, as when a trainer uses the server too."""
+        if len(self.fingerprints) > 1:
+            return "the server's fingerprint changed during the check"
+        return f"the server interrupted a reply: {self.interruptions[0]}" if self.interruptions else None
 
     def prompt(self, tokens: int) -> list[int]:
         return self.rng.choices(_IDS, k=tokens)
@@ -80,6 +90,7 @@ class Probe:
         ids: list[int] = []
         cached, generated = None, None
         for arrival, event in self.server.stream("/v1/completions", prompt=prompt, **body):
+            self._note(event)
             if usage := event.get("usage"):
                 cached, generated = _cached(event), usage.get("completion_tokens")
             for choice in event.get("choices") or ():
@@ -95,10 +106,17 @@ class Probe:
     def chat(self, messages: Sequence[Json], cache: CacheScope) -> Usage:
         settings = {"max_tokens": 8, "temperature": 0} | cache.next_fields()
         reply = self.server.post("/v1/chat/completions", messages=messages, **settings)
+        self._note(reply)
         match reply, _cached(reply):
             case {"usage": {"prompt_tokens": int(prompt_tokens)}}, int(cached):
                 return Usage(prompt_tokens, cached)
         raise NotObservedError("the server does not report cached tokens")
+
+    def _note(self, reply: Json) -> None:
+        if isinstance(fingerprint := reply.get("system_fingerprint"), str):
+            self.fingerprints.add(fingerprint)
+        if reason := reply.get("interrupted"):
+            self.interruptions.append(ascii(reason)[:40])
 
 
 def _cached(reply: Json) -> int | None:

@@ -27,7 +27,7 @@ function showOffline(problem) {
 
 function showActivity(activity, keyed) {
   const fault = !activity.healthy ? "Unhealthy" : activity.store.error !== null && "Store failing";
-  showStatus(fault || "Live", fault ? "bad" : "good");
+  showStatus(fault || (activity.paused ? "Paused" : "Live"), fault ? "bad" : activity.paused ? "quiet" : "good");
   form.hidden = true;
   form.reset();
   find("main").hidden = false;

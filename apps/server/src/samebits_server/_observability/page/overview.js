@@ -1,6 +1,6 @@
 // All but the list: what this server is, its faults, its load, how full its cache is, and a request to copy.
 
-const RATE_SECONDS = 5, CHART_SECONDS = 60;
+const RATE_SECONDS = 5, CHART_SECONDS = 60, SHOWN_ADAPTERS = 8;
 let samples = [];
 
 function showGauge(id, figure, note) {
@@ -8,7 +8,12 @@ function showGauge(id, figure, note) {
   update(find(`#${id} small`), ...prose(note));
 }
 
-function showAbout({model, system_fingerprint, settings}) {
+function showIfAny(selector, text) {
+  find(selector).parentElement.hidden = !text;
+  update(find(selector), text || "");
+}
+
+function showAbout({model, system_fingerprint, weight_updates, adapters, settings}) {
   const role = explain(ROLES, settings.role ?? "standalone");
   document.title = `${model} · samebits`;
   update(find("#model"), model);
@@ -16,9 +21,13 @@ function showAbout({model, system_fingerprint, settings}) {
   update(find("#architecture"), settings.recurrent ? "Attention and recurrent layers" : "Attention only");
   update(find("#context"), counted(settings.context_limit, "token"));
   update(find("#fingerprint"), system_fingerprint);
+  showIfAny("#updates", weight_updates && `${count(weight_updates)} since the start`);
+  const names = Object.keys(adapters), others = names.length - SHOWN_ADAPTERS;
+  showIfAny("#adapters", names.slice(-SHOWN_ADAPTERS).join(", ") + (others > 0 ? ` and ${count(others)} more` : ""));
 }
 
-function showAlerts({healthy, store, settings}) {
+function showAlerts({healthy, paused: enginePaused, store, settings}) {
+  find("#paused").hidden = !enginePaused;
   find("#unhealthy").hidden = healthy;
   find("#store-alert").hidden = store.error === null;
   if (store.error === null) return;
@@ -32,7 +41,7 @@ function showAlerts({healthy, store, settings}) {
 function showLoad({running, waiting, preemptions, preempted_tokens: tokens, settings}) {
   showGauge("load", `${count(running)} running, ${count(waiting)} waiting`, sentences(
     `Each choice of a request is one. Requests share the slots of ${flag(settings, "max_running")}, by \`priority\`.`,
-    preemptions && `To free a slot or KV pages for another, one has been paused ${counted(preemptions, "time")},`
+    preemptions && `To free a slot or KV pages for another, one has been preempted ${counted(preemptions, "time")},`
       + ` and ${counted(tokens, "token")} had to be computed again.`));
 }
 

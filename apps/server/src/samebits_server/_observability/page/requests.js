@@ -31,11 +31,14 @@ function drawFacts(request) {
   const {id, prompts, choices, priority, first_token_seconds: wait} = request;
   const facts = sentences(
     request.outcome === "cancelled" && "The client left before the end, so the work was stopped.",
+    request.outcome === "interrupted" && "A trainer aborted it, or changed the weights, so it ended with what it had.",
+    request.restarts && `The weights changed under it, so it began again ${counted(request.restarts, "time")}.`,
     request.route === "/handoff" ? "It was a prompt from a decode server, which writes the reply."
       : `It produced ${counted(request.output_tokens, "token")}.`,
     wait !== null && `Its reply began after ${duration(wait)}.`,
     choices > 1 && `It had ${counted(prompts, "prompt")} and ${choices} choices; each prompt counts once here.`,
     priority && `Its \`priority\` was ${priority}; lower numbers go first.`,
+    request.fingerprint && `Its fingerprint was \`${request.fingerprint}\`.`,
   );
   return element("div", {class: "entry"},
     element("dt", {}, "Request"),

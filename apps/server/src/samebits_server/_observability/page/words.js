@@ -65,6 +65,11 @@ const REASONS = {
     why: "They had been computed before, but were dropped to make room for other prompts.",
     advice: context => keepMore(context, `raise ${flag(context.settings, "kv_tokens")}`),
   },
+  other_weights: {
+    title: "Other weights",
+    why: "They had been computed before, but under earlier weights or another adapter, which give other bits. "
+      + "This is normal after an update, and no flag changes it.",
+  },
   alignment: {
     title: "Rounded off",
     why: "Reuse ends at a multiple of 16 tokens (more on a GPU), and a prompt's last token is always computed. "
@@ -162,7 +167,7 @@ const HANDOFFS = {
   mismatch: {
     title: "Prefill server differs",
     why: "It has other fingerprints than this server, or stored other tokens. The prompt was computed here.",
-    advice: "Run the same release, model and template on both. This server's log names the difference.",
+    advice: "Run the same release, weights, adapters and template on both. This server's log names the difference.",
   },
   not_stored: {
     title: "Handoff not written",
@@ -220,6 +225,16 @@ const CAUSES = {
   },
   no_key: {title: "Missing or wrong API key", advice: "Clients send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."},
   foreign_origin: {title: "Web page of another origin", advice: "If the page is yours, name it in `--allowed-origins`."},
+  updates_disabled: {
+    title: "Updates are off",
+    why: "The route pauses the server or changes what it serves, and this server does not let clients do that.",
+    advice: "If the client is your trainer, add `--allow-weight-updates`.",
+  },
+  no_adapter: {
+    title: "No such adapter",
+    why: "The request names an adapter that is not loaded, or no longer.",
+    advice: "`/v1/models` lists those that are.",
+  },
   no_route: {
     title: "No such route",
     why: "This server has nothing at the path that was asked for. The server's log has the path.",
@@ -230,7 +245,7 @@ const CAUSES = {
   mismatch: {
     title: "Decode server differs",
     why: "It has other fingerprints than this server, so it could not use what is computed here.",
-    advice: "Run the same release, model and template on both. This server's log names the difference.",
+    advice: "Run the same release, weights, adapters and template on both. This server's log names the difference.",
   },
   too_large: {title: "Request too large", why: "The request is past a limit on its size.", advice: "Send less in one request."},
   busy: {
@@ -242,7 +257,7 @@ const CAUSES = {
   server_error: {title: "Server error", why: "Something went wrong in the server.", advice: "The server's log has the details."},
   unavailable: {
     title: "Engine unavailable",
-    why: "The engine was unhealthy or shutting down.",
+    why: "The engine was unhealthy or shutting down, or was asked for a handoff while it was paused.",
     advice: "The server's log has the details.",
   },
   not_stored: {
