@@ -117,10 +117,10 @@ class Counters:
             self.log_throttled(logging.INFO, f"Tokens are prefilled twice, for the cause {cause}", amounts)
 
     def freeze(self, tiers: TierStats, **gauges: Any) -> Stats:
+        gauges.update(self.counts)
         return Stats(
             tiers=tiers,
             **gauges,
-            **self.counts,
             reused=dict(self.reused),
             recomputed=dict(self.recomputed),
             finished=dict(self.finished),
