@@ -15,7 +15,7 @@ import attrs
 import psutil
 import pytest
 
-from checkpoints import llama_model, write_checkpoint
+from checkpoints import llama_model, moe_model, write_checkpoint
 from mtp_oracle import SIX, overfitted_checkpoint
 from samebits_engine import CheckpointError, Engine, EngineOptions, Finished, FinishReason, Generated, RankError
 from samebits_engine._distributed.backend import DistributedBackend
@@ -170,6 +170,21 @@ def test_every_layout_stores_the_same_bytes(start, backends):
     assert len(stores["alone"].values) > 64
     assert stores["pipeline_parallel"].values == stores["tensor_parallel"].values == stores["alone"].values
     assert len({backend.info.fingerprint for backend in backends.values()}) == 1
+
+
+@each_layout
+def test_tensors_and_then_the_folder_reach_the_other_process(start, backends, folder, expected, layout):
+    tensors, started, found = moe_model(1).state_dict(), backends[layout].info, []
+    try:
+        for name in (layout, "alone"):
+            backends[name].update_weights(tensors)
+            found.append((backends[name].info.state_format, bits(start(name).run(SIX[5]))))
+    finally:
+        for name in (layout, "alone"):
+            backends[name].update_weights(folder)
+    assert found[0] == found[1]
+    assert found[0][1] != expected[5:] == bits(start(layout).run(SIX[5]))
+    assert backends[layout].info == started
 
 
 def test_a_pipeline_preempts_and_cancels_with_batches_under_way(start):

@@ -133,7 +133,7 @@ class DistributedBackend:
 
     def update_weights(self, weights: Path | Mapping[str, Any]) -> None:
         def send(rank: int, *arguments: object) -> Future[Any]:
-            return self._workers.command([rank], "update_weights", *arguments, answering=[rank])[0]
+            return self._workers.command([rank], "update_weights", *arguments, answering=[rank], copy=False)[0]
 
         new = update_ranks(self._ranks, send, weights, tied=self._config.tie_word_embeddings)
         self.info = attrs.evolve(self.info, fingerprint=new.fingerprint, numerics=new.numerics, kept_mtp=new.kept_mtp)

@@ -12,7 +12,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .messages import Failure, RankError, Shutdown
 
@@ -49,7 +51,7 @@ class ControlChannel:
     def _send_loop(self) -> None:
         with contextlib.suppress(RuntimeError):  # The listener finds out too.
             while (message := self._next_message()) is not None:
-                data = bytearray(len(message).to_bytes(_LENGTH) + message.ljust(_FIRST_PART - _LENGTH))
+                data = bytearray().join([len(message).to_bytes(_LENGTH), message.ljust(_FIRST_PART - _LENGTH)])
                 for part in filter(len, torch.frombuffer(data, dtype=torch.uint8).tensor_split([_FIRST_PART])):
                     self._group.send([part], self._other_end, 0).wait(self._timeout)
 
@@ -63,16 +65,17 @@ class ControlChannel:
         message = None
         try:
             while not isinstance(message, Shutdown):
-                data = self._receive(_FIRST_PART)
-                if length := int.from_bytes(data[:_LENGTH]):
-                    if (rest := _LENGTH + length - _FIRST_PART) > 0:
-                        data += self._receive(rest)
-                    self._deliver(message := pickle.loads(memoryview(data)[_LENGTH:]))
+                data = self._receive(np.empty(_FIRST_PART, np.uint8))
+                if length := int.from_bytes(data[:_LENGTH].data):
+                    if _LENGTH + length > _FIRST_PART:
+                        first, data = data, np.empty(_LENGTH + length, np.uint8)
+                        data[:_FIRST_PART] = first
+                        self._receive(data[_FIRST_PART:])
+                    self._deliver(message := pickle.loads(data[_LENGTH:].data))
         except Exception as error:
             cause = str(error).partition("\n")[0]
             self._deliver(Failure(RankError, f"rank {self._peer} has died or does not answer: {cause}"))
 
-    def _receive(self, size: int) -> bytearray:
-        data = bytearray(size)
-        self._group.recv([torch.frombuffer(data, dtype=torch.uint8)], self._other_end, 0).wait(self._timeout)
+    def _receive(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        self._group.recv([torch.from_numpy(data)], self._other_end, 0).wait(self._timeout)
         return data

@@ -60,7 +60,8 @@ def update_ranks(ranks: range, send: Send, weights: Path | Mapping[str, Any], *,
     if cause := first_refusal(checked) or disagreement(checked):
         ask("close")
         raise CheckpointError(cause)
-    if cause := first_refusal(ask("write")) or (tensors and first_refusal([_attempt(tensors.confirm)])):
+    written = ask("write")
+    if cause := first_refusal(written) or first_refusal([_attempt(tensors.confirm)] if tensors else []):
         if lost := first_refusal(ask("restore", cause)):
             raise WeightsLostError(lost)
         raise CheckpointError(f"{cause}. The old weights have been restored")

@@ -29,6 +29,7 @@ from .rendezvous import Rendezvous
 from .worker import Worker
 
 _POLL_SECONDS = 0.02
+_PROTOCOL = 5  # Of pickle: the first that copies an array only once.
 
 
 class WorkerGroup:
@@ -50,10 +51,13 @@ class WorkerGroup:
             raise
 
     def command(
-        self, ranks: Iterable[int], method: str, *arguments: object, answering: Container[int] = ()
+        self, ranks: Iterable[int], method: str, *arguments: object, answering: Container[int] = (), copy: bool = True
     ) -> list[Future[Any]]:
-        """Returns at once, with a future for each rank that is to answer. The arguments are copied."""
-        pickled = functools.cache(lambda answer: pickle.dumps(Command(method, arguments, answer)))
+        """Returns at once, with a future for each rank that is to answer.
+
+        Without `copy`, the leader's own worker shares the arguments, so they must not change until it has answered.
+        """
+        pickled = functools.cache(lambda answer: pickle.dumps(Command(method, arguments, answer), _PROTOCOL))
         futures = []
         for rank in ranks:
             if rank in answering:
@@ -63,7 +67,8 @@ class WorkerGroup:
             if rank in self._channels:
                 self._channels[rank].send(pickled(rank in answering))
             elif self._own is not None:
-                self._own.submit(pickle.loads(pickled(rank in answering)))
+                answer = rank in answering
+                self._own.submit(pickle.loads(pickled(answer)) if copy else Command(method, arguments, answer))
         return futures
 
     def close(self) -> None:
