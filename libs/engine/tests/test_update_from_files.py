@@ -1,5 +1,6 @@
 """New weights from a folder or a GGUF file, on tiny models with random weights. The reference is a fresh start."""
 
+import contextlib
 import json
 import math
 import os
@@ -14,6 +15,7 @@ from gguf_files import convert, wide_model
 from mtp_oracle import PlainMtp, add_mtp
 from quantized_checkpoints import write_quantized
 from samebits_engine import CheckpointError
+from samebits_engine._checkpoint import hashed_file
 from samebits_engine._runner.cpu.device import CpuDevice
 from samebits_row_kernels._cpu import weight as cpu_weight
 from stepping import request, text
@@ -163,6 +165,22 @@ def test_a_folder_that_is_overwritten_at_every_step_leaves_nothing_behind(pair, 
             assert state_of(engine) == expected[step]
         assert {*(tmp_path / "cache").rglob("*")} == memos
         assert psutil.Process().num_fds() <= descriptors
+
+
+def test_a_write_straight_after_a_file_is_opened_is_noticed(tmp_path, monkeypatch):
+    """Where files are stamped by a coarse clock, two writes in one tick leave the same times."""
+
+    def coarse(status):
+        return status.st_ino, status.st_size, status.st_ctime_ns // 10_000_000
+
+    monkeypatch.setattr(hashed_file, "_identity", coarse)
+    for _ in range(3):
+        (path := tmp_path / "weights").write_bytes(b"old")
+        with contextlib.closing(hashed_file.HashedFile(path)) as file:
+            digest = file.digest(memo=False)
+            path.write_bytes(b"new")
+            with pytest.raises(CheckpointError, match="changed while"):
+                file.confirm(digest, memo=False)
 
 
 def tensor(name, change):

@@ -6,13 +6,15 @@ import shutil
 import pytest
 import torch
 
-from checkpoints import hybrid_model, next_model
+from adapters import write_adapter
+from checkpoints import hybrid_model, llama_model, next_model
 from mtp_oracle import PlainMtp, add_mtp
 from samebits_engine import CheckpointError
 from samebits_engine._checkpoint import weight_source
 from samebits_engine._distributed.control_channel import ControlChannel
+from samebits_engine._runner.cpu.runner import CpuRunner
 from samebits_engine._runner.model_weights import ModelWeights
-from stepping import request, text
+from stepping import bits, request, text
 from thread_ranks import thread_ranks
 from tier_rig import MemoryStore
 from updating import POOLS, fresh, halfway, save, state_of
@@ -112,3 +114,63 @@ def test_a_failure_halfway_on_one_rank_restores_all_or_stops_all(start, pair, tm
         with pytest.raises(RuntimeError, match="old weights are lost"):
             engine.update_weights(pair[1])
         assert not engine.healthy
+
+
+def test_processed_logprobs_reach_the_ranks(start, pair):
+    settings = {"temperature": 0.5, "top_k": 20, "top_logprobs": 2}
+    modes = ["processed_logprobs", "raw_logprobs"]
+    requests = [request(text(1, 9), sampling=settings | {"logprobs_mode": mode}) for mode in modes]
+    with start(pair[0]) as alone, start(pair[0], **BOTH) as engine:
+        processed, raw = bits(engine.generate(requests))
+        assert [processed, raw] == bits(alone.generate(requests))
+        assert processed != raw
+
+
+def mixed_batch(engine):
+    """A prompt that a pipeline cuts into micro-batches, and short ones, with each adapter and with none."""
+    names = [*engine.adapters, None]
+    requests = [request(text(1, length), 3, adapter=name) for length in (9, 140) for name in names]
+    completions = engine.generate(requests)
+    assert len({each.tokens for each in completions}) == len(requests)
+    return [each.fingerprint for each in completions], bits(completions)
+
+
+@pytest.mark.parametrize(
+    ("make", "layout"),
+    [
+        (lambda seed: next_model(seed, num_experts=4), BOTH),
+        (lambda seed: llama_model(seed, num_attention_heads=4, head_dim=16), {"tensor_parallel": 4}),
+        (hybrid_model, {"pipeline_parallel": 2, "max_loras": 1}),
+    ],
+    ids=["experts", "copied KV heads", "swapped"],
+)
+def test_adapters_have_the_bits_of_one_rank_and_outlast_an_update(start, tmp_path, make, layout):
+    old, new = (save(tmp_path / str(seed), make(seed)) for seed in range(2))
+    adapters = {f"rank {r}": write_adapter(tmp_path / f"r{r}", make(0), seed=r, r=r) for r in (4, 20)}
+    room = {"kv_tokens": 1024, "max_running": 6}
+    with start(new, **room) as alone, start(old, **room, **layout) as engine:
+        for name, folder in adapters.items():
+            engine.load_adapter(name, folder)
+            alone.load_adapter(name, folder)
+        before = mixed_batch(engine)
+        engine.update_weights(new)
+        assert mixed_batch(engine) == mixed_batch(alone) != before
+
+
+def test_an_adapter_that_one_rank_has_no_room_for_is_refused_and_the_ranks_go_on(start, pair, tmp_path, monkeypatch):
+    def check_room(runner, size):
+        if runner.shard.tp_rank:
+            raise ValueError("no room")
+
+    folder = write_adapter(tmp_path / "adapter", hybrid_model())
+    with start(pair[0]) as alone, start(pair[0], tensor_parallel=2) as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(CpuRunner, "_check_adapter_room", check_room)
+            with pytest.raises(ValueError, match="rank 1: no room"):
+                engine.load_adapter("a", folder)
+        assert state_of(engine) == state_of(alone)
+        for each in (engine, alone):
+            each.load_adapter("a", folder)
+        assert mixed_batch(engine) == mixed_batch(alone)
+        engine.unload_adapter("a")
+        assert state_of(engine) == state_of(alone)

@@ -86,7 +86,9 @@ class ModelWeights:
         check_room(min_weight_bytes(self._config, load.source, load.method_for, self._shard))
         model = Transformer(self._config, load)
         self._tied = model.tied
-        self._version = self._mtp_version = self._version_of(load.source, model.skipped_tensors(), path)
+        self._version = self._mtp_version = self._version_of(
+            load.source, model.skipped_tensors(), path and _pinned(path)
+        )
         return model
 
     @property
@@ -118,6 +120,7 @@ class ModelWeights:
 
     def check_files(self, path: Path, stack: contextlib.ExitStack) -> Update:
         """`stack` closes the files."""
+        path = _pinned(path)
         return self.check(self._open(path, stack), path)
 
     def check(self, stored: WeightSource, path: Path | None, ordinary: Container[str] = ()) -> Update:
@@ -211,9 +214,12 @@ class ModelWeights:
             numerics["quantize"] = f"{self._scheme} {quantize_on_load.ARITHMETIC_VERSION}"
         if any(form and not form.fp8 for form in map(source.format_of, source.sizes)):  # FP8 has bfloat16's bits.
             numerics["integer_codes"] = str(_INTEGER_CODES_VERSION)
-        # A link such as `latest` will have moved on when the weights are needed again. GGUF parts need their names.
-        where = path and (path.resolve() if path.is_dir() else path.absolute())
-        return _Version(numerics | config_numerics(self._config), where)
+        return _Version(numerics | config_numerics(self._config), path)
+
+
+def _pinned(path: Path) -> Path:
+    """A link such as `latest` may move on between two files, or before a restore. GGUF's parts need their names."""
+    return path.resolve() if path.is_dir() else path.absolute()
 
 
 def _has_mtp(source: WeightSource) -> bool:

@@ -152,7 +152,7 @@ class CudaRunner(ModelRunner):
         torch.get_device_module(self._where).set_device(self._where)
 
     def load_adapter(self, slot: int, adapter: Adapter | None) -> None:
-        torch.get_device_module(self._where).set_device(self._where)
+        self._use_own_gpu()
         super().load_adapter(slot, adapter)
 
     def host_buffer(self, size: int) -> memoryview:
