@@ -72,6 +72,26 @@ def test_a_damaged_request_is_served_or_is_a_bad_request(server, route, data):
     assert "generation failed" not in response.text
 
 
+NESTED = {"sampling_params": SAMPLING | {"n": 2, "max_tokens": 3, "max_new_tokens": 3, "logprobs": 1}, "model": "m"}
+TOKEN_REQUESTS = {
+    "/inference/v1/generate": NESTED | {"token_ids": [1, 2], "request_id": "a", "stream": True},
+    "/generate": NESTED
+    | {"input_ids": [[1, 2], [3]], "rid": ["a", "b"], "return_logprob": True, "logprob_start_len": 1},
+}
+
+
+@pytest.mark.parametrize("route", TOKEN_REQUESTS)
+@seeded
+@given(data=st.data())
+def test_a_damaged_request_for_token_ids_is_served_or_is_a_bad_request(small_context, route, data):
+    damages = data.draw(st.integers(0, 2))
+    response = small_context.http.post(
+        route, content=json.dumps(damaged(TOKEN_REQUESTS[route], ODD_VALUES, damages, data))
+    )
+    assert response.status_code in ((200, 400) if damages else (200,)), response.text
+    assert "generation failed" not in response.text
+
+
 FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "</function>", "</parameter>", "<parameter=days>"),
     *("<tool_call>\n<function=weather>\n<parameter=city>\n", call("clock", zone="CET"), "STOP", *'\n "\\é😀1'),
@@ -142,7 +162,7 @@ def from_response(reply):
 @seeded
 @given(
     pieces=st.lists(st.sampled_from(FRAGMENTS) | st.integers(0, 299), max_size=15),
-    reason=st.sampled_from([FinishReason.STOP, FinishReason.LENGTH]),
+    reason=st.sampled_from([FinishReason.STOP, FinishReason.LENGTH, FinishReason.ABORTED]),
     parallel=st.booleans(),
 )
 def test_any_output_is_the_same_streamed_and_not_streamed(

@@ -1,6 +1,7 @@
 """Pausing, new weights and adapters over HTTP, on a tiny hybrid with random weights."""
 
 import functools
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 from checkpoints import hybrid_model, write_checkpoint
 from samebits_server import __version__
 from samebits_server._errors import CommandError
+from samebits_server._limits import WAITING_PAUSES
 from servers import reply_on, send_raw, serve
 from stepping import text
 from trainer_traffic import (
@@ -279,6 +281,30 @@ def test_a_pause_that_waits_can_be_cut_short(live):
             assert reply_on(waiting).status == 200
         assert b'"finish_reason":"abort"' in reply_on(reply).read()
     assert live.metric("pages_used") == 0
+
+
+def test_too_many_waiting_pauses_get_429_and_do_not_hold_up_resume(live, monkeypatch):
+    waiting, resumed = [], threading.Event()
+    with monkeypatch.context() as patch, ThreadPoolExecutor(WAITING_PAUSES) as threads:
+        patch.setattr(live.service.engine, "pause", lambda mode: (waiting.append(mode), resumed.wait(60)))
+        patch.setattr(live.service.engine, "resume", resumed.set)
+        pauses = [threads.submit(live.post, "/pause?mode=wait") for _ in range(WAITING_PAUSES)]
+        wait_until(lambda: len(waiting) == WAITING_PAUSES)
+        assert refusal(live, "/pause?mode=wait")[0] == 429
+        live.post("/resume")
+    assert {pause.result()["status"] for pause in pauses} == {"paused"}
+
+
+def test_the_load_has_vllms_names_too(live):
+    def load():
+        return dict(re.findall(r'^vllm:(\w+)\{engine="0"\} (\S+)', live.http.get("/metrics").text, re.MULTILINE))
+
+    with half_done(live, [lambda: sample(live, tokens=LONG)]):
+        wait_until(lambda: load()["num_requests_running"] == "1.0")
+        assert 0 < float(load()["kv_cache_usage_perc"]) < 0.1
+    wait_until(lambda: load()["kv_cache_usage_perc"] == "0.0")
+    assert load().keys() >= {"num_requests_waiting", "num_preemptions_total"}
+    assert 'kv_cache_size_tokens="8192"}' in live.http.get("/metrics").text
 
 
 def test_the_server_says_what_it_is(live, server):

@@ -6,7 +6,10 @@ import math
 import pytest
 
 from checkpoints import IM_END
+from samebits_server._generation import generation
+from servers import reply_on, send_raw
 from trainer_traffic import APIS, CHAT, COMPLETIONS, MESSAGES, PROMPT, RESPONSES, SGLANG, TOKENS, body_for, sample
+from waiting import wait_until
 
 SAMPLING = {"seed": 3, "temperature": 0.8, "top_p": 0.9, "ignore_eos": True, "n": 2}
 
@@ -55,6 +58,16 @@ def test_streams_add_up_to_the_whole_reply(server):
         assert chunk["meta_info"]["finish_reason"] is None
 
 
+def test_a_slow_reader_of_sglangs_stream_gets_only_the_latest(server, monkeypatch):
+    monkeypatch.setattr(generation, "_STREAMING_INTERVAL_SECONDS", 1e-9)
+    generated = server.metric("generated_tokens_total")
+    with send_raw(server, SGLANG, body_for(SGLANG, 600, stream=True)) as connection:
+        wait_until(lambda: server.metric("generated_tokens_total") == generated + 600)
+        *chunks, done = reply_on(connection).read().split(b"data: ")[1:]
+    assert (len(json.loads(chunks[-1])["output_ids"]), done) == (600, b"[DONE]\n\n")
+    assert len(chunks) < 300
+
+
 def test_sglang_takes_text_lists_and_its_own_names(server):
     ending = {"logit_bias": {IM_END: 100}, "min_new_tokens": 2, "skip_special_tokens": False}
     one, two = server.post(SGLANG, text=["a", "bc"], rid=["x", "y"], sampling_params=ending | {"no_stop_trim": True})
@@ -78,6 +91,8 @@ def test_sglang_takes_text_lists_and_its_own_names(server):
         (TOKENS, {"token_ids": [1], "sampling_params": 5}, "sampling_params"),
         (TOKENS, {"token_ids": [1], "sampling_params": {"logprobs": 101}}, "sampling_params.logprobs"),
         (TOKENS, {"token_ids": [1], "features": {"mm_hashes": {}}}, "features"),
+        (TOKENS, {"token_ids": [1], "request_id": "x" * 1025}, "request_id"),
+        (SGLANG, {"text": "a", "rid": "x" * 1025}, "rid"),
         (SGLANG, {}, None),
         (SGLANG, {"text": "a", "input_ids": [1]}, None),
         (SGLANG, {"input_ids": []}, "input_ids"),

@@ -37,7 +37,7 @@ BAD_WORDS = 1_024
 BAD_WORD_CHARACTERS = 128
 QUEUE = 4_096
 NAME_CHARACTERS = 1_024
-"""Of an adapter, or of a version of the weights."""
+"""Of an adapter, a version of the weights, or a request's id that its reply repeats."""
 CONTROL_BODY_BYTES = 2**16
 CONTROL_QUEUE = 256
 WAITING_PAUSES = 16

@@ -1,7 +1,7 @@
 """POST /generate: SGLang's own API, on text or token ids.
 
 One prompt with one choice gets an object, and anything else a list. Each chunk of a stream repeats all of its choice so
-far, so there is one for each batch of tokens and not for each token.
+far, so there is one for each batch of tokens, and a client that falls behind gets only the latest.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -18,6 +18,7 @@ from .._generation.output_processor import BlockKind, Choice, StopReason
 from .._generation.request import GenerationRequest
 from .._generation.sampling_params import read_max_tokens
 from .._http.responses import Json, lazy_list
+from .._limits import NAME_CHARACTERS, check_limit
 from .handler import INTERRUPTIONS, ApiHandler, data_event, report_fields, token_ids
 from .logprobs import finite
 from .openai_common import error_body
@@ -35,6 +36,7 @@ class SglangGenerateHandler(ApiHandler):
         parameters = body["sampling_params"]
         refuse_unsupported(parameters)
         self.wants_logprobs = body["return_logprob"].flag()
+        self._unsent: dict[int, ChoiceUpdate] = {}
         self._with_text = body["return_text_in_logprobs"].flag()
         self._first_scored = self._read_first_scored(body["logprob_start_len"])
         max_tokens = read_max_tokens(parameters, "max_new_tokens")
@@ -69,7 +71,10 @@ class SglangGenerateHandler(ApiHandler):
         return lazy_list(self._output, choices, batch=1) if self._is_list else self._output(choices[0])
 
     def stream_updates(self, updates: Iterable[ChoiceUpdate]) -> Iterator[str]:
-        latest = {update.choice.index: update for update in updates if not update.first}
+        self._unsent |= {update.choice.index: update for update in updates if not update.first}
+        if self.generation.behind and not self.generation.finished:
+            return iter(())
+        latest, self._unsent = self._unsent, {}
         return super().stream_updates(latest.values())
 
     def stream_update(self, update: ChoiceUpdate) -> Iterator[str]:
@@ -164,6 +169,7 @@ class SglangGenerateHandler(ApiHandler):
 
 def _read_rids(field: Field, prompts: int) -> list[str]:
     """The client's id for each prompt, if it gave any. One id names them all."""
+    check_limit("the length of the id", max(map(len, field.texts()), default=0), NAME_CHARACTERS, param=field.path)
     if isinstance(field.value, str):
         return [field.value] * prompts
     if field.given and len(field.texts()) != prompts:

@@ -15,6 +15,7 @@ from .._generation.output_processor import Choice
 from .._generation.request import GenerationRequest
 from .._generation.sampling_params import read_max_tokens
 from .._http.responses import Json, lazy_list
+from .._limits import NAME_CHARACTERS, check_limit
 from .handler import token_ids
 from .openai_common import OpenAIHandler
 from .unsupported_fields import refuse_unsupported
@@ -27,6 +28,7 @@ class TokenGenerateHandler(OpenAIHandler):
     def parse_request(self, body: Field) -> GenerationRequest:
         parameters = body["sampling_params"]
         refuse_unsupported(parameters)
+        check_limit("the length of the id", len(self.client_id or ""), NAME_CHARACTERS, param="request_id")
         score = self.read_prompt_logprobs(parameters)
         self.wants_logprobs = parameters["logprobs"].given
         sampling = self.service.sampling.read(

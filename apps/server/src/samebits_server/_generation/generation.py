@@ -75,7 +75,7 @@ class Generation:
         self._job: Job | None = None
         self._overflow: ApiError | None = None
         self._aborted: set[int] = set()
-        self._closed = False
+        self._streamed = self._closed = False
         self._begin_attempt()
 
     def _begin_attempt(self) -> None:
@@ -89,6 +89,11 @@ class Generation:
     @property
     def finished(self) -> bool:
         return self._unfinished == 0
+
+    @property
+    def behind(self) -> bool:
+        """The engine has reported more than `step` has returned."""
+        return not self._steps.empty()
 
     @property
     def output_tokens(self) -> int:
@@ -162,7 +167,7 @@ class Generation:
 
     async def step(self) -> Iterator[ChoiceUpdate]:
         """Wait for the engine. Cancelling the wait loses nothing, but the returned iterator must be exhausted."""
-        if not self._steps.empty():
+        if self.behind:
             await asyncio.sleep(0)  # A backlog must not hold the event loop.
         if self._overflow is None:
             events = await self._steps.get()

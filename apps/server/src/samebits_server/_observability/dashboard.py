@@ -20,11 +20,11 @@ from samebits_engine import EngineOptions, Stats
 
 from .._generation.service import ModelService
 from .._http.responses import Json, json_response
+from .engine_metrics import PAGE_TOKENS
 from .monitor import RequestMonitor
 
 _SCRIPTS = ("format.js", "advice.js", "words.js", "report.js", "requests.js", "overview.js", "main.js")
 """They become one module, in this order, so each can use what the earlier ones define."""
-_PAGE_TOKENS = 16
 
 
 def dashboard_routes(service: ModelService, monitor: RequestMonitor) -> list[Route]:
@@ -97,9 +97,9 @@ def _settings(service: ModelService, stats: Stats) -> Json:
         "context_limit": service.engine.context_limit,
         "recurrent": any(json.loads(service.engine.numerics["config.recurrent"])),
         "chat": service.template.source is not None,
-        "page_tokens": _PAGE_TOKENS,
+        "page_tokens": PAGE_TOKENS,
         "prefix_cache": options.prefix_cache,
-        "kv_tokens": stats.pages_total * _PAGE_TOKENS,
+        "kv_tokens": stats.pages_total * PAGE_TOKENS,
         "snapshots": stats.snapshots_total,
         "max_running": options.max_running,
         "max_model_len": options.max_model_len,

@@ -8,6 +8,8 @@ from prometheus_client.registry import Collector
 
 from samebits_engine import Engine, Handoff, Stats
 
+PAGE_TOKENS = 16
+
 _GAUGES = {
     "running": "Sequences in the running batch",
     "waiting": "Sequences waiting to be scheduled",
@@ -79,6 +81,7 @@ class EngineCollector(Collector):
             "samebits_adapters_running", "Adapters in the running batch", len(stats.running_adapters)
         )
         yield from _tier_metrics(stats)
+        yield from _vllm_metrics(stats)
 
 
 def _tier_metrics(stats: Stats) -> Iterator[Metric]:
@@ -94,6 +97,25 @@ def _tier_metrics(stats: Stats) -> Iterator[Metric]:
     local = dict(stats.handoffs)
     yield CounterMetricFamily("samebits_handoffs", "Prompts prefilled elsewhere", local.pop(Handoff.COMPLETE))
     yield _labelled("local_prefills", "reason", "Prompts that a decode server computed itself", local)
+
+
+def _vllm_metrics(stats: Stats) -> Iterator[Metric]:
+    """TRL and prime-rl decide from these how many requests to send at once. TRL finds only those with a label."""
+    in_use = (stats.pages_used - stats.pages_evictable) / stats.pages_total
+    for family, name, meaning, value in (
+        (GaugeMetricFamily, "num_requests_running", _GAUGES["running"], stats.running),
+        (GaugeMetricFamily, "num_requests_waiting", _GAUGES["waiting"], stats.waiting),
+        (GaugeMetricFamily, "kv_cache_usage_perc", "The share of KV pages that cannot be evicted, from 0 to 1", in_use),
+        (CounterMetricFamily, "num_preemptions", _COUNTERS["preemptions"], stats.preemptions),
+    ):
+        metric = family(f"vllm:{name}", meaning, labels=["engine"])
+        metric.add_metric(["0"], value)
+        yield metric
+    size = GaugeMetricFamily(
+        "vllm:cache_config_info", "The size of the KV pool", labels=["engine", "kv_cache_size_tokens"]
+    )
+    size.add_metric(["0", str(stats.pages_total * PAGE_TOKENS)], 1)
+    yield size
 
 
 def _labelled(name: str, label: str, meaning: str, counts: Mapping[str, int]) -> Metric:
