@@ -38,7 +38,10 @@ class TensorSlice:
 
 
 class WeightSource(Protocol):
-    """`check` and `read` as often as needed, and then `finish`. Reading on after that takes another `finish`."""
+    """`check` and `read` as often as needed, and then `finish`. Reading on after that takes another `finish`.
+
+    Several threads may read at once.
+    """
 
     @property
     def sizes(self) -> Mapping[str, int]:
@@ -54,7 +57,7 @@ class WeightSource(Protocol):
         """How a matrix is quantised, or None if it is stored as floats or is not there."""
 
     def read_quantized(self, part: TensorSlice) -> QuantizedMatrix:
-        """The rows of a matrix that has a format, as the file's own codes. Several threads may call this at once."""
+        """The rows of a matrix that has a format, as the file's own codes."""
 
     def finish(self, skipped: Iterable[str]) -> list[str]:
         """The digests that identify the weights that were read, for the fingerprint.

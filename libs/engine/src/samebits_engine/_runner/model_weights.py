@@ -126,8 +126,7 @@ class ModelWeights:
     def check(self, stored: WeightSource, path: Path | None, ordinary: Container[str] = ()) -> Update:
         """The values of the `ordinary` tensors have been checked already."""
         source, recipes, model = self._plan(stored)
-        for part in (part for recipe in recipes for part in recipe.parts if part.name not in ordinary):
-            check_values(part, stored, source)
+        check_values((part for each in recipes for part in each.parts if part.name not in ordinary), stored, source)
         return Update(self._version_of(source, model.skipped_tensors(), path), source, recipes, _has_mtp(stored))
 
     def write(self, update: Update) -> None:
