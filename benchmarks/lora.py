@@ -11,29 +11,27 @@ import queue
 import random
 import re
 import statistics
+import sys
 import time
+from pathlib import Path
 
 import torch
 
 from samebits_engine import Engine, EngineOptions, Finished, Generated, Request, Sampling, fetch_checkpoint
-from samebits_engine._models.adapters import adaptable_shapes
 from samebits_engine._models.registry import read_config
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+from adapter_tensors import distinct_shapes, lora_tensors
 
 TARGET = 1.15
 STREAMS = 8
-_OTHER_LAYOUTS = re.compile(r"in_proj_(qkvz|ba)$|experts\.\d")
 _ROUTED = re.compile(r"\.experts\.|\.gate$")
 
 
 def random_adapter(shapes, rank, seed):
     """Small enough to leave the routing of experts about as it is."""
-    generator, tensors = torch.Generator().manual_seed(seed), {}
-    for name, (*experts, outputs, inputs) in shapes.items():
-        stacked = rank * (experts[0] if experts else 1)
-        path = name.replace("experts.gate_up_proj", "experts.base_layer").replace("experts.down_proj", "experts")
-        tensors[f"{path}.lora_A.weight"] = torch.randn(stacked, inputs, generator=generator) * inputs**-0.5
-        tensors[f"{path}.lora_B.weight"] = torch.randn(outputs, stacked, generator=generator) * 0.001
-    return tensors
+    generator = torch.Generator().manual_seed(seed)
+    return lora_tensors(shapes, rank, lambda *shape: 0.005 * torch.randn(shape, generator=generator))
 
 
 def seconds(engine, clock, prompts, adapters, tokens):
@@ -68,10 +66,8 @@ def main():
     config, chance = read_config(path), random.Random(0)
     shapes = {
         name: shape
-        for name, shape in adaptable_shapes(config).items()
-        if name.startswith("layers.")
-        and not _OTHER_LAYOUTS.search(name)
-        and (given.experts or not _ROUTED.search(name))
+        for name, shape in distinct_shapes(config).items()
+        if name != "lm_head" and (given.experts or not _ROUTED.search(name))
     }
     names = [str(number) for number in range(STREAMS)]
     workloads = {

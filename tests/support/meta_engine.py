@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 
+from adapter_tensors import distinct_shapes, lora_tensors
 from random_weights import RandomWeights
 from samebits_engine import Engine, EngineOptions, Request, Sampling
 
@@ -70,11 +71,18 @@ def meta_engine(config, architecture, **options):
             yield engine
 
 
-def serve_varied_requests(engine):
+def load_full_adapter(engine, name):
+    """Of zeros, on every matrix that can have one."""
+    shapes = distinct_shapes(engine._backend.config)
+    engine.load_adapter(name, lora_tensors(shapes, 1, torch.zeros), config={"r": 1, "lora_alpha": 1})
+
+
+def serve_varied_requests(engine, adapter=None):
     """Batches of many sizes: decodes, long and short prefills, cache hits, scoring, and each way of sampling."""
 
     def ask(number, length):
-        return Request([number + 1] * length, Sampling(max_tokens=3, ignore_eos=True, **_SAMPLINGS[number % 3]))
+        sampling = Sampling(max_tokens=3, ignore_eos=True, **_SAMPLINGS[number % 3])
+        return Request([number + 1] * length, sampling, adapter=None if number % 2 else adapter)
 
     batches = [[ask(number, length)] for number, length in enumerate((1, 100, 9000))]
     batches += [[ask(number, 30) for number in range(count)] for count in (3, 17, 70, 200)]

@@ -24,7 +24,7 @@ from triton.backends.compiler import GPUTarget
 
 import hopper_sass
 import quantized_launches
-from meta_engine import meta_engine, serve_varied_requests
+from meta_engine import load_full_adapter, meta_engine, serve_varied_requests
 from published_shapes import SHAPES, shortened
 
 ARCHITECTURES = 80, 89, 90, 100
@@ -176,11 +176,13 @@ def spills_in_loops(sass):
     return sum(bool(re.search(r"\b(LDL|STL)\b", lines[number])) for number in set().union(*innermost))
 
 
-def launches_of(config, architecture, **options):
+def launches_of(config, architecture, *, lora=False, **options):
     """All of an engine's launches, and the names of the kernels that only requests made it launch."""
     with recording(architecture) as launches, meta_engine(shortened(config), architecture, **options) as engine:
+        if lora:
+            load_full_adapter(engine, "full")
         at_start = {*launches}
-        serve_varied_requests(engine)
+        serve_varied_requests(engine, "full" if lora else None)
     return launches, {launch.name for key, launch in launches.items() if key not in at_start}
 
 
@@ -197,13 +199,13 @@ def _compile_inherited(number):
     return _forked_launches[number].compile()
 
 
-def build(architecture, shapes, jobs, quantized=()):
+def build(architecture, shapes, jobs, quantized=(), lora=False):
     with recording(architecture) as launches:
         for case in quantized:
             quantized_launches.launch(case)
     late = set()
     for shape in shapes:
-        own, own_late = launches_of(SHAPES[shape], architecture, **_OPTIONS.get(shape, {}))
+        own, own_late = launches_of(SHAPES[shape], architecture, lora=lora, **_OPTIONS.get(shape, {}))
         launches, late = launches | own, late | own_late
     kernels = [attrs.asdict(each) for each in compile_all([*launches.values()], jobs)]
     return {"triton": triton.__version__, "late": sorted(late), "kernels": kernels}
@@ -236,10 +238,11 @@ def main():
     parser.add_argument("architectures", nargs="*", type=int, default=ARCHITECTURES, help="such as 90")
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=[*SHAPES])
     parser.add_argument("--quantized", nargs="+", default=[], metavar="FORMAT:WORK:ROWS", help="such as Q4_K:linear:8")
+    parser.add_argument("--lora", action="store_true", help="with an adapter on every layer")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
     parser.add_argument("--json", action="store_true", help="print every variant")
     given = parser.parse_args()
-    builds = {each: build(each, given.shapes, given.jobs, given.quantized) for each in given.architectures}
+    builds = {each: build(each, given.shapes, given.jobs, given.quantized, given.lora) for each in given.architectures}
     print(json.dumps(builds) if given.json else table(builds))
 
 

@@ -41,6 +41,8 @@ QUANTIZED = {
     (NEWEST, 90): "GPTQ:linear:8 IQ4:linear:128 FP8:experts:128",
     (NEWEST, 100): "MXFP4:experts:8",
 }
+WITH_LORA = {(OLDEST, 90), (OLDEST, 100), (NEWEST, 80), (NEWEST, 89)}
+"""Dense layers and experts with each Triton, and every family of tensor-core instructions."""
 ALL_QUANTIZED = [
     f"{name}:{work}"
     for name in FORMATS
@@ -64,13 +66,15 @@ def build(request):
     cases = ALL_QUANTIZED if everything else QUANTIZED[request.param].split()
     script = Path(triton_versions.__file__).with_name("triton_build.py")
     path = [str(triton_versions.folder_of(version, os.environ["TRITONS"])), os.environ.get("PYTHONPATH")]
+    lora = ["--lora"] if everything or request.param in WITH_LORA else []
     output = subprocess.check_output(
-        [sys.executable, script, str(architecture), "--json", "--shapes", *shapes, "--quantized", *cases],
+        [sys.executable, script, str(architecture), "--json", *lora, "--shapes", *shapes, "--quantized", *cases],
         env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(filter(None, path))},
     )
     (build,) = json.loads(output).values()
     assert build["triton"] == version
     assert len({each["name"] for each in build["kernels"]}) > 10
+    assert bool(lora) == ({"lora_shrink", "lora_expand"} < {each["name"] for each in build["kernels"]})
     return build | {"architecture": architecture}
 
 
@@ -105,7 +109,8 @@ def test_all_variants_of_a_kernel_use_the_same_tensor_core_instructions(build):
     assert {name: found for name, found in families.items() if len(found) > 1} == {}
     expected = {90: "wgmma k16", 100: "tcgen05 f16"}.get(build["architecture"], "mma k16")
     assert families["linear"] == {(expected,)}
-    assert families["expert_linear"] | families["linear_tma"] <= families["linear"]
+    for name in ("expert_linear", "linear_tma", "lora_shrink", "lora_expand"):
+        assert families[name] <= families["linear"], name
 
 
 def test_quantised_weights_are_widened_in_registers_and_summed_in_the_order_of_bfloat16(build):

@@ -97,12 +97,7 @@ class ModelRunner(abc.ABC):
 
     def load_adapter(self, slot: int, adapter: Adapter | None) -> None:
         """None empties the slot. Raises `ValueError` if the adapter does not fit, and then changes no slot."""
-        try:
-            self._adapters.load(slot, adapter, self._check_adapter_room, self._record_adapted)
-        except torch.OutOfMemoryError as error:
-            raise ValueError(
-                f"the adapter does not fit the GPU's free memory: lower kv_tokens, or max_loras. {error}"
-            ) from error
+        self._adapters.load(slot, adapter, self._check_adapter_room, self._record_adapted)
 
     def _check_adapter_room(self, size: int) -> None:  # noqa: B027 (as `_check_room`)
         """Raise `ValueError` if an adapter does not fit."""

@@ -26,6 +26,7 @@ from .device import CudaDevice
 from .flashinfer import SPLIT_TOKENS, FlashInfer
 from .graph_runner import CudaGraphRunner
 from .kernels import TritonKernels
+from .lora_check import check_lora
 from .pinned import PinnedBlocks, host_budget
 from .sampler import CudaSampler
 from .transfer import Transfers
@@ -42,6 +43,7 @@ class CudaRunner(ModelRunner):
     graph_runner_class = CudaGraphRunner
     sampler_class = CudaSampler
     cheap_rows = 64
+    _lora_checked = False
 
     def __init__(
         self, folder: Path, options: EngineOptions, shard: Shard | None = None, weights: WeightSource | None = None
@@ -153,7 +155,14 @@ class CudaRunner(ModelRunner):
 
     def load_adapter(self, slot: int, adapter: Adapter | None) -> None:
         self._use_own_gpu()
-        super().load_adapter(slot, adapter)
+        try:
+            if adapter and not self._lora_checked:
+                check_lora(self.config.hidden_size, self._where)
+                self._lora_checked = True
+            super().load_adapter(slot, adapter)
+        except torch.OutOfMemoryError as error:
+            advice = "lower kv_tokens or max_loras"
+            raise ValueError(f"the adapter does not fit the GPU's free memory; {advice}: {error}") from error
 
     def host_buffer(self, size: int) -> memoryview:
         return np.empty(size, np.uint8).data
