@@ -151,7 +151,7 @@ def pair(path, outputs, inputs=96):
         ({f"{LAYER}self_attn.q_proj.lora_magnitude_vector": torch.ones(256)}, "DoRA is not supported"),
         ({f"{LAYER}self_attn.q_proj.lora_B.bias": torch.ones(256)}, "biases cannot"),
         ({"model.embed_tokens.lora_embedding_A": torch.ones(4, 300)}, "the embedding cannot"),
-        ({"base_model.model.lm_head.weight": torch.ones(300, 96)}, "the LM head cannot"),
+        ({"base_model.model.lm_head.base_layer.weight": torch.ones(300, 96)}, "save_embedding_layers=False"),
     ],
 )
 def test_tensors_are_refused_by_name(folder, model, changes, cause):

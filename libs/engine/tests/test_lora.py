@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 
-from adapters import STACKED_EXPERTS, adapter_parts, peft_model, write_adapter
+from adapters import adapter_parts, everything, peft_model, write_adapter
 from checkpoints import FAMILIES, moe_model, next_model, tiny_model, write_checkpoint
 from gguf_files import convert, wide_model
 from mtp_oracle import PlainMtp, add_mtp
@@ -42,21 +42,19 @@ def peft_scores(model):
     return model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
 
 
-def everything(model):
-    """The settings that adapt all that the model has."""
-    return {"target_parameters": STACKED_EXPERTS} if model.config.model_type == "qwen3_5_moe_text" else {}
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_kind_of_projection_and_all_together_have_pefts_effect(family, tmp_path):
     """Every expert is chosen, or rounding would send some rows to others. Leaving a projection out would give 1."""
     experts = {"num_experts": 3, "num_experts_per_tok": 3} if "num_experts" in FAMILIES[family] else {}
     folder = write_checkpoint(tmp_path, model := tiny_model(family, **experts))
     theirs = peft_model(model, **everything(model))
-    whole = {name: tensor.clone() for name, tensor in peft.get_peft_model_state_dict(theirs).items()}
+    whole = {
+        name: tensor.clone()
+        for name, tensor in peft.get_peft_model_state_dict(theirs, save_embedding_layers=False).items()
+    }
     config, base = theirs.peft_config["default"].to_dict(), peft_scores(model.float())
     kinds = {name: re.sub(r".*layers\.\d+\.|\.lora_.*", "", name) for name in whole}
-    assert len(set(kinds.values())) >= 7
+    assert len(set(kinds.values())) >= 8
     with small_engine(folder, threads=1) as engine:
         for kind in [None, *set(kinds.values())]:
             own = {name: 2 * whole[name] for name in whole if kinds[name] == kind} or whole
@@ -237,7 +235,7 @@ def test_adapters_stay_when_the_base_is_updated(served, tmp_path):
         assert engine.stats.adapter_swaps == swaps
 
 
-@pytest.mark.parametrize("name", ["mixed GGUF", "GPTQ", "int8"])
+@pytest.mark.parametrize("name", ["mixed GGUF", "int4", "int8"])
 def test_a_quantised_base_is_invariant_and_close_to_its_dequantised_weights(name, tmp_path, monkeypatch):
     """The median, since rounding sends a few tokens to other experts."""
     write, quantize = QUANTIZED_MODELS.get(name) or (QUANTIZED_MODELS["int4"][0], name)

@@ -8,10 +8,12 @@ import torch
 from triton_rig import INTERPRETED  # isort: skip
 
 import cuda_doubles
-from adapters import STACKED_EXPERTS, peft_model, write_adapter
+from adapters import everything, peft_model, write_adapter
 from checkpoints import moe_model
 from samebits_engine import EngineOptions, SelfTestError
+from samebits_engine._runner.cuda.graph_runner import CudaGraphRunner
 from samebits_engine._runner.cuda.runner import CudaRunner
+from samebits_engine._runner.cuda.sampler import CudaSampler
 from samebits_engine._runner.graph_runner import Adapted
 from samebits_row_kernels.triton import LoraWeights
 from smallest_hybrid import SMALLEST
@@ -19,12 +21,8 @@ from stepping import Stepper, bits, request, text
 
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 POOLS = {"device": "cuda", "kv_tokens": 256, "snapshots": 0, "max_running": 3, "chunk_tokens": 16}
-ADAPTERS = {
-    "small": {"r": 2, "target_modules": ["v_proj", "up_proj"]},
-    "full": {"r": 4, "target_parameters": STACKED_EXPERTS},
-}
 PROMPT = text(1, 5)
-REQUESTS = [request(PROMPT, 2, score_prompt=True, adapter=name) for name in (None, *ADAPTERS)]
+REQUESTS = [request(PROMPT, 2, score_prompt=True, adapter=name) for name in (None, "small", "full")]
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +33,8 @@ def model():
 @pytest.fixture(scope="module")
 def folder(model, tmp_path_factory):
     model.save_pretrained(path := tmp_path_factory.mktemp("model"))
-    for name, settings in ADAPTERS.items():
-        write_adapter(path / name, model, **settings)
+    write_adapter(path / "small", model, r=2, target_modules=["v_proj", "up_proj"])
+    write_adapter(path / "full", model, **everything(model))
     return path
 
 
@@ -44,6 +42,9 @@ def folder(model, tmp_path_factory):
 def start(folder, monkeypatch):
     if INTERPRETED:
         cuda_doubles.use_graphs(monkeypatch)
+        # To save time, only the graphs that the mixed batch will replay are captured beforehand.
+        monkeypatch.setattr(CudaGraphRunner, "_shapes", lambda runner, rows: [runner._padded(rows, 3)])
+        monkeypatch.setattr(CudaSampler, "_run_on_padding", lambda sampler, graphs: None)
 
     def make(**settings):
         backend = CudaRunner(folder, EngineOptions(**POOLS | settings))
@@ -63,10 +64,11 @@ def test_a_mixed_batch_in_graphs_has_the_bits_of_each_request_alone_and_matches_
     assert graphs
     assert all(graph._captured for graph in graphs)
     assert bits(engine.run(*REQUESTS)) == expected
-    assert not INTERPRETED or sum(graph._captured[0].replays for graph in graphs) >= 2
+    assert not INTERPRETED or graphs[0]._captured[0].replays == 1
+    assert any(graph._captured for graph in engine.backend._sampler._adapted_graphs.values())
 
     with torch.no_grad():
-        logits = peft_model(model, **ADAPTERS["full"])(torch.tensor([PROMPT])).logits[0, :-1]
+        logits = peft_model(model, **everything(model))(torch.tensor([PROMPT])).logits[0, :-1]
     exact = logits.log_softmax(1).gather(1, torch.tensor(PROMPT[1:])[:, None])[:, 0]
     base, small, full = (torch.tensor([each.logprob for each in scores]) for _, scores, _ in expected)
     assert (full - exact).norm() < 0.1 * (base - exact).norm()

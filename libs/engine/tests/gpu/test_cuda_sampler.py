@@ -44,7 +44,7 @@ class Rig:
         self.weight.fill(0, normal(vocabulary, HIDDEN, seed=9) / 4)
         model = SimpleNamespace(
             config=SimpleNamespace(vocab_size=vocabulary, hidden_size=HIDDEN),
-            logits=lambda hidden, out, kernels: kernels.linear(hidden, self.weight, out=out),
+            logits=lambda hidden, out, kernels, adapters: kernels.linear(hidden, self.weight, out=out),
         )
         pools = PoolSizes(pages=1, running=SLOTS, snapshots=0, step_tokens=tile_rows)
         self.sampler = CudaSampler(model, CudaDevice(where, TritonKernels(where), graphs=graphs), pools)

@@ -29,7 +29,7 @@ _STACKED_EXPERTS = re.compile(r"(.+\.experts)(\.base_layer)?")
 _HINTS = {
     "lora_magnitude_vector": "DoRA is not supported",
     "embed_tokens": "the embedding cannot be adapted or replaced",
-    "lm_head": "the LM head cannot be adapted or replaced",
+    "lm_head": "the LM head cannot be replaced; if it is unchanged, save with save_embedding_layers=False",
     "bias": "biases cannot be adapted or replaced",
 }
 

@@ -44,7 +44,7 @@ def adaptable_shapes(model: ModelConfig) -> Shapes:
         for number, layer in enumerate(model.layers)
         for module, part in ((layer.mixer.module, layer.mixer), ("mlp", layer.mlp))
         for name, shape in _shapes(part, model.hidden_size).items()
-    }
+    } | {"lm_head": (model.vocab_size, model.hidden_size)}
 
 
 def _shapes(part: object, hidden: int) -> dict[str, tuple[int, ...]]:

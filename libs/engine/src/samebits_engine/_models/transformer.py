@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 
+import attrs
 import torch
 
-from .._checkpoint.weight_source import EMBEDDING, LM_HEAD, WeightSource
+from .._checkpoint.weight_source import EMBEDDING, LM_HEAD, TensorSlice, WeightSource
 from .._layers.cache_spec import LayerCache
 from .._layers.forward_batch import ForwardBatch
 from .._layers.kernels import Kernels
 from .._layers.linear import Linear
 from .._layers.loader import Loader
+from .._layers.lora import Projection
 from .._layers.mtp import MtpModule
 from .._layers.quantization import MethodChooser
 from .._layers.rotary import RotaryEmbedding
@@ -27,8 +29,8 @@ class Transformer:
         self._rotary = RotaryEmbedding(config.rope, load.device)
         self.tied = tied = (shard.is_last_stage and is_tied(config, load)) if tied is None else tied
         if shard.is_first_stage or shard.has_mtp or tied:
-            name = _embedding_name(config, load.source)
-            self._embedding = load.fused_linear(load.tensor(name, config.vocab_size, config.hidden_size))
+            whole = load.tensor(_embedding_name(config, load.source), config.vocab_size, config.hidden_size)
+            self._embedding = load.fused_linear(whole, adapted=_adapted(LM_HEAD if tied else EMBEDDING, whole))
         self._layers = {number: config.layers[number].load(load.within(f"layers.{number}")) for number in own}
         if shard.is_last_stage:
             self._norm = load.rms_norm("norm")
@@ -42,7 +44,13 @@ class Transformer:
         size = self.config.vocab_size
         name = EMBEDDING if self.config.tie_word_embeddings and not load.has(LM_HEAD) else LM_HEAD
         whole = load.tensor(name, size, self.config.hidden_size)
-        return load.fused_linear(whole if size % self.shard.tp_size else whole[self.shard.of(size)])
+        own = whole if size % self.shard.tp_size else whole[self.shard.of(size)]
+        return load.fused_linear(own, adapted=_adapted(LM_HEAD, own))
+
+    @property
+    def adapts_lm_head(self) -> bool:
+        """Whether an adapter for the LM head has ever been loaded. It leaves a tied embedding as it is."""
+        return self.shard.is_last_stage and self._lm_head.lora.weights is not None
 
     def skipped_tensors(self) -> list[str]:
         """Prefixes of the tensors that belong to the model, but that this rank may not have read."""
@@ -72,8 +80,10 @@ class Transformer:
         last.fill_cache(residual, angles, batch)
         return residual
 
-    def logits(self, hidden: torch.Tensor, out: torch.Tensor, kernels: Kernels) -> None:
-        self._lm_head.project(hidden, out, kernels, None)
+    def logits(
+        self, hidden: torch.Tensor, out: torch.Tensor, kernels: Kernels, adapters: torch.Tensor | None = None
+    ) -> None:
+        self._lm_head.project(hidden, out, kernels, adapters)
 
     def _inputs(self, batch: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor]:
         if self.shard.is_first_stage:
@@ -93,6 +103,11 @@ def min_weight_bytes(config: ModelConfig, source: WeightSource, method_for: Meth
     sharded += size("mtp.") if shard.has_mtp else 0
     embeds = shard.is_first_stage or shard.has_mtp or (shard.is_last_stage and config.tie_word_embeddings)
     return int(sharded / shard.tp_size + (size(_embedding_name(config, source)) if embeds else 0))
+
+
+def _adapted(name: str, part: TensorSlice) -> list[Projection]:
+    """A tied matrix may be stored under either name, but an adapter goes by its use."""
+    return Projection.all_of([attrs.evolve(part, name=name)])
 
 
 def _embedding_name(config: ModelConfig, source: WeightSource) -> str:

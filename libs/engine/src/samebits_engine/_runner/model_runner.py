@@ -107,6 +107,8 @@ class ModelRunner(abc.ABC):
         self._graph_runner.forget_adapted()
         if self.shard.all_gather is None:
             self._graph_runner.warm_up(Adapted(self._model.forward), self._step_tokens)
+            if self._model.adapts_lm_head:
+                self._sampler.warm_up_adapted()
 
     def _check_room(self, weight_bytes: int) -> None:  # noqa: B027 (a GPU's allocator refuses by itself)
         """Raise `ValueError` if the weights do not fit."""

@@ -17,6 +17,7 @@ from samebits_row_kernels import Sampler as RowSampler
 from .._api.events import ErrorInfo, ErrorKind, Token
 from .._backend import PoolSizes, SamplingInput, ScheduledChunk, StepOutput
 from .._layers.device import Device
+from .._layers.kernels import Kernels
 from .._models.config import ModelConfig
 from .._models.transformer import Transformer
 
@@ -46,6 +47,8 @@ class Sampler(abc.ABC):
         self._model, self._device = model, device
         self.sampled_tokens = device.zeros((pools.running,), torch.int32)
         """For each running slot, the token that its last chunk without drafts sampled, or 0 if it could sample none."""
+        self._adapters = device.table(self.tile_rows)
+        """The adapter slot of each row of a tile, or -1."""
 
     @classmethod
     @abc.abstractmethod
@@ -59,6 +62,22 @@ class Sampler(abc.ABC):
     @abc.abstractmethod
     def warm_up(self) -> None:
         """Compile every kernel that `launch` may need. A GPU also records its graphs, with the most scratch memory."""
+
+    def warm_up_adapted(self) -> None:  # noqa: B027 (a CPU records a graph in no time)
+        """As `warm_up`, for tiles in which the LM head has adapters."""
+
+    def _send_adapters(self, rows: Sequence[Row], chunks: Sequence[ScheduledChunk]) -> bool:
+        """Whether the tile needs them."""
+        slots = [chunks[row.chunk].adapter for row in rows]
+        if all(slot is None for slot in slots) or not self._model.adapts_lm_head:
+            return False
+        self._adapters.host[:] = -1
+        self._adapters.host[: len(slots)] = [-1 if slot is None else slot for slot in slots]
+        self._device.send(self._adapters)
+        return True
+
+    def _lm_head(self, hidden: torch.Tensor, logits: torch.Tensor, adapted: bool, kernels: Kernels) -> None:
+        self._model.logits(hidden, logits, kernels, self._adapters.device[: len(hidden)] if adapted else None)
 
     def launch(self, chunks: Sequence[ScheduledChunk], hidden: torch.Tensor) -> Iterator[StepOutput]:
         """Queue all the work at once. Iterating waits for it."""

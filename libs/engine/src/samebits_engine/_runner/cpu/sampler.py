@@ -30,7 +30,7 @@ class CpuSampler(Sampler):
         self._hidden = device.zeros((self.tile_rows, model.config.hidden_size))
         self._logits = device.zeros((self.tile_rows, model.config.vocab_size))
         self._logprobs = device.zeros((self.tile_rows, model.config.vocab_size))
-        self._graphs: dict[int, Callable[[], None]] = {}
+        self._graphs: dict[tuple[int, bool], Callable[[], None]] = {}
         self._processors: dict[int, LogitsProcessor] = {}
 
     @classmethod
@@ -47,9 +47,9 @@ class CpuSampler(Sampler):
     def _launch_tile(self, rows: Sequence[Row], chunks: Sequence[ScheduledChunk], hidden: torch.Tensor) -> list[Token]:
         count = len(rows)
         self._device.copy(hidden, [row.number for row in rows], self._hidden[:count])
-        if count not in self._graphs:
-            self._graphs[count] = self._device.record(functools.partial(self._launch_lm_head, count))
-        self._graphs[count]()
+        if (key := (count, self._send_adapters(rows, chunks))) not in self._graphs:
+            self._graphs[key] = self._device.record(functools.partial(self._launch_lm_head, *key))
+        self._graphs[key]()
 
         samples = [(chunks[row.chunk].slot, row.wanted) for row in rows if isinstance(row.wanted, SamplingInput)]
         tokens = self._sample(samples)
@@ -66,8 +66,8 @@ class CpuSampler(Sampler):
             for row, token, values, ranked in zip(rows, tokens, logprobs.numpy(), best, strict=True)
         ]
 
-    def _launch_lm_head(self, rows: int, kernels: CpuKernels) -> None:
-        self._model.logits(self._hidden[:rows], self._logits[:rows], kernels)
+    def _launch_lm_head(self, rows: int, adapted: bool, kernels: CpuKernels) -> None:
+        self._lm_head(self._hidden[:rows], self._logits[:rows], adapted, kernels)
         kernels.log_softmax(self._logits[:rows], out=self._logprobs[:rows])
 
     def _sample(self, samples: Sequence[tuple[int, SamplingInput]]) -> list[int]:

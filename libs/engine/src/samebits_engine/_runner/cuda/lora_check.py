@@ -19,7 +19,7 @@ def check_lora(inputs: int, where: torch.device) -> None:
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> torch.Tensor:
-        return (torch.randn(shape, generator=generator) * shape[-1] ** -0.5).bfloat16()
+        return torch.randn(shape, generator=generator).mul(shape[-1] ** -0.5).bfloat16()
 
     def packed(matrix: torch.Tensor) -> row.Weight:
         return row.Weight.pack(matrix, device=where)

@@ -6,7 +6,7 @@ after that the table carries only the tokens that are new.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -71,14 +71,17 @@ class CudaSampler(Sampler):
         """A `ROW` for each row of the graph, and then the rows' recent tokens."""
         self._masks = device.table(rows, cdiv(vocabulary, 32))
         self._planes, self._entries = device.table(_PLANES * rows), device.table(_ENTRIES, 3)
-        self._graphs = {
-            (size, truncate, rewrite): device.record(
-                functools.partial(self._run, self._graph_results(size), truncate, rewrite)
+        self._graphs, self._adapted_graphs = self._record(adapted=False), self._record(adapted=True)
+
+    def _record(self, *, adapted: bool) -> dict[tuple[int, bool, bool], Callable[[], None]]:
+        """By rows, `truncate` and `rewrite`, so that a tile pays only for the passes that one of its rows needs."""
+        return {
+            (size, truncate, rewrite): self._device.record(
+                functools.partial(self._run, self._graph_results(size), truncate, rewrite, adapted)
             )
-            for size in sorted({self._padded(count) for count in range(1, rows + 1)}, reverse=True)
+            for size in sorted({self._padded(count) for count in range(1, self.tile_rows + 1)}, reverse=True)
             for truncate, rewrite in itertools.product((True, False), repeat=2)
         }
-        """By rows, `truncate` and `rewrite`, so that a tile pays only for the passes that one of its rows needs."""
 
     @classmethod
     def slot_bytes(cls, config: ModelConfig) -> int:
@@ -88,15 +91,22 @@ class CudaSampler(Sampler):
         self._sequences.pop(slot, None)
 
     def warm_up(self) -> None:
-        """A table of zeros is all padding, and changes no state."""
         if not self._device.warms_up:
             return
-        self._table.host[:] = 0
-        self._device.send(self._table)
-        for graph in self._graphs.values():
-            graph()
+        self._run_on_padding(self._graphs.values())
         sampling_rows.clear_planes(self._device.zeros((1, *self._slots.shape[1:]), torch.int32), self._table.device[:1])
         self._add([_entries(0, [0], 0)])
+
+    def warm_up_adapted(self) -> None:
+        if self._device.warms_up:
+            self._run_on_padding(self._adapted_graphs.values())
+
+    def _run_on_padding(self, graphs: Iterable[Callable[[], None]]) -> None:
+        """A table of zeros is all padding, and changes no state."""
+        self._table.host[:] = 0
+        self._device.send(self._table)
+        for graph in graphs:
+            graph()
 
     def _launch_tile(
         self, rows: Sequence[Row], chunks: Sequence[ScheduledChunk], hidden: torch.Tensor
@@ -112,12 +122,13 @@ class CudaSampler(Sampler):
         self._send_rows(rows, chunks, hidden, size)
         truncate = any(self._sequences[slot].truncates for slot in samples)
         rewrite = any(self._sequences[slot].rewrites for slot in samples)
+        adapted = self._send_adapters(rows, chunks)
         if top <= _GRAPH_TOP:
             results = self._graph_results(size)
-            self._graphs[size, truncate, rewrite]()
+            (self._adapted_graphs if adapted else self._graphs)[size, truncate, rewrite]()
         else:
             results = device.zeros((1 + top, 2, size), torch.float64)
-            self._run(results, truncate, rewrite, device.kernels)
+            self._run(results, truncate, rewrite, adapted, device.kernels)
         return _tokens(rows, device.fetch(results[: 1 + top]))
 
     def _padded(self, rows: int) -> int:
@@ -126,11 +137,11 @@ class CudaSampler(Sampler):
     def _graph_results(self, rows: int) -> torch.Tensor:
         return self._results[: (1 + _GRAPH_TOP) * 2 * rows].view(-1, 2, rows)
 
-    def _run(self, results: torch.Tensor, truncate: bool, rewrite: bool, kernels: Kernels) -> None:
+    def _run(self, results: torch.Tensor, truncate: bool, rewrite: bool, adapted: bool, kernels: Kernels) -> None:
         rows, table = results.shape[2], self._table.device
         hidden, logits, processed = self._hidden[:rows], self._logits[:rows], self._processed[:rows]
         sampling_rows.load_rows(table, self._slots, hidden)
-        self._model.logits(hidden, logits, kernels)
+        self._lm_head(hidden, logits, adapted, kernels)
         sampling_rows.process_logits(table, self._slots, self._masks.device, logits, processed)
         tasks = table[: rows * _COLUMNS].view(rows, _COLUMNS)[:, :TASK_COLUMNS]
         sample_and_score(logits, tasks, results, processed=processed, truncate=truncate, rewrite=rewrite)
