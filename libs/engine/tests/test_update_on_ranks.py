@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from adapters import write_adapter
+from adapters import everything, write_adapter
 from checkpoints import hybrid_model, llama_model, next_model
 from mtp_oracle import PlainMtp, add_mtp
 from samebits_engine import CheckpointError
@@ -146,7 +146,8 @@ def mixed_batch(engine):
 )
 def test_adapters_have_the_bits_of_one_rank_and_outlast_an_update(start, tmp_path, make, layout):
     old, new = (save(tmp_path / str(seed), make(seed)) for seed in range(2))
-    adapters = {f"rank {r}": write_adapter(tmp_path / f"r{r}", make(0), seed=r, r=r) for r in (4, 20)}
+    targets = {4: {}, 20: everything(model := make(0))}
+    adapters = {f"rank {r}": write_adapter(tmp_path / f"r{r}", model, r, r=r, **each) for r, each in targets.items()}
     room = {"kv_tokens": 1024, "max_running": 6}
     with start(new, **room) as alone, start(old, **room, **layout) as engine:
         for name, folder in adapters.items():

@@ -25,7 +25,8 @@ class HfConfig:
     def read(cls, folder: Path) -> Self:
         path = folder / "config.json"
         if not path.exists() and (folder / "adapter_config.json").exists():
-            raise CheckpointError(f"{folder} holds a PEFT adapter and no model; merge it into its base model first")
+            advice = "start on its base model, and give it to --lora-modules or load_adapter"
+            raise CheckpointError(f"{folder} holds a PEFT adapter and no model; {advice}")
         return cls(path, read_json(path))
 
     def error(self, cause: str) -> CheckpointError:
