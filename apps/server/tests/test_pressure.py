@@ -186,8 +186,8 @@ def test_health_and_metrics_answer_while_every_worker_is_busy(server):
         renderings = stack.enter_context(blocked(server.service.template, "render"))
         for route in [CHAT, "/flush_cache"] * 45:
             stack.enter_context(send_raw(server, route, SHORT))
-        wait_until(lambda: len(flushes) == 40 and renderings)
-        for path in ("/health", "/metrics", "/v1/models", "/activity"):
+        wait_until(lambda: len(flushes) == 1 and len(renderings) == 2)
+        for path in ("/health", "/metrics", "/v1/models", "/activity", "/is_paused", "/server_info"):
             assert server.http.get(path, timeout=10).status_code == 200
 
 
