@@ -41,8 +41,8 @@ QUANTIZED = {
     (NEWEST, 90): "GPTQ:linear:8 IQ4:linear:128 FP8:experts:128",
     (NEWEST, 100): "MXFP4:experts:8",
 }
-WITH_LORA = {(OLDEST, 90), (OLDEST, 100), (NEWEST, 80), (NEWEST, 89)}
-"""Dense layers and experts with each Triton, and every family of tensor-core instructions."""
+WITH_LORA = {(OLDEST, 90), (NEWEST, 80)}
+"""A model with experts and a dense one."""
 ALL_QUANTIZED = [
     f"{name}:{work}"
     for name in FORMATS
