@@ -16,6 +16,7 @@ from samebits_training import LoraConfig, Policy
 
 PROMPTS = ["The sign on the door said:", "She opened the window and shouted:", "The telegram read:", "Headline:"]
 GROUP, REPLY_TOKENS, TEMPERATURE = 8, 12, 0.9
+STEPS, LEARNING_RATE, LORA_LEARNING_RATE = 20, 3e-5, 5e-4
 
 
 def reward(text):
@@ -72,13 +73,13 @@ def main():
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--api-key", default="unused")
     parser.add_argument("--out", type=Path, default="grpo-policy", help="a folder that the server can read")
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--learning-rate", type=float, help="by default 3e-5, or 5e-4 with --lora")
+    parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--learning-rate", type=float, help=f"default: {LEARNING_RATE}, or {LORA_LEARNING_RATE}")
     parser.add_argument("--lora", action="store_true", help="train an adapter of rank 16")
     flags = parser.parse_args()
 
     policy = Policy.load(flags.model, lora=LoraConfig(r=16) if flags.lora else None)
-    rate = flags.learning_rate or (5e-4 if flags.lora else 3e-5)
+    rate = flags.learning_rate or (LORA_LEARNING_RATE if flags.lora else LEARNING_RATE)
     with httpx.Client(base_url=flags.url, headers={"Authorization": f"Bearer {flags.api_key}"}, timeout=None) as server:
         for step, (mean, ratios) in enumerate(
             train(policy, server, flags.out.resolve(), flags.steps, rate, flags.lora)
