@@ -16,7 +16,7 @@ from samebits_training import LoraConfig, Policy
 
 PROMPTS = ["The sign on the door said:", "She opened the window and shouted:", "The telegram read:", "Headline:"]
 GROUP, REPLY_TOKENS, TEMPERATURE = 8, 12, 0.9
-STEPS, LEARNING_RATE, LORA_LEARNING_RATE = 20, 3e-5, 5e-4
+STEPS, LEARNING_RATE, LORA_LEARNING_RATE = 20, 1e-4, 1e-3
 
 
 def reward(text):

@@ -13,7 +13,6 @@ from servers import serve
 
 EXAMPLE = str(Path(__file__).parents[1] / "examples" / "grpo.py")
 FLAGS = "--allow-weight-updates", "--logprobs-mode", "processed_logprobs"
-STEPS = 8
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +25,7 @@ def run(model, capsys, monkeypatch):
     """Returns each step's reward and its least and greatest ratio, and the weights at the end."""
 
     def example(server, out, *flags):
-        arguments = [EXAMPLE, model, "--url", server.url, "--out", out, "--steps", STEPS, *flags]
+        arguments = [EXAMPLE, model, "--url", server.url, "--out", out, "--learning-rate", 0.03, *flags]
         monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
         runpy.run_path(EXAMPLE, run_name="__main__")
         steps = re.findall(r"reward (\S+), importance ratio (\S+) to (\S+)", capsys.readouterr().out)
@@ -36,15 +35,13 @@ def run(model, capsys, monkeypatch):
     return example
 
 
-@pytest.mark.parametrize(
-    "flags", [("--learning-rate", 3e-3), ("--learning-rate", 1e-2, "--lora")], ids=["full", "lora"]
-)
+@pytest.mark.parametrize("flags", [("--steps", 10), ("--steps", 16, "--lora")], ids=["full", "lora"])
 def test_the_reward_rises_the_ratio_is_one_and_a_run_repeats(run, model, tmp_path, flags):
     with serve(model, *FLAGS) as server:
         steps, weights = run(server, tmp_path / "first", *flags)
     rewards = [reward for reward, *_ in steps]
     assert statistics.mean(rewards[-2:]) > 2 * statistics.mean(rewards[:2])
-    assert [ratios for _, *ratios in steps] == [[1, 1]] * STEPS
+    assert [ratios for _, *ratios in steps] == [[1, 1]] * flags[1]
 
     small = "--kv-tokens", 256, "--snapshots", 2, "--max-running", 5, "--chunk-tokens", 16, "--api-key", "secret"
     with serve(model, *FLAGS, *small) as server:
