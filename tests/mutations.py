@@ -81,6 +81,32 @@ MUTATIONS = {
     "scores-with-too-few-alternatives": Mutation(
         "libs/engine/src/samebits_engine/_cache/scores.py", "if kept < alternatives:", "if False:", SIMULATION
     ),
+    "cache-ignores-the-adapter": Mutation(
+        SCHEDULER + "sequence.py",
+        "Namespace(info.state_format_with(self.adapter),",
+        "Namespace(info.state_format,",
+        "libs/engine/tests/test_adapter_slots.py::"
+        "test_an_adapter_finds_its_state_under_any_name_and_after_the_weights_come_back",
+    ),
+    "adapter-left-on-a-row": Mutation(
+        "libs/engine/src/samebits_engine/_runner/graph_runner.py",
+        "snapshots[:] = adapters[:] = -1",
+        "snapshots[:] = -1",
+        "libs/engine/tests/test_lora.py::test_mixed_batches_cuts_slots_and_cache_hits_change_no_bit[options0]",
+    ),
+    "trainer-adds-the-residual-last": Mutation(
+        "libs/training/src/samebits_training/_layers.py",
+        "self.o_proj(mixed.flatten(1), backend, onto=residual)",
+        "self.o_proj(mixed.flatten(1), backend) + residual",
+        "libs/training/tests/test_policy.py::"
+        "test_a_trained_policy_has_the_bits_of_an_engine_on_its_checkpoint[biases-and-yarn]",
+    ),
+    "gradient-ignores-the-temperature": Mutation(
+        "libs/training/src/samebits_training/_matmul.py",
+        "gradient[used, None] * ctx.scale",
+        "gradient[used, None]",
+        "libs/training/tests/test_gradients.py::test_every_gradient_is_as_close_as_in_bfloat16[llama]",
+    ),
     "system-message-hoisted": Mutation(
         "libs/chat_templates/src/samebits_chat_templates/_render/layout.py",
         "    if hoist:",
