@@ -22,6 +22,7 @@ from samebits_training import Policy
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / "tests" / "support"), str(ROOT / "examples")]
 import grpo  # noqa: E402
+
 from policies import oracle_logprobs  # noqa: E402
 from servers import serve_in_process  # noqa: E402
 

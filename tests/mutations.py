@@ -86,7 +86,7 @@ MUTATIONS = {
         "Namespace(info.state_format_with(self.adapter),",
         "Namespace(info.state_format,",
         "libs/engine/tests/test_adapter_slots.py::"
-        "test_an_adapter_finds_its_state_under_any_name_and_after_the_weights_come_back",
+        "test_each_request_gets_its_own_adapter_and_shares_no_prefix_with_another[1]",
     ),
     "adapter-left-on-a-row": Mutation(
         "libs/engine/src/samebits_engine/_runner/graph_runner.py",

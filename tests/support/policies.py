@@ -8,6 +8,7 @@ import transformers
 
 from oracle import small_engine
 from samebits_engine import Request, Sampling
+from samebits_engine._runner.sampler import Sampler
 from samebits_training import _ops
 
 
@@ -27,12 +28,25 @@ def rollouts(engine, prompts, tokens, temperature=1.0, adapter=None):
     return sequences, [[token.logprob for token in (*each.prompt_scores, *each.tokens)] for each in completions]
 
 
-def assert_served_alike(policy, folder, prompts, tokens=5, adapter=None, **options):
-    with small_engine(folder, **options) as engine:
+def assert_served_alike(policy, folder, prompts, tokens=5, temperature=1, adapter=None, **options):
+    """In log-probabilities, and in the FP32 hidden states. Rounding those for the LM head hides most last bits."""
+    served_rows, own_rows, launch = set(), set(), Sampler.launch
+
+    def recorded(sampler, chunks, hidden):
+        served_rows.update(map(tuple, hidden.tolist()))
+        return launch(sampler, chunks, hidden)
+
+    with small_engine(folder, **options) as engine, mock.patch.object(Sampler, "launch", recorded):
         if adapter:
             engine.load_adapter("trained", adapter)
-        sequences, served = rollouts(engine, prompts, tokens, adapter=adapter and "trained")
-    assert [each.tolist() for each in policy.logprobs(sequences)] == served
+        sequences, served = rollouts(engine, prompts, tokens, temperature, adapter and "trained")
+    hook = policy.model.register_forward_hook(lambda _, inputs, hidden: own_rows.update(map(tuple, hidden.tolist())))
+    with hook, torch.no_grad():
+        scaled = policy.logprobs(sequences, temperature)
+        raw = scaled if temperature == 1 else policy.logprobs(sequences)
+    assert [one[:-tokens].tolist() + other[-tokens:].tolist() for one, other in zip(raw, scaled, strict=True)] == served
+    assert own_rows
+    assert not own_rows - served_rows
 
 
 def loss_of(logprobs):

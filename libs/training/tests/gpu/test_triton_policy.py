@@ -6,13 +6,12 @@ import torch
 from triton_rig import DEVICE, INTERPRETED, on_gpu  # isort: skip
 
 from checkpoints import FAMILIES, tiny_model
-from oracle import small_engine
-from policies import assert_as_close_as_bfloat16, random_sequences, relative_errors, rollouts, train
+from policies import assert_as_close_as_bfloat16, assert_served_alike, random_sequences, relative_errors, train
 from samebits_engine import _engine
 from samebits_training import LoraConfig, Policy, _delta_rule
 from smallest_hybrid import SMALLEST
 
-PROMPTS = random_sequences(19, 2, vocabulary=100) if INTERPRETED else random_sequences(300, 2, 70)
+PROMPTS = random_sequences(17, 2, vocabulary=100) if INTERPRETED else random_sequences(300, 2, 70)
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 ADAPTER = LoraConfig(
     r=5, lora_alpha=7, target_parameters=["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight"]
@@ -41,13 +40,9 @@ def test_a_trained_policy_has_the_engines_bits(family, settings, gdn, lora, tmp_
     policy = Policy.load(write(tmp_path / "base", family, **settings), device="cuda", gdn=gdn, lora=lora)
     train(policy, PROMPTS, steps=1)
     policy.save(tmp_path / "trained")
-    with small_engine(tmp_path / ("base" if lora else "trained"), device="cuda", gdn=gdn, chunk_tokens=16) as engine:
-        if lora:
-            engine.load_adapter("trained", tmp_path / "trained")
-        sequences, served = rollouts(engine, PROMPTS, 3, 0.7, adapter=lora and "trained")
-    with torch.no_grad():
-        raw, processed = policy.logprobs(sequences), policy.logprobs(sequences, 0.7)
-    assert [own[:-3].tolist() + scaled[-3:].tolist() for own, scaled in zip(raw, processed, strict=True)] == served
+    folder, adapter = (tmp_path / "base", tmp_path / "trained") if lora else (tmp_path / "trained", None)
+    temperature = 1 if lora else 0.7  # Which takes the policy a second pass.
+    assert_served_alike(policy, folder, PROMPTS, 2, temperature, adapter, device="cuda", gdn=gdn, chunk_tokens=16)
 
 
 def test_the_gradients_are_as_close_as_in_bfloat16(tmp_path):
