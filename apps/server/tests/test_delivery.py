@@ -74,6 +74,7 @@ def test_a_keep_alive_is_no_token_to_a_reader_that_takes_every_line_for_json(one
         [json.loads(line[6:]) for line in part if line and line != "data: [DONE]"] for part in (waiting, rest)
     )
     assert [ping["choices"] for ping in pings] == ([[], []] if usage and route == ROUTES[1] else [])
+    assert {chunk["system_fingerprint"] for chunk in pings + chunks} == {server.service.engine.fingerprint}
     assert [chunk["usage"]["completion_tokens"] for chunk in pings + chunks if "usage" in chunk] == [4]
 
 

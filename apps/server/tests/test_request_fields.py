@@ -82,6 +82,12 @@ def test_a_field_is_refused_by_name_unless_it_is_off(server, route, name, value,
     server.post(route, **body | {name: off})
 
 
+def test_what_only_the_routes_for_trainers_refuse_is_served_in_a_chat(server):
+    body = NOISE | {"messages": HELLO}
+    budgeted = sampled(server.post(CHAT, **body, custom_params={"thinking_budget": 1}, features={"web_search": False}))
+    assert budgeted == sampled(server.post(CHAT, **body, thinking_budget=1)) != sampled(server.post(CHAT, **body))
+
+
 @pytest.mark.parametrize("name", ["max_completion_tokens", "n_predict"])
 def test_completions_take_other_names_for_the_limit(server, name):
     assert server.post(COMPLETIONS, prompt="a", ignore_eos=True, **{name: 3})["usage"]["completion_tokens"] == 3

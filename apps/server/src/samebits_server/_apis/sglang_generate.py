@@ -23,7 +23,7 @@ from .handler import INTERRUPTIONS, ApiHandler, data_event, report_fields, token
 from .logprobs import finite
 from .openai_common import error_body
 from .openai_completions import read_prompts
-from .unsupported_fields import refuse_unsupported
+from .unsupported_fields import read_sampling_params
 
 _DEFAULT_MAX_TOKENS = 128
 
@@ -33,8 +33,7 @@ class SglangGenerateHandler(ApiHandler):
     supported_fields = ("lora_path",)
 
     def parse_request(self, body: Field) -> GenerationRequest:
-        parameters = body["sampling_params"]
-        refuse_unsupported(parameters)
+        parameters = read_sampling_params(body)
         self.wants_logprobs = body["return_logprob"].flag()
         self._unsent: dict[int, ChoiceUpdate] = {}
         self._with_text = body["return_text_in_logprobs"].flag()

@@ -18,7 +18,7 @@ from .._http.responses import Json, lazy_list
 from .._limits import NAME_CHARACTERS, check_limit
 from .handler import token_ids
 from .openai_common import OpenAIHandler
-from .unsupported_fields import refuse_unsupported
+from .unsupported_fields import read_sampling_params
 
 
 class TokenGenerateHandler(OpenAIHandler):
@@ -26,8 +26,7 @@ class TokenGenerateHandler(OpenAIHandler):
     response_object, chunk_object = "generation", "generation.chunk"
 
     def parse_request(self, body: Field) -> GenerationRequest:
-        parameters = body["sampling_params"]
-        refuse_unsupported(parameters)
+        parameters = read_sampling_params(body)
         check_limit("the length of the id", len(self.client_id or ""), NAME_CHARACTERS, param="request_id")
         score = self.read_prompt_logprobs(parameters)
         self.wants_logprobs = parameters["logprobs"].given

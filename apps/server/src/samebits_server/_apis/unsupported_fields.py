@@ -16,7 +16,8 @@ _ADAPTER = "load the adapter, and give its name as `model`"
 _STATELESS = "nothing is stored here; send the whole conversation"
 
 # Each field's advice, and the values that switch it off, beside null and an empty string or list.
-_UNSUPPORTED: Mapping[str, tuple[str, tuple[object, ...]]] = {
+_Refusals = Mapping[str, tuple[str, tuple[object, ...]]]
+_UNSUPPORTED: _Refusals = {
     "use_beam_search": ("sample several choices with `n` or `best_of`", (False,)),
     "mirostat": (_SAMPLERS, (0,)),
     "typical_p": (_SAMPLERS, (1,)),
@@ -32,13 +33,8 @@ _UNSUPPORTED: Mapping[str, tuple[str, tuple[object, ...]]] = {
     "stop_regex": ("give the strings in `stop`", ()),
     "logprob_token_ids": (_SCORES, ()),
     "return_hidden_states": ("only tokens and their log-probabilities are returned", (False,)),
-    "token_ids_logprob": (_SCORES, ()),
-    "return_routed_experts": ("a trainer that uses samebits_training picks the same experts", (False,)),
-    "custom_params": ("no custom logit processor runs here, and the tokens that top_p keeps are not listed", ({},)),
     "lora": (_ADAPTER, ()),
     "lora_path": (_ADAPTER, ()),
-    "features": (_TEXT_ONLY, ()),
-    "content_parts": (_TEXT_ONLY, ()),
     "prompt_embeds": (_TEXT_ONLY, ()),
     "input_embeds": (_TEXT_ONLY, ()),
     "image_data": (_TEXT_ONLY, ()),
@@ -55,14 +51,35 @@ _UNSUPPORTED: Mapping[str, tuple[str, tuple[object, ...]]] = {
     "previous_input_messages": (_STATELESS, ()),
     "background": ("no response is stored, so none could be fetched later", (False,)),
 }
+# Elsewhere these names mean other things, such as a thinking budget in `custom_params`.
+_UNSUPPORTED_FOR_TRAINERS: _Refusals = {
+    "token_ids_logprob": (_SCORES, ()),
+    "return_routed_experts": ("a trainer that uses samebits_training picks the same experts", (False,)),
+    "custom_params": ("no custom logit processor runs here, and the tokens that top_p keeps are not listed", ({},)),
+    "features": (_TEXT_ONLY, ()),
+    "content_parts": (_TEXT_ONLY, ()),
+}
 
 
 def refuse_unsupported(body: Field, supported: Collection[str] = ()) -> None:
-    for name, (advice, off) in _UNSUPPORTED.items():
-        if name not in supported and body[name].value not in (None, "", [], *off):
-            raise body[name].error(f"is not supported; {advice}")
+    _refuse(body, _UNSUPPORTED, supported)
     if any(modality != "text" for modality in body["modalities"].texts()):
         raise body["modalities"].error("may only be text")
+
+
+def read_sampling_params(body: Field) -> Field:
+    """For the routes that take token ids, which refuse more fields, in the body and in this object."""
+    parameters = body["sampling_params"]
+    refuse_unsupported(parameters)
+    for fields in (body, parameters):
+        _refuse(fields, _UNSUPPORTED_FOR_TRAINERS)
+    return parameters
+
+
+def _refuse(body: Field, refusals: _Refusals, supported: Collection[str] = ()) -> None:
+    for name, (advice, off) in refusals.items():
+        if name not in supported and body[name].value not in (None, "", [], *off):
+            raise body[name].error(f"is not supported; {advice}")
 
 
 def check_template_fields(body: Field, template: ChatTemplate) -> None:

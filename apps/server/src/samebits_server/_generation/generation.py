@@ -72,6 +72,7 @@ class Generation:
         self.outdated = False
         """The weights have changed under a reply that is not streamed. Call `restart`."""
         self._engine, self._history, self._template = service.engine, service.history, service.template
+        self._fixed_fingerprint = service.fixed_fingerprint(request.adapter)
         self._job: Job | None = None
         self._overflow: ApiError | None = None
         self._aborted: set[int] = set()
@@ -81,8 +82,8 @@ class Generation:
     def _begin_attempt(self) -> None:
         self._unfinished = len(self.request.engine_requests) * self.request.sampling.n
         self.choices = [Choice(index, self.request, self._template) for index in range(self._unfinished)]
-        self.fingerprint: str | None = None
-        """What computes the reply, adapter included. It is known once a prompt has been read."""
+        self.fingerprint = self._fixed_fingerprint
+        """What computes the reply, adapter included. It is known at the latest once a prompt has been read."""
         self._reports: dict[int, CacheReport] = {}
         self._steps: asyncio.Queue[Sequence[Event]] = asyncio.Queue()
 
