@@ -1,6 +1,7 @@
 """Pausing, new weights and adapters over HTTP, on a tiny hybrid with random weights."""
 
 import functools
+import json
 import re
 import shutil
 import threading
@@ -20,6 +21,7 @@ from trainer_traffic import (
     COMPLETIONS,
     FLAGS,
     MESSAGES,
+    PROMPT,
     RESPONSES,
     SGLANG,
     TOKENS,
@@ -184,6 +186,18 @@ def test_a_reply_that_is_not_streamed_starts_again_whole(live, fresh, other_mode
     wait_until(lambda: live.metric("restarted_replies_total") == restarts + 8)
 
 
+def test_a_reply_that_updates_keep_overtaking_ends_with_what_it_has(live, random_model, other_model):
+    engine, expected = live.service.engine, sample(live, tokens=1)
+    read = engine.stats().prompt_tokens
+    with send_raw(live, TOKENS, body_for(TOKENS, 8000)) as connection:
+        for update in range(9):
+            wait_until(lambda update=update: engine.stats().prompt_tokens > read + update * len(PROMPT))
+            engine.update_weights(random_model if update % 2 else other_model)
+        reply = json.load(reply_on(connection))
+    assert reply["interrupted"] == "weights_updated"
+    assert (reply["system_fingerprint"], scored_tokens(TOKENS, reply)[:1]) == expected
+
+
 @pytest.mark.parametrize("reason", ["weights_updated", "abort"])
 def test_a_stream_ends_with_its_tokens_so_far_and_a_reason(live, other_model, reason):
     expected = {route: sample(live, route, 40) for route in APIS}
@@ -315,7 +329,7 @@ def test_the_server_says_what_it_is(live, server):
     assert modes == ["raw_logprobs", "processed_logprobs"]
 
 
-def test_a_handoff_never_mixes_weights_or_adapters(random_model, other_model, adapters, live, tmp_path):
+def test_a_handoff_never_mixes_weights_or_adapters(random_model, other_model, adapters, live, tmp_path, monkeypatch):
     flags = *FLAGS, "--store", tmp_path, "--logprobs-mode", "processed_logprobs"
     with (
         serve(random_model, *flags, "--role", "prefill") as prefill,
@@ -346,3 +360,10 @@ def test_a_handoff_never_mixes_weights_or_adapters(random_model, other_model, ad
         assert (handoff("base"), prefill.metric("computed_tokens_total")) == ("prefill_failed", computed)
         prefill.post("/resume")
         assert (handoff("base"), handoff("a")) == ("complete", "complete")
+
+        engine = prefill.service.engine
+        submit = engine.submit
+        monkeypatch.setattr(engine, "submit", lambda *arguments: (engine.pause(), submit(*arguments))[-1])
+        decode.http.timeout = 20
+        assert handoff("base") == "prefill_failed"
+        wait_until(lambda: prefill.http.get("/activity").text.count('"kind":"unavailable"') == 2)

@@ -78,6 +78,16 @@ def test_generate_starts_again_with_the_seed_that_it_drew_and_an_adapter_that_is
     assert engine.stats().finished["weights_updated"] == 2
 
 
+def test_generate_returns_what_it_has_if_updates_keep_overtaking_it(engine, pool):
+    engine.backend.before_forward = lambda chunks: time.sleep(0.01)
+    generating = pool.submit(engine.generate, [request([1], None)])
+    for update in range(9):
+        wait_until(lambda update=update: engine.stats().prompt_tokens > update)
+        engine.update_weights(f"weights {update}")
+    [got] = generating.result(TIMEOUT)
+    assert (got.finish_reason, got.fingerprint, bool(got.tokens)) == (FinishReason.WEIGHTS_UPDATED, "weights 7", True)
+
+
 def test_generate_ends_with_an_error_if_the_engine_closes_before_it_can_start_again(engine, pool):
     generating = halfway(engine, pool, request([1, 2], 9))
     engine.backend.before_update = lambda weights: engine.close()

@@ -51,6 +51,17 @@ def busy(request):
     return engine, decoding, *others
 
 
+def test_a_prefill_starts_again_eight_times_at_most_and_waiting_does_not_count():
+    engine = start(chunk_tokens=32, max_running=1)
+    long, queued = engine.submit(request(text(2, 300))), engine.submit(request(PROMPT, priority=1))
+    for update in range(9):
+        engine.step(2)
+        assert not long.finished
+        engine.update(f"weights {update}")
+    engine.drain()
+    assert reasons(long, queued) == [FinishReason.WEIGHTS_UPDATED, FinishReason.LENGTH]
+
+
 def test_a_kept_request_stands_still_and_then_goes_on_with_its_bits(busy):
     engine, *tickets = busy
     engine.pause()

@@ -121,14 +121,16 @@ class Engine:
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         """Wait for a completion of every choice, ordered by request and choice. Ctrl-C cancels them.
 
-        If the weights change meanwhile, all start again, so all are computed under the same base weights.
+        If the weights change meanwhile, all start again, so all are computed under the same base weights. After
+        8 such restarts, they end with `FinishReason.WEIGHTS_UPDATED` and the tokens that they have.
         """
         self._core.refuse_own_thread("generate")
         inbox: SimpleQueue[Sequence[Event]] = SimpleQueue()
         job = self.submit(requests, inbox.put)
         while True:
             completions = _wait_for_all(job, inbox, sum(request.sampling.n for request in requests))
-            if all(each.finish_reason is not FinishReason.WEIGHTS_UPDATED for each in completions):
+            outdated = any(each.finish_reason is FinishReason.WEIGHTS_UPDATED for each in completions)
+            if not (outdated and job.restartable):
                 return completions
             try:
                 job = job.resubmit(inbox.put)

@@ -1,4 +1,7 @@
-"""The prefill server's side of a handoff. A disconnect cancels the prefill; the part already computed is kept."""
+"""The prefill server's side of a handoff. A disconnect cancels the prefill; the part already computed is kept.
+
+So does a pause, since the decode server would otherwise wait for as long as that lasts.
+"""
 
 import asyncio
 import time
@@ -7,7 +10,7 @@ from collections.abc import Sequence
 from starlette.types import Receive, Scope, Send
 
 from samebits_chat_templates import Field
-from samebits_engine import CacheReport, Event, Finished, Job, Started, UnknownAdapterError
+from samebits_engine import CacheReport, Engine, Event, Finished, Job, Started, UnknownAdapterError
 
 from .._errors import ApiError
 from .._generation.service import PROMPT_TOKEN_BYTES, ModelService
@@ -34,7 +37,7 @@ class PrefillRoute:
         async with self._exchanges.open(scope, receive, send) as exchange:
             job = await exchange.prepare(lambda body: self._submit(body, exchange, prefill))
             try:
-                await exchange.while_connected(prefill.answer(exchange))
+                await exchange.while_connected(prefill.answer(exchange, job, self._engine))
             finally:
                 job.cancel()
                 self._monitor.prefilled(PATH, prefill.report, prefill.finished, arrived)
@@ -44,7 +47,7 @@ class PrefillRoute:
         check_limit("the number of parts in identity", len(identity), HANDOFF_ITEMS, param="identity")
         if difference := mismatch(identity, identity_of(self._service, body["adapter"].optional_text())):
             raise ApiError(difference, status=MISMATCH_STATUS)
-        if self._engine.paused:  # The decode server would wait for as long as the pause lasts.
+        if self._engine.paused:
             raise ApiError("the server is paused", status=503)
         request = read_request(body)
         exchange.admit(len(request.prompt) * PROMPT_TOKEN_BYTES)
@@ -69,13 +72,15 @@ class _Prefill:
             if not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(self._inbox.put_nowait, event)
 
-    async def answer(self, exchange: Exchange) -> None:
+    async def answer(self, exchange: Exchange, job: Job, engine: Engine) -> None:
         await exchange.start()
         while self.finished is None:
             try:
                 async with asyncio.timeout(HEARTBEAT_SECONDS):
                     event = await self._inbox.get()
             except TimeoutError:
+                if engine.paused:
+                    job.cancel()
                 await exchange.write(["\n"])
                 continue
             if isinstance(event, Started):

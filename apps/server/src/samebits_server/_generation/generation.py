@@ -4,7 +4,7 @@ The engine's thread only enqueues events; everything else happens on the event l
 engine, so tokens count against the limits on replies when they are enqueued, and not when they are sent.
 
 A reply is computed under one fingerprint. When the weights change, a stream ends with the tokens that it has, and any
-other reply drops all of its choices and starts again.
+other reply drops all of its choices and starts again, for as long as its job is restartable.
 """
 
 import asyncio
@@ -204,7 +204,9 @@ class Generation:
 
     def _must_restart(self, event: Event) -> bool:
         updated = isinstance(event, Finished) and event.reason is FinishReason.WEIGHTS_UPDATED
-        return updated and not self._streamed and event.request not in self._aborted
+        if not updated or self._streamed or event.request in self._aborted:
+            return False
+        return self._job is not None and self._job.restartable
 
     def _update(self, choice: Choice, event: Event) -> ChoiceUpdate:
         match event:

@@ -158,6 +158,8 @@ def cause_of(error: ApiError) -> Cause:
 
 
 def cause_of_prefill(finished: Finished) -> Cause:
+    if finished.error_kind is None:  # A pause has ended it.
+        return Cause(Kind.UNAVAILABLE)
     kind = Kind.NOT_STORED if finished.error_kind is ErrorKind.NOT_STORED else Kind.SERVER_ERROR
     return Cause(kind, detail=_detail(finished.error or ""))
 

@@ -62,7 +62,7 @@ class FinishReason(enum.StrEnum):
     ABORTED = "abort"
     """The engine was paused with the mode `abort`."""
     WEIGHTS_UPDATED = "weights_updated"
-    """The weights changed after its job had begun to report. The tokens so far are all of the earlier weights."""
+    """The weights changed, and its job had begun to report or is not `restartable`. Its tokens are of the old ones."""
 
 
 class ErrorKind(enum.StrEnum):

@@ -4,7 +4,8 @@ While it is paused, new sequences are held here, so the scheduler has only those
 
 The back end tries an update first, with every sequence left as it is. Only if the fingerprint has then changed are
 they taken out of the scheduler, and what they computed is cached under the weights that computed it. A job that has
-reported nothing is queued again, in its old order and with its seeds. Any other ends: no job mixes two weights.
+reported nothing is queued again, in its old order and with its seeds, unless that has happened too often. Any other
+ends: no job mixes two weights.
 """
 
 import itertools
@@ -133,14 +134,17 @@ class Control:
     def _leave_old_weights(self) -> list[Sequence]:
         """Empty the scheduler, and return the sequences that are to start again."""
         seqs = self._scheduler.sequences()
-        again = [seq for seq in seqs if not seq.submission.started]
-        self.finish([seq for seq in seqs if seq.submission.started], FinishReason.WEIGHTS_UPDATED)
+        for submission in {seq.submission for seq in seqs if seq.submission.started or seq.report is not None}:
+            submission.setbacks += 1
+        ended = [seq for seq in seqs if seq.submission.started or not seq.submission.restartable]
+        self.finish(ended, FinishReason.WEIGHTS_UPDATED)
+        again = self._scheduler.sequences()
         self._counts.update(weight_updates=1, restarts=sum(seq.report is not None for seq in again))
         for seq in again:
             self._scheduler.withdraw(seq)
         for seq in again:  # Not earlier: the choices of a request share their scores, which `withdraw` caches.
             seq.forget_progress()
-        _log.info("The weights have changed: %d choices end, and %d start again", len(seqs) - len(again), len(again))
+        _log.info("The weights have changed: %d choices end, and %d start again", len(ended), len(again))
         return again
 
     def _queue(self, seqs: abc.Iterable[Sequence]) -> None:

@@ -59,6 +59,11 @@ class Job:
             [each for each in self._choices if request in (None, each.request_index) and choice in (None, each.index)]
         )
 
+    @property
+    def restartable(self) -> bool:
+        """False once new weights have undone its work more than 8 times, over all of its resubmissions."""
+        return all(each.submission.restartable for each in self._choices[:1])
+
     def resubmit(self, listener: Listener) -> "Job":
         """Submit the same requests again, as after `FinishReason.WEIGHTS_UPDATED`. This job is left as it is.
 

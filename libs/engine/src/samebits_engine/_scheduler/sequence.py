@@ -24,6 +24,8 @@ from .request_checks import check_requests
 from .served import Served
 from .token_masks import TokenMasks
 
+_MOST_RESTARTS = 8
+
 
 @attrs.define(eq=False, kw_only=True)
 class RunningState:
@@ -62,6 +64,13 @@ class Submission:
 
     started: bool = False
     """One of them has been reported as started, which binds them all to the present weights."""
+    setbacks: int = 0
+    """How many updates of the weights have undone its work, and that of the jobs that it repeats."""
+
+    @property
+    def restartable(self) -> bool:
+        """A job that takes longer than the time between updates must not start again for ever."""
+        return self.setbacks <= _MOST_RESTARTS
 
 
 @attrs.define(eq=False, repr=False, kw_only=True)
@@ -165,7 +174,8 @@ def make_sequences(
 
 def fresh_copies(seqs: abc.Sequence[Sequence]) -> list[Sequence]:
     """A job's sequences as they were made, with the same seeds and adapters."""
-    submission, scores = Submission(), defaultdict[int, list[Token]](list)
+    submission = Submission(setbacks=seqs[0].submission.setbacks if seqs else 0)
+    scores = defaultdict[int, list[Token]](list)
     unused: dict[str, Any] = {"report": None, "started": False, "preempted_at": 0, "constraint": None}
     return [
         attrs.evolve(seq, submission=submission, scores=scores[seq.request_index], output=[], **unused) for seq in seqs
