@@ -227,6 +227,17 @@ def test_a_fault_is_refused_before_anything_is_written(serving, new, monkeypatch
     assert state_of(engine) == before
 
 
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "adapter_config.json", "tokenizer.json"])
+def test_a_pipe_in_place_of_a_file_is_refused_and_not_waited_for(serving, new, name):
+    engine, before = serving
+    (new / name).unlink(missing_ok=True)
+    os.mkfifo(new / name)
+    readers = {"adapter_config.json": lambda folder: engine.load_adapter("a", folder), "tokenizer.json": small_engine}
+    with pytest.raises(CheckpointError, match=f"{name} cannot be read: it is not a regular file"):
+        readers.get(name, engine.update_weights)(new)
+    assert state_of(engine) == before
+
+
 def test_a_large_value_is_refused_only_where_its_format_cannot_hold_it(old, new):
     check_update(old, last_value(LAST, 1e9)(new))
     with small_engine(old, quantize="int4") as engine, pytest.raises(CheckpointError, match=r"to int4: .* too large$"):

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .files import CheckpointError, read_json
+from .files import CheckpointError, read_json, refuse_special_file
 
 
 def read_end_tokens(folder: Path) -> frozenset[int]:
@@ -27,6 +27,7 @@ def read_end_tokens(folder: Path) -> frozenset[int]:
 
 def _ids_of_added_token(path: Path, spelling: object) -> list[object]:
     """Parses only `added_tokens`, because parsing the vocabulary too would take a second."""
+    refuse_special_file(path)
     try:
         text = path.read_text("utf-8") if path.exists() else ""
         key = re.search(r'"added_tokens"\s*:\s*(?=\[)', text)

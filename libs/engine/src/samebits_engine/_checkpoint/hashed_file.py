@@ -16,7 +16,7 @@ from pathlib import Path
 
 import platformdirs
 
-from .files import CheckpointError
+from .files import CheckpointError, refuse_special_file
 
 _log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ _DIGEST_CHARACTERS = 2 * hashlib.sha256().digest_size
 class HashedFile:
     def __init__(self, path: Path) -> None:
         self.path, self._hashing = path, True
+        refuse_special_file(path)
         try:
             self._descriptor = os.open(path, os.O_RDONLY)
         except OSError as error:

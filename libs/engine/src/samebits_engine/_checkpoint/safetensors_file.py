@@ -11,7 +11,7 @@ import safetensors
 import torch
 
 from .arrays import Array, bits_of
-from .files import CheckpointError
+from .files import CheckpointError, refuse_special_file
 from .hashed_file import HashedFile
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -62,6 +62,7 @@ class StoredTensor:
 
 class SafetensorsFile(HashedFile):
     def __init__(self, path: Path) -> None:
+        refuse_special_file(path)
         try:
             safetensors.safe_open(path, "np")  # Checks the header against the file's length.
         except (OSError, safetensors.SafetensorError) as error:

@@ -113,7 +113,9 @@ def _check_signature(cursor: "_Cursor") -> None:
     if cursor.data.startswith(_LFS_POINTER):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
     if cursor.integer(4) != gguf.GGUF_MAGIC:
-        raise CheckpointError(f"{path} is not a GGUF file: it begins with {bytes(cursor.data[:16])!r}")
+        # The message may reach an HTTP client, so it quotes nothing from the file.
+        is_page = cursor.data[:16].lower().startswith((b"<!doctype html", b"<html"))
+        raise CheckpointError(f"{path} is not a GGUF file" + (", but a web page" if is_page else ""))
     if (version := cursor.integer(4)) not in _VERSIONS:
         if int.from_bytes(cursor.data[4:8], "big") in _VERSIONS:
             raise CheckpointError(f"{path} is big-endian; convert it with gguf-convert-endian")
