@@ -286,6 +286,14 @@ def test_an_update_outlives_its_client_and_holds_up_no_other_route(live, fresh, 
     assert live.post(SGLANG, **body_for(SGLANG))["meta_info"]["weight_version"] == "7"
 
 
+def test_a_reply_of_an_adapter_names_the_version_of_its_base_weights(live, other_model, adapters):
+    live.post(LOAD, lora_name="before", lora_path=adapters[0])
+    live.post("/update_weights", weight_dir=str(other_model), weight_version="8")
+    live.post(LOAD, lora_name="after", lora_path=adapters[1])
+    for name in ("before", "after"):
+        assert live.post(SGLANG, **body_for(SGLANG, lora_path=name))["meta_info"]["weight_version"] == "8"
+
+
 def test_a_pause_that_waits_can_be_cut_short(live):
     with send_raw(live, TOKENS, body_for(TOKENS, 8000)) as reply:
         wait_until(lambda: live.metric("running"))

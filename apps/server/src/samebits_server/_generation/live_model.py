@@ -27,7 +27,7 @@ class LiveModel:
         self._engine = engine
         self._ever_loaded: set[str] = set()
         self._versions = OrderedDict[str, str]()
-        """What a trainer has called the weights of each fingerprint."""
+        """What a trainer has called the base weights of each fingerprint."""
 
     def adapter_for(self, model: object, base_names: tuple[str, ...]) -> str | None:
         """The adapter that a request's `model` names, or None for the base model. As in vLLM, adapters come first."""
@@ -45,9 +45,10 @@ class LiveModel:
         return fingerprint and self._versions.get(fingerprint, fingerprint)
 
     def set_version(self, version: str) -> None:
-        self._versions[fingerprint := self._engine.fingerprint] = version
-        self._versions.move_to_end(fingerprint)
-        if len(self._versions) > _KEPT_VERSIONS:
+        for fingerprint in (*self._engine.adapters.values(), self._engine.fingerprint):
+            self._versions[fingerprint] = version
+            self._versions.move_to_end(fingerprint)
+        while len(self._versions) > _KEPT_VERSIONS:
             self._versions.popitem(last=False)
 
     def update_weights(self, path: str, version: str | None = None) -> str:
@@ -62,6 +63,8 @@ class LiveModel:
             raise ApiError(f"an adapter named {name!r} is loaded already; set load_inplace to replace it")
         fingerprint = self._engine.load_adapter(name, _local(path), replace=replace)
         self._ever_loaded.add(name)
+        base = self._engine.fingerprint
+        self.set_version(self._versions.get(base, base))
         _log.info("Serving the adapter %a from %a: fingerprint %s", name, path, fingerprint)
         return fingerprint
 
