@@ -36,10 +36,11 @@ class StoredTensor:
 
     def read_rows(self, first: int, count: int, row_shape: tuple[int, ...]) -> torch.Tensor:
         """Consecutive rows, taking the tensor as a list of rows of that shape."""
-        row_bytes = math.prod(row_shape) * DTYPES[self.dtype].itemsize
-        data = torch.empty(count * row_bytes, dtype=torch.uint8)
-        self.file.read_into(data.numpy().data, self.offset + first * row_bytes)
-        return data.view(DTYPES[self.dtype]).view(count, *row_shape)
+        values, itemsize = math.prod(row_shape), DTYPES[self.dtype].itemsize
+        # Unlike torch, numpy asks for huge pages, which fault less.
+        data = np.empty(count * values, f"<i{itemsize}")
+        self.file.read_into(data.view(np.uint8).data, self.offset + first * values * itemsize)
+        return torch.from_numpy(data).view(DTYPES[self.dtype]).view(count, *row_shape)
 
     def read_bits(self, first: int, count: int, width: int) -> Array:
         """Consecutive rows of that width, as integers."""
