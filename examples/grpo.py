@@ -46,9 +46,8 @@ def train(policy, server, folder, steps, learning_rate, lora=False):
     for step in range(steps):
         sampling = {"n": GROUP, "max_tokens": REPLY_TOKENS, "temperature": TEMPERATURE, "seed": step, "logprobs": 0}
         model = "policy" if lora else "base"
-        choices = post(server, "/v1/completions", model=model, prompt=PROMPTS, return_token_ids=True, **sampling)[
-            "choices"
-        ]
+        reply = post(server, "/v1/completions", model=model, prompt=PROMPTS, return_token_ids=True, **sampling)
+        choices = reply["choices"]
 
         rewards = torch.tensor([reward(choice["text"]) for choice in choices]).view(len(PROMPTS), GROUP)
         advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
@@ -72,7 +71,7 @@ def main():
     parser.add_argument("model", help="the hub name or folder that the server was started with")
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--api-key", default="unused")
-    parser.add_argument("--out", type=Path, default="grpo-policy", help="a folder that the server can read")
+    parser.add_argument("--out", type=Path, default="grpo-policy", help="where to save, for the server to read")
     parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--learning-rate", type=float, help=f"default: {LEARNING_RATE}, or {LORA_LEARNING_RATE}")
     parser.add_argument("--lora", action="store_true", help="train an adapter of rank 16")
@@ -80,14 +79,11 @@ def main():
 
     policy = Policy.load(flags.model, lora=LoraConfig(r=16) if flags.lora else None)
     rate = flags.learning_rate or (LORA_LEARNING_RATE if flags.lora else LEARNING_RATE)
+    folder = flags.out.resolve() / ("adapter" if flags.lora else "checkpoint")
     with httpx.Client(base_url=flags.url, headers={"Authorization": f"Bearer {flags.api_key}"}, timeout=None) as server:
-        for step, (mean, ratios) in enumerate(
-            train(policy, server, flags.out.resolve(), flags.steps, rate, flags.lora)
-        ):
-            print(
-                f"step {step}: reward {mean:.3f}, importance ratio {ratios.min().item()} to {ratios.max().item()}",
-                flush=True,
-            )
+        for step, (mean, ratios) in enumerate(train(policy, server, folder, flags.steps, rate, flags.lora)):
+            least, most = ratios.min().item(), ratios.max().item()
+            print(f"step {step}: reward {mean:.3f}, importance ratio {least} to {most}", flush=True)
 
 
 if __name__ == "__main__":

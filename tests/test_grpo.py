@@ -29,7 +29,7 @@ def run(model, capsys, monkeypatch):
         monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
         runpy.run_path(EXAMPLE, run_name="__main__")
         steps = re.findall(r"reward (\S+), importance ratio (\S+) to (\S+)", capsys.readouterr().out)
-        [weights] = out.glob("*.safetensors")
+        [weights] = out.glob("*/*.safetensors")
         return [tuple(map(float, each)) for each in steps], weights.read_bytes()
 
     return example

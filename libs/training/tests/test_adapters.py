@@ -87,6 +87,22 @@ def test_peft_loads_it_and_has_its_gradients(case, tmp_path):
     assert_within_the_yardstick(backward(policy, PROMPTS), from_peft(tmp_path, torch.bfloat16)[1], expected)
 
 
+def test_peft_loads_it_on_a_model_with_a_vision_tower(tmp_path):
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 96}
+    text = hybrid_model()
+    model = transformers.Qwen3_5ForConditionalGeneration(
+        transformers.Qwen3_5Config(text_config=text.config.to_dict(), vision_config=vision)
+    )
+    model.model.language_model, model.lm_head = text.model, text.lm_head
+    policy = Policy.load(write_checkpoint(tmp_path / "base", model), lora=LoraConfig())
+    without = torch.cat(policy(PROMPTS))
+    train(policy, PROMPTS)
+    policy.save(tmp_path / "adapter")
+    assert_served_alike(policy, tmp_path / "base", PROMPTS, adapter=tmp_path / "adapter")
+    exact = torch.cat(oracle_logprobs(peft.PeftModel.from_pretrained(model.float(), tmp_path / "adapter"), PROMPTS))
+    assert (torch.cat(policy(PROMPTS)) - exact).norm() < (without - exact).norm() / 10
+
+
 def test_only_the_adapter_is_trained_and_it_starts_as_the_base(tmp_path):
     folder, state = write_checkpoint(tmp_path, moe_model()), torch.get_rng_state()
     policy, again, other = (Policy.load(folder, lora=LoraConfig(seed=seed)) for seed in (0, 0, 1))

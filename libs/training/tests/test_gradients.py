@@ -106,27 +106,38 @@ def test_torchs_own_checkpoint_wrapper_works_too(folder, tmp_path):
 
 
 RANK = """
-import sys, torch
+import sys, torch, warnings
 sys.path.append(sys.argv[1])
-from policies import backward, random_sequences
+from policies import backward, loss_of, random_sequences
 from samebits_training import LoraConfig, Policy
+from torch.distributed.fsdp import fully_shard
 
+warnings.filterwarnings("error", "FSDP")
 folder, out, rank = sys.argv[2], sys.argv[3], int(sys.argv[4])
 torch.distributed.init_process_group("gloo", f"file://{out}/rendezvous", rank=rank, world_size=2)
 results = []
-for lora in (None, LoraConfig(r=4)):
+for name, lora in (("full", None), ("lora", LoraConfig(r=3, target_parameters="experts.down_proj"))):
     policy = Policy.load(folder, lora=lora)
     policy.gradient_checkpointing_enable()
     sequences = random_sequences(2 + 20 * rank, seed=rank)  # The first rank's one row reaches few experts.
+    sharded = Policy.load(folder, lora=lora)
+    for module in (*sharded.model.layers, sharded):
+        fully_shard(module, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
     own = {name: each.clone() for name, each in backward(policy, sequences).items()}
     wrapped = torch.nn.parallel.DistributedDataParallel(policy)
-    results += [(own, backward(wrapped, sequences)) for _ in range(2)][1:]
+    shared = [backward(wrapped, sequences) for _ in range(2)][1]
+    loss_of(sharded.logprobs(sequences)).backward()
+    gathered = {name: each.grad.full_tensor() for name, each in sharded.named_parameters() if each.requires_grad}
+    results.append((own, shared, gathered))
+    for each, way in ((policy, "ddp"), (sharded, "fsdp")):
+        torch.optim.SGD(each.parameters(), lr=0.5).step()
+        each.save(f"{out}/{name}-{way}")
 torch.save(results, f"{out}/{rank}.pt")
 torch.distributed.destroy_process_group()
 """
 
 
-def test_distributed_data_parallel_averages_the_gradients(folder, tmp_path, monkeypatch):
+def test_ddp_and_fsdp_average_the_gradients_and_save_alike(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     command = [sys.executable, "-c", RANK, Path(policies.__file__).parent, folder, tmp_path]
     ranks = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
@@ -135,9 +146,15 @@ def test_distributed_data_parallel_averages_the_gradients(folder, tmp_path, monk
     finally:
         for each in ranks:
             each.kill()
-    for (own, shared), (other, also_shared) in zip(
+    for (own, shared, gathered), (other, also_shared, _) in zip(
         *(torch.load(tmp_path / f"{rank}.pt") for rank in range(2)), strict=True
     ):
         assert_equal(shared, also_shared)
         assert_equal(shared, {name: own[name] / 2 + other[name] / 2 for name in own})
         assert any(not shared[name].equal(own[name]) for name in own)
+        assert_equal(gathered, shared)
+    for name in ("full", "lora"):
+        ddp, fsdp = (
+            {path.name: path.read_bytes() for path in (tmp_path / f"{name}-{way}").iterdir()} for way in ("ddp", "fsdp")
+        )
+        assert ddp == fsdp

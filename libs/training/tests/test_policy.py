@@ -1,5 +1,8 @@
 """A policy's log-probabilities against the engine's, with `==`."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +10,7 @@ import torch
 from checkpoints import FAMILIES, hybrid_model, moe_model, tiny_model, write_checkpoint
 from oracle import small_engine
 from policies import assert_served_alike, random_sequences, rollouts, train
-from samebits_training import Policy, _matmul
+from samebits_training import LoraConfig, Policy, _matmul
 
 PROMPTS = random_sequences(70, 1, 33)
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -43,7 +46,7 @@ def test_a_trained_policy_has_the_bits_of_an_engine_on_its_checkpoint(family, se
     assert_served_alike(policy, tmp_path / "trained", PROMPTS, chunk_tokens=24)
 
 
-@pytest.mark.parametrize("temperature", [0, 0.3, 0.7, 1.9])
+@pytest.mark.parametrize("temperature", [0, 1e-40, 0.3, 0.7, 1.9])
 def test_the_temperature_gives_the_processed_logprobs(policy, folder, temperature):
     with small_engine(folder) as engine:
         sequences, served = rollouts(engine, PROMPTS, 8, temperature)
@@ -72,6 +75,39 @@ def test_no_bit_depends_on_the_batch_the_threads_or_the_mode(policy, monkeypatch
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     monkeypatch.setattr(_matmul, "_LOGITS_AT_A_TIME", 2000)
     assert values(policy.logprobs(sequences, 0.8)) == together
+
+
+def test_a_copy_is_a_reference_model(folder):
+    policy = Policy.load(folder)
+    before, copies = values(policy(PROMPTS)), [copy.deepcopy(policy), pickle.loads(pickle.dumps(policy))]
+    train(policy, PROMPTS, steps=1)
+    assert [values(each.eval()(PROMPTS)) for each in copies] == [before, before]
+
+
+def test_torch_compile_changes_no_bit(policy):
+    assert values(torch.compile(policy, backend="eager")(PROMPTS)) == values(policy(PROMPTS))
+
+
+def test_torchs_default_type_and_device_change_nothing(folder):
+    def trained():
+        policy = Policy.load(folder, lora=LoraConfig(r=2))
+        torch.cat(policy(PROMPTS)).sum().backward()
+        return [(each.dtype, each.grad.tolist()) for each in policy.parameters() if each.requires_grad]
+
+    expected = trained()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):  # In the place of a GPU.
+            assert trained() == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_the_results_can_be_masked_in_place(policy):
+    masked, sliced = policy(PROMPTS)[0], policy(PROMPTS)[0][10:]
+    masked[:10] = 0
+    found, expected = (torch.autograd.grad(each.sum(), policy.model.norm.weight)[0] for each in (masked, sliced))
+    assert found.equal(expected)
 
 
 def test_a_change_behind_autograds_back_is_seen(folder):

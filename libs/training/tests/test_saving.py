@@ -9,10 +9,12 @@ import torch
 import transformers
 
 from checkpoints import FAMILIES, edit_config, hybrid_model, llama_model, moe_model, tiny_model, write_checkpoint
+from gguf_files import tiny_gguf, wide_model
 from mtp_oracle import PlainMtp, add_mtp
 from policies import assert_served_alike, random_sequences, train
+from quantized_checkpoints import SCHEMES, write_quantized
 from samebits_engine import CheckpointError
-from samebits_training import Policy
+from samebits_training import LoraConfig, Policy
 
 PROMPTS = random_sequences(20, 3)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -137,6 +139,48 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         policy.save(tmp_path)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("lora", [None, LoraConfig()], ids=["full", "lora"])
+def test_saved_files_have_the_usual_permissions(lora, tmp_path):
+    Policy.load(write_checkpoint(tmp_path / "start", llama_model()), lora=lora).save(tmp_path / "saved")
+    (tmp_path / "usual").touch()
+    assert {path.stat().st_mode for path in (tmp_path / "saved").iterdir()} == {(tmp_path / "usual").stat().st_mode}
+
+
+def test_saving_over_links_as_in_the_hubs_cache_leaves_their_targets(tmp_path):
+    blobs = {path: path.read_bytes() for path in write_checkpoint(tmp_path / "blobs", llama_model()).iterdir()}
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for path in blobs:
+        (snapshot / path.name).symlink_to(path)
+    train(policy := Policy.load(snapshot), PROMPTS)
+    policy.save(snapshot)
+    assert {path: path.read_bytes() for path in blobs} == blobs
+    assert_served_alike(policy, snapshot, PROMPTS)
+
+
+def test_a_checkpoint_and_an_adapter_never_share_a_folder(tmp_path):
+    base, adapter = write_checkpoint(tmp_path / "base", llama_model()), tmp_path / "adapter"
+    adapted = Policy.load(base, lora=LoraConfig())
+    adapted.save(adapter)
+    for policy, folder in ((adapted, base), (Policy.load(base), adapter)):
+        before = set(folder.iterdir())
+        with pytest.raises(FileExistsError, match="cannot share a folder"):
+            policy.save(folder)
+        assert set(folder.iterdir()) == before
+    shutil.copytree(adapter, base, dirs_exist_ok=True)
+    Policy.load(base).save(tmp_path / "saved")
+    assert not list((tmp_path / "saved").glob("adapter*"))
+
+
+def test_quantised_checkpoints_are_refused(tmp_path):
+    plain = write_checkpoint(tmp_path / "plain", wide_model("qwen3"))
+    for scheme in SCHEMES:
+        write_quantized(plain, tmp_path / scheme, scheme)
+        with pytest.raises(CheckpointError, match=r"training needs floats, but .* has quantised matrices"):
+            Policy.load(tmp_path / scheme)
+    with pytest.raises(CheckpointError, match="is a GGUF file"):
+        Policy.load(tiny_gguf(tmp_path / "gguf", "qwen3"))
 
 
 def test_a_state_dict_resumes_training_exactly(tmp_path):

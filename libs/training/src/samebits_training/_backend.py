@@ -25,7 +25,8 @@ class Backend:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
         rows, width = shape
-        return torch.empty(rows, width + -width % _ROW_ALIGNMENT, dtype=dtype, device=self.device)[:, :width]
+        padded = torch.empty(rows, width + -width % _ROW_ALIGNMENT, dtype=dtype, device=self.device)
+        return padded[:, :width] if width % _ROW_ALIGNMENT else padded  # FSDP warns of a layer that returns a view.
 
     def copy(self, x: torch.Tensor) -> torch.Tensor:
         """With rows as the kernels need them, and for those that work in place."""

@@ -15,7 +15,7 @@ _MOST_PADDING = 1.25
 
 class Batch:
     def __init__(self, sequences: Sequence[torch.Tensor], config: ModelConfig, backend: Backend) -> None:
-        """`sequences` are token ids on the CPU. None is empty."""
+        """`sequences` are token ids, and none is empty. They are on the CPU, which must be torch's default device."""
         self.backend, self.sequences = backend, len(sequences)
         kernels, lengths = backend.kernels, torch.tensor([len(each) for each in sequences])
         self.tokens = self._ints(torch.cat(list(sequences)))

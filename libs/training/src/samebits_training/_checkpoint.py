@@ -19,9 +19,10 @@ from torch import Tensor, nn
 
 from samebits_engine import CheckpointError, modeling
 
-from ._files import write_bytes, write_tensors
+from ._files import gathered, write_bytes, write_tensors
 from ._linear import Experts, Matrix
 
+ADAPTER_CONFIG = "adapter_config.json"
 _EMBEDDING, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SMALL_FILES = "*.json", "*.jinja", "merges.txt", "tokenizer.model"
@@ -36,6 +37,7 @@ class Checkpoint:
             raise CheckpointError(f"training needs floats, but {folder} has quantised matrices, such as {quantized}")
         self._folder, self.config = folder, config
         self._small_files = {path.name: path.read_bytes() for each in _SMALL_FILES for path in folder.glob(each)}
+        self._small_files.pop(ADAPTER_CONFIG, None)  # `transformers` would look for that adapter beside what is saved.
         self._files = {str(path.relative_to(folder)): _names_in(path) for path in files}
         """The names of the tensors in each file, as they are stored."""
         self._stored_names = {short_name(name): name for names in self._files.values() for name in names}
@@ -84,7 +86,7 @@ class Checkpoint:
                 self._untrained |= {name: stored.get_tensor(name).clone() for name in others}
 
     def save(self, policy: nn.Module, folder: Path) -> None:
-        """One file's tensors are in memory at a time."""
+        """One file's tensors are in memory at a time. Under FSDP, all are."""
         parts, size = self._parts(policy), 0
         for file, names in self._files.items():
             tensors = {
@@ -106,13 +108,14 @@ class Checkpoint:
         for path, module in policy.named_modules():
             for name, parameter in module.named_parameters(recurse=False):
                 prefix, dtype = short_name(path), _stored_type(module, name)
+                values = gathered(parameter, dtype)
                 if isinstance(module, Experts) and f"{prefix}.{name}" not in self._stored_names:
                     each = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
-                    for expert, matrices in enumerate(parameter.detach()):
+                    for expert, matrices in enumerate(values):
                         for projection, matrix in zip(each, matrices.chunk(len(each)), strict=True):
                             parts[f"{prefix}.{expert}.{projection}.weight"] = _Part(matrix, dtype)
                 else:
-                    parts[f"{prefix}.{name}"] = _Part(parameter.detach(), dtype)
+                    parts[f"{prefix}.{name}"] = _Part(values, dtype)
         if _LM_HEAD not in parts and _LM_HEAD in self._stored_names:  # A tied matrix has either name, or both.
             parts[_LM_HEAD] = parts[_EMBEDDING] if _EMBEDDING in self._stored_names else parts.pop(_EMBEDDING)
         return parts

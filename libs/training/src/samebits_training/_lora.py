@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from samebits_engine import CheckpointError, modeling
 
-from ._checkpoint import Checkpoint, short_name
-from ._files import write_bytes, write_tensors
+from ._checkpoint import ADAPTER_CONFIG, Checkpoint, short_name
+from ._files import gathered, write_bytes, write_tensors
 from ._linear import Experts, Linear, Lora
 
 _ROUTER = ".mlp.gate"
@@ -107,8 +107,9 @@ def _select(config: LoraConfig, targets: Mapping[str, _Target]) -> list[str]:
 def _new(shape: torch.Size, config: LoraConfig, generator: torch.Generator) -> Lora:
     """A is uniform, within the bounds that a linear layer of torch starts with."""
     *stacked, outputs, inputs = shape
-    a = torch.empty(*stacked, config.r, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
-    return Lora(a, torch.zeros(*stacked, outputs, config.r), config.lora_alpha / config.r)
+    a = torch.empty(*stacked, config.r, inputs, dtype=torch.float32)
+    a.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
+    return Lora(a, a.new_zeros(*stacked, outputs, config.r), config.lora_alpha / config.r)
 
 
 def attach(adapter: Mapping[str, Lora], policy: nn.Module) -> None:
@@ -122,7 +123,7 @@ def save(policy: nn.Module, checkpoint: Checkpoint, base: str, folder: Path) -> 
     adapted = {name: (target, target.lora) for name, target in _targets(policy).items() if target.lora is not None}
     tensors, sizes = {}, {}
     for name, (target, lora) in adapted.items():
-        path, a, b = name, lora.A.detach(), lora.B.detach()
+        path, a, b = name, gathered(lora.A, torch.float32), gathered(lora.B, torch.float32)
         if isinstance(target.owner, Experts):
             # PEFT wraps the experts once for each parameter, the first innermost. B's columns go rank by rank.
             path, _, last = name.rpartition(".")
@@ -146,4 +147,4 @@ def save(policy: nn.Module, checkpoint: Checkpoint, base: str, folder: Path) -> 
         "target_parameters": [target.parameter for target, _ in adapted.values() if target.parameter] or None,
     }
     write_tensors(tensors, folder / "adapter_model.safetensors")
-    write_bytes(json.dumps(config, indent=2).encode(), folder / "adapter_config.json")
+    write_bytes(json.dumps(config, indent=2).encode(), folder / ADAPTER_CONFIG)

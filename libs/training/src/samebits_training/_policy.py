@@ -13,10 +13,12 @@ from samebits_engine import EngineOptions, Request, Sampling, fetch_checkpoint, 
 from . import _lora, _matmul
 from ._backend import choose_backend
 from ._batch import Batch
-from ._checkpoint import Checkpoint
+from ._checkpoint import ADAPTER_CONFIG, Checkpoint
 from ._layers import Transformer
 from ._linear import Matrix
 from ._lora import LoraConfig
+
+_LARGEST_SCALE = 1e30  # The sampler's limit on 1 / temperature.
 
 
 class Policy(nn.Module):
@@ -53,7 +55,7 @@ class Policy(nn.Module):
             raise ValueError(f"gdn must be 'chunked' or 'recurrent', not {gdn!r}")
         device = modeling.choose_device(EngineOptions(device=device))
         interpreted = device == "cuda" and os.environ.get("TRITON_INTERPRET") == "1"
-        with Checkpoint.open(fetch_checkpoint(model, revision=revision)) as (checkpoint, source):
+        with torch.device("cpu"), Checkpoint.open(fetch_checkpoint(model, revision=revision)) as (checkpoint, source):
             policy = cls(checkpoint, interpreted=interpreted, chunked=gdn == "chunked")
             adapter = None if lora is None else _lora.prepare(lora, policy, checkpoint.config)
             checkpoint.load(policy, source, torch.device("cpu" if interpreted else device), frozen=lora is not None)
@@ -70,9 +72,13 @@ class Policy(nn.Module):
         """
         return cast(list[Tensor], self(sequences, temperature))
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, sequences: Iterable[Sequence[int] | Tensor], temperature: float = 1) -> list[Tensor]:
-        """`logprobs`, under the name that wrappers such as `DistributedDataParallel` call."""
-        scale = 1 / (Sampling(temperature=temperature).temperature or 1)
+        """`logprobs`, under the name that wrappers such as `DistributedDataParallel` call.
+
+        `torch.compile` leaves it as it is, since compiled arithmetic would have other bits.
+        """
+        scale = min(1 / (Sampling(temperature=temperature).temperature or 1), _LARGEST_SCALE)
         if not (tokens := [self._checked(number, each) for number, each in enumerate(sequences)]):
             return []
         # Nothing follows a last token, so it needs no row. A lone one keeps its row, and so a part in the gradients.
@@ -83,10 +89,12 @@ class Policy(nn.Module):
         head = (self.lm_head or self.model.embed_tokens).weight
         backend = choose_backend(head.device, triton=head.is_cuda or self._interpreted, chunked=self._chunked)
         with torch.cuda.device_of(head):
-            hidden = self.model(Batch(inputs, self._config, backend))
+            with torch.device("cpu"):
+                batch = Batch(inputs, self._config, backend)
+            hidden = self.model(batch)
             logprobs = _matmul.token_logprobs(hidden, head, torch.cat(targets).to(head.device), scale, backend)
-        rows = logprobs.split([len(each) for each in inputs])
-        return [own[: len(each) - 1] for own, each in zip(rows, tokens, strict=True)]
+        rows = logprobs.split([len(each) for each in inputs])  # Views, which a caller could not change in place.
+        return [own[: len(each) - 1].clone() for own, each in zip(rows, tokens, strict=True)]
 
     def gradient_checkpointing_enable(self) -> None:
         """Keep only each layer's input, and compute the layer again in the backward pass. No gradient changes."""
@@ -99,11 +107,18 @@ class Policy(nn.Module):
         """Write a checkpoint with which a server gives this policy's bits. With LoRA, write the adapter alone.
 
         A checkpoint's matrices are rounded to bfloat16. To go on training exactly, keep the `state_dict` too.
+        Under FSDP, every rank must call this.
         """
+        folder = Path(folder).expanduser()
+        if (other := folder / (ADAPTER_CONFIG if self._adapts is None else "config.json")).exists():
+            raise FileExistsError(
+                f"{other} exists, and a checkpoint and an adapter cannot share a folder: "
+                "transformers would apply the one to the other"
+            )
         if self._adapts is None:
-            self._checkpoint.save(self, Path(folder).expanduser())
+            self._checkpoint.save(self, folder)
         else:
-            _lora.save(self, self._checkpoint, self._adapts, Path(folder).expanduser())
+            _lora.save(self, self._checkpoint, self._adapts, folder)
 
     def _checked(self, number: int, sequence: Sequence[int] | Tensor) -> Tensor:
         try:
@@ -116,4 +131,4 @@ class Policy(nn.Module):
             raise ValueError(
                 f"sequence {number} has the token {largest}, but the vocabulary has {self._config.vocab_size}"
             )
-        return torch.tensor(tokens)
+        return torch.tensor(tokens, device="cpu")
