@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from checkpoints import FAMILIES, hybrid_model, moe_model, tiny_model, write_checkpoint
+from oracle import small_engine
 from policies import (
     assert_served_alike,
     assert_within_the_yardstick,
@@ -101,6 +102,14 @@ def test_peft_loads_it_on_a_model_with_a_vision_tower(tmp_path):
     assert_served_alike(policy, tmp_path / "base", PROMPTS, adapter=tmp_path / "adapter")
     exact = torch.cat(oracle_logprobs(peft.PeftModel.from_pretrained(model.float(), tmp_path / "adapter"), PROMPTS))
     assert (torch.cat(policy(PROMPTS)) - exact).norm() < (without - exact).norm() / 10
+
+
+def test_a_trainer_with_another_default_device_loads_it_into_an_engine(tmp_path):
+    trained("some", tmp_path)
+    with small_engine(tmp_path / "base") as engine:
+        usual = engine.load_adapter("usual", tmp_path / "adapter")
+        with torch.device("meta"):  # In the place of a GPU.
+            assert engine.load_adapter("other", tmp_path / "adapter") == usual
 
 
 def test_only_the_adapter_is_trained_and_it_starts_as_the_base(tmp_path):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,20 @@ def test_the_delta_rule_in_chunks_has_the_gradients_of_the_recurrence(tokens):
     torch.testing.assert_close(ours, exact.float(), atol=2e-4, rtol=1e-3)
     found, expected = (torch.autograd.grad((each * weights).sum(), inputs) for each in (ours, exact))
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-3)
+
+
+def test_fla_gets_a_key_head_for_each_value_head(monkeypatch):
+    """With fewer, fla-core 0.4 reads the wrong memory and raises nothing."""
+
+    def rule(q, k, v, g, beta, use_qk_l2norm_in_kernel):
+        assert q.shape[2] == k.shape[2] == v.shape[2]
+        return _delta_rule.in_chunks(q.float(), k.float(), v.float(), g, beta), None
+
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", types.SimpleNamespace(chunk_gated_delta_rule=rule))
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, 9, heads, 8, generator=generator).bfloat16().float() for heads in (2, 2, 6))
+    g, beta = torch.rand(2, 1, 9, 6, generator=generator)
+    torch.testing.assert_close(_delta_rule.with_fla(q, k, v, -g, beta), _delta_rule.in_chunks(q, k, v, -g, beta))
 
 
 def test_tiles_of_logits_add_up(tmp_path, monkeypatch):

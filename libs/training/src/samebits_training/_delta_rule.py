@@ -21,11 +21,11 @@ def for_device(device: torch.device) -> Callable[[Tensor, Tensor, Tensor, Tensor
 
 
 def with_fla(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
-    """By the Triton kernels of flash-linear-attention."""
+    """By the Triton kernels of flash-linear-attention. Its older releases assume a key head for each value head."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    q, k, v = (each.bfloat16() for each in (q, k, v))
-    return cast(Tensor, chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=True)[0])
+    q, k = (each.bfloat16().repeat_interleave(v.shape[2] // each.shape[2], dim=2) for each in (q, k))
+    return cast(Tensor, chunk_gated_delta_rule(q, k, v.bfloat16(), g, beta, use_qk_l2norm_in_kernel=True)[0])
 
 
 def in_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:

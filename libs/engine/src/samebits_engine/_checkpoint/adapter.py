@@ -30,7 +30,7 @@ class LoraModule:
 
     def rounded(self) -> tuple[torch.Tensor, torch.Tensor]:
         """A and B', as the kernels multiply by them."""
-        return self.a.bfloat16(), (self.b * torch.tensor(self.scaling, dtype=torch.float32)).bfloat16()
+        return self.a.bfloat16(), (self.b * self.b.new_tensor(self.scaling)).bfloat16()
 
 
 @attrs.frozen(eq=False)
