@@ -31,14 +31,26 @@ OTHER_FLAGS = "--max-running", 11, "--chunk-tokens", 16, "--threads", 1, "--no-p
 
 
 class TransformersPolicy:
-    """In FP32, which disagrees less with a server than bfloat16 does."""
+    """The trainer that disagrees least: FP32 arithmetic, on the matrices as the server rounds them.
+
+    Unrounded master weights would add a mismatch of their own, which mixed-precision training does not have.
+    """
 
     def __init__(self, model):
         self._model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-        self.parameters, self.save = self._model.parameters, self._model.save_pretrained
+        self.parameters, self.save, self.device = (
+            self._model.parameters,
+            self._model.save_pretrained,
+            self._model.device,
+        )
+
+    def __call__(self, *arguments, **options):
+        matrices = {name: each for name, each in self._model.named_parameters() if each.ndim > 1 and "conv" not in name}
+        rounded = {name: each + (each.bfloat16() - each).detach() for name, each in matrices.items()}
+        return torch.func.functional_call(self._model, rounded, arguments, options)
 
     def logprobs(self, sequences, temperature):
-        return oracle_logprobs(self._model, sequences, temperature)
+        return oracle_logprobs(self, sequences, temperature)
 
 
 def run(load, flags, *server_flags):
