@@ -10,9 +10,8 @@ import torch
 import samebits_row_kernels
 
 from ._checkpoint.formats import read_checkpoint
-from ._checkpoint.weight_source import TensorSlice, WeightSource
-from ._checkpoint.weights import _find as weight_files
-from ._checkpoint.weights import plain_name
+from ._checkpoint.weight_source import EMBEDDING, LM_HEAD, TensorSlice, WeightSource
+from ._checkpoint.weights import plain_name, weight_files
 from ._layers.attention import AttentionConfig
 from ._layers.decoder_layer import DecoderLayerConfig
 from ._layers.gated_delta_net import CONV_WIDTH, GdnConfig
@@ -20,14 +19,16 @@ from ._layers.kernels import Kernels
 from ._layers.mlp import MlpConfig
 from ._layers.moe import MoeConfig
 from ._layers.norm import NormConfig
-from ._layers.rotary import YarnScaling
 from ._models.adapters import read_adapter
 from ._models.config import ModelConfig
 from ._models.registry import model_config
+from ._models.transformer import is_tied
 from ._runner.devices import choose_device
 
 __all__ = [
     "CONV_WIDTH",
+    "EMBEDDING",
+    "LM_HEAD",
     "AttentionConfig",
     "DecoderLayerConfig",
     "GdnConfig",
@@ -38,9 +39,9 @@ __all__ = [
     "NormConfig",
     "TensorSlice",
     "WeightSource",
-    "YarnScaling",
     "choose_device",
     "cpu_kernels",
+    "is_tied",
     "model_config",
     "plain_name",
     "read_adapter",

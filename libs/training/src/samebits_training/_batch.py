@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from samebits_engine.modeling import ModelConfig, YarnScaling
+from samebits_engine.modeling import ModelConfig
 from samebits_row_kernels import PAGE_TOKENS
 
 from ._backend import Backend
@@ -22,8 +22,7 @@ class Batch:
         self.positions = self._ints(torch.cat([torch.arange(len(each)) for each in sequences]))
 
         rope = config.rope
-        scale = rope.scaling.attention_factor if isinstance(rope.scaling, YarnScaling) else 1.0
-        self.angles = kernels.rotary_angles(self.positions, rope.frequencies().to(backend.device), scale=scale)
+        self.angles = kernels.rotary_angles(self.positions, rope.frequencies().to(backend.device), scale=rope.scale)
 
         # Each sequence starts at position 0, with a state of its own and with consecutive pages.
         starts, first_pages = _starts(lengths), _starts(page_counts := -(-lengths // PAGE_TOKENS))

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor, nn
 
 from samebits_engine import CheckpointError, modeling
+from samebits_engine.modeling import EMBEDDING, LM_HEAD
 
 from ._files import gathered, write_bytes, write_tensors
 from ._linear import Experts, Matrix
 
 ADAPTER_CONFIG = "adapter_config.json"
-_EMBEDDING, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SMALL_FILES = "*.json", "*.jinja", "merges.txt", "tokenizer.model"
 _CHECKPOINT_WRAPPER = "._checkpoint_wrapped_module"  # What torch's `checkpoint_wrapper` adds to the names of modules.
@@ -42,7 +42,7 @@ class Checkpoint:
         """The names of the tensors in each file, as they are stored."""
         self._stored_names = {short_name(name): name for names in self._files.values() for name in names}
         self._untrained: dict[str, Tensor] = {}
-        self.tied = config.tie_word_embeddings and not self._has_two_embeddings(source)
+        self.tied = modeling.is_tied(config, source)
         self.fused_gdn = any(name.endswith("in_proj_qkvz.weight") for name in source.sizes)
 
     @classmethod
@@ -59,14 +59,6 @@ class Checkpoint:
     def prefix(self) -> str:
         """What the stored names of the layers' tensors begin with, such as `model.language_model.`."""
         return self._stored_names["norm.weight"].removesuffix("norm.weight")
-
-    def _has_two_embeddings(self, source: modeling.WeightSource) -> bool:
-        """As in the engine, a checkpoint that stores two different matrices is not tied, whatever its config says."""
-        if not {_EMBEDDING, _LM_HEAD} <= source.sizes.keys():
-            return False
-        shape = self.config.vocab_size, self.config.hidden_size
-        embedding, head = (source.read(_whole(name, shape)).bfloat16() for name in (_EMBEDDING, _LM_HEAD))
-        return not embedding.equal(head)
 
     def load(self, policy: nn.Module, source: modeling.WeightSource, where: torch.device, *, frozen: bool) -> None:
         """Give the parameters memory and values. They are FP32, but for `frozen` matrices, which need no more bits."""
@@ -116,8 +108,8 @@ class Checkpoint:
                             parts[f"{prefix}.{expert}.{projection}.weight"] = _Part(matrix, dtype)
                 else:
                     parts[f"{prefix}.{name}"] = _Part(values, dtype)
-        if _LM_HEAD not in parts and _LM_HEAD in self._stored_names:  # A tied matrix has either name, or both.
-            parts[_LM_HEAD] = parts[_EMBEDDING] if _EMBEDDING in self._stored_names else parts.pop(_EMBEDDING)
+        if LM_HEAD not in parts and LM_HEAD in self._stored_names:  # A tied matrix has either name, or both.
+            parts[LM_HEAD] = parts[EMBEDDING] if EMBEDDING in self._stored_names else parts.pop(EMBEDDING)
         return parts
 
 

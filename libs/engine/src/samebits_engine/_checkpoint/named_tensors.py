@@ -21,7 +21,7 @@ from .arrays import bits_of
 from .files import CheckpointError
 from .safetensors_file import FLOATS
 from .values import are_ordinary
-from .weight_source import EMBEDDING, LM_HEAD, TensorSlice
+from .weight_source import EMBEDDING, LM_HEAD, TensorSlice, head_is_embedding
 from .weights import is_ignored, plain_name
 
 # What DistributedDataParallel, torch.compile, activation checkpointing and FSDP put into names.
@@ -88,8 +88,7 @@ class NamedTensors:
             return False
         if (embedding.device, embedding.dtype) == (head.device, head.dtype) and embedding.is_set_to(head):
             return True
-        pairs = zip(self._whole(EMBEDDING).pieces(), self._whole(LM_HEAD).pieces(), strict=True)
-        return all(self.read(ours).bfloat16().equal(self.read(theirs).bfloat16()) for ours, theirs in pairs)
+        return head_is_embedding(self.read, tuple(head.shape))
 
 
 class TensorWeights:

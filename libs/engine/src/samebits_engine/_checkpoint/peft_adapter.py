@@ -16,6 +16,7 @@ from .adapter import Adapter, LoraModule
 from .files import CheckpointError, read_json
 from .hf_config import HfConfig
 from .peft_config import PeftConfig
+from .weights import plain_name
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -23,7 +24,6 @@ Shapes = Mapping[str, tuple[int, ...]]
 """The matrices that may be adapted, by name: [outputs, inputs], or [experts, outputs, inputs]."""
 
 _PEFT_PREFIX = "base_model.model."
-_WRAPPERS = re.compile(r"^((language_)?model\.)+")
 _HALF = re.compile(r"(?P<path>.+)\.lora_(?P<half>[AB])(\.[^.]+)?\.weight")  # A live model names its adapter too.
 _STACKED_EXPERTS = re.compile(r"(.+\.experts)(\.base_layer)?")
 _HINTS = {
@@ -52,7 +52,7 @@ def read_peft_adapter(
     largest = 0
     for stored_path, (a, b) in _pairs(source).items():
         path = _parameter_path(stored_path, a, b, shapes)
-        name = _WRAPPERS.sub("", path)
+        name = plain_name(path)
         if name not in shapes:
             raise _no_place(f"{stored_path}.lora_A")
         if name.endswith(".mlp.gate") and settings.targets_parameters:
@@ -90,7 +90,7 @@ def _pairs(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[torch.Tensor,
     found: dict[str, dict[str, torch.Tensor]] = {}
     for stored, tensor in sorted(tensors.items(), key=lambda item: str(item[0])):
         name = str(stored).removeprefix(_PEFT_PREFIX)
-        if _WRAPPERS.sub("", name).startswith("visual."):
+        if plain_name(name).startswith("visual."):
             continue
         if not (match := _HALF.fullmatch(name)):
             raise _no_place(name)
@@ -122,7 +122,7 @@ def _parameter_path(path: str, a: torch.Tensor, b: torch.Tensor, shapes: Shapes)
     if not (match := _STACKED_EXPERTS.fullmatch(path)):
         return path
     down = f"{match[1]}.down_proj"
-    is_down = shapes.get(_WRAPPERS.sub("", down), ())[1:] == (*b.shape[:1], *a.shape[1:])
+    is_down = shapes.get(plain_name(down), ())[1:] == (*b.shape[:1], *a.shape[1:])
     return down if is_down else f"{match[1]}.gate_up_proj"
 
 

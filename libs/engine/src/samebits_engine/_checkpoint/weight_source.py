@@ -1,7 +1,7 @@
 """Where a model's weights come from. Layers ask for rows of named tensors, and know nothing of files."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import attrs
@@ -64,3 +64,9 @@ class WeightSource(Protocol):
 
         Raises `CheckpointError` for a tensor that was not read, unless its name begins with one of `skipped`.
         """
+
+
+def head_is_embedding(read: Callable[[TensorSlice], torch.Tensor], shape: tuple[int, ...]) -> bool:
+    """Whether the two matrices are equal once rounded. If not, `transformers` unties them, whatever the config says."""
+    both = (TensorSlice(name, shape, range(shape[0])).pieces() for name in (EMBEDDING, LM_HEAD))
+    return all(read(ours).bfloat16().equal(read(theirs).bfloat16()) for ours, theirs in zip(*both, strict=True))

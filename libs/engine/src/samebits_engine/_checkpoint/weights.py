@@ -31,7 +31,7 @@ class SafetensorsWeights:
 
     def __init__(self, folder: Path, config: HfConfig | None = None, *, memo: bool = True) -> None:
         config = config or HfConfig.read(folder)
-        paths = dict.fromkeys(_find(folder, config) + _mtp_file(folder, config))
+        paths = dict.fromkeys(weight_files(folder, config) + _mtp_file(folder, config))
         with contextlib.ExitStack() as stack:
             self._files = [stack.enter_context(contextlib.closing(SafetensorsFile(each))) for each in paths]
             tensors = _by_name(tensor for file in self._files for tensor in file.tensors())
@@ -99,7 +99,7 @@ class SafetensorsWeights:
         return beside_codes and tensor.dtype in FLOATS and not tensor.read_all().any()
 
 
-def _find(folder: Path, config: HfConfig) -> list[Path]:
+def weight_files(folder: Path, config: HfConfig) -> list[Path]:
     """As in `transformers`: the file that the config names, or else the single file, or else those of the index."""
     named = config.values.get("transformers_weights")
     path = folder / (str(named) if named else _SINGLE if (folder / _SINGLE).exists() else _INDEX)

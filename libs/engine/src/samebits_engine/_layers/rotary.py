@@ -89,6 +89,11 @@ class RopeConfig:
         scaling = _read_yarn(hf, plain, original, factor)
         return attrs.evolve(plain, factor=factor, scaling=scaling, max_positions=max(context, extended))
 
+    @property
+    def scale(self) -> float:
+        """Multiplies the cosines and sines."""
+        return self.scaling.attention_factor if isinstance(self.scaling, YarnScaling) else 1.0
+
     def frequencies(self) -> torch.Tensor:
         scaled = []
         for pair, frequency in enumerate(rotary_frequencies(self.rotary_dim, self.theta).tolist()):
@@ -101,7 +106,7 @@ class RopeConfig:
 class RotaryEmbedding:
     def __init__(self, config: RopeConfig, device: Device) -> None:
         self._frequencies = device.place(config.frequencies())
-        self._scale = config.scaling.attention_factor if isinstance(config.scaling, YarnScaling) else 1.0
+        self._scale = config.scale
 
     def angles(self, batch: ForwardBatch) -> torch.Tensor:
         """[rows, cos and sin, pairs], which all layers share."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import attrs
 import torch
 
-from .._checkpoint.weight_source import EMBEDDING, LM_HEAD, TensorSlice, WeightSource
+from .._checkpoint.weight_source import EMBEDDING, LM_HEAD, TensorSlice, WeightSource, head_is_embedding
 from .._layers.cache_spec import LayerCache
 from .._layers.forward_batch import ForwardBatch
 from .._layers.kernels import Kernels
@@ -27,7 +27,7 @@ class Transformer:
         self.config, self.shard = config, (shard := load.shard)
         own = shard.layers(len(config.layers))
         self._rotary = RotaryEmbedding(config.rope, load.device)
-        self.tied = tied = (shard.is_last_stage and is_tied(config, load)) if tied is None else tied
+        self.tied = tied = (shard.is_last_stage and is_tied(config, load.source)) if tied is None else tied
         if shard.is_first_stage or shard.has_mtp or tied:
             whole = load.tensor(_embedding_name(config, load.source), config.vocab_size, config.hidden_size)
             self._embedding = load.fused_linear(whole, adapted=_adapted(LM_HEAD if tied else EMBEDDING, whole))
@@ -116,10 +116,8 @@ def _embedding_name(config: ModelConfig, source: WeightSource) -> str:
     return LM_HEAD if as_lm_head else EMBEDDING
 
 
-def is_tied(config: ModelConfig, load: Loader) -> bool:
-    """As in `transformers`, a checkpoint that stores two different matrices is not tied, whatever its config says."""
-    if not (config.tie_word_embeddings and load.has(EMBEDDING) and load.has(LM_HEAD)):
+def is_tied(config: ModelConfig, source: WeightSource) -> bool:
+    """Whether the LM head and the embedding are one matrix."""
+    if not (config.tie_word_embeddings and {EMBEDDING, LM_HEAD} <= source.sizes.keys()):
         return config.tie_word_embeddings
-    both = (load.tensor(name, config.vocab_size, config.hidden_size).pieces() for name in (EMBEDDING, LM_HEAD))
-    read = load.source.read
-    return all(read(ours).bfloat16().equal(read(theirs).bfloat16()) for ours, theirs in zip(*both, strict=True))
+    return head_is_embedding(source.read, (config.vocab_size, config.hidden_size))

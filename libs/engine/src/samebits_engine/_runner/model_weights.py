@@ -189,7 +189,7 @@ class ModelWeights:
             return weight
 
         load = self._loader(stored, hold)
-        if self._tied and not is_tied(self._config, load):
+        if self._tied and not is_tied(self._config, load.source):
             raise CheckpointError(
                 "the LM head differs from the embedding, but the loaded model has one matrix for both"
             )
