@@ -45,7 +45,7 @@ def halfway(engine, pool, asked):
     def pause_behind_this_step(chunks):
         engine.backend.before_forward = lambda chunks: None
         pool.submit(engine.pause)
-        wait_until(engine._core._commands.qsize)
+        wait_until(lambda: engine._core._commands)
 
     engine.backend.before_forward = pause_behind_this_step
     generating = pool.submit(engine.generate, [asked])

@@ -67,7 +67,7 @@ def pause_at(engine, pool, happened):
         events.extend(arrived)
         if not pausing and happened(events):
             pausing.append(pool.submit(engine.pause))
-            wait_until(engine._core._commands.qsize)
+            wait_until(lambda: engine._core._commands)
 
     job = engine.submit(JOB, listen)
     wait_until(lambda: pausing)
@@ -110,7 +110,7 @@ def test_generate_gives_the_answers_of_the_last_weights_alone(files, cold):
         def update_behind_some_steps(chunks):
             if weights := {1: "new", 30: "old", 60: "new"}.get(next(steps)):
                 pool.submit(engine.update_weights, files[weights])
-                wait_until(engine._core._commands.qsize)
+                wait_until(lambda: engine._core._commands)
             return forward(chunks)
 
         engine._backend.forward = update_behind_some_steps

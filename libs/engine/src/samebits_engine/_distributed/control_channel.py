@@ -28,7 +28,7 @@ class ControlChannel:
         """`deliver` gets each message on the channel's own thread. The last one is a `Shutdown` or a `Failure`."""
         self._group, self._peer, self._deliver = group, peer, deliver
         self._other_end, self._timeout = 1 - group.rank(), datetime.timedelta(seconds=timeout)
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._outbox: queue.Queue[bytes | None] = queue.Queue()  # Before Python 3.13, SimpleQueue can miss a timeout.
         self._threads = [
             threading.Thread(target=work, name="samebits-control", daemon=True)
             for work in (self._send_loop, self._receive_loop)

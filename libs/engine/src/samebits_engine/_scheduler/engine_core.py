@@ -15,7 +15,6 @@ from collections import abc, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import attrs
@@ -28,6 +27,7 @@ from .._api.requests import UnknownAdapterError
 from .._backend import Adapter, Backend
 from .._checkpoint.files import CheckpointError
 from .._config import EngineConfig
+from .commands import CommandQueue
 from .control import Control
 from .recovery import Prober, Watchdog
 from .scheduler import Scheduler
@@ -97,7 +97,7 @@ class EngineCore:
         self._has_store = config.options.store is not None
         self._prober = Prober(self._scheduler, config)
         self._refresh_stats()
-        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._commands = CommandQueue()
         self._jobs: dict[Sequence, Job] = {}
         """The sequences that have not finished."""
         self._flushes: list[Future[Write]] = []
@@ -269,15 +269,10 @@ class EngineCore:
         self._release()
 
     def _iterate(self) -> None:
-        commands = []
-        if not self._control.runnable:
-            with contextlib.suppress(Empty):
-                commands.append(self._commands.get(timeout=self._longest_wait()))
+        commands = self._commands.take_all(self._longest_wait())
         with self._watchdog:
             for command in commands:
                 command()
-            for _ in range(self._commands.qsize()):
-                self._commands.get()()
         if self._answers or self._pausing:
             self._report()
         with self._watchdog:
@@ -296,6 +291,8 @@ class EngineCore:
             self._send_answers(answers)
 
     def _longest_wait(self) -> float | None:
+        if self._control.runnable:
+            return 0
         if self._control.busy:
             return _POLL_SECONDS
         return _IDLE_POLL_SECONDS if self._has_store or self._prober.failing else None
