@@ -4,7 +4,6 @@ import importlib
 import json
 import math
 import os
-import signal
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +12,7 @@ import psutil
 import pytest
 import torch
 
+from interrupts import interruptible
 from random_weights import RandomWeights
 from samebits_engine import Token
 from samebits_engine._checkpoint.weight_source import TensorSlice
@@ -147,11 +147,8 @@ def test_a_part_that_the_run_has_too_little_time_for_is_not_a_pass(run):
 
 
 def test_an_interrupted_run_still_reports(run):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
-    try:
+    with interruptible():
         assert statuses(run("passes", "interrupts", "passes")) == ["passed", "skipped", "skipped"]
-    finally:
-        signal.signal(signal.SIGINT, before)
 
 
 def test_timed_parts_run_alone_and_others_as_memory_allows(run):

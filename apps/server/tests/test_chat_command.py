@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from interrupts import interruptible
 from samebits_server._client.api_client import ApiClient
 from samebits_server.cli import main
 from waiting import wait_until
@@ -73,7 +74,7 @@ def test_ctrl_c_cancels_the_reply_and_not_the_chat(server, monkeypatch):
     wait_until(lambda: server.metric("running") == 0)
     command = [sys.executable, "-m", "samebits_server", "chat", server.url]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, **pipes, encoding="utf-8") as process:
+    with interruptible(), subprocess.Popen(command, **pipes, encoding="utf-8") as process:
         print("Go on for ever", file=process.stdin, flush=True)
         wait_until(lambda: server.metric("running") == 1)
         process.send_signal(signal.SIGINT)

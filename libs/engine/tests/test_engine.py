@@ -10,6 +10,7 @@ import attrs
 import pytest
 
 from fake_backend import FakeEngine
+from interrupts import interruptible
 from samebits_engine import (
     EngineOptions,
     ErrorKind,
@@ -135,12 +136,8 @@ def test_ctrl_c_cancels_generate(engine):
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     slow_down(engine)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            engine.generate([request([1], None, constraint=Interrupting)])
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with interruptible(), pytest.raises(KeyboardInterrupt):
+        engine.generate([request([1], None, constraint=Interrupting)])
     engine.flush_cache()
     assert (engine.stats().finished["cancelled"], engine.stats().running) == (1, 0)
 
