@@ -6,10 +6,13 @@ from unittest import mock
 import torch
 import transformers
 
+from checkpoints import FAMILIES
 from oracle import small_engine
 from samebits_engine import Request, Sampling
 from samebits_engine._runner.sampler import Sampler
 from samebits_training import _ops
+
+TRAINED = {family: config for family, config in FAMILIES.items() if not family.startswith("qwen4")}
 
 
 def random_sequences(*lengths, vocabulary=256, seed=0):

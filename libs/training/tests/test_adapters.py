@@ -7,9 +7,10 @@ import pytest
 import torch
 import transformers
 
-from checkpoints import FAMILIES, hybrid_model, moe_model, tiny_model, write_checkpoint
+from checkpoints import hybrid_model, moe_model, tiny_model, write_checkpoint
 from oracle import small_engine
 from policies import (
+    TRAINED,
     assert_served_alike,
     assert_within_the_yardstick,
     backward,
@@ -25,7 +26,7 @@ PROMPTS = random_sequences(40, 2, 17)
 EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 EVERYTHING = LoraConfig(r=5, lora_alpha=7, target_parameters=[*EXPERTS, "mlp.gate.weight"])
 CASES = {
-    **{family: (family, {}, LoraConfig(r=16)) for family in FAMILIES},
+    **{family: (family, {}, LoraConfig(r=16)) for family in TRAINED},
     "biases": ("qwen3", {"attention_bias": True}, LoraConfig(r=20, lora_alpha=3)),
     "some": ("qwen3_5_text", {}, LoraConfig(r=1, target_modules=["up_proj", "in_proj_b", "layers.3.self_attn.v_proj"])),
     "experts": ("qwen3_5_moe_text", {}, EVERYTHING),
@@ -80,7 +81,7 @@ def test_peft_loads_it_and_has_its_gradients(case, tmp_path):
     policy = trained(
         case,
         tmp_path,
-        **({"num_experts": 4, "num_experts_per_tok": 4} if "num_experts" in FAMILIES[CASES[case][0]] else {}),
+        **({"num_experts": 4, "num_experts_per_tok": 4} if "num_experts" in TRAINED[CASES[case][0]] else {}),
     )
     exact, expected = from_peft(tmp_path, torch.float32)
     without = torch.cat(Policy.load(tmp_path / "base").logprobs(PROMPTS))

@@ -10,14 +10,21 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 import policies
-from checkpoints import FAMILIES, hybrid_model, moe_model, tiny_model, write_checkpoint
-from policies import assert_as_close_as_bfloat16, assert_served_alike, backward, random_sequences, relative_errors
+from checkpoints import hybrid_model, moe_model, tiny_model, write_checkpoint
+from policies import (
+    TRAINED,
+    assert_as_close_as_bfloat16,
+    assert_served_alike,
+    backward,
+    random_sequences,
+    relative_errors,
+)
 from samebits_gdn_kernels import reference
 from samebits_training import LoraConfig, Policy, _delta_rule, _matmul
 
 SEQUENCES = random_sequences(70, 9, 62, 2)
 VARIANTS = {
-    **{family: (family, {}) for family in FAMILIES},
+    **{family: (family, {}) for family in TRAINED},
     "biases-and-unnormalised-routing": ("qwen3_moe", {"attention_bias": True, "norm_topk_prob": False}),
 }
 
@@ -123,7 +130,7 @@ def test_torchs_own_checkpoint_wrapper_works_too(folder, tmp_path):
 RANK = """
 import sys, torch, warnings
 sys.path.append(sys.argv[1])
-from policies import backward, loss_of, random_sequences
+from policies import TRAINED, backward, loss_of, random_sequences
 from samebits_training import LoraConfig, Policy
 from torch.distributed.fsdp import fully_shard
 

@@ -8,10 +8,10 @@ import safetensors.torch
 import torch
 import transformers
 
-from checkpoints import FAMILIES, edit_config, hybrid_model, llama_model, moe_model, tiny_model, write_checkpoint
+from checkpoints import edit_config, hybrid_model, llama_model, moe_model, tiny_model, write_checkpoint
 from gguf_files import tiny_gguf, wide_model
 from mtp_oracle import PlainMtp, add_mtp
-from policies import assert_served_alike, random_sequences, train
+from policies import TRAINED, assert_served_alike, random_sequences, train
 from quantized_checkpoints import SCHEMES, write_quantized
 from samebits_engine import CheckpointError
 from samebits_training import LoraConfig, Policy
@@ -106,7 +106,7 @@ def test_the_layout_is_kept_and_served_alike(write, tmp_path):
     assert_served_alike(policy, saved, PROMPTS)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TRAINED)
 def test_transformers_loads_what_was_saved(family, tmp_path):
     policy = Policy.load(write_checkpoint(tmp_path, tiny_model(family)))
     train(policy, PROMPTS, steps=1)
