@@ -3,6 +3,7 @@
 from samebits_hicache import TierOptions, TierStats
 
 from ._api.completion import Completion
+from ._api.errors import PromptTooLongError, RequestError, UnknownAdapterError
 from ._api.events import (
     CacheReport,
     Divergence,
@@ -16,8 +17,9 @@ from ._api.events import (
     Token,
 )
 from ._api.handoff import Handoff, HandoffError, Prefiller
+from ._api.images import Image, VisionInfo
 from ._api.options import EngineOptions
-from ._api.requests import Constraint, PromptTooLongError, Request, RequestError, Sampling, UnknownAdapterError
+from ._api.requests import Constraint, Request, Sampling
 from ._api.stats import Stats
 from ._checkpoint.files import CheckpointError, CheckpointUnavailableError
 from ._checkpoint.sampling_defaults import read_sampling_defaults
@@ -44,6 +46,7 @@ __all__ = [
     "Generated",
     "Handoff",
     "HandoffError",
+    "Image",
     "Job",
     "Prefiller",
     "PromptTooLongError",
@@ -59,6 +62,7 @@ __all__ = [
     "TierStats",
     "Token",
     "UnknownAdapterError",
+    "VisionInfo",
     "fetch_checkpoint",
     "follow_leader",
     "read_sampling_defaults",

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from samebits_hicache import Device
 
 from ._api.events import ErrorInfo, Token
+from ._api.images import VisionInfo
 from ._api.requests import Sampling
 
 KV, SNAPSHOT = "kv", "snapshot"
@@ -81,6 +82,7 @@ class BackendInfo:
     """The most requests that run at a time by default."""
     running_extra_bytes: int = 0
     """What a running slot holds beyond a snapshot."""
+    vision: VisionInfo | None = None
 
     @property
     def state_format(self) -> str:

@@ -12,6 +12,7 @@ import attrs
 from ._api.completion import Completion, gather
 from ._api.events import ErrorKind, Event, Finished, FinishReason
 from ._api.handoff import Prefiller, ask_safely
+from ._api.images import VisionInfo
 from ._api.options import EngineOptions
 from ._api.requests import Request
 from ._api.stats import Stats
@@ -79,6 +80,11 @@ class Engine:
     def adapters(self) -> Mapping[str, str]:
         """The loaded adapters by name, each with the fingerprint of the present base weights and itself."""
         return self._core.served.fingerprints
+
+    @property
+    def vision(self) -> VisionInfo | None:
+        """How the model takes images, or None if it takes none."""
+        return self._core.served.info.vision
 
     @property
     def paused(self) -> bool:

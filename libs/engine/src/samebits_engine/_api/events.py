@@ -47,6 +47,10 @@ class CacheReport:
     """What became of prefilling elsewhere, on an engine that has a prefiller."""
     divergence: Divergence | None = attrs.field(default=None, kw_only=True)
     """That of the request, unless another prompt has been computed past it."""
+    images: int = attrs.field(default=0, kw_only=True)
+    """How many the prompt has."""
+    encoded_images: int = attrs.field(default=0, kw_only=True)
+    """How many of them the vision tower ran for. The others lay in the reused prefix, or had been encoded before."""
 
     @property
     def cached_tokens(self) -> int:
@@ -99,7 +103,7 @@ class Started:
     prompt_scores: tuple[Token, ...] = ()
     """With `score_prompt`, one for each prompt token after the first."""
     fingerprint: str = attrs.field(default="", kw_only=True, eq=False)
-    """Of the weights that compute all of this choice, its adapter included."""
+    """Of the weights that compute all of this choice, its adapter included, and with images the vision tower."""
 
 
 @attrs.frozen

@@ -8,8 +8,9 @@ import enum
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from .errors import UnknownAdapterError
 from .events import Published
-from .requests import Request, UnknownAdapterError
+from .requests import Request
 
 
 class Handoff(enum.StrEnum):

@@ -7,7 +7,7 @@ import attrs
 
 from samebits_hicache import Store, TierOptions
 
-from .validators import Check, checked, instance, integer, number, one_of, optional
+from .validators import Check, checked, instance, integer, number, one_of, optional, path
 
 MOST_ADAPTERS = 256
 """How many adapters can be loaded."""
@@ -15,6 +15,7 @@ MOST_ADAPTERS = 256
 _DEFAULT_DRAFTS = {"mtp": 3, "ngram": 11}
 _MOST_RANKS = 256
 _HIGHEST_RANK = 512
+_MOST_IMAGE_TOKENS = 2**16
 _MOST_DRAFTS = 15  # With the token before them they fill one page, so they cross at most one grid point.
 
 
@@ -90,6 +91,15 @@ class EngineOptions:
     """How many adapters are on the device at once. Others that are loaded wait in host memory."""
     max_lora_rank: int = 64
     """The highest rank of an adapter. An adapter takes the device's memory only once it is loaded."""
+    language_model_only: bool = False
+    """Leave the vision tower unloaded, and refuse images."""
+    mmproj: str | os.PathLike[str] | None = None
+    """The GGUF file of the vision tower. By default the one beside the model's GGUF file."""
+    image_min_tokens: int | None = None
+    image_max_tokens: int | None = None
+    """The range into which `VisionInfo.size_for` scales an image. By default that of the checkpoint."""
+    encoder_cache: int | None = None
+    """Bytes of host memory for the embeddings of recent images; 512 MiB by default."""
 
     def __attrs_post_init__(self) -> None:
         checked(
@@ -122,7 +132,16 @@ class EngineOptions:
             max_model_len=optional(integer(2)),
             max_loras=integer(1, MOST_ADAPTERS),
             max_lora_rank=integer(1, _HIGHEST_RANK),
+            language_model_only=instance(bool),
+            mmproj=optional(path),
+            image_min_tokens=optional(integer(1, _MOST_IMAGE_TOKENS)),
+            image_max_tokens=optional(integer(1, _MOST_IMAGE_TOKENS)),
+            encoder_cache=optional(integer(0)),
         )
+        if (self.image_min_tokens or 1) > (self.image_max_tokens or _MOST_IMAGE_TOKENS):
+            raise ValueError(f"image_min_tokens must be at most image_max_tokens, which is {self.image_max_tokens}")
+        if self.language_model_only and self.mmproj is not None:
+            raise ValueError("mmproj names a vision tower, but language_model_only leaves that out")
         if self.revision == "":
             raise ValueError("revision must name a branch, a tag or a commit, and is empty")
         if self.store is None and self.store_size is not None:

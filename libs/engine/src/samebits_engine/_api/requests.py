@@ -1,6 +1,5 @@
 """What callers hand to the engine. Values are checked when they are made."""
 
-import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -8,29 +7,10 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from .errors import RequestError
 from .events import Divergence
+from .images import Image
 from .validators import INT32_MAX, checked, instance, integer, naturals, number, one_of, optional, refuse
-
-
-class RequestError(ValueError):
-    """A request cannot be served; the message names the cause. Other requests are unaffected."""
-
-
-class PromptTooLongError(RequestError):
-    """The prompt leaves no room in the context."""
-
-    def __init__(self, tokens: int, limit: int) -> None:
-        super().__init__(f"the prompt has {tokens} tokens, but the context holds {limit}, the output included")
-        self.tokens = tokens
-        self.limit = limit
-
-
-class UnknownAdapterError(RequestError):
-    """No adapter of this name is loaded."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(f"no adapter named {reprlib.repr(name)} is loaded")
-        self.name = name
 
 
 # These can be as large as the vocabulary. Their types say that they have been checked, so that copies of a `Sampling`
@@ -122,6 +102,12 @@ class Sampling:
             raise RequestError(f"min_tokens must be at most max_tokens, which is {self.max_tokens}")
 
 
+def _images(value: Any, name: str) -> dict[int, Image]:
+    items = instance(Mapping)(value, name).items()
+    images = {integer(0)(key, f"a key of {name}"): instance(Image)(image, f"{name}[{key}]") for key, image in items}
+    return dict(sorted(images.items()))
+
+
 class Constraint(Protocol):
     """Constrains one choice token by token, as for structured output. It is called from the engine's thread.
 
@@ -165,6 +151,8 @@ class Request:
     """The token that closes a tool call. Eviction expects the next turn sooner after a reply that ends with it."""
     adapter: str | None = attrs.field(default=None, kw_only=True)
     """The name of a loaded LoRA adapter. None is the base model."""
+    images: Mapping[int, Image] = attrs.field(factory=dict, kw_only=True, hash=False)
+    """By the position of each one's first token. From there on, the prompt has `VisionInfo.tokens` placeholders."""
 
     def __attrs_post_init__(self) -> None:
         checked(self, RequestError, prompt=_some_tokens)
@@ -175,6 +163,7 @@ class Request:
             sampling=instance(Sampling),
             fork=optional(position),
             anchors=lambda value, name: tuple(position(anchor, "an anchor") for anchor in naturals(value, name)),
+            images=_images,
             cache_salt=instance(str),
             adapter=optional(instance(str)),
             score_prompt=instance(bool),

@@ -71,6 +71,10 @@ class Stats:
     """Choices that had begun, and silently began again under new weights."""
     adapter_swaps: int = 0
     """Times that an adapter was copied to the device."""
+    encoded_images: int = 0
+    """Runs of the vision tower."""
+    encoder_cache_hits: int = 0
+    """Times that a prefill needed an image, and took its embeddings from memory, the store or another's encoding."""
     reused: Mapping[str, int]
     """Prompt tokens by tier."""
     recomputed: Mapping[str, int]

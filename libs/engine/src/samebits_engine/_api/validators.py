@@ -4,6 +4,7 @@ NumPy's scalars count as numbers. Booleans and NaN do not.
 """
 
 import numbers
+import os
 import reprlib
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -54,6 +55,10 @@ def instance(kind: type) -> Check:
         return value
 
     return check
+
+
+def path(value: Any, name: str) -> Any:
+    return value if isinstance(value, str | os.PathLike) else refuse(name, "a path", value)
 
 
 def one_of(*known: object) -> Check:

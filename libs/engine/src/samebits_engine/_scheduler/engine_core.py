@@ -21,9 +21,9 @@ import attrs
 
 from samebits_hicache import Write
 
+from .._api.errors import UnknownAdapterError
 from .._api.events import ErrorKind, Event, Finished, FinishReason
 from .._api.handoff import Prefiller
-from .._api.requests import UnknownAdapterError
 from .._backend import Adapter, Backend
 from .._checkpoint.files import CheckpointError
 from .._config import EngineConfig

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from .._api.requests import PromptTooLongError, Request, RequestError
+from .._api.errors import PromptTooLongError, RequestError
+from .._api.requests import Request
 from .._config import EngineConfig
 from .token_masks import TokenMasks
 

@@ -23,8 +23,8 @@ from typing import Any, cast
 from samebits_hicache import Receipt, Write
 from samebits_radix import Node
 
+from .._api.errors import RequestError
 from .._api.events import ErrorInfo, ErrorKind, Event, FinishReason, Published
-from .._api.requests import RequestError
 from .._api.stats import Counters, Stats
 from .._backend import AsyncBackend, Backend, ScheduledChunk, StepOutput
 from .._cache.allocator import SlotAllocator

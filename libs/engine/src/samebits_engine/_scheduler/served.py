@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import attrs
 
+from .._api.errors import UnknownAdapterError
 from .._api.options import MOST_ADAPTERS
-from .._api.requests import UnknownAdapterError
 from .._backend import Adapter, BackendInfo
 
 

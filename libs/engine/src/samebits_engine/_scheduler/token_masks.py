@@ -7,7 +7,8 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from .._api.requests import RequestError, Sampling
+from .._api.errors import RequestError
+from .._api.requests import Sampling
 from .._backend import BackendInfo
 
 Mask = NDArray[np.int32]
