@@ -1,4 +1,8 @@
-"""A pre-norm decoder layer: a token mixer (attention or Gated DeltaNet) and an MLP, each added to the residual."""
+"""What a layer is to the model: a token mixer (attention or Gated DeltaNet), then an MLP.
+
+`DecoderLayer` is the usual, pre-norm way to join the two. A family that joins them otherwise has its own `Layer`, and a
+subclass of `DecoderLayerConfig` that loads it.
+"""
 
 from typing import ClassVar, Protocol
 
@@ -8,6 +12,19 @@ import torch
 from .cache_spec import CacheSpec, LayerCache
 from .forward_batch import ForwardBatch
 from .loader import Loader
+
+
+class Layer(Protocol):
+    """`angles` are RoPE's."""
+
+    def bind(self, cache: LayerCache) -> None:
+        """Take the views of the pools that the config's `cache_specs` asked for."""
+
+    def forward(self, residual: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
+        """Update the cache, and `residual` in place."""
+
+    def fill_cache(self, residual: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
+        """Compute only what later tokens need: the KV, or the recurrent state."""
 
 
 class Mixer(Protocol):
@@ -57,8 +74,11 @@ class DecoderLayerConfig:
     def sharded_sizes(self, tp_size: int) -> dict[str, int]:
         return self.mixer.sharded_sizes(tp_size) | self.mlp.sharded_sizes(tp_size)
 
-    def load(self, load: Loader) -> "DecoderLayer":
-        return DecoderLayer(self.mixer.load(load.within(self.mixer.module)), self.mlp.load(load.within("mlp")), load)
+    def load(self, load: Loader) -> Layer:
+        return DecoderLayer(*self.load_parts(load), load)
+
+    def load_parts(self, load: Loader) -> tuple[Mixer, FeedForward]:
+        return self.mixer.load(load.within(self.mixer.module)), self.mlp.load(load.within("mlp"))
 
 
 class DecoderLayer:
@@ -76,7 +96,6 @@ class DecoderLayer:
         self._mlp.forward(residual, self._post_attention_norm.forward(residual, x, batch.kernels), batch)
 
     def fill_cache(self, residual: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
-        """Compute only what later tokens need: the KV, or the recurrent state."""
         self._mixer.fill_cache(residual, self._mixer_input(residual, batch), angles, batch)
 
     def _mixer_input(self, residual: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:

@@ -25,9 +25,11 @@ class ModelConfig:
     tie_word_embeddings: bool
     norm: NormConfig
     rope: RopeConfig
+    """Its `rotary_dim` is 0 in a model without RoPE."""
     attention: AttentionConfig
     """Of the attention layers and of the MTP module."""
     layers: tuple[DecoderLayerConfig, ...]
+    """Of that class, or of a family's subclass."""
 
     @classmethod
     def read(
@@ -37,9 +39,10 @@ class ModelConfig:
         attention: AttentionConfig,
         *,
         partial_rotary_factor: float | None = None,
+        rope: RopeConfig | None = None,
         zero_centered_norms: bool = False,
     ) -> Self:
-        """A model of these layers, with the settings that all families share."""
+        """A model of these layers, with the settings that all families share. `rope` is by default read from them."""
         hf.require(is_causal=True)
         hf.get("hidden_act", one_of("silu", "swish"), "silu")
         return cls(
@@ -47,10 +50,15 @@ class ModelConfig:
             hidden_size=hf.size("hidden_size", multiple=ALIGNMENT),
             tie_word_embeddings=hf.flag("tie_word_embeddings"),
             norm=NormConfig(eps=hf.number("rms_norm_eps", 1e-6), zero_centered=zero_centered_norms),
-            rope=RopeConfig.read(hf, attention.head_dim, partial=partial_rotary_factor),
+            rope=rope or RopeConfig.read(hf, attention.head_dim, partial=partial_rotary_factor),
             attention=attention,
             layers=tuple(layers),
         )
+
+    @property
+    def residual_size(self) -> int:
+        """The width of a row of the residual stream, which is all that passes between layers and pipeline stages."""
+        return self.hidden_size
 
     @property
     def mtp(self) -> MtpConfig:

@@ -87,8 +87,12 @@ class Transformer:
 
     def _inputs(self, batch: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor]:
         if self.shard.is_first_stage:
-            self._embedding.embed(batch.tokens, batch.residual, batch.kernels)
+            self._embed(batch, batch.residual[:, : self.config.hidden_size])
         return batch.residual, self._rotary.angles(batch)
+
+    def _embed(self, batch: ForwardBatch, out: torch.Tensor) -> None:
+        """`out` is [rows, hidden size]."""
+        self._embedding.embed(batch.tokens, out, batch.kernels)
 
 
 def min_weight_bytes(config: ModelConfig, source: WeightSource, method_for: MethodChooser, shard: Shard) -> int:
