@@ -80,18 +80,16 @@ class Attention:
         self._project(x, angles, batch)
 
     def forward(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
-        kernels, shard = batch.kernels, self._shard
         q, gate = self._project(x, angles, batch)
         mixed = batch.operand("mixed", self._o_proj.inputs)
-        kernels.attend(
-            q,
-            self._kv,
-            batch.paged,
-            gate=gate if self._config.output_gate else None,
-            skip_first=self._skip_first,
-            out=shard.own(mixed).view(q.shape),
-        )
-        self._o_proj.forward(shard.gather(mixed, kernels), residual, batch, add=True)
+        self._attend(q, gate if self._config.output_gate else None, self._shard.own(mixed).view(q.shape), batch)
+        self._o_proj.forward(self._shard.gather(mixed, batch.kernels), residual, batch, add=True)
+
+    def _store(self, k: torch.Tensor, v: torch.Tensor, batch: ForwardBatch) -> None:
+        batch.kernels.store_kv(k, v, self._kv, batch.paged)
+
+    def _attend(self, q: torch.Tensor, gate: torch.Tensor | None, out: torch.Tensor, batch: ForwardBatch) -> None:
+        batch.kernels.attend(q, self._kv, batch.paged, gate=gate, skip_first=self._skip_first, out=out)
 
     def _project(self, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """Write the keys and values to the cache, and return the queries and gates."""
@@ -103,5 +101,5 @@ class Attention:
         for part, norm in zip((q, k), self._qk_norms, strict=False):
             norm.forward(part.flatten(1), part.flatten(1), kernels)
         kernels.rotate(heads[:, :rotated], angles)
-        kernels.store_kv(k, v, self._kv, batch.paged)
+        self._store(k, v, batch)
         return q, gate

@@ -28,6 +28,8 @@ class CacheSpec:
     heads: tuple[int, ...]
     """The dimension that tensor parallelism shards, in sections that are each sharded. `(1,)` is held by every rank."""
     inner: tuple[int, ...] = ()
+    tokens: int = 1
+    """With `Scope.TOKEN`, how many consecutive tokens share one such tensor. It divides the tokens of a page."""
 
 
 @attrs.frozen(eq=False)

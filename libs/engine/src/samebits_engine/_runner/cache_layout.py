@@ -1,12 +1,12 @@
 """The bytes of a KV page and of a snapshot, as the layers' cache specs imply them, and one rank's part of those.
 
 A page holds each layer's per-token tensors for 16 tokens, and a snapshot each layer's per-sequence tensors. Both follow
-the order of the layers, with the MTP module last. Stores hold these bytes, so the order is released.
+the order of the layers, with the MTP module last. A page is first sorted by the tensors' names, so that one copy moves
+all layers' tensors of a name. Stores hold these bytes, so the order is released.
 """
 
 import functools
 import math
-from collections.abc import Iterator
 
 import attrs
 import numpy as np
@@ -40,13 +40,14 @@ class CacheLayout:
         specs = {number: layers[number].cache_specs() for number in self.shard.layers(len(layers))}
         return specs | ({len(layers): self.config.mtp.cache_specs()} if self.shard.has_mtp else {})
 
-    def specs(self, scope: Scope) -> Iterator[tuple[int, CacheSpec]]:
+    def specs(self, scope: Scope) -> list[tuple[int, CacheSpec]]:
         """(layer number, spec) in the order of a block."""
-        return ((number, spec) for number, specs in self.layers.items() for spec in specs if spec.scope is scope)
+        found = [(number, spec) for number, specs in self.layers.items() for spec in specs if spec.scope is scope]
+        return sorted(found, key=lambda each: each[1].name) if scope is Scope.TOKEN else found
 
     def shape(self, spec: CacheSpec) -> tuple[int, ...]:
         """Of this rank's part, in one page or one state."""
-        inner = (PAGE_TOKENS * math.prod(spec.inner),) if spec.scope is Scope.TOKEN else spec.inner
+        inner = (PAGE_TOKENS // spec.tokens * math.prod(spec.inner),) if spec.scope is Scope.TOKEN else spec.inner
         return *spec.outer, sum(map(self.shard.size, spec.heads)), *inner
 
     @property
