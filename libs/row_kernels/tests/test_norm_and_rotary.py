@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from samebits_row_kernels import reference, rms_norm, rotary_angles, rotary_frequencies, rotate
+from samebits_row_kernels import reference, replace_rows, rms_norm, rotary_angles, rotary_frequencies, rotate
 from tensors import error, ints, normal, same_bits
 
 
@@ -68,3 +68,20 @@ def test_a_rotary_scale_multiplies_the_rotated_columns_only_and_is_batch_invaria
 def test_refuses_a_rotary_scale_out_of_range(scale):
     with pytest.raises(ValueError, match=f"positive and finite, not {scale}"):
         rotary_angles(ints([1]), rotary_frequencies(8, 1e4), scale=scale)
+
+
+def test_each_pair_of_mrope_has_the_angle_of_its_own_axis():
+    positions = ints([[5, 6, 7, 900], [11, 0, 3, 900], [2, 40, 8, 900]])[:, :3]
+    frequencies = rotary_frequencies(24, 1e4)
+    got = rotary_angles(positions, frequencies, scale=1.25, mrope_section=(7, 3, 2))
+    by_axis = [rotary_angles(each, frequencies, scale=1.25) for each in positions]
+    for pair, axis in enumerate([0, 1, 2, 0, 1, 2, 0, 1, 0, 0, 0, 0]):
+        assert same_bits(got[:, :, pair], by_axis[axis][:, :, pair])
+
+
+def test_only_flagged_rows_are_replaced():
+    wide, source, flags = normal(35, 64), normal(35, 48, seed=1).bfloat16(), ints([0, 1, 1, 0, 0] * 7)
+    expected = wide.clone()
+    expected[flags > 0, :48] = source[flags > 0].float()
+    replace_rows(wide[:, :48], source, flags)
+    assert same_bits(wide, expected)

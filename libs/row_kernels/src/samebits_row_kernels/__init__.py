@@ -36,6 +36,7 @@ __all__ = [
     "expert_linear",
     "linear",
     "log_softmax",
+    "replace_rows",
     "rms_norm",
     "rotary_angles",
     "rotary_frequencies",

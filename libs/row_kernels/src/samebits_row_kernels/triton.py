@@ -13,6 +13,7 @@ from ._triton.logits import log_softmax, top_tokens
 from ._triton.lora import LoraWeights, add_lora
 from ._triton.norm import rms_norm
 from ._triton.pages import PagedBatch, store_kv
+from ._triton.replace_rows import replace_rows
 from ._triton.rotary import rotary_angles, rotate
 from ._triton.routing import add_experts, route
 from ._triton.sampling import pack_sampler, sample, sample_and_score
@@ -39,6 +40,7 @@ __all__ = [
     "linear",
     "log_softmax",
     "pack_sampler",
+    "replace_rows",
     "rms_norm",
     "rotary_angles",
     "rotary_frequencies",

@@ -21,6 +21,7 @@ from samebits_row_kernels.triton import (
     add_bias,
     embed,
     linear,
+    replace_rows,
     rms_norm,
     rotary_angles,
     rotary_frequencies,
@@ -166,6 +167,23 @@ def test_rotation_far_into_a_sequence(size, dimensions, scale):
     rotate(alone, rotary_angles(positions[3:4], frequencies, scale=scale))
     assert error(turned, reference.rotate(x, positions, frequencies, scale)) < 1e-6
     assert same_bits(alone, turned[3:4])
+
+
+def test_each_pair_of_mrope_has_the_angle_of_its_own_axis():
+    positions = ints([[5, 6, 7, 900], [11, 0, 3, 900], [2, 40, 8, 900]])[:, :3]
+    frequencies = rotary_frequencies(24, 1e4).to(DEVICE)
+    got = rotary_angles(positions, frequencies, scale=1.25, mrope_section=(7, 3, 2))
+    by_axis = [rotary_angles(each, frequencies, scale=1.25) for each in positions]
+    for pair, axis in enumerate([0, 1, 2, 0, 1, 2, 0, 1, 0, 0, 0, 0]):
+        assert same_bits(got[:, :, pair], by_axis[axis][:, :, pair])
+
+
+def test_only_flagged_rows_are_replaced():
+    wide, source, flags = normal(35, 64), normal(35, 48, seed=1).bfloat16(), ints([0, 1, 1, 0, 0] * 7)
+    expected = wide.clone()
+    expected[flags > 0, :48] = source[flags > 0].float()
+    replace_rows(wide[:, :48], source, flags)
+    assert same_bits(wide, expected)
 
 
 def test_an_empty_batch_gives_an_empty_result():

@@ -26,11 +26,24 @@ class Buffers:
 
 
 @attrs.frozen(kw_only=True, eq=False)
+class ImageBatch:
+    """What every batch has in a model that takes images."""
+
+    rope_positions: torch.Tensor
+    """[3, rows]: for time, height and width. They are equal for text, and after an image less than its index."""
+    mrope_section: tuple[int, int, int]
+    is_image: torch.Tensor
+    embeddings: torch.Tensor
+    """[rows, hidden size], valid in the rows of images."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
 class ForwardBatch:
     """The tokens of all sequences, packed one to a row."""
 
     tokens: torch.Tensor
     positions: torch.Tensor
+    """Each token's index in its sequence."""
     live: torch.Tensor
     """One value: the number of rows that are not padding."""
     residual: torch.Tensor
@@ -44,6 +57,7 @@ class ForwardBatch:
     kernels: Kernels
     adapters: torch.Tensor | None = None
     """Each row's adapter slot, or -1. None if no row has an adapter."""
+    images: ImageBatch | None = None
 
     def buffer(self, name: str, width: int) -> torch.Tensor:
         return self.buffers.get(name, len(self.tokens), width)

@@ -59,6 +59,8 @@ class Kernels(Protocol):
 
     def embed(self, tokens: Tensor, weight: Weight, /, *, out: Tensor) -> Tensor: ...
 
+    def replace_rows(self, x: Tensor, source: Tensor, flags: Tensor, /) -> None: ...
+
     def linear(self, x: Tensor, weight: Weight, /, *, out: Tensor | None = None, add: bool = False) -> Tensor: ...
 
     def add_bias(self, x: Tensor, bias: Tensor, /) -> None: ...
@@ -90,7 +92,14 @@ class Kernels(Protocol):
     ) -> Tensor: ...
 
     def rotary_angles(
-        self, positions: Tensor, frequencies: Tensor, /, *, scale: float = 1.0, out: Tensor | None = None
+        self,
+        positions: Tensor,
+        frequencies: Tensor,
+        /,
+        *,
+        scale: float = 1.0,
+        mrope_section: tuple[int, int, int] | None = None,
+        out: Tensor | None = None,
     ) -> Tensor: ...
 
     def rotate(self, x: Tensor, angles: Tensor, /) -> None: ...

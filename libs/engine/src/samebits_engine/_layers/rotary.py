@@ -111,7 +111,11 @@ class RotaryEmbedding:
     def angles(self, batch: ForwardBatch) -> torch.Tensor:
         """[rows, cos and sin, pairs], which all layers share."""
         out = batch.buffer("angles", 2 * len(self._frequencies)).unflatten(1, (2, -1))
-        return batch.kernels.rotary_angles(batch.positions, self._frequencies, scale=self._scale, out=out)
+        images = batch.images
+        positions, section = (images.rope_positions, images.mrope_section) if images else (batch.positions, None)
+        return batch.kernels.rotary_angles(
+            positions, self._frequencies, scale=self._scale, mrope_section=section, out=out
+        )
 
 
 def _rope_settings(hf: HfConfig) -> HfConfig:

@@ -93,6 +93,8 @@ class Transformer:
     def _embed(self, batch: ForwardBatch, out: torch.Tensor) -> None:
         """`out` is [rows, hidden size]."""
         self._embedding.embed(batch.tokens, out, batch.kernels)
+        if images := batch.images:
+            batch.kernels.replace_rows(out, images.embeddings, images.is_image)
 
 
 def min_weight_bytes(config: ModelConfig, source: WeightSource, method_for: MethodChooser, shard: Shard) -> int:

@@ -50,7 +50,7 @@ class GraphRunner(abc.ABC):
         rows = device.bucket(pools.step_tokens)
         self.buffers = Buffers(device, rows)
         self.residual, self.previous = (
-            self.buffers.get(name, rows, config.hidden_size) for name in ("residual", "previous")
+            self.buffers.get(name, rows, config.residual_size) for name in ("residual", "previous")
         )
         self._by_row = device.table(4, rows)
         """Tokens, positions, snapshot slots and adapter slots."""

@@ -7,6 +7,7 @@ from .linear import linear
 from .lora import LoraWeights, add_lora
 from .norm import rms_norm
 from .pages import PagedBatch, store_kv
+from .replace_rows import replace_rows
 from .rotary import rotary_angles, rotate
 from .routing import add_experts, route
 from .runtime.thread_pool import Graph, Team
@@ -30,6 +31,7 @@ __all__ = [
     "expert_linear",
     "linear",
     "log_softmax",
+    "replace_rows",
     "rms_norm",
     "rotary_angles",
     "rotate",

@@ -8,7 +8,7 @@ from .._shared import check_rotary_scale
 from .runtime.checks import check, output
 from .runtime.kernel import Kernel
 from .runtime.thread_pool import Runner, submit
-from .simd.memory import FloatRows, Floats, Ints, load_masked, row, store_masked
+from .simd.memory import FloatRows, Floats, IntRows, load_masked, row, store_masked
 from .simd.vector import LANES, inline
 
 _ROWS_PER_TASK = 8
@@ -20,21 +20,25 @@ def rotary_angles(
     frequencies: torch.Tensor,
     *,
     scale: float = 1.0,
+    mrope_section: tuple[int, int, int] | None = None,
     out: torch.Tensor | None = None,
     on: Runner = None,
 ) -> torch.Tensor:
     """[rows, 2, pairs]: the cosines and sines of int32 positions times frequencies. All layers can share them.
 
     Both are then multiplied by `scale` in FP32, which is how YaRN applies its attention factor.
+    With `mrope_section`, `positions` is [3, rows], for time, height and width. The pairs take those in turn, as in
+    Qwen's interleaved m-RoPE, until the height and the width have had their section's number. The rest take the time.
     """
     check_rotary_scale(scale)
-    check("positions", positions, None, dtype=torch.int32)
+    check("positions", positions, *((3, None) if mrope_section else (None,)), dtype=torch.int32)
     check("frequencies", frequencies, None)
-    rows, pairs = len(positions), len(frequencies)
+    axes, (_, heights, widths) = torch.atleast_2d(positions), mrope_section or (0, 0, 0)
+    rows, pairs = axes.shape[1], len(frequencies)
     out = output(out, rows, 2, pairs)
     tasks = -(-rows // _ROWS_PER_TASK)
     scaling = [] if scale == 1 else [_scale_angles.launch(tasks, out, rows, 2 * pairs, scale)]
-    submit(on, _rotary_angles.launch(tasks, positions, rows, frequencies, pairs, out), *scaling)
+    submit(on, _rotary_angles.launch(tasks, axes, rows, frequencies, pairs, heights, widths, out), *scaling)
     return out
 
 
@@ -62,11 +66,20 @@ def _sine_of_turns(turns: float) -> float:
 
 @Kernel
 def _rotary_angles(
-    task: int, scratch: Floats, positions: Ints, rows: int, frequencies: Floats, pairs: int, out: FloatRows
+    task: int,
+    scratch: Floats,
+    axes: IntRows,
+    rows: int,
+    frequencies: Floats,
+    pairs: int,
+    heights: int,
+    widths: int,
+    out: FloatRows,
 ) -> int:
     for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
         for i in range(pairs):
-            scratch[0] = positions[r] * frequencies[i]  # Models are trained on angles that are rounded to FP32.
+            axis = i % 3 if i // 3 < (heights if i % 3 == 1 else widths) else 0
+            scratch[0] = row(axes, axis)[r] * frequencies[i]  # Models are trained on angles that are rounded to FP32.
             turns = scratch[0] / math.tau
             row(out, r)[i] = _sine_of_turns(turns + 0.25)
             row(out, r)[pairs + i] = _sine_of_turns(turns)

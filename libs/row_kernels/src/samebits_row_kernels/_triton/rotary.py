@@ -11,19 +11,28 @@ _TILE = 1024
 
 
 def rotary_angles(
-    positions: torch.Tensor, frequencies: torch.Tensor, *, scale: float = 1.0, out: torch.Tensor | None = None
+    positions: torch.Tensor,
+    frequencies: torch.Tensor,
+    *,
+    scale: float = 1.0,
+    mrope_section: tuple[int, int, int] | None = None,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """[rows, 2, pairs]: the cosines and sines of int32 positions times frequencies. All layers can share them.
 
     Both are then multiplied by `scale` in FP32, which is how YaRN applies its attention factor.
+    With `mrope_section`, `positions` is [3, rows], for time, height and width. The pairs take those in turn, as in
+    Qwen's interleaved m-RoPE, until the height and the width have had their section's number. The rest take the time.
     """
     check_rotary_scale(scale)
-    check("positions", positions, None, dtypes=INT32)
+    check("positions", positions, *((3, None) if mrope_section else (None,)), dtypes=INT32)
     check("frequencies", frequencies, None, dtypes=FP32)
-    rows, pairs = len(positions), len(frequencies)
+    rows, pairs, (_, heights, widths) = positions.shape[-1], len(frequencies), mrope_section or (0, 0, 0)
     out = output(out, positions, rows, 2, pairs)
     target = strided("out", out, rows, 2, pairs, dtypes=FP32)
-    _rotary_angles[cdiv(rows * pairs, _TILE)](positions, rows, frequencies, *target, pairs, float(scale), _TILE)
+    _rotary_angles[cdiv(rows * pairs, _TILE)](
+        positions, positions.stride(0), rows, frequencies, *target, pairs, heights, widths, float(scale), _TILE
+    )
     return out
 
 
@@ -42,17 +51,21 @@ def rotate(x: torch.Tensor, angles: torch.Tensor) -> None:
 @Kernel
 def _rotary_angles(
     positions: AnyPointer,
+    axis_stride: tl.int64,
     rows: tl.int32,
     frequencies: AnyPointer,
     out: AnyPointer,
     out_stride: tl.int64,
     PAIRS: tl.constexpr,
+    HEIGHTS: tl.constexpr,
+    WIDTHS: tl.constexpr,
     SCALE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     item = tl.program_id(0) * TILE + tl.arange(0, TILE)
     r, pair = item // PAIRS, item % PAIRS
-    angle = tl.load(positions + r, r < rows, 0).to(tl.float32) * tl.load(frequencies + pair)
+    axis = tl.where(pair // 3 < tl.where(pair % 3 == 1, HEIGHTS, WIDTHS), pair % 3, 0)
+    angle = tl.load(positions + axis * axis_stride + r, r < rows, 0).to(tl.float32) * tl.load(frequencies + pair)
     tl.store(out + r * out_stride + pair, tl.cos(angle) * SCALE, r < rows)
     tl.store(out + r * out_stride + PAIRS + pair, tl.sin(angle) * SCALE, r < rows)
 

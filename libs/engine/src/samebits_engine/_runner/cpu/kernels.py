@@ -32,6 +32,7 @@ class CpuKernels:
         self.lora_weights = row.LoraWeights
         self.paged_batch = row.PagedBatch
         self.embed = bound(row.embed)
+        self.replace_rows = bound(row.replace_rows)
         self.linear = bound(row.linear)
         self.add_bias = bound(row.add_bias)
         self.add_lora = bound(row.add_lora)

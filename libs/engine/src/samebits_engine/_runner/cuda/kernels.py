@@ -37,6 +37,7 @@ class TritonKernels:
         self.paged_batch = row.PagedBatch
         self.state_batch = _StateBatch
         self.embed = row.embed
+        self.replace_rows = row.replace_rows
         self.linear = row.linear
         self.add_bias = row.add_bias
         self.add_lora = row.add_lora
