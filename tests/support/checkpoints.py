@@ -42,6 +42,7 @@ _SHARED_EXPERT = {"shared_expert_intermediate_size": 96}
 
 FAMILIES = {
     "llama": _ATTENTION | _DENSE | {"bos_token_id": END_OF_TEXT, "tie_word_embeddings": True},
+    "olmo_hybrid": _HYBRID | _DENSE | {"rope_parameters": {"rope_theta": None}, "pad_token_id": None},
     "qwen2": _ATTENTION | _DENSE,
     "qwen3": _ATTENTION | _DENSE | {"head_dim": 32},
     "qwen3_moe": _ATTENTION | _DENSE | _EXPERTS | {"head_dim": 32, "norm_topk_prob": True},

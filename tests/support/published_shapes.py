@@ -34,6 +34,8 @@ def _experts(count, size):
 
 _YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}
 
+_OLMO = {"linear_key_head_dim": 96, "linear_value_head_dim": 192, "rope_parameters": {"rope_theta": None}}
+
 SHAPES = {
     "0.8B": _model("qwen3_5_text", 24, 1024, 8, 2, intermediate_size=3584, tie_word_embeddings=True, **_hybrid(16)),
     "9B": _model("qwen3_5_text", 32, 4096, 16, 4, intermediate_size=12288, **_hybrid(32)),
@@ -43,6 +45,8 @@ SHAPES = {
     "30B-A3B": _model(
         "qwen3_moe", 48, 2048, 32, 4, head_dim=128, attention_bias=True, rope_parameters=_YARN, **_experts(128, 768)
     ),
+    # Olmo-Hybrid-7B, whose heads are no powers of two.
+    "Olmo-7B": _model("olmo_hybrid", 32, 3840, 30, 30, intermediate_size=11008, vocab_size=100352, **_OLMO),
 }
 
 
@@ -50,4 +54,4 @@ def shortened(config):
     """With one layer of each kind, which launches the same kernels as all of them."""
     if "full_attention_interval" in config:
         return config | {"num_hidden_layers": 2, "full_attention_interval": 2}
-    return config | {"num_hidden_layers": 1}
+    return config | {"num_hidden_layers": 2 if config["model_type"] == "olmo_hybrid" else 1}

@@ -57,7 +57,7 @@ def whole(name, *shape):
     return TensorSlice(name, shape, range(shape[0]))
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [each for each in FAMILIES if each != "olmo_hybrid"])  # GGUF lacks it.
 def test_a_bfloat16_file_gives_the_bits_of_its_original(original, model_type, tmp_path):
     folder = original(model_type)
     expected = scores(folder)

@@ -49,6 +49,7 @@ def start(tmp_path, monkeypatch):
         (functools.partial(tiny_model, "qwen3_moe", attention_bias=True), 1, 2, {}),
         (functools.partial(hybrid_model, tie_word_embeddings=True), 2, 1, {}),
         (functools.partial(hybrid_model, vocab_size=301), 1, 2, {}),
+        (functools.partial(tiny_model, "olmo_hybrid", rope_parameters={}), 2, 2, {"quantize": "int4"}),
     ],
 )
 def test_the_same_answers_and_stored_bytes_as_one_rank(start, tmp_path, make, stages, tp_size, options):

@@ -104,7 +104,8 @@ def test_a_transposed_state_is_refused():
         step(pool(case).mT.contiguous(), [(case, 0, 0, 1, {})])
 
 
-def test_gates_agree_with_float64_over_their_whole_range():
+@pytest.mark.parametrize("options", [{}, {"allow_neg_eigval": True}])
+def test_gates_agree_with_float64_over_their_whole_range(options):
     arguments = 12 * normal(130, 19), 12 * normal(130, 19, seed=1), normal(19), torch.zeros(19)
-    for got, exact in zip(gates(*arguments), reference.gates(*arguments), strict=True):
+    for got, exact in zip(gates(*arguments, **options), reference.gates(*arguments, **options), strict=True):
         assert ((got - exact) / exact).abs().max() < 6e-7

@@ -57,6 +57,13 @@ def test_a_bias_is_correctly_rounded_in_any_batch_and_leaves_other_columns(width
         assert same_bits(frame, expected[rows])
 
 
+def test_each_row_may_have_a_bias_of_its_own():
+    x, terms = normal(35, 37), normal(35, 50, seed=1)[:, 3:40]
+    expected = x + terms
+    add_bias(x, terms)
+    assert same_bits(x, expected)
+
+
 def test_inputs_round_to_nearest_even_and_tiny_ones_to_zero():
     x = torch.zeros(5, 16)
     x[:, 0] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 2.0**-56, 2.0**-57, 1e-40])

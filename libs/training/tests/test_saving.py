@@ -113,7 +113,7 @@ def test_transformers_loads_what_was_saved(family, tmp_path):
     policy.save(tmp_path)
     theirs = dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16).named_parameters())
     assert theirs.keys() == dict(policy.named_parameters()).keys()
-    assert all(theirs[name].equal(each.bfloat16()) for name, each in policy.named_parameters())
+    assert all(theirs[name].equal(each.to(theirs[name].dtype)) for name, each in policy.named_parameters())
 
 
 def test_shards_replace_a_single_file_that_would_hide_them(tmp_path):

@@ -19,6 +19,7 @@ from ._layers.kernels import Kernels
 from ._layers.mlp import MlpConfig
 from ._layers.moe import MoeConfig
 from ._layers.norm import NormConfig
+from ._layers.olmo import OLMO_CORE_CONVS, OLMO_CORE_NORMS, OlmoAttentionConfig, OlmoGdnConfig, PostNormLayerConfig
 from ._models.adapters import read_adapter
 from ._models.config import ModelConfig
 from ._models.registry import model_config
@@ -29,6 +30,8 @@ __all__ = [
     "CONV_WIDTH",
     "EMBEDDING",
     "LM_HEAD",
+    "OLMO_CORE_CONVS",
+    "OLMO_CORE_NORMS",
     "AttentionConfig",
     "DecoderLayerConfig",
     "GdnConfig",
@@ -37,6 +40,9 @@ __all__ = [
     "ModelConfig",
     "MoeConfig",
     "NormConfig",
+    "OlmoAttentionConfig",
+    "OlmoGdnConfig",
+    "PostNormLayerConfig",
     "TensorSlice",
     "WeightSource",
     "choose_device",

@@ -10,9 +10,10 @@ def causal_conv(x: torch.Tensor, weight: torch.Tensor, state: torch.Tensor) -> t
 
 
 def gates(
-    a: torch.Tensor, b: torch.Tensor, a_log: torch.Tensor, dt_bias: torch.Tensor
+    a: torch.Tensor, b: torch.Tensor, a_log: torch.Tensor, dt_bias: torch.Tensor, *, allow_neg_eigval: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    return -a_log.double().exp() * torch.nn.functional.softplus(a.double() + dt_bias), b.double().sigmoid()
+    g = -a_log.double().exp() * torch.nn.functional.softplus(a.double() + dt_bias)
+    return g, b.double().sigmoid() * (2 if allow_neg_eigval else 1)
 
 
 def gated_delta_rule(

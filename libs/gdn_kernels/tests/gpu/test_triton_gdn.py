@@ -180,6 +180,23 @@ def test_a_decay_of_zero_forgets_the_state():
     assert error(pool.states[0], states[-1]) < TOLERANCE[True]
 
 
+@forms
+@pytest.mark.parametrize("shape", shapes([(1, 1, 96, 192)], [(30, 30, 96, 192)]))
+def test_olmos_heads_with_negative_eigenvalues(shape, chunked):
+    """Keys of 96 and values of 192 fill no block, and most values of beta are above 1."""
+    (q, k, v, a, b), weights = delta_inputs(40, shape), (normal(shape[1]) - 4, normal(shape[1], seed=1))
+    initial, exact_gates = normal(*shape[1:]), reference.gates(a, 3 * b, *weights, allow_neg_eigval=True)
+    inputs = q, k, v, *gates(a, 3 * b, *weights, allow_neg_eigval=True)
+    whole, cut = (Pool(shape, chunked, initial) for _ in range(2))
+    got, (outputs, states) = whole.run((inputs, 0, 40, 0)), reference.gated_delta_rule(q, k, v, *exact_gates, initial)
+    assert error(got, outputs) < TOLERANCE[chunked]
+    assert error(whole.states[0], states[-1]) < TOLERANCE[chunked]
+    raw, options = (
+        ((q, k, v, a, 3 * b), {"gate_weights": weights, "allow_neg_eigval": True}) if chunked else (inputs, {})
+    )
+    assert same_bits(torch.cat([cut.run((raw, *rows, 0), **options) for rows in [(0, 21), (21, 40)]]), got)
+
+
 def test_gates_inside_the_kernel_have_the_bits_of_their_own_kernel():
     (q, k, v, a, b), weights = delta_inputs(20, SMALL), (normal(2) - 3, normal(2, seed=1))
     expected = Pool(SMALL, True, 1).run(((q, k, v, *gates(a, b, *weights)), 0, 20, 0))
@@ -188,6 +205,8 @@ def test_gates_inside_the_kernel_have_the_bits_of_their_own_kernel():
         assert same_bits(pool.run(((q, k, v, a, b), start, stop, 0), gate_weights=weights), expected[start:stop])
     with pytest.raises(ValueError, match=r"dt_bias must have the shape \[2\], not \[3\]"):
         pool.run(((q, k, v, a, b), 0, 1, 0), gate_weights=(normal(2), normal(3)))
+    with pytest.raises(ValueError, match="allow_neg_eigval needs gate_weights"):
+        pool.run(((q, k, v, a, b), 0, 1, 0), allow_neg_eigval=True)
 
 
 def test_open_chunks_of_another_shape_are_refused():

@@ -136,6 +136,13 @@ def test_a_bias_is_correctly_rounded_in_any_batch_and_leaves_other_columns(width
     assert same_bits(alone, expected[2:])
 
 
+def test_each_row_may_have_a_bias_of_its_own():
+    x, terms = normal(3, 37), normal(3, 50, seed=1)[:, 3:40]
+    expected = x + terms
+    add_bias(x, terms)
+    assert same_bits(x, expected)
+
+
 def test_embedding_from_a_weight_that_was_filled_in_pieces():
     matrix, weight = normal(20, 272), Weight.empty(20, 272, device=DEVICE)
     weight.fill(7, matrix[7:].cpu())

@@ -32,6 +32,11 @@ class Backend:
         """With rows as the kernels need them, and for those that work in place."""
         return self.empty(x.shape, x.dtype).copy_(x)
 
+    def aligned(self, x: torch.Tensor) -> torch.Tensor:
+        """With rows as the kernels need them, and copied only if they are not."""
+        ready = x.stride(1) == 1 and not (x.stride(0) % _ROW_ALIGNMENT or x.storage_offset() % _ROW_ALIGNMENT)
+        return x if ready else self.copy(x)
+
 
 def choose_backend(device: torch.device, *, triton: bool, chunked: bool) -> Backend:
     """The CPU's kernels take as many threads as torch. The backward pass follows `torch.autocast` where that is on."""

@@ -41,6 +41,7 @@ class Checkpoint:
         self._files = {str(path.relative_to(folder)): _names_in(path) for path in files}
         """The names of the tensors in each file, as they are stored."""
         self._stored_names = {short_name(name): name for names in self._files.values() for name in names}
+        self._sizes = dict(source.sizes)
         self._untrained: dict[str, Tensor] = {}
         self.tied = modeling.is_tied(config, source)
         self.fused_gdn = any(name.endswith("in_proj_qkvz.weight") for name in source.sizes)
@@ -107,10 +108,22 @@ class Checkpoint:
                         for projection, matrix in zip(each, matrices.chunk(len(each)), strict=True):
                             parts[f"{prefix}.{expert}.{projection}.weight"] = _Part(matrix, dtype)
                 else:
-                    parts[f"{prefix}.{name}"] = _Part(values, dtype)
+                    parts |= {
+                        stored: _Part(rows, dtype) for stored, rows in self._as_stored(prefix, name, values).items()
+                    }
         if LM_HEAD not in parts and LM_HEAD in self._stored_names:  # A tied matrix has either name, or both.
             parts[LM_HEAD] = parts[EMBEDDING] if EMBEDDING in self._stored_names else parts.pop(EMBEDDING)
         return parts
+
+    def _as_stored(self, module: str, name: str, values: Tensor) -> dict[str, Tensor]:
+        """Olmo's checkpoints may have other names for a layer's norms, and three tensors for its convolution."""
+        parent, _, own = module.rpartition(".")
+        others = modeling.OLMO_CORE_CONVS if own == "conv1d" else [modeling.OLMO_CORE_NORMS.get(own)]
+        names = [f"{parent}.{other}.{name}" for other in others]
+        rows = [self._sizes.get(each, 0) // values[0].numel() for each in names]
+        if sum(rows) != len(values):
+            return {f"{module}.{name}": values}
+        return dict(zip(names, values.split(rows), strict=True))
 
 
 @attrs.frozen

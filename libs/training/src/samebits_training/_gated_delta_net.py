@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from samebits_engine.modeling import CONV_WIDTH, GdnConfig, ModelConfig
+from samebits_engine.modeling import CONV_WIDTH, GdnConfig, ModelConfig, OlmoGdnConfig
 
 from . import _delta_rule, _ops
 from ._backend import Backend
@@ -27,27 +27,34 @@ class GatedDeltaNet(nn.Module):
     def __init__(self, config: GdnConfig, model: ModelConfig, *, fused: bool) -> None:
         """`fused` is Qwen3-Next's layout: two input projections, whose outputs are grouped by key head."""
         super().__init__()
-        self.config, self.eps, self.fused = config, model.norm.eps, fused
+        self.config, self.eps, self.fused = config, config.norm_eps or model.norm.eps, fused
         hidden, heads = model.hidden_size, config.num_value_heads
         channels, values = sum(config.qkv_sizes), config.qkv_sizes[2]
-        if fused:
+        if isinstance(config, OlmoGdnConfig):
+            for name, size in config.input_sizes.items():
+                self.add_module(name, Linear(hidden, size))
+        elif fused:
             self.in_proj_qkvz, self.in_proj_ba = Linear(hidden, channels + values), Linear(hidden, 2 * heads)
         else:
             self.in_proj_qkv, self.in_proj_z = Linear(hidden, channels), Linear(hidden, values)
             self.in_proj_a, self.in_proj_b = Linear(hidden, heads), Linear(hidden, heads)
         self.conv1d = _Weight(channels, 1, CONV_WIDTH)
         self.A_log, self.dt_bias = parameter(heads), parameter(heads)
-        self.norm = _Weight(config.value_dim)  # Never zero-centred.
-        self.out_proj = Linear(values, hidden)
+        self.add_module(config.norm_name, _Weight(config.value_dim))  # Never zero-centred.
+        self.add_module(config.output_name, Linear(values, hidden))
 
     def forward(self, residual: Tensor, x: Tensor, batch: Batch) -> Tensor:
-        weights = (each.float() for each in (self.conv1d.weight, self.A_log, self.dt_bias, self.norm.weight))
+        norm, out_proj = (getattr(self, name) for name in (self.config.norm_name, self.config.output_name))
+        weights = (each.float() for each in (self.conv1d.weight, self.A_log, self.dt_bias, norm.weight))
         kernel, formula = (functools.partial(each, batch) for each in (self._kernel, self._formula))
         mixed = _ops.kernel_with_formula(kernel, formula, *self._project(x, batch.backend), *weights)
-        return cast(Tensor, self.out_proj(mixed, batch.backend, onto=residual))
+        return cast(Tensor, out_proj(mixed, batch.backend, onto=residual))
 
     def _project(self, x: Tensor, backend: Backend) -> list[Tensor]:
         """q, k and v side by side; z; a; b."""
+        if isinstance(self.config, OlmoGdnConfig):
+            *qkv, z, a, b = (getattr(self, name)(x, backend, backend.operand) for name in self.config.input_sizes)
+            return [torch.cat(qkv, dim=1), z, a, b]
         if not self.fused:
             separate = self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b
             return [each(x, backend, backend.operand) for each in separate]
@@ -61,7 +68,7 @@ class GatedDeltaNet(nn.Module):
     def _kernel(self, batch: Batch, *inputs: Tensor) -> Tensor:
         qkv, z, a, b, conv, a_log, dt_bias, norm = inputs
         config, backend, kernels = self.config, batch.backend, batch.backend.kernels
-        qkv, z = (backend.copy(each) if self.fused else each for each in (qkv, z))
+        qkv, z = backend.aligned(qkv), backend.aligned(z)
         convolved = backend.empty(qkv.shape, torch.float32 if config.qkv_sizes[0] % _BFLOAT16_ALIGNMENT else qkv.dtype)
         conv_states = conv.new_zeros(batch.sequences, CONV_WIDTH - 1, len(conv))
         kernels.causal_conv(qkv, backend.copy(conv[:, 0].T), conv_states, batch.recurrent, out=convolved)
@@ -69,8 +76,9 @@ class GatedDeltaNet(nn.Module):
         (q, k, v), mixed = self._heads(convolved), backend.empty(z.shape, backend.operand)
         states = conv.new_zeros(batch.sequences, config.num_value_heads, config.key_dim, config.value_dim)
         memory = states, batch.recurrent, kernels.open_chunks(batch.sequences, *config.head_sizes)
+        inputs = q, k, v, backend.copy(a), backend.copy(b)
         kernels.gated_delta_rule(
-            (q, k, v, backend.copy(a), backend.copy(b)), (a_log, dt_bias), *memory, out=mixed.view(v.shape)
+            inputs, (a_log, dt_bias), *memory, allow_neg_eigval=config.allow_neg_eigval, out=mixed.view(v.shape)
         )
         return kernels.rms_norm(mixed, norm, self.eps, gate=z, activation=config.output_gate, out=mixed)
 
@@ -84,7 +92,8 @@ class GatedDeltaNet(nn.Module):
             q, k, v = self._heads(F.silu(convolved))
             return _delta_rule.for_device(qkv.device)(q, k, v, log_decay, beta)
 
-        mixed = batch.by_sequence(padded, qkv, -a_log.exp() * F.softplus(a + dt_bias), b.sigmoid()).float()
+        beta = b.sigmoid() * (2 if self.config.allow_neg_eigval else 1)
+        mixed = batch.by_sequence(padded, qkv, -a_log.exp() * F.softplus(a + dt_bias), beta).float()
         gate = F.silu(z) if self.config.output_gate == "silu" else z.sigmoid()
         return F.rms_norm(mixed, norm.shape, norm, self.eps).flatten(1) * gate
 

@@ -18,6 +18,8 @@ from samebits_engine.modeling import (
     ModelConfig,
     MoeConfig,
     NormConfig,
+    OlmoAttentionConfig,
+    PostNormLayerConfig,
 )
 
 from . import _ops
@@ -45,18 +47,23 @@ class Attention(nn.Module):
         self.k_proj = Linear(hidden, config.num_kv_heads * size, bias=config.qkv_bias)
         self.v_proj = Linear(hidden, config.num_kv_heads * size, bias=config.qkv_bias)
         self.o_proj = Linear(config.num_heads * size, hidden, bias=config.o_bias)
-        if config.qk_norm:
-            self.q_norm, self.k_norm = RmsNorm(size, model.norm), RmsNorm(size, model.norm)
+        olmo = isinstance(config, OlmoAttentionConfig)
+        self.qk_norm, self.rotary = config.qk_norm or olmo, getattr(config, "rotary", True)
+        if self.qk_norm:
+            self.q_norm = RmsNorm(config.num_heads * size if olmo else size, model.norm)
+            self.k_norm = RmsNorm(config.num_kv_heads * size if olmo else size, model.norm)
 
-    def forward(self, residual: Tensor, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, residual: Tensor | None, x: Tensor, batch: Batch) -> Tensor:
         backend, heads = batch.backend, (-1, self.config.head_dim)
         q, k, v = (each(x, backend, backend.operand) for each in (self.q_proj, self.k_proj, self.v_proj))
         gate = None
         if self.config.output_gate:  # Each head's gate follows its query.
             q, gate = (each.contiguous() for each in q.unflatten(1, (self.config.num_heads, 2, -1)).unbind(2))
-        if self.config.qk_norm:
+        if self.qk_norm:
             q, k = self.q_norm(q.flatten(1), backend, q.dtype), self.k_norm(k, backend, k.dtype)
-        q, k = (_ops.rotate(each.flatten(1).unflatten(1, heads), batch) for each in (q, k))
+        q, k = (each.flatten(1).unflatten(1, heads) for each in (q, k))
+        if self.rotary:
+            q, k = _ops.rotate(q, batch), _ops.rotate(k, batch)
         mixed = _ops.attend(q, k, v.unflatten(1, heads), gate, batch)
         return cast(Tensor, self.o_proj(mixed.flatten(1), backend, onto=residual))
 
@@ -116,13 +123,33 @@ class DecoderLayer(nn.Module):
         )
 
 
+class PostNormLayer(nn.Module):
+    def __init__(self, config: PostNormLayerConfig, model: ModelConfig) -> None:
+        super().__init__()
+        self.self_attn, self.mlp = Attention(config.mixer, model), Mlp(config.mlp.intermediate_size, model.hidden_size)
+        self.post_attention_layernorm = RmsNorm(model.hidden_size, model.norm)
+        self.post_feedforward_layernorm = RmsNorm(model.hidden_size, model.norm)
+
+    def forward(self, residual: Tensor, batch: Batch) -> Tensor:
+        backend = batch.backend
+        out = self.post_attention_layernorm(self.self_attn(None, residual, batch), backend, torch.float32)
+        residual = _ops.add_bias(residual, out, backend)
+        out = self.post_feedforward_layernorm(self.mlp(None, residual, backend), backend, torch.float32)
+        return _ops.add_bias(residual, out, backend)
+
+
 class Transformer(nn.Module):
     """All but the LM head."""
 
     def __init__(self, config: ModelConfig, *, fused_gdn: bool) -> None:
         super().__init__()
         self.embed_tokens = Matrix(config.hidden_size, config.vocab_size)
-        self.layers = nn.ModuleList(DecoderLayer(layer, config, fused_gdn=fused_gdn) for layer in config.layers)
+        self.layers = nn.ModuleList(
+            PostNormLayer(layer, config)
+            if isinstance(layer, PostNormLayerConfig)
+            else DecoderLayer(layer, config, fused_gdn=fused_gdn)
+            for layer in config.layers
+        )
         self.norm = RmsNorm(config.hidden_size, config.norm)
         self.gradient_checkpointing = False
 

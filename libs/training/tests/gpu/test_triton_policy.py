@@ -33,6 +33,7 @@ def write(folder, family, **settings):
         ("qwen3_next", {"mlp_only_layers": [1], "linear_key_head_dim": 12}, "recurrent", None),
         ("qwen3_5_moe_text", {}, "chunked", ADAPTER),
         ("qwen3", {"attention_bias": True}, "chunked", LoraConfig(r=20)),
+        ("olmo_hybrid", {}, "chunked", None),
     ],
 )
 def test_a_trained_policy_has_the_engines_bits(family, settings, gdn, lora, tmp_path, monkeypatch):

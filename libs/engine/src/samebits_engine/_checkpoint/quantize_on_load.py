@@ -30,7 +30,7 @@ _FORMATS = {
 # Routers are not among these: they are small, and an error in one picks another expert.
 _PROJECTION = re.compile(r"(_proj|\.in_proj_\w+|^mtp\.fc)\.weight$|\.experts\.\w+_proj$")
 # In fewer bits, the vocabulary's matrices and a GDN layer's tiny gates lose more than they save.
-_ALWAYS_INT8 = re.compile(r"(^embed_tokens|^lm_head|\.in_proj_(a|b|ba))\.weight$")
+_ALWAYS_INT8 = re.compile(r"(^embed_tokens|^lm_head|\.in_proj_(a|b|ba)|\.linear_attn\.[ab]_proj)\.weight$")
 
 _VALUES_AT_ONCE = 1 << 17  # Their copies stay in the cache.
 _TOP_CODE, _TOP_INT8, _TOP_FP8 = 15, 127, 448

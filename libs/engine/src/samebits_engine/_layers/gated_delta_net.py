@@ -27,6 +27,10 @@ _BFLOAT16_ALIGNMENT = 8  # A GPU's kernels need k to start at a multiple of 16 b
 @attrs.frozen(kw_only=True)
 class GdnConfig:
     module: ClassVar[str] = "linear_attn"
+    norm_name: ClassVar[str] = "norm"
+    norm_eps: ClassVar[float | None] = None
+    """Of the output's norm, if that does not take the model's."""
+    output_name: ClassVar[str] = "out_proj"
 
     num_key_heads: int
     num_value_heads: int
@@ -34,6 +38,8 @@ class GdnConfig:
     value_dim: int
     """These two are the sizes of one head."""
     output_gate: Activation = "silu"
+    allow_neg_eigval: bool = False
+    """Doubles beta, so that a token can flip the state along its key as well as erase it."""
 
     @classmethod
     def read(cls, hf: HfConfig) -> Self:
@@ -76,24 +82,34 @@ class GdnConfig:
     def load(self, load: Loader) -> "GatedDeltaNet":
         return GatedDeltaNet(self, load)
 
+    def input_rows(self, load: Loader) -> tuple[Sequence[TensorSlice], Sequence[Projection]]:
+        """This rank's rows for q, k, v, z, a and b, in that order: in the checkpoint, and in an adapter."""
+        shard, heads = load.shard, [load.shard.of(self.num_value_heads)]
+        own = {"qkv": shard.of_sections(*self.qkv_sizes), "z": [shard.of(self.qkv_sizes[2])], "a": heads, "b": heads}
+        parts = [_input_projection(name, self, load)[rows] for name, runs in own.items() for rows in runs]
+        return parts, [_adapted_projection(name, runs, self, load.prefix) for name, runs in own.items()]
+
+    def conv_tensors(self, load: Loader) -> Sequence[TensorSlice]:
+        """Together they hold the convolution's channels, those of all ranks."""
+        return [load.tensor("conv1d.weight", sum(self.qkv_sizes), 1, CONV_WIDTH)]
+
 
 class GatedDeltaNet:
     def __init__(self, config: GdnConfig, load: Loader) -> None:
         shard, heads = load.shard, config.num_value_heads
-        self._config, self._shard, self._eps = config.sharded(shard), shard, load.norm.eps
+        self._config, self._shard, self._eps = config.sharded(shard), shard, config.norm_eps or load.norm.eps
         self._make_open_chunks = load.device.kernels.open_chunks
-        channels, values = shard.of_sections(*config.qkv_sizes), config.qkv_sizes[2]
-
-        own = {"qkv": channels, "z": [shard.of(values)], "a": [shard.of(heads)], "b": [shard.of(heads)]}
-        parts = [_input_projection(name, config, load)[rows] for name, runs in own.items() for rows in runs]
-        adapted = [_adapted_projection(name, runs, config, load.prefix) for name, runs in own.items()]
+        parts, adapted = config.input_rows(load)
         self._in_proj = load.fused_linear(*parts, adapted=adapted)
-        self._widths = [projection.outputs for projection in adapted]
-        conv = load.tensor("conv1d.weight", sum(config.qkv_sizes), 1, CONV_WIDTH)
-        self._conv = load.floats(*(conv[rows] for rows in channels), derive=lambda taps: taps[:, 0].T.contiguous())
+        qkv = self._config.qkv_sizes
+        self._widths = [sum(qkv), qkv[2], shard.size(heads), shard.size(heads)]
+        channels = shard.of_sections(*config.qkv_sizes)
+        self._conv = load.floats(
+            *config.conv_tensors(load), derive=lambda taps: torch.cat([taps[own, 0] for own in channels]).T.contiguous()
+        )
         self._a_log, self._dt_bias = (load.floats(load.tensor(name, heads)[shard.of(heads)]) for name in _DECAY)
-        self._norm = load.floats(load.tensor("norm.weight", config.value_dim))  # Never zero-centred.
-        self._out_proj = load.linear("out_proj", load.hidden_size, values)
+        self._norm = load.floats(load.tensor(f"{config.norm_name}.weight", config.value_dim))  # Never zero-centred.
+        self._out_proj = load.linear(config.output_name, load.hidden_size, config.qkv_sizes[2])
 
     def bind(self, cache: LayerCache) -> None:
         self._recurrent_state, self._conv_state = cache.tensors["recurrent_state"], cache.tensors["conv_state"]
@@ -116,7 +132,10 @@ class GatedDeltaNet:
 
         mixed = batch.operand("mixed", self._out_proj.inputs)
         own, states = shard.own(mixed), (self._recurrent_state, batch.recurrent, self._open_chunks)
-        kernels.gated_delta_rule((q, k, v, a, b), (self._a_log, self._dt_bias), *states, out=own.view(v.shape))
+        inputs, gate_weights = (q, k, v, a, b), (self._a_log, self._dt_bias)
+        kernels.gated_delta_rule(
+            inputs, gate_weights, *states, allow_neg_eigval=config.allow_neg_eigval, out=own.view(v.shape)
+        )
         kernels.rms_norm(own, self._norm, self._eps, gate=z, activation=config.output_gate, out=own)
         self._out_proj.forward(shard.gather(mixed, kernels), residual, batch, add=True)
 

@@ -141,6 +141,7 @@ class Kernels(Protocol):
         open_chunks: OpenChunks | None,
         /,
         *,
+        allow_neg_eigval: bool = False,
         out: Tensor | None = None,
     ) -> Tensor:
         """`inputs` is (q, k, v, a, b) and `gate_weights` is (a_log, dt_bias), as for `gates`. May overwrite a and b.

@@ -14,6 +14,7 @@ from .._layers.attention import AttentionConfig
 from .._layers.gated_delta_net import GdnConfig
 from .._layers.mlp import MlpConfig
 from .._layers.moe import MoeConfig
+from .._layers.olmo import OlmoGdnConfig
 from .config import ModelConfig
 
 _PART_OF = [
@@ -53,6 +54,9 @@ def _shapes(part: object, hidden: int) -> dict[str, tuple[int, ...]]:
             queries, keys = part.num_heads * part.head_dim, part.num_kv_heads * part.head_dim
             outputs = {"q_proj": queries * (2 if part.output_gate else 1), "k_proj": keys, "v_proj": keys}
             return {name: (size, hidden) for name, size in outputs.items()} | {"o_proj": (hidden, queries)}
+        case OlmoGdnConfig():
+            output = {part.output_name: (hidden, part.qkv_sizes[2])}
+            return {name: (size, hidden) for name, size in part.input_sizes.items()} | output
         case GdnConfig():
             qkv, z, heads = sum(part.qkv_sizes), part.qkv_sizes[2], part.num_value_heads
             outputs = {"qkv": qkv, "z": z, "a": heads, "b": heads, "qkvz": qkv + z, "ba": 2 * heads}

@@ -11,6 +11,7 @@ from .._layers.attention import AttentionConfig
 from .._layers.gated_delta_net import GdnConfig
 from .._layers.mlp import MlpConfig
 from .._layers.moe import MoeConfig
+from .._layers.olmo import OlmoAttentionConfig
 from .._layers.rotary import Llama3Scaling, RopeConfig, YarnScaling
 from .config import ModelConfig
 
@@ -37,6 +38,8 @@ def config_numerics(config: ModelConfig) -> dict[str, str]:
     }
     if moe:
         settings["experts"] = _moe(moe, [number for number, layer in enumerate(config.layers) if layer.mlp == moe])
+    if isinstance(attention, OlmoAttentionConfig):  # This key stands for the family's norms too.
+        settings["olmo"] = {"rotary": attention.rotary}
     # Without this key, "qwen" stands for the q/k norm and the output gate too.
     if (features := _features(attention)) != (["qk_norm", "output_gate"] if config.norm.zero_centered else []):
         settings["attention"] = features
@@ -73,6 +76,8 @@ def _gdn(gdn: GdnConfig) -> dict[str, Any]:
         "key_size": gdn.key_dim,
         "value_size": gdn.value_dim,
     }
+    if gdn.allow_neg_eigval:
+        settings["allow_neg_eigval"] = True
     return settings if gdn.output_gate == "silu" else settings | {"output_gate": gdn.output_gate}
 
 

@@ -8,6 +8,7 @@ from .._checkpoint.hf_config import HfConfig
 from .._checkpoint.quantized.config import read_quantization
 from .config import ModelConfig
 from .llama import llama
+from .olmo_hybrid import olmo_hybrid
 from .qwen2 import qwen2
 from .qwen3 import qwen3
 from .qwen3_5 import qwen3_5, qwen3_5_moe
@@ -16,6 +17,7 @@ from .qwen3_next import qwen3_next
 
 FAMILIES: dict[str, Callable[[HfConfig], ModelConfig]] = {
     "llama": llama,
+    "olmo_hybrid": olmo_hybrid,
     "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,

@@ -28,17 +28,22 @@ def gates(
     a_log: torch.Tensor,
     dt_bias: torch.Tensor,
     *,
+    allow_neg_eigval: bool = False,
     out: tuple[torch.Tensor, torch.Tensor] | None = None,
     on: Team | Graph | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """g = -exp(a_log) * softplus(a + dt_bias) and beta = sigmoid(b), each [rows, heads]. `out` may be (a, b)."""
+    """g = -exp(a_log) * softplus(a + dt_bias) and beta = sigmoid(b), each [rows, heads]. `out` may be (a, b).
+
+    `allow_neg_eigval` doubles beta.
+    """
     check("a", a, None, None)
     rows, heads = a.shape
     check("b", b, rows, heads)
     check("a_log", a_log, heads)
     check("dt_bias", dt_bias, heads)
     g, beta = (output(given, rows, heads) for given in out or (None, None))
-    submit(on, _gates.launch(-(-rows // _ROWS_PER_TASK), a, b, a_log, dt_bias, rows, heads, g, beta))
+    tasks, beta_scale = -(-rows // _ROWS_PER_TASK), 2.0 if allow_neg_eigval else 1.0
+    submit(on, _gates.launch(tasks, a, b, a_log, dt_bias, beta_scale, rows, heads, g, beta))
     return g, beta
 
 
@@ -50,6 +55,7 @@ def _gates(
     b: FloatRows,
     a_log: Floats,
     dt_bias: Floats,
+    beta_scale: float,
     rows: int,
     heads: int,
     g: FloatRows,
@@ -60,5 +66,5 @@ def _gates(
         rate, bias = 0.0 - exp(load_masked(a_log + i, count, 0.0)), load_masked(dt_bias + i, count, 0.0)
         for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
             store_masked(row(g, r) + i, rate * softplus(load_masked(row(a, r) + i, count, 0.0) + bias), count)
-            store_masked(row(beta, r) + i, sigmoid(load_masked(row(b, r) + i, count, 0.0)), count)
+            store_masked(row(beta, r) + i, sigmoid(load_masked(row(b, r) + i, count, 0.0)) * beta_scale, count)
     return 0

@@ -106,12 +106,14 @@ def chunked_delta_rule(
     scale: float | None = None,
     normalize: bool = True,
     gate_weights: tuple[torch.Tensor, torch.Tensor] | None = None,
+    allow_neg_eigval: bool = False,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Like `gated_delta_rule`, but by bfloat16 matrix products, and so with different bits.
 
     For each sequence, in int32, `positions` counts its tokens before this call and `places` is its index in `chunks`.
     With `gate_weights`, which is (a_log, dt_bias), `g` and `beta` are the a and b of `gates`. That saves its launch.
+    `allow_neg_eigval` is then that of `gates` too.
     """
     out = output(out, v, *v.shape)
     inputs = check_inputs(q, k, v, g, beta, states, batch, out, scale)
@@ -123,6 +125,8 @@ def chunked_delta_rule(
     if gate_weights is not None:
         for name, weight in zip(("a_log", "dt_bias"), gate_weights, strict=True):
             check(name, weight, heads)
+    elif allow_neg_eigval:
+        raise ValueError("allow_neg_eigval needs gate_weights; without them, beta is used as it is given")
 
     count = max_tiles(len(v), len(batch), _CHUNK, SPARE_CHUNKS.value)
     prepared = (
@@ -134,7 +138,7 @@ def chunked_delta_rule(
     prepare_wy[count if len(batch) else 0, heads](
         *(*inputs.q, inputs.scale, *inputs.k, *inputs.gates, *(gate_weights or (g, g))),
         *(chunks._keys, chunks._gates, *prepared, batch.starts, positions, places, len(batch)),
-        *(heads, group, key_size, key_block, ring, normalize, gate_weights is not None),
+        *(heads, group, key_size, key_block, ring, normalize, gate_weights is not None, allow_neg_eigval),
         num_warps=WARPS,
     )
     scan_chunks[len(batch) * heads * cdiv(value_size, tile.columns)](

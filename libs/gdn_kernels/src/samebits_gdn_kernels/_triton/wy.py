@@ -94,6 +94,7 @@ def prepare_wy(
     RING: tl.constexpr,
     NORMALIZE: tl.constexpr,
     RAW_GATES: tl.constexpr,
+    DOUBLE_BETA: tl.constexpr,
 ) -> None:
     """Also copies the keys that earlier calls left in the open chunk to `old_keys`.
 
@@ -119,7 +120,7 @@ def prepare_wy(
     KEYS: tl.constexpr = HEADS // GROUP * CHUNK * KEY
     kept = tl.load(ring_keys + entry * KEYS + within, old[:, None] & (i < KEY), 0.0)
     if RAW_GATES:
-        new_g, new_beta = activate(new_g, new_beta, a_log + head, dt_bias + head)
+        new_g, new_beta = activate(new_g, new_beta, a_log + head, dt_bias + head, DOUBLE_BETA)
     tl.store(old_keys + sequence.to(tl.int64) * KEYS + within, kept, old[:, None] & (i < KEY) & (head % GROUP == 0))
     keys = tl.where(old[:, None], kept, keys)
     g_t, beta_t = tl.where(new, tl.maximum(new_g, _MIN_LOG_DECAY), old_g), tl.where(new, new_beta, old_beta)

@@ -13,11 +13,11 @@ _ROWS_PER_TASK = 16
 
 
 def add_bias(x: torch.Tensor, bias: torch.Tensor, *, on: Runner = None) -> None:
-    """Add `bias` [width] to each row of x [rows, width], in place. `x` may be a view of some columns."""
+    """Add `bias`, of [width] or [rows, width], to x [rows, width] in place. `x` may be a view of some columns."""
     check("x", x, None, None)
     rows, width = x.shape
-    check("bias", bias, width)
-    submit(on, _add_bias.launch(-(-rows // _ROWS_PER_TASK), x, rows, width, bias))
+    check("bias", bias, *(x.shape if bias.ndim == 2 else [width]))
+    submit(on, _add_bias.launch(-(-rows // _ROWS_PER_TASK), x, rows, width, bias.expand(rows, width)))
 
 
 def silu_and_mul(gate: torch.Tensor, up: torch.Tensor, *, on: Runner = None) -> None:
@@ -37,9 +37,9 @@ def _silu_and_mul(task: int, scratch: Floats, gate: FloatRows, rows: int, width:
 
 
 @Kernel
-def _add_bias(task: int, scratch: Floats, x: FloatRows, rows: int, width: int, bias: Floats) -> int:
+def _add_bias(task: int, scratch: Floats, x: FloatRows, rows: int, width: int, bias: FloatRows) -> int:
     for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
         for i in range(0, width, LANES):
-            place, count = row(x, r) + i, width - i
-            store_masked(place, load_masked(place, count, 0.0) + load_masked(bias + i, count, 0.0), count)
+            place, term, count = row(x, r) + i, row(bias, r) + i, width - i
+            store_masked(place, load_masked(place, count, 0.0) + load_masked(term, count, 0.0), count)
     return 0

@@ -10,16 +10,24 @@ _COLUMNS = 1024
 
 
 def add_bias(x: torch.Tensor, bias: torch.Tensor) -> None:
-    """Add `bias` [width] to each row of x [rows, width], in place. `x` may be a view of some columns."""
+    """Add `bias`, of [width] or [rows, width], to x [rows, width] in place. `x` may be a view of some columns."""
     target = strided("x", x, None, None)
     rows, width = x.shape
-    check("bias", bias, width)
-    _add_bias[rows, cdiv(width, _COLUMNS)](*target, bias, width, _COLUMNS)
+    check("bias", bias, *(x.shape if bias.ndim == 2 else [width]))
+    _add_bias[rows, cdiv(width, _COLUMNS)](*target, bias, bias.expand(rows, width).stride(0), width, _COLUMNS)
 
 
 @Kernel
-def _add_bias(x: AnyPointer, x_stride: tl.int64, bias: AnyPointer, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _add_bias(
+    x: AnyPointer,
+    x_stride: tl.int64,
+    bias: AnyPointer,
+    bias_stride: tl.int64,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     pointers, inside = x + tl.program_id(0) * x_stride + column, column < WIDTH
+    bias += tl.program_id(0) * bias_stride
     total = tl.load(pointers, inside, 0.0).to(tl.float32) + tl.load(bias + column, inside, 0.0).to(tl.float32)
     store(pointers, total, inside)

@@ -66,8 +66,9 @@ class CpuKernels:
         batch: gdn.StateBatch,
         open_chunks: None,
         *,
+        allow_neg_eigval: bool = False,
         out: Tensor | None = None,
     ) -> Tensor:
         q, k, v, a, b = inputs
-        g, beta = gdn.gates(a, b, *gate_weights, out=(a, b), on=self._on)
+        g, beta = gdn.gates(a, b, *gate_weights, allow_neg_eigval=allow_neg_eigval, out=(a, b), on=self._on)
         return gdn.gated_delta_rule(q, k, v, g, beta, states, batch, out=out, on=self._on)

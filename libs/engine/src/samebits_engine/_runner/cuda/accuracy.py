@@ -134,9 +134,11 @@ class _Trial:
             self._normal(_ROWS, heads, config.value_dim),
             self._normal(2, heads, config.key_dim, config.value_dim),
         )
-        exact, history = gdn.gated_delta_rule(q, k, v, *gdn.gates(a, b, *gate_weights), states[0])
+        doubled = config.allow_neg_eigval
+        g, beta = gdn.gates(a, b, *gate_weights, allow_neg_eigval=doubled)
+        exact, history = gdn.gated_delta_rule(q, k, v, g, beta, states[0])
         inputs = q.to(operand), k.to(operand), v.to(operand), a.bfloat16(), b.bfloat16()
         open_chunks, out = kernels.open_chunks(1, *config.head_sizes), torch.empty_like(v, dtype=torch.bfloat16)
-        kernels.gated_delta_rule(inputs, gate_weights, states, batch, open_chunks, out=out)
+        kernels.gated_delta_rule(inputs, gate_weights, states, batch, open_chunks, allow_neg_eigval=doubled, out=out)
         yield "gated_delta_rule", out, exact
         yield "gated_delta_rule, in its snapshot,", states[1], history[_SNAPSHOT_ROW]

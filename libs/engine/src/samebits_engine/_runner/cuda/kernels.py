@@ -86,11 +86,14 @@ class TritonKernels:
         batch: _StateBatch,
         open_chunks: gdn.OpenChunks | None,
         *,
+        allow_neg_eigval: bool = False,
         out: Tensor | None = None,
     ) -> Tensor:
         if open_chunks is None:
             q, k, v, a, b = inputs
-            return gdn.gated_delta_rule(q, k, v, *gdn.gates(a, b, *gate_weights), states, batch, out=out)
+            g, beta = gdn.gates(a, b, *gate_weights, allow_neg_eigval=allow_neg_eigval)
+            return gdn.gated_delta_rule(q, k, v, g, beta, states, batch, out=out)
+        memory = states, batch, open_chunks, batch.positions, batch.running
         return gdn.chunked_delta_rule(
-            *inputs, states, batch, open_chunks, batch.positions, batch.running, gate_weights=gate_weights, out=out
+            *inputs, *memory, gate_weights=gate_weights, allow_neg_eigval=allow_neg_eigval, out=out
         )
