@@ -30,12 +30,15 @@ __all__ = [
     "add_lora",
     "allocate",
     "attend",
+    "attend_chosen",
     "available_cores",
     "cgroup_free_memory",
+    "choose_tokens",
     "embed",
     "expert_linear",
     "linear",
     "log_softmax",
+    "pool_keys",
     "replace_rows",
     "rms_norm",
     "rotary_angles",
@@ -45,6 +48,7 @@ __all__ = [
     "sample",
     "silu_and_mul",
     "store_kv",
+    "store_token_kv",
     "top_tokens",
 ]
 

@@ -69,6 +69,35 @@ def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, gate: torch.Tensor
     return mixed if gate is None else mixed * gate.double().sigmoid()
 
 
+def pool_keys(
+    k: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor, scale: torch.Tensor, eps: float, pool: int
+) -> torch.Tensor:
+    """The keys of the full pools of one sequence's k [tokens, size]. `positions` are RoPE's, for each token."""
+    full = len(k) - len(k) % pool
+    means = k[:full].double().unflatten(0, (-1, pool)).mean(1)
+    return rotate(rms_norm(means, scale, eps)[:, None], positions[:full:pool], frequencies)[:, 0]
+
+
+def choose_tokens(q: torch.Tensor, pooled: torch.Tensor, tokens: int, pool: int, budget: int) -> torch.Tensor:
+    """For one sequence of `tokens`, whose last ones the queries are. `pooled` is the result of `pool_keys`."""
+    scores = (q.double() @ pooled.double().T).relu().sum(1)
+    chosen = torch.full((len(q), budget + pool - 1), -1, dtype=torch.int32, device=q.device)
+    for r, seen in enumerate(range(tokens - len(q) + 1, tokens + 1)):
+        best = scores[r, : seen // pool].sort(descending=True, stable=True).indices[: budget // pool].tolist()
+        listed = [each * pool + i for each in sorted(best) for i in range(pool)] + [*range(seen - seen % pool, seen)]
+        chosen[r, : len(listed)] = torch.tensor(listed)
+    return chosen
+
+
+def attend_chosen(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, chosen: torch.Tensor, gate: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`attend`, with each query over its `chosen` tokens of the one sequence."""
+    lists = [listed[listed >= 0].long() for listed in chosen]
+    mixed = torch.cat([attend(query[None], k[own], v[own]) for query, own in zip(q, lists, strict=True)])
+    return mixed if gate is None else mixed * gate.double().sigmoid()
+
+
 def probabilities(
     logits: torch.Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
 ) -> torch.Tensor:

@@ -8,15 +8,18 @@ from ._shared import PAGE_TOKENS, Sampler, rotary_frequencies
 from ._triton.attention import attend
 from ._triton.bias import add_bias
 from ._triton.experts import ExpertWeights, expert_linear
+from ._triton.indexer import choose_tokens
 from ._triton.linear import linear
 from ._triton.logits import log_softmax, top_tokens
 from ._triton.lora import LoraWeights, add_lora
 from ._triton.norm import rms_norm
 from ._triton.pages import PagedBatch, store_kv
+from ._triton.pooled_keys import pool_keys
 from ._triton.replace_rows import replace_rows
 from ._triton.rotary import rotary_angles, rotate
 from ._triton.routing import add_experts, route
 from ._triton.sampling import pack_sampler, sample, sample_and_score
+from ._triton.sparse_attention import attend_chosen, store_token_kv
 from ._triton.swiglu import silu_and_mul
 from ._triton.weight import Weight, embed
 
@@ -35,11 +38,14 @@ __all__ = [
     "add_experts",
     "add_lora",
     "attend",
+    "attend_chosen",
+    "choose_tokens",
     "embed",
     "expert_linear",
     "linear",
     "log_softmax",
     "pack_sampler",
+    "pool_keys",
     "replace_rows",
     "rms_norm",
     "rotary_angles",
@@ -50,5 +56,6 @@ __all__ = [
     "sample_and_score",
     "silu_and_mul",
     "store_kv",
+    "store_token_kv",
     "top_tokens",
 ]

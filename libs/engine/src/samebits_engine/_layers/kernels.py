@@ -118,6 +118,43 @@ class Kernels(Protocol):
         out: Tensor,
     ) -> Tensor: ...
 
+    def pool_keys(
+        self,
+        k: Tensor,
+        angles: Tensor,
+        scale: Tensor,
+        eps: float,
+        pooled: Tensor,
+        batch: PagedBatch,
+        states: Tensor,
+        slots: Tensor,
+        snapshots: Tensor,
+        /,
+        *,
+        pool: int,
+        skip_first: bool = False,
+    ) -> None:
+        """`slots` and `snapshots` are the attributes of a `StateBatch`."""
+
+    def choose_tokens(
+        self,
+        q: Tensor,
+        pooled: Tensor,
+        batch: PagedBatch,
+        /,
+        *,
+        pool: int,
+        budget: int,
+        skip_first: bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor: ...
+
+    def store_token_kv(self, k: Tensor, v: Tensor, cache: Tensor, batch: PagedBatch, /) -> None: ...
+
+    def attend_chosen(
+        self, q: Tensor, cache: Tensor, batch: PagedBatch, chosen: Tensor, /, *, gate: Tensor | None, out: Tensor
+    ) -> Tensor: ...
+
     def route(
         self, logits: Tensor, top: int, /, *, normalize: bool, live: Tensor, out: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor]: ...

@@ -128,7 +128,7 @@ class SparseAttention(Attention):
         config, norm = self._sparse, self._key_norm
         projected = self._index_proj.forward(x, batch.operand("indexed", config.indexer_outputs), batch)
         queries, k = projected.tensor_split([config.num_heads * config.head_dim], dim=1)
-        caches = self._pooled_keys, batch.paged, states, batch.recurrent
+        caches = self._pooled_keys, batch.paged, states, batch.recurrent.slots, batch.recurrent.snapshots
         batch.kernels.pool_keys(k, angles, norm.scale, norm.eps, *caches, pool=config.pool, skip_first=config.mtp)
         return queries
 

@@ -3,16 +3,19 @@
 from .attention import attend
 from .elementwise import add_bias, silu_and_mul
 from .experts import ExpertWeights, expert_linear
+from .indexer import choose_tokens
 from .linear import linear
 from .lora import LoraWeights, add_lora
 from .norm import rms_norm
 from .pages import PagedBatch, store_kv
+from .pooled_keys import pool_keys
 from .replace_rows import replace_rows
 from .rotary import rotary_angles, rotate
 from .routing import add_experts, route
 from .runtime.thread_pool import Graph, Team
 from .sampling import log_softmax, sample, top_tokens
 from .simd.memory import allocate
+from .sparse_attention import attend_chosen, store_token_kv
 from .weight import Weight, embed
 
 __all__ = [
@@ -27,10 +30,13 @@ __all__ = [
     "add_lora",
     "allocate",
     "attend",
+    "attend_chosen",
+    "choose_tokens",
     "embed",
     "expert_linear",
     "linear",
     "log_softmax",
+    "pool_keys",
     "replace_rows",
     "rms_norm",
     "rotary_angles",
@@ -39,5 +45,6 @@ __all__ = [
     "sample",
     "silu_and_mul",
     "store_kv",
+    "store_token_kv",
     "top_tokens",
 ]

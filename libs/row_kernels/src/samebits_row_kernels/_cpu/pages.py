@@ -15,10 +15,9 @@ from .simd.elementary import round_to_bf16
 from .simd.gemm import BLOCK_WORDS
 from .simd.memory import Bf16Rows, FloatRows, Floats, IntRows, Ints, as_bf16, as_ints, load, row, store_bf16
 from .simd.varlen import sequence_of
-from .simd.vector import LANES
+from .simd.vector import LANES, inline
 
 MAX_HEAD_SIZE = 512
-_ROWS_PER_TASK = PAGE_TOKENS
 
 
 @attrs.frozen(eq=False)
@@ -54,16 +53,34 @@ def store_kv(k: torch.Tensor, v: torch.Tensor, cache: torch.Tensor, batch: Paged
 
     `cache` is bfloat16 of [2, heads, pages, PAGE_TOKENS * size]. It needs no initialising: even NaN does no harm.
     """
+    store_with(_store_kv, k, v, cache, batch, on)
+
+
+def store_with(
+    kernel: Kernel, k: torch.Tensor, v: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, on: Runner
+) -> None:
+    """Launch a kernel with the parameters of `_store_kv`, whose tasks take PAGE_TOKENS rows each."""
     check("k", k, None, None, None)
     check("v", v, *k.shape)
     rows, heads, size = k.shape
     check_cache(cache, size)
     check("cache", cache, 2, heads, None, None, dtype=torch.bfloat16)
-    tasks = -(-rows // _ROWS_PER_TASK)
-    submit(
-        on,
-        _store_kv.launch(tasks, k, v, rows, heads, size, cache[0], cache[1], cache.shape[2], *batch_arguments(batch)),
-    )
+    paged = cache[0], cache[1], cache.shape[2], *batch_arguments(batch)
+    submit(on, kernel.launch(-(-rows // PAGE_TOKENS), k, v, rows, heads, size, *paged))
+
+
+@inline
+def cache_place(
+    r: int, num_pages: int, starts: Ints, positions: Ints, pages: IntRows, sequences: int, max_pages: int
+) -> int:
+    """Row r's page times PAGE_TOKENS, plus its token in that page. -1 if an index is out of range."""
+    sequence = sequence_of(r, starts, sequences)
+    if sequence < 0:
+        return -1
+    index, token = divmod(positions[sequence] + r - starts[sequence], PAGE_TOKENS)
+    if not (0 <= index < max_pages and 0 <= row(pages, sequence)[index] < num_pages):
+        return -1
+    return int(row(pages, sequence)[index] * PAGE_TOKENS + token)
 
 
 @Kernel
@@ -85,14 +102,12 @@ def _store_kv(
     max_pages: int,
 ) -> int:
     rounded, pairs = as_bf16(scratch), as_ints(scratch)
-    for r in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
-        sequence = sequence_of(r, starts, sequences)
-        if sequence < 0:
+    for r in range(task * PAGE_TOKENS, min(rows, (task + 1) * PAGE_TOKENS)):
+        place = cache_place(r, num_pages, starts, positions, pages, sequences, max_pages)
+        if place < 0:
             return 1
-        index, token = divmod(positions[sequence] + r - starts[sequence], PAGE_TOKENS)
-        if not (0 <= index < max_pages and 0 <= row(pages, sequence)[index] < num_pages):
-            return 1
-        page = row(pages, sequence)[index] * PAGE_TOKENS * size
+        token = place % PAGE_TOKENS
+        page = (place - token) * size
         for head in range(heads):
             for block in range(size // LANES):
                 column = head * size + block * LANES

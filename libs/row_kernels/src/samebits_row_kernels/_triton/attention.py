@@ -84,7 +84,7 @@ TILES = TileTable("attend", _default_tile)
 """By rows, heads, KV heads and a head's size."""
 
 
-def _block_keys(block: int) -> int:
+def block_keys(block: int) -> int:
     """This orders the sums, so it is fixed for each architecture and is no part of a tile."""
     return 64 if block <= 128 or has_warpgroups(current_architecture()) else 32
 
@@ -139,7 +139,7 @@ def attend(
         min(block, tile.piece),
         group,
         skip_first,
-        _block_keys(block),
+        block_keys(block),
         tile.queries,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -152,32 +152,32 @@ def attend(
 
 
 @inline
-def _no_statistics(QUERIES: tl.constexpr) -> tuple[Block, Block]:
+def no_statistics(QUERIES: tl.constexpr) -> tuple[Block, Block]:
     """The empty partial's maximum and sum."""
     return tl.full((QUERIES,), LOWEST, tl.float32), tl.full((QUERIES,), 0, tl.float32)
 
 
 @inline
-def _merge_statistics(first: Block, second: Block) -> tuple[Block, Block]:
-    """Of two partials' (maximum, sum), the merged pair, and the factors for `_merge_values`."""
+def merge_statistics(first: Block, second: Block) -> tuple[Block, Block]:
+    """Of two partials' (maximum, sum), the merged pair, and the factors for `merge_values`."""
     new_max = tl.maximum(first[0], second[0])
     rescales = tl.exp2(first[0] - new_max), tl.exp2(second[0] - new_max)
     return (new_max, tl.fma(first[1], rescales[0], second[1] * rescales[1])), rescales
 
 
 @inline
-def _merge_values(first: Block, second: Block, rescales: Block) -> Block:
+def merge_values(first: Block, second: Block, rescales: Block) -> Block:
     return tl.fma(first, rescales[0][:, None], second * rescales[1][:, None])
 
 
 @inline
-def _load_statistics(pointers: Block, present: Block) -> tuple[Block, Block]:
+def load_statistics(pointers: Block, present: Block) -> tuple[Block, Block]:
     """Those of the empty partial where `present` is false."""
     return tl.load(pointers, present, LOWEST), tl.load(pointers + 1, present, 0.0)
 
 
 @inline
-def _finish(values: Block, sums: Block, gates: Block, outs: Block, inside: Block, GATED: tl.constexpr) -> None:
+def finish(values: Block, sums: Block, gates: Block, outs: Block, inside: Block, GATED: tl.constexpr) -> None:
     result = values * (1 / sums)[:, None] + 0.0  # Merging an empty partial can turn -0 into 0. This always does.
     if GATED:
         result *= sigmoid(tl.load(gates, inside, 0.0).to(tl.float32))
@@ -211,19 +211,19 @@ def _end_split(
         i = FIRST + tl.arange(0, 2 * HALF)[None, :]
         inside = present[:, None] & (i < SIZE)
         if merges:
-            values = _merge_values(tl.load(scratch[:, None] + i, inside, 0.0), values, rescales)
+            values = merge_values(tl.load(scratch[:, None] + i, inside, 0.0), values, rescales)
             tl.debug_barrier()
         if finishes:
-            _finish(values, sums, gates[:, None] + i, outs[:, None] + i, inside, GATED)
+            finish(values, sums, gates[:, None] + i, outs[:, None] + i, inside, GATED)
         else:
             tl.store(scratch[:, None] + i, values, inside)
 
 
 @inline
-def _row_sums(x: Block) -> Block:
+def row_sums(x: Block) -> Block:
     """Adds halves until one column is left. The order of `tl.sum` would depend on how a tile is laid out over warps."""
     if x.shape[1] > 2:
-        return _row_sums(tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1))
+        return row_sums(tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1))
     return tl.sum(x, 1)
 
 
@@ -245,7 +245,7 @@ def _attend_split(
     PIECE: tl.constexpr = query[0].shape[1]
     keys, values, pages = cache
     i = tl.arange(0, PIECE)[None, :]
-    running_max, running_sum = _no_statistics(QUERIES)
+    running_max, running_sum = no_statistics(QUERIES)
     weighted: Block = ()
     for _ in tl.static_range(len(query)):
         weighted += (tl.full((QUERIES, PIECE), 0, tl.float32),)
@@ -264,7 +264,7 @@ def _attend_split(
             scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(running_max, tl.max(scores, 1))
         weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
-        running_max, running_sum = new_max, tl.fma(running_sum, rescale, _row_sums(weights))
+        running_max, running_sum = new_max, tl.fma(running_sum, rescale, row_sums(weights))
         rounded = to_bf16(weights)
         updated: Block = ()
         for piece in tl.static_range(len(query)):
@@ -348,7 +348,7 @@ def _attend(
             )
             merges, finishes = split > first_split, (split == last_split) & (item < whole_items)
             tl.debug_barrier()  # Around each read of the scratch: one thread may read what another writes.
-            merged, rescales = _merge_statistics(_load_statistics(statistics + 2 * index, present & merges), latest)
+            merged, rescales = merge_statistics(load_statistics(statistics + 2 * index, present & merges), latest)
             tl.debug_barrier()
             tl.store(statistics + 2 * index, merged[0], present)
             tl.store(statistics + 2 * index + 1, merged[1], present)
@@ -385,13 +385,13 @@ def _merge_splits(
         start, head = tl.load(starts + sequence), item % PER_ROW * TILE_HEADS + tl.arange(0, TILE_HEADS)
         rows, splits = tl.load(starts + sequence + 1) - start, split_of(tl.load(positions + sequence) + r) + 1
         index = (tl.load(plan + FIRST_SLOTS * sequences + sequence) + r) * HEADS + head
-        merged, values = _no_statistics(TILE_HEADS), tl.full((TILE_HEADS, BLOCK), 0, tl.float32)
+        merged, values = no_statistics(TILE_HEADS), tl.full((TILE_HEADS, BLOCK), 0, tl.float32)
         for first in range(0, splits, _MERGE_LOADS):
             for ahead in tl.static_range(_MERGE_LOADS):
                 place, present = index + (first + ahead) * rows * HEADS, (head < HEADS) & (first + ahead < splits)
                 later = tl.load(accumulators + place[:, None] * SIZE + i, present[:, None] & (i < SIZE), 0.0)
-                merged, rescales = _merge_statistics(merged, _load_statistics(statistics + 2 * place, present))
-                values = _merge_values(values, later, rescales)
+                merged, rescales = merge_statistics(merged, load_statistics(statistics + 2 * place, present))
+                values = merge_values(values, later, rescales)
         column, inside = head[:, None] * SIZE + i, (head < HEADS)[:, None] & (i < SIZE)
         gates, outs = row(gate, gate_stride, start + r) + column, row(out, out_stride, start + r) + column
-        _finish(values, merged[1], gates, outs, inside, GATED)
+        finish(values, merged[1], gates, outs, inside, GATED)

@@ -47,6 +47,10 @@ class TritonKernels:
         self.rotate = row.rotate
         self.store_kv = row.store_kv
         self.attend = flashinfer.attend if flashinfer else row.attend
+        self.pool_keys = row.pool_keys
+        self.choose_tokens = row.choose_tokens
+        self.store_token_kv = row.store_token_kv
+        self.attend_chosen = row.attend_chosen
         self.route = row.route
         self.expert_linear = row.expert_linear
         self.add_experts = row.add_experts
