@@ -18,11 +18,13 @@ from numpy.typing import NDArray
 from samebits_hicache import Device
 
 from ._api.events import ErrorInfo, Token
-from ._api.images import VisionInfo
+from ._api.images import Image, VisionInfo
 from ._api.requests import Sampling
 
 KV, SNAPSHOT = "kv", "snapshot"
 """The components of a `Move`, whose slot is a page or a snapshot slot."""
+OVERTAKING_RATIO = 4
+"""An encoding begins beside others only if its image has at most this fraction of the tokens of each."""
 
 
 def fingerprint_of(numerics: Mapping[str, str]) -> str:
@@ -83,15 +85,18 @@ class BackendInfo:
     running_extra_bytes: int = 0
     """What a running slot holds beyond a snapshot."""
     vision: VisionInfo | None = None
+    embedding_bytes: int = 0
+    """Of one token of an encoded image."""
 
     @property
     def state_format(self) -> str:
         return self.state_format_with(None)
 
-    def fingerprint_with(self, adapter: Adapter | None) -> str:
-        if adapter is None:
-            return self.fingerprint
-        return fingerprint_of({"base": self.fingerprint, "adapter": adapter.digest})
+    def fingerprint_with(self, adapter: Adapter | None, *, images: bool = False) -> str:
+        parts = {} if adapter is None else {"adapter": adapter.digest}
+        if images and self.vision is not None:
+            parts["vision"] = self.vision.fingerprint
+        return fingerprint_of({"base": self.fingerprint} | parts) if parts else self.fingerprint
 
     def state_format_with(self, adapter: Adapter | None) -> str:
         """Keys cached state. MTP changes no logit, and so no fingerprint, but it adds bytes to every block."""
@@ -137,6 +142,24 @@ class SamplingInput:
         return len(self.prompt) + len(self.output) + len(self.drafts)
 
 
+@attrs.frozen(eq=False)
+class ImageInputs:
+    """For the tokens of a chunk of which some belong to images."""
+
+    rope_positions: NDArray[np.int32]
+    """[3, tokens]: for time, height and width."""
+    is_image: NDArray[np.bool_]
+    embeddings: NDArray[np.uint8]
+    """A row of what `encode_image` gave for each token of an image."""
+
+    def split(self, tokens: int) -> tuple["ImageInputs", "ImageInputs"]:
+        rows = np.count_nonzero(self.is_image[:tokens])
+        return (
+            ImageInputs(self.rope_positions[:, :tokens], self.is_image[:tokens], self.embeddings[:rows]),
+            ImageInputs(self.rope_positions[:, tokens:], self.is_image[tokens:], self.embeddings[rows:]),
+        )
+
+
 @attrs.frozen(kw_only=True)
 class ScheduledChunk:
     """Consecutive tokens of one sequence to compute in this step: a prefill chunk, or a decode and its drafts."""
@@ -176,6 +199,9 @@ class ScheduledChunk:
     """
     adapter: int | None = None
     """The adapter slot, or None for the base model. It does not change between two calls of `begin` for `slot`."""
+    images: ImageInputs | None = None
+    rope_delta: int = 0
+    """A token's RoPE position less its index, for the tokens after the chunk, and without `images` for its own."""
 
     @property
     def end(self) -> int:
@@ -215,6 +241,16 @@ class Backend(Device, Protocol):
 
         It may return before the work is done; iterating then waits. Results must be taken in the order of the calls.
         """
+
+    def encode_image(self, key: str, image: Image | None, tokens: int) -> bytes | None:
+        """Go on with the encoding `key`, which an `image` begins, for about as long as a prefill of `tokens` takes.
+
+        Returns the embeddings once they are complete. That ends the encoding, and so does an exception. Batches may be
+        in flight.
+        """
+
+    def drop_image(self, key: str) -> None:
+        """Give up an encoding."""
 
     def update_weights(self, weights: Path | Mapping[str, Any]) -> None:
         """Take the weights of a checkpoint, or named tensors, with nothing in flight. Then `info` describes them.

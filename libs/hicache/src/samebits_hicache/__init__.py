@@ -5,6 +5,7 @@ from ._backends.urls import open_store
 from ._device import Copied, Copy, Device, Move
 from ._format import HEADER_BYTES
 from ._keys import Block, Chain, Component, Schema
+from ._loose_blocks import Lookup
 from ._options import TierOptions
 from ._prefetch import Fetch, Restored
 from ._stats import Prefetch, TierStats, Write
@@ -20,6 +21,7 @@ __all__ = [
     "Copy",
     "Device",
     "Fetch",
+    "Lookup",
     "Move",
     "Prefetch",
     "Receipt",

@@ -75,8 +75,9 @@ class IOQueue:
         """One batch for each operation, small enough that its device copy overlaps the next one's I/O."""
         return batches(blocks, min(_BATCH_BYTES, self.capacity))
 
-    def submit(self, work: Callable[[], T], *, size: int = 0, keys: int = 0) -> Operation[T]:
-        timeout = self.timeout + size / _SLOWEST_BYTES_PER_SECOND + keys * _SECONDS_PER_KEY
+    def submit(self, work: Callable[[], T], *, size: int = 0, keys: int = 0, unstaged: int = 0) -> Operation[T]:
+        """It moves `size` bytes through the staging buffer, and `unstaged` bytes that lie elsewhere."""
+        timeout = self.timeout + (size + unstaged) / _SLOWEST_BYTES_PER_SECOND + keys * _SECONDS_PER_KEY
         op = Operation[T](size, timeout, time.monotonic() + timeout + self.used / _SLOWEST_BYTES_PER_SECOND)
         self.used += size
         self._active.add(op)

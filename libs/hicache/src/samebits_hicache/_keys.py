@@ -2,11 +2,12 @@
 
 Keys are a hash chain over blocks of tokens, rooted in the fingerprint and the salt, so a key identifies the whole
 prefix up to its position and the way it was computed. They are part of the stored format and must never change.
+As in vLLM, what token ids do not identify, such as an image, enters the hash of its first block as an extra key.
 """
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 from attrs.validators import gt
@@ -54,8 +55,15 @@ class Block:
 class Chain:
     """The blocks of one sequence of token ids. Positions are multiples of the schema's `block_tokens`."""
 
-    def __init__(self, schema: Schema, tokens: Sequence[int] = (), salt: str = "") -> None:
+    def __init__(
+        self, schema: Schema, tokens: Sequence[int] = (), salt: str = "", *, extra_keys: Mapping[int, str] | None = None
+    ) -> None:
+        """Each extra key changes the keys of the block that holds its position, and so of all later ones."""
         self.schema = schema
+        self._extra: dict[int, bytes] = {}
+        for position, key in sorted((extra_keys or {}).items()):
+            index = position // schema.block_tokens
+            self._extra[index] = self._extra.get(index, b"") + struct.pack("<Q", position) + _field(key)
         self._digests = [hashlib.sha256(_field("samebits") + _field(schema.fingerprint) + _field(salt)).digest()]
         self._suffixes = {each.name: _field(each.name) + struct.pack("<Q", each.size) for each in schema.components}
         self._rest: list[int] = []
@@ -69,11 +77,12 @@ class Chain:
         whole = len(pending) - len(pending) % self.schema.block_tokens
         packed, stride = struct.pack(f"<{whole}I", *pending[:whole]), 4 * self.schema.block_tokens
         for offset in range(0, len(packed), stride):
-            self._digests.append(hashlib.sha256(b"T" + self._digests[-1] + packed[offset : offset + stride]).digest())
+            block = packed[offset : offset + stride] + self._extra.get(len(self._digests) - 1, b"")
+            self._digests.append(hashlib.sha256(b"T" + self._digests[-1] + block).digest())
         self._rest = pending[whole:]
 
     def digest(self, position: int) -> bytes:
-        """The hash of the fingerprint, the salt and the tokens before `position`."""
+        """The hash of the fingerprint, the salt, and the tokens and extra keys before `position`."""
         index, rest = divmod(position, self.schema.block_tokens)
         if rest or not 0 <= index < len(self._digests):
             raise ValueError(f"no block of {self.schema.block_tokens} tokens ends at {position} of {len(self)}")

@@ -16,6 +16,7 @@ from ._format import HEADER_BYTES, stored_size
 from ._host import HostTier
 from ._io_queue import IOQueue, batches, size_of
 from ._keys import Block, Chain, Schema
+from ._loose_blocks import Lookup, LooseBlocks
 from ._options import TierOptions
 from ._prefetch import Fetch, FetchRequest, Place, Sources
 from ._stats import Counters, TierStats, Write
@@ -54,6 +55,7 @@ class Tiers:
         self._io_queues: list[IOQueue] = []
         self._writer: StorageWriter | None = None
         self._monitor: StoreMonitor | None = None
+        self._loose: LooseBlocks | None = None
         reader = None
         if store is not None:
             self._io_queues = [
@@ -62,6 +64,7 @@ class Tiers:
                 checking := IOQueue("samebits-check", 1, 0, options.write_timeout),
             ]
             reader = StorageReader(store, reading, self._device, options)
+            self._loose = LooseBlocks(store, reading, writing, self._counters)
             self._writer = StorageWriter(store, writing, self._device, self._host, self._counters)
             self._monitor = StoreMonitor(
                 store,
@@ -82,6 +85,7 @@ class Tiers:
         """Whether `poll` has anything to wait for. This turns false even while the store stays down or hangs."""
         reader = self._sources.reader
         reading = reader is not None and reader.io_queue.busy and not reader.io_queue.stalled
+        reading |= self._loose is not None and self._loose.reading
         return bool(self._fetches or reading or any(part and part.busy for part in (self._writer, self._monitor)))
 
     def serve(self, fingerprints: Set[str]) -> None:
@@ -145,6 +149,17 @@ class Tiers:
         """Write these blocks to the store whatever the write policy, and confirm that they are all there."""
         return Receipt(Write.MISSING) if self._writer is None else self._writer.ensure_stored(blocks, write_now=True)
 
+    def put(self, block: Block, payload: bytes) -> None:
+        """Store a block that belongs to no prefix, or mark it as used if the store has it. A failure is only counted."""
+        if len(payload) != block.component.size:
+            raise ValueError(f"a {block.component.name} block has {block.component.size} bytes, not {len(payload)}")
+        if self._loose is not None:
+            self._loose.put(block, payload)
+
+    def get(self, block: Block) -> Lookup:
+        """Read back a block that was `put`. The lookup is done by a deadline, in a later `poll`."""
+        return Lookup(done=True) if self._loose is None else self._loose.get(block)
+
     def sync(self) -> Receipt:
         """Write every block that is unwritten now, or that the store has lost although it has room.
 
@@ -158,6 +173,8 @@ class Tiers:
         """Collect finished operations, start those for which staging has room, and retry and check when due."""
         for io_queue in self._io_queues:
             io_queue.reap()
+        if self._loose is not None:
+            self._loose.poll()
         for fetch in self._fetches:
             fetch._advance()
         self._fetches = [fetch for fetch in self._fetches if fetch.result is None]
@@ -211,7 +228,7 @@ class Tiers:
         lost_earlier, self._writer.unreported_loss = self._counters.lost_blocks, None
         try:
             receipt = self.sync()
-            while receipt.outcome is None:
+            while receipt.outcome is None or (self._loose is not None and self._loose.writing):
                 time.sleep(0.001)
                 self.poll()
         finally:

@@ -119,7 +119,7 @@ class Published:
 
     position: int
     digest: str
-    """The hash of the fingerprint, the salt and the tokens before `position`."""
+    """The hash of the fingerprint, the salt, and the tokens and images before `position`."""
 
 
 @attrs.frozen

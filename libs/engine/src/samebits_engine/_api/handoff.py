@@ -1,7 +1,8 @@
 """Prefill/decode disaggregation: the contract between an engine that decodes and one that prefills for it.
 
 The decoding engine sends a `Request` with `publish` set. The other computes it, writes the prefix to their shared store
-and reports what it stored. Both end the prefix at the last grid point before the request's last token.
+and reports what it stored. Both end the prefix at the request's fork, which is a grid point. The prompt has one more
+token, or all the rest of an image that the fork lies in.
 """
 
 import enum

@@ -63,3 +63,9 @@ class VisionInfo:
     def tokens(self, image: Image) -> int:
         """How many placeholders stand for an image."""
         return (image.width // self.token_pixels) * (image.height // self.token_pixels)
+
+
+def most_tokens(vision: VisionInfo) -> int:
+    """A bound on what `size_for` gives, which may round an image up past `max_pixels` by a row and a column."""
+    tokens = vision.max_pixels // vision.token_pixels**2
+    return tokens + math.ceil(math.sqrt(_WIDEST_ASPECT_RATIO * (tokens + 1))) + math.isqrt(tokens) + 2

@@ -16,7 +16,7 @@ import logging
 import math
 from array import array
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 
 import attrs
 
@@ -112,23 +112,36 @@ class PrefixCache:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_tokens)
 
-    def lease(self, node: Node, namespace: Namespace, tokens: int, spare_pages: int) -> Lease | None:
+    def lease(
+        self,
+        node: Node,
+        namespace: Namespace,
+        tokens: int,
+        spare_pages: int,
+        image_keys: Mapping[int, str] | None = None,
+    ) -> Lease | None:
         """Share the pages up to `node` and add private ones up to `tokens`. None unless `spare_pages` remain."""
         self._tree.lock(node)
         if self.pages_for(tokens - node.end) + spare_pages > self.available_pages():
             self._tree.unlock(node)
             return None
-        write_through = WriteThrough(self._tiers, namespace) if self._config.tiered else None
+        write_through = WriteThrough(self._tiers, namespace, image_keys or {}) if self._config.tiered else None
         lease = Lease(namespace, node, array("i", self._pages.table(node)), write_through, computed=node.end)
         self.grow(lease, tokens)
         return lease
 
     def lease_for_prefetch(
-        self, tokens: Tokens, namespace: Namespace, matched: int, length: int, spare_pages: int
+        self,
+        tokens: Tokens,
+        namespace: Namespace,
+        matched: int,
+        length: int,
+        spare_pages: int,
+        image_keys: Mapping[int, str] | None = None,
     ) -> Lease | None:
         """Share the `matched` tokens' pages, with or without a snapshot, if the lease could grow to `length`."""
         node = self._tree.insert(tokens(0, matched), namespace)
-        return self.lease(node, namespace, matched, self.pages_for(length - matched) + spare_pages)
+        return self.lease(node, namespace, matched, self.pages_for(length - matched) + spare_pages, image_keys)
 
     def grow(self, lease: Lease, tokens: int) -> bool:
         """Add pages until the lease covers `tokens`, evicting if need be. False if there are too few."""

@@ -6,7 +6,7 @@ is hashed.
 """
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import attrs
 
@@ -14,6 +14,7 @@ from samebits_hicache import Chain, Component, Device, Move, Schema, Tiers, open
 
 from .._backend import KV, SNAPSHOT
 from .._config import EngineConfig
+from .image_keys import without_image_ids
 from .namespace import Namespace
 
 Tokens = Callable[[int, int], Sequence[int]]
@@ -38,11 +39,6 @@ def open_tiers(device: Device, config: EngineConfig) -> Tiers:
     return Tiers(schema, device, store, options.tiers)
 
 
-def chain_in(tiers: Tiers, namespace: Namespace, tokens: Sequence[int] = ()) -> Chain:
-    """The block keys of these tokens. For base weights they are those of an engine that was started on them."""
-    return Chain(attrs.evolve(tiers.schema, fingerprint=namespace.weights), tokens, namespace.salt)
-
-
 def _warm_first_slots(device: Device, config: EngineConfig) -> None:
     """Touch the first slots of the pools, in which the first hit after a restart lands.
 
@@ -61,15 +57,18 @@ def _warm_first_slots(device: Device, config: EngineConfig) -> None:
 class WriteThrough:
     """Offers one sequence's pages and snapshots to the lower tiers."""
 
-    def __init__(self, tiers: Tiers, namespace: Namespace) -> None:
-        self._tiers = tiers
-        self._chain = chain_in(tiers, namespace)
+    def __init__(self, tiers: Tiers, namespace: Namespace, image_keys: Mapping[int, str]) -> None:
+        """For base weights, the block keys are those of an engine that was started on them."""
+        self._tiers, self._has_images = tiers, bool(image_keys)
+        schema = attrs.evolve(tiers.schema, fingerprint=namespace.weights)
+        self._chain = Chain(schema, salt=namespace.salt, extra_keys=image_keys)
         self._offered_snapshots: set[int] = set()
 
     def chain(self, tokens: Tokens, stop: int) -> Chain:
         """The hash chain of its block keys, up to `stop` at least."""
         if stop > len(self._chain):
-            self._chain.extend(tokens(len(self._chain), stop))
+            more = tokens(len(self._chain), stop)
+            self._chain.extend(without_image_ids(more) if self._has_images else more)
         return self._chain
 
     def offer_pages(self, tokens: Tokens, start: int, stop: int, pages: Sequence[int], *, restored: bool) -> None:

@@ -43,9 +43,9 @@ def merge_outputs(parts: Iterable[tuple[int, StepOutput]]) -> list[StepOutput]:
 def _split_chunk(chunk: ScheduledChunk, rows: int) -> tuple[ScheduledChunk, ScheduledChunk]:
     cut = chunk.start + rows
     early, late = ([each for each in chunk.snapshots if (each[0] > cut) == side] for side in (False, True))
-    return (
-        attrs.evolve(
-            chunk, tokens=chunk.tokens[:rows], targets=chunk.targets[:rows], snapshots=early, sample=None, next_drafts=0
-        ),
-        attrs.evolve(chunk, tokens=chunk.tokens[rows:], targets=chunk.targets[rows:], snapshots=late, start=cut),
+    images = chunk.images.split(rows) if chunk.images else (None, None)
+    head = attrs.evolve(chunk, tokens=chunk.tokens[:rows], targets=chunk.targets[:rows], images=images[0])
+    tail = attrs.evolve(chunk, tokens=chunk.tokens[rows:], targets=chunk.targets[rows:], images=images[1])
+    return attrs.evolve(head, snapshots=early, sample=None, next_drafts=0), attrs.evolve(
+        tail, snapshots=late, start=cut
     )

@@ -229,7 +229,7 @@ class Admission:
         return limit
 
     def _start(self, seq: Sequence, match: Match, spare_pages: int) -> RunningState | None:
-        lease = self._cache.lease(match.node, seq.namespace, seq.length, spare_pages)
+        lease = self._cache.lease(match.node, seq.namespace, seq.length, spare_pages, seq.images.keys)
         if lease is None:
             return None
         self.waiting.start(seq)

@@ -103,7 +103,7 @@ class Control:
             self._counts["weight_updates_refused"] += 1
             raise
         info = self._backend.info
-        changed = info.fingerprint != self.served.info.fingerprint
+        changed = (info.fingerprint, info.vision) != (self.served.info.fingerprint, self.served.info.vision)
         self._scheduler.serve(attrs.evolve(self.served, info=info))
         if changed:
             self._queue(self._leave_old_weights())

@@ -49,9 +49,11 @@ class Planner:
         ready = [(seq, state, state.scheduled) for seq, state in running.items() if self.is_ready(seq, state)]
         decoding = [(seq, state, start) for seq, state, start in ready if start >= state.prefill_end]
         prefilling = [(seq, state, start) for seq, state, start in ready if start < state.prefill_end]
+        ends = {seq: self._prefill_end(seq, state, start) for seq, state, start in prefilling}
+        prefilling = [(seq, state, start) for seq, state, start in prefilling if start < ends[seq]]
         prefilling.sort(key=lambda prefill: prefill[0].request.priority)
         decodes = min(len(decoding), -(-len(running) // self._config.info.stages))
-        shares = self._config.budget.divide(turn, decodes, [(start, r.prefill_end) for _, r, start in prefilling])
+        shares = self._config.budget.divide(turn, decodes, [(start, ends[seq]) for seq, _, start in prefilling])
         if shares.decodes < len(decoding):
             decoding.sort(key=lambda decoder: decoder[1].last_step)
 
@@ -73,6 +75,13 @@ class Planner:
         snapshots = self._snapshots(seq, state, chunk.start, chunk.end) if chunk.follows_sample else chunk.snapshots
         return self._with_drafts(seq, state, attrs.evolve(chunk, sample=sample, snapshots=snapshots))
 
+    def _prefill_end(self, seq: Sequence, state: RunningState, start: int) -> int:
+        """How far a prefill can go for now: to the grid point before an image whose embeddings it does not have."""
+        for placed in seq.images.within(start, start + self._config.budget.tokens):
+            if placed.key not in state.embeddings:
+                return self._config.grid.floor(placed.start)
+        return state.prefill_end
+
     def _chunk(self, seq: Sequence, state: RunningState, start: int, stop: int) -> ScheduledChunk | None:
         sample, follows_sample = None, start == seq.length
         samples_now = stop == seq.length and seq.max_tokens and state.in_flight is None
@@ -81,15 +90,17 @@ class Planner:
         chunk = ScheduledChunk(
             slot=state.slot,
             start=start,
-            tokens=_PLACEHOLDER if follows_sample else seq.tokens(start, stop),
+            tokens=_PLACEHOLDER if follows_sample else seq.input_ids(start, stop),
             pages=state.lease.pages,
             snapshots=() if follows_sample else self._snapshots(seq, state, start, stop),
-            targets=seq.prompt[start + 1 : stop + 1] if seq.scoring and stop > len(seq.scores) else (),
+            targets=seq.request.prompt[start + 1 : stop + 1] if seq.scoring and stop > len(seq.scores) else (),
             sample=sample,
             top_logprobs=seq.request.sampling.top_logprobs,
             decode=start >= state.prefill_end,
             follows_sample=follows_sample,
             adapter=state.adapter_slot,
+            images=seq.images.inputs(start, stop, state.embeddings),
+            rope_delta=seq.images.rope_delta(stop),
         )
         return self._with_drafts(seq, state, chunk)
 

@@ -21,7 +21,7 @@ from .._api.requests import Request, Sampling
 from .._api.stats import Counters
 from .._cache.misses import PrefetchResult
 from .._cache.prefix_cache import Lease, PrefixCache
-from .._cache.write_through import chain_in
+from .._cache.write_through import WriteThrough
 from .._config import EngineConfig
 from .sequence import Sequence
 
@@ -90,7 +90,9 @@ class Prefetcher:
         long = seq.length - match.usable >= self._config.options.tiers.prefetch_threshold
         if long and len(self._fetches) >= max(free_slots, 1):
             return False
-        lease = self._cache.lease_for_prefetch(seq.tokens, seq.namespace, match.matched, seq.length, spare_pages)
+        lease = self._cache.lease_for_prefetch(
+            seq.tokens, seq.namespace, match.matched, seq.length, spare_pages, seq.images.keys
+        )
         if lease is None:
             return False
 
@@ -122,8 +124,9 @@ class Prefetcher:
         elif record.restored.outcome in (Prefetch.STORE_DOWN, Prefetch.TIMEOUT):
             record.handoff = Handoff.STORE_DOWN
         else:
+            length = max([cut + 1, *(placed.end for placed in seq.images.within(cut, cut + 1))])
             request = Request(
-                seq.request.prompt[: cut + 1],
+                seq.request.prompt[:length],
                 Sampling(max_tokens=0),
                 fork=cut,
                 anchors=[anchor for anchor in seq.request.anchors if anchor < cut],
@@ -131,8 +134,10 @@ class Prefetcher:
                 publish=True,
                 priority=seq.request.priority,
                 adapter=seq.request.adapter,
+                images={placed.start: placed.image for placed in seq.images.within(0, length)},
             )
-            asked = Published(cut, chain_in(self._tiers, seq.namespace, request.prompt).digest(cut).hex())
+            chain = WriteThrough(self._tiers, seq.namespace, seq.images.keys).chain(seq.tokens, cut)
+            asked = Published(cut, chain.digest(cut).hex())
             self._handoffs[seq] = asked, self._prefiller(request)
 
     def poll(self) -> bool:

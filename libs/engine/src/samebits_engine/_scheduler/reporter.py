@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import attrs
+
 from .._api.events import ErrorInfo, Event, Finished, FinishReason, Generated, Published, Started, Token
 from .._api.stats import Counters
 from .sequence import Sequence
@@ -21,6 +23,8 @@ class Reporter:
     def start(self, seq: Sequence) -> None:
         report = seq.report
         assert report is not None
+        if seq.request.images:
+            report = attrs.evolve(report, images=len(seq.request.images), encoded_images=seq.images_encoded)
         seq.started = seq.submission.started = True
         started = Started(
             seq.request_index, seq.index, seq.seed, report, tuple(seq.scores), fingerprint=seq.fingerprint

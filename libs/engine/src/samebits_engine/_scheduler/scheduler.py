@@ -33,6 +33,7 @@ from .._cache.write_through import open_tiers
 from .._config import EngineConfig
 from .adapter_slots import AdapterSlots
 from .admission import Admission
+from .image_encoder import EncodingError, ImageEncoder
 from .planner import Batch, Planner
 from .prefetcher import Prefetcher
 from .recorder import Recorder
@@ -59,6 +60,7 @@ class Scheduler:
         self._admission = Admission(
             config, self._cache, self.prefetcher, self._slots, self.adapter_slots, self._counters, patience
         )
+        self._encoder = ImageEncoder(backend, config, self._tiers, self._counters, self._admission.waiting.has_open)
         self._recorder = Recorder(config, self._cache, self._admission.prefixes.published)
         self._speculator = Speculator(config, self._cache, self._counters) if config.options.speculate else None
         self._planner = Planner(config, self._cache, self._speculator, self._constraint_failed)
@@ -85,12 +87,14 @@ class Scheduler:
     @property
     def runnable(self) -> bool:
         """Whether a step may compute anything. A scheduler that is busy but not runnable only needs polling."""
-        return bool(self._running or (self._admission.waiting and self._admission.needs_review))
+        unblocked = not all(itertools.starmap(self._encoder.waits_for_store, self._running.items()))
+        return unblocked or bool(self._admission.waiting and self._admission.needs_review)
 
     def add(self, seqs: Iterable[Sequence]) -> None:
         """Queue sequences that were submitted together. They share the running slots with other such groups."""
         for seq in (seqs := list(seqs)):
             seq.bind(self.served.info)
+        self._encoder.place(seqs, self.served.info)
         self._admission.add(seqs)
 
     def sequences(self) -> list[Sequence]:
@@ -111,6 +115,7 @@ class Scheduler:
     def withdraw(self, seq: Sequence) -> None:
         """Remove a sequence that is not in flight, and cache what it computed. Nothing is reported."""
         self._admission.remove(seq, self._retire(seq) if seq in self._running else None)
+        self._encoder.forget_unneeded()
 
     def finish(self, seq: Sequence, reason: FinishReason, error: ErrorInfo | None = None) -> None:
         """End a sequence, and cache what it computed. One that has ended already is left alone."""
@@ -127,6 +132,7 @@ class Scheduler:
 
         def empty(outcome: Write) -> None:
             self._cache.flush(state.lease for state in self._running.values())
+            self._encoder.cache.flush()
             then(outcome)
 
         self._when_written(self._tiers.sync(), empty)
@@ -151,9 +157,12 @@ class Scheduler:
             self._make_room()
         if self.adapter_slots.copies_due:
             self._copy_adapters()
+        encoded = self._config.info.vision is not None and self._encode_images()
         drafts = sum(len(chunk.verify) for chunk in self._chunks_in_flight()) if self._speculator else 0
         if batch := self._planner.plan(self._running, self._counters.counts["steps"], drafts):
             self._launch(batch)
+        elif encoded:
+            self._counters.counts["steps"] += 1
         if self._in_flight and not (batch and self._can_run_ahead()):
             self._collect_oldest()
 
@@ -293,6 +302,15 @@ class Scheduler:
             self._fail(seqs, error)
         self._grow()
 
+    def _encode_images(self) -> bool:
+        try:
+            return self._encoder.step(self._running)
+        except EncodingError as failure:
+            self.settle()
+            self._fail([seq for seq in failure.seqs if seq in self._running], failure.cause)
+            self._grow()
+            return False
+
     def _must_collect(self) -> bool:
         """Whether a batch in flight must finish first.
 
@@ -391,3 +409,4 @@ class Scheduler:
         for seq in seqs:
             self._admission.remove(seq, self._release(seq))
             self.reporter.end(seq, FinishReason.ERROR, info)
+        self._encoder.forget_unneeded()

@@ -20,6 +20,7 @@ from .._cache.forecast import Visit
 from .._cache.namespace import Namespace
 from .._cache.prefix_cache import Lease
 from .._config import EngineConfig
+from .prompt_images import PromptImages
 from .request_checks import check_requests
 from .served import Served
 from .token_masks import TokenMasks
@@ -51,6 +52,8 @@ class RunningState:
     """Its chunk in a batch whose results have not been taken yet."""
     snapshots_queued: bool = False
     """A chunk that is queued behind that one writes snapshots, so the rolling one may hold a later state."""
+    embeddings: dict[str, bytes] = attrs.field(factory=dict)
+    """Of the images that its next chunk can touch, by their keys, as far as they have arrived."""
 
     @property
     def scheduled(self) -> int:
@@ -87,6 +90,7 @@ class Sequence:
     masks: TokenMasks
     fork: int | None
     prompt: "array[int]"
+    """As the cache knows it: once the sequence is queued, each image's placeholders are replaced by its own id."""
     scores: list[Token]
     """The prompt's log-probabilities so far. The sequences of a request share this list and `prompt`."""
     output: list[int] = attrs.field(factory=list)
@@ -102,6 +106,9 @@ class Sequence:
     """These three are set when it is queued, and again if it starts anew under other weights."""
     uncached: int = 0
     """How many of its tokens it would have had to compute, when that was last looked up."""
+    images: PromptImages = attrs.field(factory=PromptImages)
+    images_encoded: int = 0
+    """How many the tower ran for on its behalf."""
 
     @property
     def length(self) -> int:
@@ -118,7 +125,7 @@ class Sequence:
 
     def bind(self, info: BackendInfo) -> None:
         """These base weights will compute it."""
-        self.fingerprint = info.fingerprint_with(self.adapter)
+        self.fingerprint = info.fingerprint_with(self.adapter, images=bool(self.request.images))
         self.namespace = Namespace(info.state_format_with(self.adapter), self.request.cache_salt)
 
     def forget_progress(self) -> None:
@@ -127,9 +134,17 @@ class Sequence:
         self.report, self.preempted_at = None, 0
 
     def tokens(self, start: int, stop: int) -> "array[int]":
-        """A slice of the prompt followed by the output."""
+        """A slice of the prompt followed by the output, as the cache knows them."""
         boundary = len(self.prompt)
         return self.prompt[start:stop] + array("I", self.output[max(start - boundary, 0) : max(stop - boundary, 0)])
+
+    def input_ids(self, start: int, stop: int) -> "array[int]":
+        """The same slice as the model reads it, with placeholders for images."""
+        tokens = self.tokens(start, stop)
+        if self.images.within(start, stop):
+            own = self.request.prompt[start:stop]
+            tokens[: len(own)] = array("I", own)
+        return tokens
 
     def sampling_input(self, drafts: abc.Sequence[int] = ()) -> SamplingInput:
         """How to sample the token after `drafts`, which the constraint has accepted. Raises what it raises."""

@@ -55,7 +55,7 @@ class Speculator:
             return chunk
         left = seq.max_tokens - len(seq.output) - 1
         if not self._config.info.mtp and chunk.decode:
-            drafting.lookup.extend(seq.tokens(len(drafting.lookup), seq.length))
+            drafting.lookup.extend(seq.input_ids(len(drafting.lookup), seq.length))
             drafting.proposal = drafting.lookup.propose(self._most)
         wanted = min(self._profitable_length(drafting, self._row_cost), self._spare_rows, left, len(drafting.proposal))
         if chunk.follows_sample:  # Its rows have been queued already.
