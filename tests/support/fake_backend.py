@@ -1,16 +1,18 @@
 """A back end that hashes tokens through its pages and states, so that any wrong page or snapshot changes the answer.
 
 Its weights are a name, which is their fingerprint too, and an adapter is the name of its folder. Both enter every hash.
+Its tower hashes an image and the tower's name into 8 bytes for each token, which enter the hashes with their positions.
 """
 
+import hashlib
 import struct
 import zlib
 
 import attrs
 
-from samebits_engine import CheckpointError, Engine, EngineOptions, ErrorKind, Token
+from samebits_engine import CheckpointError, Engine, EngineOptions, ErrorKind, Image, Token, VisionInfo
 from samebits_engine._api.events import ErrorInfo
-from samebits_engine._backend import KV, BackendInfo, StepOutput
+from samebits_engine._backend import KV, OVERTAKING_RATIO, BackendInfo, StepOutput
 from samebits_hicache import Copied
 from tier_rig import LateCopy, Stream
 
@@ -26,6 +28,15 @@ INFO = BackendInfo(
     page_bytes=1024,
     snapshot_bytes=4096,
 )
+VISION = {
+    "vision": VisionInfo(image_token=4, token_pixels=1, min_pixels=1, max_pixels=400, fingerprint="tower"),
+    "embedding_bytes": 8,
+}
+"""The traits of a back end that takes images. Encoding a token takes as long as prefilling two."""
+
+
+def fake_image(shade, width, height):
+    return Image(bytes([shade]) * 3 * width * height, width, height)
 
 
 @attrs.frozen
@@ -40,7 +51,8 @@ class FakeBackend:
     def __init__(self, free_bytes=2**30, **info):
         self.info = attrs.evolve(INFO, **info)
         self.before_forward = self.before_results = lambda chunks: None
-        self.before_update = self.before_load = lambda source: None
+        self.before_update = self.before_load = self.before_encoding = lambda source: None
+        self.encodings = {}
         self.closed = False
         self.queued_ahead = 0
         self._free_bytes = free_bytes
@@ -70,7 +82,27 @@ class FakeBackend:
         assert not self._in_flight
         self.before_update(weights)
         name = _read(weights)
-        self.info = attrs.evolve(self.info, fingerprint=name, numerics={"weights": name})
+        if name.startswith("tower"):
+            self.info = attrs.evolve(self.info, vision=attrs.evolve(self.info.vision, fingerprint=name))
+        else:
+            self.info = attrs.evolve(self.info, fingerprint=name, numerics={"weights": name})
+
+    def encode_image(self, key, image, tokens):
+        assert 0 < tokens <= self.pools.step_tokens
+        if image is not None:
+            size = image.width * image.height
+            assert all(size * OVERTAKING_RATIO <= each.width * each.height for each, *_ in self.encodings.values())
+            self.encodings[key] = image, 2 * size, self.info.vision.fingerprint
+        image, left, tower = self.encodings.pop(key)
+        assert tower == self.info.vision.fingerprint
+        self.before_encoding(image)
+        if left > tokens:
+            self.encodings[key] = image, left - tokens, tower
+            return None
+        return hashlib.shake_128(image.digest + tower.encode()).digest(8 * image.width * image.height)
+
+    def drop_image(self, key):
+        del self.encodings[key]
 
     def read_adapter(self, source, config=None):
         return FakeAdapter(_read(source), (config or {}).get("r", 8))
@@ -180,6 +212,7 @@ class FakeBackend:
         for chunk in chunks:
             end = chunk.start + len(chunk.tokens)
             assert chunk.start < end <= end + chunk.next_drafts <= min(len(chunk.pages) * size, self.info.context)
+            assert max(chunk.tokens) < self.info.vocabulary > max(chunk.targets, default=0)
             assert all(0 <= page < self.pools.pages for page in chunk.pages)
             assert len(chunk.tokens) == 1 + len(chunk.verify) if chunk.decode else chunk.start % self.info.cut_grid == 0
             assert len(dict(chunk.snapshots)) == len(chunk.snapshots)
@@ -214,10 +247,10 @@ class FakeBackend:
             attended = hash((attended, self._kv[chunk.pages[position // size], position % size]))
 
         state, snapshots, hidden = self._states[chunk.slot], dict(chunk.snapshots), []
-        for position, token in enumerate(chunk.tokens, chunk.start):
+        for position, (token, *rope) in enumerate(_inputs(chunk), chunk.start):
             if self.info.snapshot_bytes:
                 state = hash((state, token, arithmetic))
-            entry = hash((attended, state, token, position, arithmetic))
+            entry = hash((attended, state, token, *rope, arithmetic))
             self._kv[chunk.pages[position // size], position % size] = entry
             attended = hash((attended, entry))
             hidden.append(attended)
@@ -239,6 +272,15 @@ class FakeBackend:
         noise = (sample.seed, sample.choice) if sample.sampling.temperature else ()
         penalties = (len(sample.prompt), *sample.output, *sample.drafts) if sample.sampling.presence_penalty else ()
         return StepOutput(scores, _scored(hidden, tokens[hash((hidden, noise, penalties)) % len(tokens)]))
+
+
+def _inputs(chunk):
+    """Each row's token or embedding, and its RoPE positions, of which text has one."""
+    if chunk.images is None:
+        return zip(chunk.tokens, range(chunk.start + chunk.rope_delta, chunk.end + chunk.rope_delta), strict=True)
+    rows = iter(chunk.images.embeddings.view("i8")[:, 0].tolist())
+    inputs = zip(chunk.tokens, chunk.images.is_image, chunk.images.rope_positions.T.tolist(), strict=True)
+    return [(next(rows), *rope) if is_image else (token, *set(rope)) for token, is_image, rope in inputs]
 
 
 def _read(source):

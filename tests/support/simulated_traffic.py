@@ -5,8 +5,10 @@ No prompt has more than 150 tokens, so that each fits the smallest pool.
 
 import functools
 
+import attrs
 import numpy as np
 
+from fake_backend import VISION, fake_image
 from stepping import request
 
 
@@ -34,6 +36,22 @@ class Choosy:
         del self.tokens[-count:]
 
 
+def with_images(asked):
+    """Puts an image after each 3 that follows a 2, of a shape that the token before gives.
+
+    So prompts that share a prefix have the same placeholders, but their first images differ with their seeds or lengths.
+    """
+    prompt, images, position = list(asked.prompt), {}, 3
+    while position < len(prompt):
+        width, height = [(1, 1), (2, 1), (1, 2), (3, 2), (2, 3), (7, 4)][prompt[position - 3] % 6]
+        if prompt[position - 2 : position] == [2, 3] and position + width * height <= len(prompt):
+            images[position] = fake_image(0 if images else asked.sampling.seed + len(prompt) // 60, width, height)
+            prompt[position : position + width * height] = [VISION["vision"].image_token] * (width * height)
+            position += width * height - 1
+        position += 1
+    return attrs.evolve(asked, prompt=prompt, images=images)
+
+
 class Mixed:
     """Every kind of request, on prefixes of recent ones."""
 
@@ -44,7 +62,7 @@ class Mixed:
         return self.chance.choices(range(1, 6), k=count)
 
     def hear(self, choice):
-        self.known.append([*choice.prompt, *choice.output])
+        self.known.append([*choice.request.prompt, *choice.output])
 
     def submission(self):
         chance = self.chance

@@ -2,7 +2,7 @@
 
 Half of the runs have lower tiers, whose store loses, damages and refuses blocks, is down or full for a while, and
 comes back. Some have a prefiller. The store's threads are real, so those runs vary in their timing. In every third run
-a trainer pauses the engine, and changes its weights and adapters.
+a trainer pauses the engine, and changes its weights and adapters. In every fourth, prompts hold images.
 After each step every ledger is audited and, without a trainer, the bounds on waiting are checked. Every snapshot is
 checked as it enters the cache, and every answer is compared with a cold run under the weights that it names.
 Run a long one with `python tests/support/simulation.py FIRST_SEED SEEDS`. That uses every core, and audits at every
@@ -21,12 +21,13 @@ from concurrent.futures import Future, ProcessPoolExecutor
 
 import attrs
 
-from fake_backend import FakeBackend
+from fake_backend import VISION, FakeBackend
 from samebits_engine import ErrorKind, Finished, FinishReason, Handoff, HandoffError, Started, TierOptions
 from samebits_engine._api.handoff import ask_safely
+from samebits_engine._cache.image_keys import FIRST_IMAGE_ID
 from samebits_engine._scheduler.room import Patience
 from samebits_hicache import StoreError, StoreFullError
-from simulated_traffic import WORKLOADS, InjectedError, Mixed
+from simulated_traffic import WORKLOADS, InjectedError, Mixed, with_images
 from simulated_updates import Trainer
 from stepping import Stepper, bits
 from tier_rig import MemoryStore
@@ -47,6 +48,7 @@ def simulate(seed, requests=40, audit_every=1):
         "decode_equals_prefill": chance.random() < 0.75,
     }
     info, speculation = _speculation(random.Random(-seed), info)
+    info |= VISION if (images := seed % 4 == 2) else {}
     patience = Patience(overdue=chance.choice([4, 16]), grace=chance.choice([0, 8]), review=chance.choice([1, 4]))
     stepper = Stepper(
         FakeBackend(**info),
@@ -57,6 +59,7 @@ def simulate(seed, requests=40, audit_every=1):
         kv_tokens=chance.choice([160, 240, 400, 4000]),
         snapshots=chance.choice([0, 1, 2, 6, 40]),
         fork_token=chance.choice([None, 3]),
+        encoder_cache=[0, 400, None][seed // 4 % 3],
         max_loras=1 + seed // 3 % 3,
         **(_lower_tiers(chance) if chance.random() < 0.5 else {"prefix_cache": chance.random() < 0.8}),
     )
@@ -71,7 +74,7 @@ def simulate(seed, requests=40, audit_every=1):
         if chance.random() < 0.002:
             raise InjectedError
 
-    stepper.backend.before_forward = stepper.backend.before_results = sometimes_fail
+    stepper.backend.before_forward = stepper.backend.before_results = stepper.backend.before_encoding = sometimes_fail
     _check_snapshots(stepper)
     audit = _audit_every(stepper, audit_every)
     bounds = WaitBounds(stepper, patience)
@@ -84,7 +87,7 @@ def simulate(seed, requests=40, audit_every=1):
             trainer.act()
         action = chance.random()
         if action < 0.3:
-            submitted += len(asked := traffic.submission())
+            submitted += len(asked := [with_images(each) if images else each for each in traffic.submission()])
             bounds.watch(ticket := trainer.submit(asked) if trainer else stepper.submit(*asked))
             tickets.append(ticket)
         elif action < 0.33 and tickets:
@@ -109,6 +112,7 @@ def simulate(seed, requests=40, audit_every=1):
     for ticket in tickets:
         _check(ticket, trainer.cold_run(ticket, info) if trainer else cold.run(*ticket.requests))
     stats = stepper.stats
+    assert not stepper.backend.encodings
     if store is not None:
         _check_recovery(stepper, store)
     stepper.flush()
@@ -155,7 +159,8 @@ def _check_snapshots(stepper):
     attach = cache._attach_snapshot
 
     def checked(lease, tokens, node, slot, **flags):
-        assert flags.get("restored") or stepper.backend.holds_state(slot, tokens(0, node.end), lease._namespace.weights)
+        unknown = flags.get("restored") or max(prefix := tokens(0, node.end)) >= FIRST_IMAGE_ID
+        assert unknown or stepper.backend.holds_state(slot, prefix, lease._namespace.weights)
         attach(lease, tokens, node, slot, **flags)
 
     cache._attach_snapshot = checked

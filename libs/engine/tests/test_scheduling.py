@@ -41,6 +41,7 @@ def test_simulated_traffic_balances_every_ledger_and_matches_cold_runs():
     happened += ["host", "storage", "handoffs.complete", "tiers.host_evictions"]
     happened += ["draft_tokens_accepted", "Agents", "MultipleChoice", "Crowd", "tiers.writes.write_failed"]
     happened += ["short requests with room", "weights_updated", "adapter_swaps", "other_weights"]
+    happened += ["encoded_images", "encoder_cache_hits"]
     assert [name for name in happened if total[name] < 10] == []
     assert [name for name in ("tiers.prefetches.corrupt", "restarts", "abort") if not total[name]] == []
 

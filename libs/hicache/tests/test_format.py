@@ -104,3 +104,12 @@ def test_a_position_that_ends_no_block_is_refused(position):
 def test_a_bad_schema_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         Schema("model", 4, *arguments)
+
+
+def test_an_extra_key_changes_its_block_and_all_later_ones():
+    def digests(extra_keys):
+        return [Chain(GOLDEN_SCHEMA, range(6), extra_keys=extra_keys).digest(end) for end in (2, 4, 6)]
+
+    kinds = [{}, {2: "a"}, {3: "a"}, {2: "b"}, {2: "a", 3: "b"}, {2: "ab"}, {2: ""}]
+    assert [len(set(each)) for each in zip(*map(digests, kinds), strict=True)] == [1, len(kinds), len(kinds)]
+    assert digests({}) == digests(None)

@@ -51,7 +51,7 @@ def number(low: float, high: float) -> Check:
 def instance(kind: type) -> Check:
     def check(value: Any, name: str) -> Any:
         if not isinstance(value, kind):
-            refuse(name, f"a {kind.__name__}", value)
+            refuse(name, f"{'an' if kind.__name__[0] in 'AEIOU' else 'a'} {kind.__name__}", value)
         return value
 
     return check

@@ -19,6 +19,7 @@ from .._layers.device import Device
 from .._layers.forward_batch import Buffers, ForwardBatch
 from .._layers.kernels import Kernels
 from .._models.config import ModelConfig
+from .image_tables import ImageTables
 from .page_tables import PageTables
 from .state_pool import StatePool
 
@@ -44,8 +45,15 @@ class Shape(NamedTuple):
 
 class GraphRunner(abc.ABC):
     def __init__(
-        self, config: ModelConfig, pools: PoolSizes, states: StatePool, sampled_tokens: torch.Tensor, device: Device
+        self,
+        config: ModelConfig,
+        pools: PoolSizes,
+        states: StatePool,
+        sampled_tokens: torch.Tensor,
+        device: Device,
+        mrope_section: tuple[int, int, int] | None = None,
     ) -> None:
+        """With `mrope_section`, chunks may hold images."""
         self._states, self._sampled_tokens, self._device = states, sampled_tokens, device
         rows = device.bucket(pools.step_tokens)
         self.buffers = Buffers(device, rows)
@@ -57,6 +65,7 @@ class GraphRunner(abc.ABC):
         self._by_sequence = device.table(4, pools.running + 1)
         """First rows, first positions, rows of the state pool, and running slots."""
         self.pages = PageTables(pools.running, config.rope.max_positions, device)
+        self._images = mrope_section and ImageTables(mrope_section, rows, config.hidden_size, device)
         self._graphs: dict[tuple[Pass, Shape], Callable[[], torch.Tensor]] = {}
         self._shape = Shape(0, 0, 0)
 
@@ -73,6 +82,8 @@ class GraphRunner(abc.ABC):
         device.send(self._by_row)
         device.send(self._by_sequence)
         self.pages.load(chunks)
+        if self._images:
+            self._images.load(chunks, self._by_row.host[1])
         if following := [index for index, chunk in enumerate(chunks) if chunk.follows_sample]:
             slots, first_rows = [chunks[index].slot for index in following], self._by_sequence.host[0, following]
             device.copy(self._sampled_tokens, slots, self._by_row.device[0], first_rows.tolist())
@@ -125,5 +136,6 @@ class GraphRunner(abc.ABC):
             buffers=self.buffers,
             kernels=kernels,
             adapters=adapters if isinstance(compute, Adapted) else None,
+            images=self._images.batch(rows) if self._images else None,
         )
         return compute(batch)

@@ -83,6 +83,7 @@ def _first_link(chunk: ScheduledChunk, accepted: Sequence[Token], sampled: Token
         sample=attrs.evolve(chunk.sample, drafts=[token.id for token in (*accepted, sampled)], allowed=None),
         next_drafts=chunk.next_drafts - 1,
         adapter=chunk.adapter,  # For the LM head. The module itself has no adapters.
+        rope_delta=chunk.rope_delta,
     )
 
 

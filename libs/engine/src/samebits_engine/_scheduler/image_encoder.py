@@ -9,6 +9,7 @@ encoding. But a much smaller image does not wait for a large one: they take turn
 even if its sequence is preempted.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 
@@ -62,13 +63,14 @@ class ImageEncoder:
         self._needs: dict[str, _Need] = {}
         self._begun: OrderedDict[str, _Need] = OrderedDict()
         """The encodings that the back end has open, the next in turn first."""
+        self._just_begun = False
 
     def place(self, seqs: Iterable[Sequence], info: BackendInfo) -> None:
         """Key the images of sequences that are being queued by the tower that will encode them."""
         first = None
         for seq in seqs:
             seq.images_encoded = 0
-            if first is not None and seq.request is first.request and seq.scores is first.scores:
+            if first is not None and seq.request_index == first.request_index:
                 seq.images, seq.prompt = first.images, first.prompt
             elif seq.request.images and info.vision:
                 first, seq.images = seq, PromptImages.of(seq.request, info.vision)
@@ -84,21 +86,20 @@ class ImageEncoder:
 
     def step(self, running: Mapping[Sequence, RunningState]) -> bool:
         """Hand out what has arrived, and run the tower if an image needs it. Returns whether it ran."""
-        for seq, state in running.items():
-            if seq.images.placed:
-                self._ask(seq, state)
-        self.forget_unneeded()
+        asked = {key for seq, state in running.items() if seq.images.placed for key in self._ask(seq, state)}
+        self._needs = {key: need for key, need in self._needs.items() if key in asked or key in self._begun}
         for need in [need for need in self._needs.values() if need.lookup.payload is not None]:
             self._hand_out(need, need.lookup.payload, running)
-        if (turn := self._next_turn(running)) is None:
+        if (turn := self._next_turn()) is None:
             return False
         budget, decodes = self._config.budget, any(state.scheduled >= state.prefill_end for state in running.values())
         tokens = min(budget.paced_tokens or budget.tokens, budget.tokens) // 2 if decodes else budget.tokens
-        key, is_new = turn.placed.key, turn.placed.key not in self._begun
+        key = turn.placed.key
+        self._just_begun = key not in self._begun
         self._begun[key] = turn
         self._begun.move_to_end(key)
         try:
-            embeddings = self._backend.encode_image(key, turn.placed.image if is_new else None, tokens)
+            embeddings = self._backend.encode_image(key, turn.placed.image if self._just_begun else None, tokens)
         except Exception as error:
             del self._needs[key], self._begun[key]
             raise EncodingError(turn.seqs, error) from error
@@ -117,28 +118,24 @@ class ImageEncoder:
                 if self._begun.pop(key, None):
                     self._backend.drop_image(key)
 
-    def _ask(self, seq: Sequence, state: RunningState) -> None:
-        """For the images that its next chunk can touch."""
+    def _ask(self, seq: Sequence, state: RunningState) -> list[str]:
+        """For the images that its next chunk can touch. Returns the keys of those that it does not have."""
         near = seq.images.within(state.scheduled, state.scheduled + self._config.budget.tokens)
         state.embeddings = {each.key: state.embeddings[each.key] for each in near if each.key in state.embeddings}
-        for placed in near:
-            if placed.key not in state.embeddings:
-                if placed.key not in self._needs:
-                    size = (placed.end - placed.start) * self._config.info.embedding_bytes
-                    self._needs[placed.key] = _Need(placed, self.cache.look_up(placed.key, size))
-                self._needs[placed.key].seqs[seq] = None
+        missing = {each.key: each for each in near if each.key not in state.embeddings}
+        for key, placed in missing.items():
+            if key not in self._needs:
+                size = (placed.end - placed.start) * self._config.info.embedding_bytes
+                self._needs[key] = _Need(placed, self.cache.look_up(key, size))
+            self._needs[key].seqs[seq] = None
+        return list(missing)
 
-    def _next_turn(self, running: Mapping[Sequence, RunningState]) -> _Need | None:
-        smallest = min((need.tokens for need in self._begun.values()), default=None)
-        candidates = [
-            (min(seq.request.priority for seq in need.seqs), need)
-            for need in self._needs.values()
-            if need.lookup.done
-            and (smallest is None or need.tokens * OVERTAKING_RATIO <= smallest)
-            and any(seq in running for seq in need.seqs)
-        ]
-        if candidates:
-            return min(candidates, key=lambda candidate: candidate[0])[1]
+    def _next_turn(self) -> _Need | None:
+        """No two encodings begin in a row while another is open, so small images cannot starve a large one."""
+        most = min((need.tokens / OVERTAKING_RATIO for need in self._begun.values()), default=math.inf)
+        ready = [need for need in self._needs.values() if need.lookup.done and need.tokens <= most]
+        if ready and not (self._begun and self._just_begun):
+            return min(ready, key=lambda need: min(seq.request.priority for seq in need.seqs))
         return next(iter(self._begun.values()), None)
 
     def _hand_out(

@@ -55,6 +55,10 @@ class FairQueue:
         """The waiting and the running sequences, in order of arrival."""
         return list(self._groups)
 
+    def is_open(self, seq: Sequence) -> bool:
+        """Whether it is waiting or running."""
+        return seq in self._groups
+
     def group(self, seq: Sequence) -> Group:
         return self._groups[seq]
 

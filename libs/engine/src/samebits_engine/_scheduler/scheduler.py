@@ -60,7 +60,7 @@ class Scheduler:
         self._admission = Admission(
             config, self._cache, self.prefetcher, self._slots, self.adapter_slots, self._counters, patience
         )
-        self._encoder = ImageEncoder(backend, config, self._tiers, self._counters, self._admission.waiting.has_open)
+        self._encoder = ImageEncoder(backend, config, self._tiers, self._counters, self._admission.waiting.is_open)
         self._recorder = Recorder(config, self._cache, self._admission.prefixes.published)
         self._speculator = Speculator(config, self._cache, self._counters) if config.options.speculate else None
         self._planner = Planner(config, self._cache, self._speculator, self._constraint_failed)
