@@ -39,7 +39,7 @@ class Choosy:
 def with_images(asked):
     """Puts an image after each 3 that follows a 2, of a shape that the token before gives.
 
-    So prompts that share a prefix have the same placeholders, but their first images differ with their seeds or lengths.
+    Prompts that share a prefix get the same placeholders, but their first images differ by seed and length.
     """
     prompt, images, position = list(asked.prompt), {}, 3
     while position < len(prompt):

@@ -150,7 +150,7 @@ class Tiers:
         return Receipt(Write.MISSING) if self._writer is None else self._writer.ensure_stored(blocks, write_now=True)
 
     def put(self, block: Block, payload: bytes) -> None:
-        """Store a block that belongs to no prefix, or mark it as used if the store has it. A failure is only counted."""
+        """Store a block that belongs to no prefix, or mark it as used if it is there. A failure is only counted."""
         if len(payload) != block.component.size:
             raise ValueError(f"a {block.component.name} block has {block.component.size} bytes, not {len(payload)}")
         if self._loose is not None:
