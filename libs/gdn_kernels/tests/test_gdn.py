@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from samebits_gdn_kernels import StateBatch, causal_conv, gated_delta_rule, gates, reference
+from samebits_gdn_kernels import StateBatch, causal_conv, dilated_conv, gated_delta_rule, gates, reference
 from samebits_row_kernels import Team
 from tensors import error, ints, normal, same_bits
 
@@ -35,7 +35,20 @@ class Conv:
         return reference.causal_conv(*self.rows, self.weight, self.state)
 
 
+class Dilated:
+    def __init__(self, channels, taps, dilation, seed=0):
+        self.rows, self.weight, self.dilation = (normal(TOKENS, channels, seed=seed),), normal(taps, channels), dilation
+        self.state = normal((taps - 1) * dilation, channels, seed=seed)
+
+    def run(self, x, states, batch, on=None):
+        return dilated_conv(x, self.weight, states, batch, dilation=self.dilation, on=on)
+
+    def exact(self):
+        return reference.dilated_conv(*self.rows, self.weight, self.state, self.dilation)
+
+
 CASES = [(Delta, (2, 2, 128, 128)), (Delta, (2, 6, 16, 32)), (Delta, (1, 2, 21, 75)), (Conv, (37,)), (Conv, (4200,))]
+CASES += [(Dilated, (1100, 4, 3)), (Dilated, (37, 2, 2))]
 
 
 def pool(*cases):
@@ -87,7 +100,7 @@ def test_a_snapshot_continues_exactly_and_a_rounded_one_would_not(kind, shape):
     assert same_bits(step(states, [(case, 1, 29, TOKENS, {})]), whole[29:])
 
 
-@pytest.mark.parametrize("case", [Delta(1, 1, 16, 16), Conv(16)])
+@pytest.mark.parametrize("case", [Delta(1, 1, 16, 16), Conv(16), Dilated(16, 2, 2)])
 @pytest.mark.parametrize(
     ("starts", "slot", "snapshot"), [([0, 1], SLOTS, -1), ([0, 1], -1, -1), ([0, 1], 0, SLOTS), ([0, 2], 0, -1)]
 )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 ARITHMETIC_VERSION = 1
 """Raised whenever the bits of any result change."""
 
-__all__ = ["ARITHMETIC_VERSION", "StateBatch", "causal_conv", "gated_delta_rule", "gates"]
+__all__ = ["ARITHMETIC_VERSION", "StateBatch", "causal_conv", "dilated_conv", "gated_delta_rule", "gates"]
 
 if TYPE_CHECKING:
     from ._cpu import *

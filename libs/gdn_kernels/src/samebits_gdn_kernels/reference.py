@@ -9,6 +9,14 @@ def causal_conv(x: torch.Tensor, weight: torch.Tensor, state: torch.Tensor) -> t
     return torch.nn.functional.silu((windows * weight).sum(1)), windows[:, 1:]
 
 
+def dilated_conv(
+    x: torch.Tensor, weight: torch.Tensor, state: torch.Tensor, dilation: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The outputs, and the state after each row."""
+    reached = torch.cat([state, x]).double().unfold(0, len(state) + 1, 1).mT
+    return torch.nn.functional.silu((reached[:, ::dilation] * weight).sum(1)), reached[:, 1:]
+
+
 def gates(
     a: torch.Tensor, b: torch.Tensor, a_log: torch.Tensor, dt_bias: torch.Tensor, *, allow_neg_eigval: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -8,6 +8,7 @@ from ._triton.batch import StateBatch
 from ._triton.chunked import CHUNK_TOKENS, OpenChunks, chunked_delta_rule
 from ._triton.conv import causal_conv
 from ._triton.delta import gated_delta_rule
+from ._triton.dilated_conv import dilated_conv
 from ._triton.fla import chunk_gated_delta_rule
 from ._triton.gates import gates
 
@@ -22,6 +23,7 @@ __all__ = [
     "causal_conv",
     "chunk_gated_delta_rule",
     "chunked_delta_rule",
+    "dilated_conv",
     "gated_delta_rule",
     "gates",
 ]

@@ -16,6 +16,7 @@ from samebits_gdn_kernels.triton import (
     causal_conv,
     chunk_gated_delta_rule,
     chunked_delta_rule,
+    dilated_conv,
     gated_delta_rule,
     gates,
 )
@@ -317,3 +318,23 @@ def test_fla_signature_with_gates_in_the_kernel():
 def test_fla_signature_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         chunk_gated_delta_rule(*batched(2, 3), **options)
+
+
+@pytest.mark.parametrize("channels", shapes([24], [10240]))
+def test_the_dilated_convolution_has_the_same_bits_however_it_is_cut(channels):
+    x, weight, initial = normal(14, channels).bfloat16(), normal(3, channels), normal(6, channels)
+    whole, cut = nans(2, 5, 6, channels)
+    whole[0] = cut[0] = cut[1] = initial
+    expected = dilated_conv(x, weight, whole, state_batch([14], [0], {1: 2, 10: 3}), dilation=3)
+    outputs, states = reference.dilated_conv(x, weight, initial, 3)
+    assert error(expected, outputs) < 1e-6
+    assert whole[[2, 3, 0]].double().equal(states[[1, 10, 13]])
+
+    for start, stop in itertools.pairwise([0, 1, 4, 13, 14]):
+        asked = {r - start + 1: slot for slot, r in enumerate([1, 10], 2) if start <= r < stop}
+        batch = state_batch([1, 0, stop - start, 0], [1, 0, 0, 0], asked)
+        padded = attrs.evolve(batch, snapshots=torch.cat([batch.snapshots, ints([4])]))
+        got = dilated_conv(torch.cat([x[:1], x[start:stop], x[:1]]), weight, cut, padded, dilation=3)
+        assert same_bits(got[1:-1], expected[start:stop])
+    assert same_bits(cut[[0, 2, 3]], whole[[0, 2, 3]])
+    assert cut[4].isnan().all()

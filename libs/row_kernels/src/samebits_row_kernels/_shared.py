@@ -63,6 +63,12 @@ def check_rotary_scale(scale: float) -> None:
         raise ValueError(f"scale must be positive and finite, not {scale}")
 
 
+def count_streams(width: int, size: int) -> int:
+    if not size or not width or width % size:
+        raise ValueError(f"rows of {width} values do not divide into streams of {size}")
+    return width // size
+
+
 def rotary_frequencies(dimensions: int, base: float) -> torch.Tensor:
     """RoPE's inverse frequencies in FP32: base ** (-2i / dimensions) for each of the dimensions / 2 pairs."""
     if dimensions < 2 or dimensions % 2 or not base > 0:

@@ -52,6 +52,29 @@ def rms_norm(
     return normed if gate is None else normed * function(gate.double())
 
 
+def norm_streams(x: torch.Tensor, scale: torch.Tensor, eps: float) -> torch.Tensor:
+    return rms_norm(x, torch.ones_like(scale[0]), eps) * scale.flatten()
+
+
+def scaled_silu(x: torch.Tensor, scale: float) -> torch.Tensor:
+    return torch.nn.functional.silu(x.double() * scale)
+
+
+def mix_streams(x: torch.Tensor, gates: torch.Tensor, streams: int) -> torch.Tensor:
+    return (x * gates.double().sigmoid()).unflatten(1, (streams, -1)).mean(1)
+
+
+def spread(x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+    """What the kernels add. Without gates, they add what gates of zero give."""
+    return (x[:, None] * 2 * (gates.double() / gates.shape[1]).sigmoid()[..., None]).flatten(1)
+
+
+def gate_value(q: torch.Tensor, k: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    size = value.shape[1]
+    scores = (q.double() * k).unflatten(1, (-1, size)).sum(-1, keepdim=True) / size**0.5
+    return (value[:, None] * (scores.sign() * scores.abs().clamp_min(1e-6).sqrt()).sigmoid()).flatten(1)
+
+
 def rotate(x: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
     """RoPE for x of [rows, heads, size]. The angles are rounded to FP32, as in training."""
     angles, pairs = (positions[:, None, None] * frequencies).double(), len(frequencies)

@@ -20,6 +20,7 @@ from ._triton.rotary import rotary_angles, rotate
 from ._triton.routing import add_experts, route
 from ._triton.sampling import pack_sampler, sample, sample_and_score
 from ._triton.sparse_attention import attend_chosen, store_token_kv
+from ._triton.streams import gate_value, mix_streams, norm_streams, scaled_silu, spread
 from ._triton.swiglu import silu_and_mul
 from ._triton.weight import Weight, embed
 
@@ -42,8 +43,11 @@ __all__ = [
     "choose_tokens",
     "embed",
     "expert_linear",
+    "gate_value",
     "linear",
     "log_softmax",
+    "mix_streams",
+    "norm_streams",
     "pack_sampler",
     "pool_keys",
     "replace_rows",
@@ -54,7 +58,9 @@ __all__ = [
     "route",
     "sample",
     "sample_and_score",
+    "scaled_silu",
     "silu_and_mul",
+    "spread",
     "store_kv",
     "store_token_kv",
     "top_tokens",

@@ -91,6 +91,16 @@ class Kernels(Protocol):
         out: Tensor | None = None,
     ) -> Tensor: ...
 
+    def norm_streams(self, x: Tensor, scale: Tensor, eps: float, /, *, out: Tensor | None = None) -> Tensor: ...
+
+    def scaled_silu(self, x: Tensor, scale: float, /, *, out: Tensor | None = None) -> Tensor: ...
+
+    def mix_streams(self, x: Tensor, gates: Tensor, /, *, out: Tensor, clear: Tensor | None = None) -> Tensor: ...
+
+    def spread(self, x: Tensor, streams: Tensor, /, *, gates: Tensor | None = None, add: bool = True) -> None: ...
+
+    def gate_value(self, q: Tensor, k: Tensor, value: Tensor, /, *, out: Tensor | None = None) -> Tensor: ...
+
     def rotary_angles(
         self,
         positions: Tensor,
@@ -167,6 +177,18 @@ class Kernels(Protocol):
 
     def causal_conv(
         self, x: Tensor, weight: Tensor, states: Tensor, batch: StateBatch, /, *, out: Tensor | None = None
+    ) -> Tensor: ...
+
+    def dilated_conv(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        states: Tensor,
+        batch: StateBatch,
+        /,
+        *,
+        dilation: int,
+        out: Tensor | None = None,
     ) -> Tensor: ...
 
     def gated_delta_rule(

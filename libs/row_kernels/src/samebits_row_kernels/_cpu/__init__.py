@@ -16,6 +16,7 @@ from .runtime.thread_pool import Graph, Team
 from .sampling import log_softmax, sample, top_tokens
 from .simd.memory import allocate
 from .sparse_attention import attend_chosen, store_token_kv
+from .streams import gate_value, mix_streams, norm_streams, scaled_silu, spread
 from .weight import Weight, embed
 
 __all__ = [
@@ -34,8 +35,11 @@ __all__ = [
     "choose_tokens",
     "embed",
     "expert_linear",
+    "gate_value",
     "linear",
     "log_softmax",
+    "mix_streams",
+    "norm_streams",
     "pool_keys",
     "replace_rows",
     "rms_norm",
@@ -43,7 +47,9 @@ __all__ = [
     "rotate",
     "route",
     "sample",
+    "scaled_silu",
     "silu_and_mul",
+    "spread",
     "store_kv",
     "store_token_kv",
     "top_tokens",

@@ -43,6 +43,11 @@ class TritonKernels:
         self.add_lora = row.add_lora
         self.silu_and_mul = row.silu_and_mul
         self.rms_norm = row.rms_norm
+        self.norm_streams = row.norm_streams
+        self.scaled_silu = row.scaled_silu
+        self.mix_streams = row.mix_streams
+        self.spread = row.spread
+        self.gate_value = row.gate_value
         self.rotary_angles = row.rotary_angles
         self.rotate = row.rotate
         self.store_kv = row.store_kv
@@ -55,6 +60,7 @@ class TritonKernels:
         self.expert_linear = row.expert_linear
         self.add_experts = row.add_experts
         self.causal_conv = gdn.causal_conv
+        self.dilated_conv = gdn.dilated_conv
 
     def empty_weight(self, outputs: int, inputs: int, dtype: WeightType) -> row.Weight:
         self._note(dtype)
