@@ -75,3 +75,15 @@ def processed(folder, images):
     """`pixel_values` and `image_grid_thw`, as `transformers` makes them of `images`, each uint8 [height, width, 3]."""
     processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
     return processor([each.numpy() for each in images], input_data_format="channels_last", return_tensors="pt")
+
+
+@torch.no_grad()
+def tower_distances(folder, pixels, embeddings):
+    """The root-mean-square distances from the oracle's tower in FP32: of these embeddings, and its own in bfloat16."""
+    inputs = processed(folder, [pixels])
+    visual = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).model.visual
+    exact = visual(inputs.pixel_values, inputs.image_grid_thw).pooler_output
+    for weight in visual.parameters():  # RoPE's frequencies stay in FP32, as in a model that is loaded in bfloat16.
+        weight.data = weight.data.bfloat16()
+    rough = visual(inputs.pixel_values, inputs.image_grid_thw).pooler_output
+    return [(each.float() - exact).square().mean().sqrt().item() for each in (embeddings, rough)]

@@ -17,12 +17,12 @@ _WANTED = ["*.json", "*.jinja", "*.safetensors"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
 
 
-def fetch_checkpoint(model: str | os.PathLike[str], *, revision: str | None = None) -> Path:
+def fetch_checkpoint(model: str | os.PathLike[str], *, revision: str | None = None, mmproj: bool = False) -> Path:
     """The model's folder or its first GGUF file. One on the hub is downloaded with a progress bar unless it is cached.
 
     `REPOSITORY:TAG` chooses among GGUF files, as in `someone/model-GGUF:Q4_K_M`. `revision` is a branch, tag or commit
     on the hub. A model that cannot be served is refused before its weights are downloaded. If the hub fails, the cached
-    copy is used.
+    copy is used. With `mmproj`, a GGUF model's vision tower is downloaded too, and then lies beside it.
     """
     path, name = Path(os.path.expanduser(model)), str(model)
     if os.path.exists(path):
@@ -45,7 +45,7 @@ def fetch_checkpoint(model: str | os.PathLike[str], *, revision: str | None = No
         _refuse_unreachable(path)
         raise CheckpointUnavailableError(f"{name} is neither a folder nor the name of a model on the hub") from error
     try:
-        return _download(repository, tag, revision)
+        return _download(repository, tag, revision, mmproj)
     except CheckpointError:
         raise
     except Exception as error:  # The errors of the hub and of its HTTP client share no other base class.
@@ -91,7 +91,7 @@ def _in_folder(folder: Path) -> Path:
     return _first_part(folder / models[0])
 
 
-def _download(name: str, tag: str | None, revision: str | None) -> Path:
+def _download(name: str, tag: str | None, revision: str | None, mmproj: bool) -> Path:
     """Files are fetched by commit first, so the cache's entry for a branch moves on only once they are all there."""
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
@@ -99,7 +99,7 @@ def _download(name: str, tag: str | None, revision: str | None) -> Path:
     commit, files = str(info.sha), [file.rfilename for file in info.siblings or ()]
     has_safetensors = "config.json" in files and any(file.endswith(".safetensors") for file in files if "/" not in file)
     if tag or (not has_safetensors and gguf_names.models_among(files)):
-        return download_gguf(name, tag, revision, commit, files)
+        return download_gguf(name, tag, revision, commit, files, mmproj=mmproj)
     try:
         config = huggingface_hub.hf_hub_download(name, "config.json", revision=commit)
     except RemoteEntryNotFoundError as error:

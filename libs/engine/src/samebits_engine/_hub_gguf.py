@@ -1,6 +1,7 @@
 """One GGUF model from a repository on the hub, which usually holds many. Only its own files are downloaded."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,14 +11,18 @@ from huggingface_hub import constants
 
 from ._checkpoint import gguf_names
 from ._checkpoint.files import CheckpointError
+from ._checkpoint.formats import read_checkpoint
 from ._models.registry import model_config
+from ._vision.reading import check_mmproj, may_have_tower
 
 _log = logging.getLogger(__name__)
 
 _PARTIAL_CONTENT = 206
 
 
-def download_gguf(repository: str, tag: str | None, revision: str | None, commit: str, files: Iterable[str]) -> Path:
+def download_gguf(
+    repository: str, tag: str | None, revision: str | None, commit: str, files: Iterable[str], *, mmproj: bool
+) -> Path:
     """The model's first file. `files` are those of the commit that the revision names."""
     files = set(files)
     parts = gguf_names.parts_of(gguf_names.choose(repository, gguf_names.models_among(files), tag))
@@ -27,14 +32,35 @@ def download_gguf(repository: str, tag: str | None, revision: str | None, commit
     if not _cached(repository, parts[0], commit):
         from ._checkpoint.gguf.checkpoint import GgufCheckpoint
 
-        def open_part(path: Path) -> contextlib.AbstractContextManager[_RemoteFile]:
-            return contextlib.nullcontext(_RemoteFile(repository, path.relative_to(repository).as_posix(), commit))
-
+        open_part = functools.partial(_open_remote, repository, commit)
         model_config(GgufCheckpoint(Path(repository, parts[0]), open_part).config)
     paths = [huggingface_hub.hf_hub_download(repository, part, revision=commit) for part in parts]
     # The cache's entry for a branch moves on only now that every part is there.
     huggingface_hub.hf_hub_download(repository, parts[0], revision=revision)
+    if mmproj and (names := gguf_names.projectors_for(parts[0], files)):
+        _download_mmproj(repository, commit, Path(paths[0]), names)
     return Path(paths[0])
+
+
+def _download_mmproj(repository: str, commit: str, model_path: Path, names: Iterable[str]) -> None:
+    """The first whose header fits the model. The model is of use without it, so a failure is only logged."""
+    from ._checkpoint.gguf.mmproj import Mmproj
+
+    if not may_have_tower(model := read_checkpoint(model_path).config):
+        return
+    for name in names:
+        try:
+            cached = _cached(repository, name, commit)
+            open_file = functools.partial(_open_remote, repository, commit)
+            check_mmproj(model, Mmproj(cached) if cached else Mmproj(Path(repository, name), open_file))
+            huggingface_hub.hf_hub_download(repository, name, revision=commit)
+        except Exception as error:  # The errors of the hub and of its HTTP client share no other base class.
+            _log.warning("The vision tower %s from %s cannot be used: %s", name, repository, error)
+            if not isinstance(error, CheckpointError):
+                return  # The next is of another type, and a passing failure must not change the model's bits.
+        else:
+            _log.info("Using %s from %s", name, repository)
+            return
 
 
 def cached_gguf(repository: str, tag: str | None, revision: str | None) -> Path | None:
@@ -60,6 +86,10 @@ def _cached(repository: str, model: str, revision: str | None) -> Path | None:
     parts = gguf_names.parts_of(model)
     paths = [huggingface_hub.try_to_load_from_cache(repository, part, revision=revision) for part in parts]
     return Path(str(paths[0])) if all(isinstance(path, str) for path in paths) else None
+
+
+def _open_remote(repository: str, commit: str, path: Path) -> contextlib.AbstractContextManager["_RemoteFile"]:
+    return contextlib.nullcontext(_RemoteFile(repository, path.relative_to(repository).as_posix(), commit))
 
 
 class _RemoteFile:

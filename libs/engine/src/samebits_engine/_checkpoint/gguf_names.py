@@ -15,6 +15,8 @@ _DRAFTS = r"(mtp|dflash|eagle3|dspark)-"
 _COMPANION = re.compile(rf"mmproj|^imatrix|^(?!.*[-_.][IT]?Q[1-6]_).*imatrix|^{_DRAFTS}|^\.", re.IGNORECASE)
 _TAG = re.compile(r"(?:^|[-./])((?:UD-)?(?:[IT]?Q\d|B?F\d\d|[A-Z]{2}FP\d)\w*)", re.IGNORECASE)
 _DEFAULT_TAGS = "Q4_K_M", "Q8_0"
+_PROJECTOR_TYPES = "bf16", "f16", "f32", "q8_0"
+_NOT_A_MODELS_NAME = re.compile(r"mmproj|\bmodel\b|\b(b?fp?(16|32)|q\d\w*)\b|\.gguf$|[\W_]")
 
 
 def is_gguf(path: Path) -> bool:
@@ -46,6 +48,36 @@ def models_among(names: Iterable[str]) -> list[str]:
 def files_in(folder: Path) -> list[str]:
     """Repositories often have a subfolder for each split set."""
     return [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
+
+
+def folder_of_repository(model: Path) -> Path:
+    """The model's folder, or the one above if the model lies in a subfolder that is named for its type."""
+    return model.parent.parent if _TAG.fullmatch(model.parent.name) else model.parent
+
+
+def projectors_for(model: str, names: Iterable[str]) -> list[str]:
+    """The mmproj files that may be this model's, best first. They lie in its folder, or at the top.
+
+    One that is named for this model comes before one that is named for none, and floats before Q8_0. One that is named
+    for another of the models is left out, since a fine-tune's tower fits its siblings too.
+    """
+    names, folder = list(names), PurePosixPath(model).parent
+    own, *others = (_subject_of(name) for name in (model, *models_among(names)))
+    ranked = []
+    for name in names:
+        file, subject = PurePosixPath(name.lower()), _subject_of(name)
+        if "mmproj" not in file.name or file.suffix != ".gguf" or file.name.startswith("."):
+            continue
+        beside = PurePosixPath(name).parent == folder
+        if (beside or "/" not in name) and (subject in own or not any(subject in other for other in others)):
+            kind = next((rank for rank, tag in enumerate(_PROJECTOR_TYPES) if tag in file.name), len(_PROJECTOR_TYPES))
+            ranked.append((not beside, -len(subject) if subject in own else 1, kind, name))
+    return [name for *_, name in sorted(ranked)]
+
+
+def _subject_of(name: str) -> str:
+    """The letters and digits of a file's name that say which model it is of."""
+    return _NOT_A_MODELS_NAME.sub("", PurePosixPath(name.lower()).name)
 
 
 def choose(repository: str, models: list[str], tag: str | None) -> str:

@@ -8,7 +8,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -22,7 +22,7 @@ from .files import CheckpointError
 from .safetensors_file import FLOATS
 from .values import are_ordinary
 from .weight_source import EMBEDDING, LM_HEAD, TensorSlice, head_is_embedding
-from .weights import is_ignored, plain_name
+from .weights import belongs_to, plain_name
 
 # What DistributedDataParallel, torch.compile, activation checkpointing and FSDP put into names.
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -36,24 +36,34 @@ class Manifest:
     """Of the names, shapes, types and values, and not of order, strides, devices, prefixes or a tied head's copy."""
     ordinary: frozenset[str]
     """The tensors whose values need no further check."""
+    tower: "Manifest | None" = None
+    """The vision tower's tensors, which are in neither `shapes` nor `digest`."""
 
 
 class NamedTensors:
-    def __init__(self, tensors: Mapping[str, Any], *, tied: bool) -> None:
-        """Reads every tensor once. `tied` is the config's `tie_word_embeddings`."""
-        self._tensors = _by_name(tensors)
+    def __init__(self, tensors: Mapping[str, Any], *, tied: bool, tower: bool = False) -> None:
+        """Reads every tensor once. `tied` is the config's `tie_word_embeddings`. Without `tower`, one is ignored."""
+        vision = _by_name(tensors, tower=True) if tower else {}
+        self._tensors = _by_name(tensors, tower=False) | vision
         for gpu in {tensor.device for tensor in self._tensors.values() if tensor.is_cuda}:
             torch.cuda.synchronize(gpu)  # The optimiser's step may still be queued on a stream of its own.
         if tied and LM_HEAD in self._tensors and (EMBEDDING not in self._tensors or self._head_is_embedding()):
             self._tensors.setdefault(EMBEDDING, self._tensors.pop(LM_HEAD))
         self._versions = self._count_writes()
+        language = self._manifest_of(self._tensors.keys() - vision.keys())
+        self.manifest = language
+        if vision:
+            towers = self._manifest_of(vision)
+            self.manifest = attrs.evolve(language, ordinary=language.ordinary | towers.ordinary, tower=towers)
+
+    def _manifest_of(self, names: Collection[str]) -> Manifest:
         with ThreadPoolExecutor(min(available_cores(), _MOST_THREADS), "samebits-hash") as threads:
-            pieces = [piece for name in sorted(self._tensors) for piece in self._whole(name).pieces()]
+            pieces = [piece for name in sorted(names) for piece in self._whole(name).pieces()]
             scans = list(threads.map(self._scan, pieces))
-        shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+        shapes = {name: tuple(self._tensors[name].shape) for name in names}
         digest = hashlib.sha256(json.dumps(shapes, sort_keys=True).encode() + b"".join(each for each, _ in scans))
         unusual = {piece.name for piece, (_, ordinary) in zip(pieces, scans, strict=True) if not ordinary}
-        self.manifest = Manifest(shapes, f"tensors:{digest.hexdigest()}", frozenset(shapes.keys() - unusual))
+        return Manifest(shapes, f"tensors:{digest.hexdigest()}", frozenset(shapes.keys() - unusual))
 
     def read(self, part: TensorSlice) -> torch.Tensor:
         """On the CPU, contiguous and in a type that a file may have. It may share the trainer's memory."""
@@ -101,6 +111,11 @@ class TensorWeights:
         self.sizes = {name: math.prod(shape) for name, shape in manifest.shapes.items()}
         self._unused = set(self.sizes)
 
+    def tower(self) -> "TensorWeights | None":
+        """The vision tower's tensors, if any were given."""
+        manifest = self._manifest.tower
+        return None if manifest is None else TensorWeights(manifest, self._fetch, self._confirm)
+
     def check(self, part: TensorSlice) -> None:
         if (shape := self._manifest.shapes.get(part.name)) is None:
             raise CheckpointError(f"the model needs a tensor {part.name} of {list(part.shape)}, but none was given")
@@ -126,12 +141,12 @@ class TensorWeights:
         return [self._manifest.digest]
 
 
-def _by_name(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+def _by_name(tensors: Mapping[str, Any], *, tower: bool) -> dict[str, torch.Tensor]:
     found: dict[str, torch.Tensor] = {}
     for given, tensor in tensors.items():
         if not isinstance(given, str):
             raise CheckpointError(f"a tensor's name must be a string, not {given!r}")
-        if is_ignored(name := plain_name(_WRAPPERS.sub("", given))):
+        if not belongs_to(name := plain_name(_WRAPPERS.sub("", given)), tower=tower):
             continue
         if name in found:
             raise CheckpointError(f"{name} is given twice, the second time as {given}")

@@ -11,6 +11,8 @@ from samebits_row_kernels import QuantFormat, QuantizedMatrix
 
 PIECE_VALUES = 1 << 21
 EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+TOWER = "visual."
+"""The prefix of a vision tower's tensors, which have a source of their own."""
 
 
 @attrs.frozen

@@ -1,9 +1,9 @@
-"""The language model's tensors in a folder of safetensors files. The files are hashed while they are loaded."""
+"""The tensors in a folder of safetensors files. The files are hashed while they are loaded."""
 
 import contextlib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -14,32 +14,23 @@ from .files import CheckpointError, read_json
 from .hashed_file import Hashing
 from .hf_config import HfConfig
 from .quantized import fp8
-from .quantized.config import read_quantization
+from .quantized.config import Quantization, read_quantization
 from .quantized.matrices import QuantizedMatrices
 from .safetensors_file import FLOATS, SafetensorsFile, StoredTensor
-from .weight_source import TensorSlice
+from .weight_source import TOWER, TensorSlice, WeightSource
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _MTP = "model_mtp.safetensors"
 _OTHER_FORMATS = ("pytorch_model*.bin",)
 _WRAPPERS = re.compile(r"^((language_)?model\.)+")
-_VISION_TOWER = "visual."
 
 
-class SafetensorsWeights:
-    """A `WeightSource`, to be closed after use. FP8 reads as bfloat16, and other quantised matrices as FP32."""
+class _Tensors:
+    """A `WeightSource`. FP8 reads as bfloat16, and other quantised matrices as FP32."""
 
-    def __init__(self, folder: Path, config: HfConfig | None = None, *, memo: bool = True) -> None:
-        config = config or HfConfig.read(folder)
-        paths = dict.fromkeys(weight_files(folder, config) + _mtp_file(folder, config))
-        with contextlib.ExitStack() as stack:
-            self._files = [stack.enter_context(contextlib.closing(SafetensorsFile(each))) for each in paths]
-            tensors = _by_name(tensor for file in self._files for tensor in file.tensors())
-            self._quantization = read_quantization(config, tensors)
-            self._hashing = stack.enter_context(contextlib.closing(Hashing(self._files, memo=memo)))
-            self._quantized = QuantizedMatrices(tensors, self._quantization)
-            stack.callback(self._quantized.release)
-            self.close = stack.pop_all().close
+    def __init__(self, tensors: Mapping[str, StoredTensor], quantization: Quantization, hashing: Hashing) -> None:
+        self._quantization, self._hashing = quantization, hashing
+        self._quantized = QuantizedMatrices(tensors, quantization)
         self._tensors = self._quantized.others | self._quantized.codes
         self.sizes = {name: math.prod(tensor.shape) for name, tensor in self._quantized.others.items()}
         self.sizes |= {name: self._quantized.size(name) for name in self._quantized.codes}
@@ -99,6 +90,28 @@ class SafetensorsWeights:
         return beside_codes and tensor.dtype in FLOATS and not tensor.read_all().any()
 
 
+class SafetensorsWeights(_Tensors):
+    """The language model's tensors, to be closed after use."""
+
+    def __init__(self, folder: Path, config: HfConfig | None = None, *, memo: bool = True) -> None:
+        config = config or HfConfig.read(folder)
+        paths = dict.fromkeys(weight_files(folder, config) + _mtp_file(folder, config))
+        with contextlib.ExitStack() as stack:
+            self._files = [stack.enter_context(contextlib.closing(SafetensorsFile(each))) for each in paths]
+            self._stored = [tensor for file in self._files for tensor in file.tensors()]
+            tensors = _by_name(self._stored, tower=False)
+            quantization = read_quantization(config, tensors)
+            hashing = stack.enter_context(contextlib.closing(Hashing(self._files, memo=memo)))
+            super().__init__(tensors, quantization, hashing)
+            stack.callback(self._quantized.release)
+            self.close = stack.pop_all().close
+
+    def tower(self) -> WeightSource | None:
+        """The vision tower's tensors in the same files, if there are any."""
+        tensors = _by_name(self._stored, tower=True)
+        return _Tensors(tensors, self._quantization, self._hashing) if tensors else None
+
+
 def weight_files(folder: Path, config: HfConfig) -> list[Path]:
     """As in `transformers`: the file that the config names, or else the single file, or else those of the index."""
     named = config.values.get("transformers_weights")
@@ -129,16 +142,19 @@ def plain_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def is_ignored(name: str) -> bool:
-    return name.startswith(_VISION_TOWER) or name.endswith("rotary_emb.inv_freq")
+def belongs_to(name: str, *, tower: bool) -> bool:
+    """Whether a plain name is that of a weight of the vision tower, or else of the language model."""
+    if name.startswith(TOWER):
+        return tower and not name.endswith("inv_freq")
+    return not tower and not name.endswith("rotary_emb.inv_freq")
 
 
-def _by_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
+def _by_name(tensors: Iterable[StoredTensor], *, tower: bool) -> dict[str, StoredTensor]:
     found: dict[str, StoredTensor] = {}
     for tensor in tensors:
         name = plain_name(tensor.name)
         if name in found:
             raise CheckpointError(f"{tensor.name} is in both {found[name].file.path} and {tensor.file.path}")
-        if not is_ignored(name):
+        if belongs_to(name, tower=tower):
             found[name] = tensor
     return found

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from samebits_row_kernels import QuantFormat, QuantizedMatrix
 
+from .vision_kernels import VisionKernels
+
 Activation = Literal["silu", "sigmoid"]
 Matrix: TypeAlias = Tensor | QuantizedMatrix
 WeightType: TypeAlias = torch.dtype | QuantFormat
@@ -23,6 +25,9 @@ OpenChunks: TypeAlias = Any
 
 class Kernels(Protocol):
     """Bound to one device, and on a CPU to the threads or the graph that runs them."""
+
+    @property
+    def vision(self) -> VisionKernels: ...
 
     def empty_weight(self, outputs: int, inputs: int, dtype: WeightType, /) -> Weight: ...
 

@@ -30,6 +30,9 @@ from .._layers.shard import Shard
 from .._models.fingerprint import config_numerics
 from .._models.registry import model_config
 from .._models.transformer import Transformer, is_tied, min_weight_bytes
+from .._vision.config import VisionConfig
+from .._vision.tower import VisionTower
+from .._vision.weights import StoredTower, TowerUpdate, TowerWeights, open_tower, tower_in
 
 _INTEGER_CODES_VERSION = 1
 """Raised whenever the bits of a product with quantised integer codes change. Other models keep their fingerprints."""
@@ -56,6 +59,7 @@ class Update:
     source: WeightSource
     recipes: Sequence[Recipe]
     has_mtp: bool
+    tower: TowerUpdate | None = None
 
 
 class ModelWeights:
@@ -68,12 +72,15 @@ class ModelWeights:
         quantize: str | None,
         *,
         own_int8: bool,
+        vision: VisionConfig | None = None,
     ) -> None:
-        """With `own_int8`, the kernels quantise as they pack."""
+        """With `own_int8`, the kernels quantise as they pack. The tower of `vision` is held whole, as it is stored."""
         self._settings, self._config = checkpoint.config, model_config(checkpoint.config)
         self._shard, self._device, self._arithmetic = shard, device, arithmetic
         self._own_int8, self._scheme = own_int8, None if own_int8 else quantize
         self._held: list[tuple[Form, Any]] = []
+        self._vision = vision
+        self._tower: TowerWeights | None = None
 
     def load(self, stored: WeightSource, path: Path | None, check_room: Callable[[int], None]) -> Transformer:
         """Called once. `path` is where `stored` can be opened again."""
@@ -82,18 +89,32 @@ class ModelWeights:
             self._held.append((recipe.form, weight := recipe.make(load.source, self._device)))
             return weight
 
-        load = self._loader(stored, hold)
-        check_room(min_weight_bytes(self._config, load.source, load.method_for, self._shard))
-        model = Transformer(self._config, load)
+        load, path = self._loader(stored, hold), path and _pinned(path)
+        size = min_weight_bytes(self._config, load.source, load.method_for, self._shard)
+        with contextlib.ExitStack() as stack:
+            tower = open_tower(self._vision, stored, path, stack) if self._vision else None
+            if self._vision and tower:
+                self._tower = TowerWeights(self._vision, tower, self._device, self._arithmetic)
+            check_room(size + (self._tower.size if self._tower else 0))
+            model = Transformer(self._config, load)
+            if self._tower and tower:
+                self._tower.load(tower)
         self._tied = model.tied
-        self._version = self._mtp_version = self._version_of(
-            load.source, model.skipped_tensors(), path and _pinned(path)
-        )
+        self._version = self._mtp_version = self._version_of(load.source, model.skipped_tensors(), path)
         return model
 
     @property
     def numerics(self) -> Mapping[str, str]:
         return self._version.numerics
+
+    @property
+    def tower(self) -> VisionTower | None:
+        return self._tower.tower if self._tower else None
+
+    @property
+    def vision_numerics(self) -> Mapping[str, str]:
+        """All that images add to `numerics`. It is empty without a tower."""
+        return self._tower.numerics if self._tower else {}
 
     @property
     def kept_mtp(self) -> str:
@@ -108,7 +129,7 @@ class ModelWeights:
                 if isinstance(weights, Path):
                     update = self.check_files(weights, stack)
                 else:
-                    tensors = NamedTensors(weights, tied=self._config.tie_word_embeddings)
+                    tensors = NamedTensors(weights, tied=self._config.tie_word_embeddings, tower=bool(self._tower))
                     source = TensorWeights(tensors.manifest, tensors.read, tensors.confirm)
                     update = self.check(source, None, tensors.manifest.ordinary)
             try:
@@ -121,24 +142,37 @@ class ModelWeights:
     def check_files(self, path: Path, stack: contextlib.ExitStack) -> Update:
         """`stack` closes the files."""
         path = _pinned(path)
-        return self.check(self._open(path, stack), path)
+        checkpoint, stored = self._open(path, stack)
+        tower = self._tower.beside(checkpoint, stored, path, stack) if self._tower else None
+        return self._check(stored, tower, path, ())
 
     def check(self, stored: WeightSource, path: Path | None, ordinary: Container[str] = ()) -> Update:
         """The values of the `ordinary` tensors have been checked already."""
+        return self._check(stored, tower_in(stored, path) if self._tower else None, path, ordinary)
+
+    def _check(
+        self, stored: WeightSource, tower: StoredTower | None, path: Path | None, ordinary: Container[str]
+    ) -> Update:
         source, recipes, model = self._plan(stored)
         check_values((part for each in recipes for part in each.parts if part.name not in ordinary), stored, source)
-        return Update(self._version_of(source, model.skipped_tensors(), path), source, recipes, _has_mtp(stored))
+        checked = self._tower.check(tower, ordinary) if self._tower and tower else None
+        version = self._version_of(source, model.skipped_tensors(), path)
+        return Update(version, source, recipes, _has_mtp(stored), checked)
 
     def write(self, update: Update) -> None:
         """The MTP module's weights come last, so without recipes they stay as they are."""
         for recipe, (_, weight) in zip(update.recipes, self._held, strict=False):
             recipe.fill(weight, update.source, self._device)
         update.source.finish([""])  # It has not changed since it was hashed.
+        if self._tower and update.tower:
+            self._tower.write(update.tower)
 
     def adopt(self, update: Update) -> None:
         self._version = update.version
         if update.has_mtp:
             self._mtp_version = update.version
+        if self._tower and update.tower:
+            self._tower.adopt(update.tower)
 
     def restore(self, failed: Update, cause: str) -> None:
         """Undo a `write`, whether it ended or not. Raises `WeightsLostError`."""
@@ -146,6 +180,8 @@ class ModelWeights:
         try:
             for version in versions:
                 self._reload(version)
+            if self._tower and failed.tower:
+                self._tower.reload(lambda path, stack: self._open(path, stack)[1])
         except Exception as error:
             raise WeightsLostError(
                 f"an update failed halfway ({cause}), and the old weights are lost: {error}"
@@ -155,12 +191,12 @@ class ModelWeights:
         if version.path is None:
             raise CheckpointError("they came as tensors")
         with contextlib.ExitStack() as stack:
-            source, recipes, _ = self._plan(self._open(version.path, stack))
+            source, recipes, _ = self._plan(self._open(version.path, stack)[1])
             if self._version_of(source, [""], version.path).numerics != version.numerics:
                 raise CheckpointError(f"{version.path} holds other weights by now")
             self.write(Update(version, source, recipes, _has_mtp(source)))
 
-    def _open(self, path: Path, stack: contextlib.ExitStack) -> WeightSource:
+    def _open(self, path: Path, stack: contextlib.ExitStack) -> tuple[Checkpoint, WeightSource]:
         """Digests are not remembered: a trainer writes thousands of checkpoints, and each is read once."""
         checkpoint = read_checkpoint(path, fallback=self._settings)
         ours, theirs = config_numerics(self._config), config_numerics(model_config(checkpoint.config))
@@ -170,7 +206,7 @@ class ModelWeights:
                     f"an update cannot change the model, but {name} is {theirs.get(name, 'absent')} here, "
                     f"and {ours.get(name, 'absent')} in the model that is loaded"
                 )
-        return stack.enter_context(contextlib.closing(checkpoint.open_weights(memo=False)))
+        return checkpoint, stack.enter_context(contextlib.closing(checkpoint.open_weights(memo=False)))
 
     def _plan(self, stored: WeightSource) -> tuple[WeightSource, list[Recipe], Transformer]:
         """Build the model once more, around the weights in memory, to learn how `stored` would fill each of them."""

@@ -10,6 +10,8 @@ from torch import Tensor
 import samebits_gdn_kernels as gdn
 import samebits_row_kernels as row
 
+from .vision_kernels import CpuVisionKernels
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -22,6 +24,7 @@ class CpuKernels:
             return functools.partial(kernel, on=on)  # type: ignore[arg-type]
 
         self._on = on
+        self.vision = CpuVisionKernels(on)
         self.call: Callable[[Callable[[], None]], None] = on.call if isinstance(on, row.Graph) else operator.call
         self.empty_weight = row.Weight.empty
         self.fill_weight = bound(row.Weight.fill)

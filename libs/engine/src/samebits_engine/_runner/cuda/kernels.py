@@ -14,6 +14,7 @@ from samebits_row_kernels import QuantFormat
 
 from ..._layers.kernels import WeightType
 from .flashinfer import FlashInfer
+from .vision_kernels import TritonVisionKernels
 
 
 @attrs.frozen(eq=False)
@@ -27,6 +28,7 @@ class _StateBatch(gdn.StateBatch):
 class TritonKernels:
     def __init__(self, where: torch.device, *, chunked: bool = False, flashinfer: FlashInfer | None = None) -> None:
         self._where, self._chunked = where, chunked
+        self.vision = TritonVisionKernels()
         self.formats: dict[QuantFormat, bool] = {}
         """Those of the weights made so far, and whether any experts have it."""
         self.call: Callable[[Callable[[], None]], None] = operator.call
