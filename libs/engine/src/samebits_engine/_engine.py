@@ -56,7 +56,8 @@ class Engine:
             backend.failure.add_done_callback(lambda failure: self._core.stop(failure.result().error()))
 
     def _load(self, model: str | os.PathLike[str], options: EngineOptions) -> Backend:
-        checkpoint = fetch_checkpoint(model, revision=options.revision)
+        needs_mmproj = not options.language_model_only and options.mmproj is None
+        checkpoint = fetch_checkpoint(model, revision=options.revision, mmproj=needs_mmproj)
         if options.ranks > 1 or options.torchrun:
             return DistributedBackend(checkpoint, options)
         return load_runner(checkpoint, options, Shard(mtp=options.speculate == "mtp"))

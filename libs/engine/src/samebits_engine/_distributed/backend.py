@@ -16,6 +16,7 @@ import numpy as np
 
 from samebits_hicache import Copied, Copy, Move
 
+from .._api.images import Image
 from .._api.options import EngineOptions
 from .._backend import KV, BackendInfo, PoolSizes, ScheduledChunk, StepOutput
 from .._checkpoint.adapter import Adapter
@@ -27,7 +28,7 @@ from .._models.registry import read_config
 from .._runner.cache_layout import Bytes, CacheLayout
 from .._runner.host_memory import HostTiers, require_free
 from .chunk_updates import ChunkUpdate, UpdateWriter
-from .messages import first_refusal
+from .messages import Refusal, first_refusal
 from .micro_batches import merge_outputs, split_batch
 from .sharding import check_divisible, shard_of
 from .weight_updates import disagreement, update_ranks
@@ -70,6 +71,7 @@ class DistributedBackend:
         try:
             self.info = self._common_info(self._ask_all("load", tiers), options.pipeline_parallel)
             require_free(needs)  # Again, now that the ranks have taken their part.
+            self._ask_all("take_images", self._ask_first("mrope_section"))
         except BaseException:
             self.close()
             raise
@@ -131,12 +133,24 @@ class DistributedBackend:
                 self._workers.command(range(self._first_of_last_stage), "roll_back", chunks, accepted)
         yield from merge_outputs(parts)
 
+    def encode_image(self, key: str, image: Image | None, tokens: int) -> bytes | None:
+        """Rank 0 has the tower. The embeddings reach the other ranks with the chunks."""
+        answer: bytes | Refusal | None = self._ask_first("encode_image", key, image, tokens)
+        if isinstance(answer, Refusal):
+            raise RuntimeError(f"rank 0 could not encode an image: {answer.cause}")
+        return answer
+
+    def drop_image(self, key: str) -> None:
+        self._workers.command([0], "drop_image", key)
+
     def update_weights(self, weights: Path | Mapping[str, Any]) -> None:
         def send(rank: int, *arguments: object) -> Future[Any]:
             return self._workers.command([rank], "update_weights", *arguments, answering=[rank], copy=False)[0]
 
         new = update_ranks(self._ranks, send, weights, tied=self._config.tie_word_embeddings)
-        self.info = attrs.evolve(self.info, fingerprint=new.fingerprint, numerics=new.numerics, kept_mtp=new.kept_mtp)
+        self.info = attrs.evolve(
+            self.info, fingerprint=new.fingerprint, numerics=new.numerics, kept_mtp=new.kept_mtp, vision=new.vision
+        )
 
     def read_adapter(self, source: Path | Mapping[str, Any], config: Mapping[str, Any] | None = None) -> Adapter:
         """Only the leader reads it, so the other machines need no copy of its folder."""
@@ -167,6 +181,9 @@ class DistributedBackend:
 
     def close(self) -> None:
         self._workers.close()
+
+    def _ask_first(self, method: str, *arguments: object) -> Any:
+        return self._workers.command([0], method, *arguments, answering=[0])[0].result()
 
     def _ask_all(self, method: str, *arguments: object) -> list[Any]:
         return [each.result() for each in self._workers.command(self._ranks, method, *arguments, answering=self._ranks)]

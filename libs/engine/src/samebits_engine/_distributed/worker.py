@@ -13,6 +13,7 @@ import torch
 from samebits_hicache import Move
 from samebits_row_kernels import available_cores
 
+from .._api.images import Image
 from .._api.options import EngineOptions
 from .._backend import KV, BackendInfo, PoolSizes, ScheduledChunk, StepOutput
 from .._checkpoint.adapter import Adapter
@@ -96,6 +97,22 @@ class Worker:
 
     def free_bytes(self) -> int:
         return self._backend.free_bytes() // (1 if self._on_gpu else self._rendezvous.local_size)
+
+    def mrope_section(self) -> tuple[int, int, int] | None:
+        return self._backend.mrope_section
+
+    def take_images(self, mrope_section: tuple[int, int, int] | None) -> None:
+        self._backend.mrope_section = mrope_section
+
+    def encode_image(self, key: str, image: Image | None, tokens: int) -> bytes | Refusal | None:
+        """No other rank takes part, so a failure, as for lack of memory, need not stop them."""
+        try:
+            return self._backend.encode_image(key, image, tokens)
+        except Exception as error:
+            return Refusal(f"{type(error).__name__}: {error}")
+
+    def drop_image(self, key: str) -> None:
+        self._backend.drop_image(key)
 
     def allocate(self, pools: PoolSizes) -> None:
         self._backend.allocate(pools)

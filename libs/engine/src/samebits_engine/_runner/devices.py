@@ -11,6 +11,7 @@ import torch
 from .._api.options import EngineOptions, with_defaults
 from .._layers.shard import Shard
 from .host_memory import HostTiers
+from .image_encodings import VisionOptions
 from .model_runner import ModelRunner
 
 _log = logging.getLogger(__package__)
@@ -53,12 +54,16 @@ def _obstacle() -> str | None:
 
 def load_runner(folder: Path, options: EngineOptions, shard: Shard, tiers: HostTiers | None = None) -> ModelRunner:
     """A CPU's runner leaves room for the `tiers`, which are by default those of the options."""
+    has_tower = shard.is_first_stage and shard.tp_rank == 0 and not options.language_model_only
+    vision = VisionOptions.of(options) if has_tower else None  # Only on rank 0.
     if choose_device(options) == "cpu":
         from .cpu.runner import CpuRunner
 
-        return CpuRunner(folder, options.threads, options.quantize, shard, tiers or HostTiers.of(options))
+        return CpuRunner(
+            folder, options.threads, options.quantize, shard, tiers or HostTiers.of(options), vision=vision
+        )
     from .cuda.runner import CudaRunner
 
-    backend = CudaRunner(folder, options, shard)
+    backend = CudaRunner(folder, options, shard, vision=vision)
     backend.check_accuracy()
     return backend

@@ -15,6 +15,7 @@ from samebits_hicache import Copy, Move
 from samebits_row_kernels import PAGE_TOKENS
 
 from .. import _layers
+from .._api.images import Image
 from .._api.requests import Sampling
 from .._backend import BackendInfo, PoolSizes, SamplingInput, ScheduledChunk, StepOutput, fingerprint_of
 from .._checkpoint.adapter import Adapter
@@ -24,9 +25,11 @@ from .._layers.device import Device
 from .._layers.shard import Shard
 from .._models.adapters import read_adapter
 from .._models.registry import model_config
+from .._vision.reading import read_vision
 from .adapter_pool import AdapterPool
 from .cache_layout import CacheLayout
 from .graph_runner import Adapted, GraphRunner, Pass
+from .image_encodings import ImageEncodings, VisionOptions
 from .memory_pool import MemoryPool
 from .model_weights import ModelWeights
 from .mtp_drafter import MtpDrafter
@@ -52,10 +55,11 @@ class ModelRunner(abc.ABC):
         quantize: str | None,
         shard: Shard | None = None,
         weights: WeightSource | None = None,
+        vision: VisionOptions | None = None,
     ) -> None:
         """`arithmetic` names all that may change a bit, beside the config and the weights.
 
-        The weights are by default those of the checkpoint at `path`.
+        The weights are by default those of the checkpoint at `path`. Its vision tower is loaded only with `vision`.
         """
         checkpoint = read_checkpoint(path)
         self.config, self.shard, self.device = model_config(checkpoint.config), shard or Shard(), device
@@ -77,9 +81,13 @@ class ModelRunner(abc.ABC):
         )
         own_int8 = self.has_own_int8 and quantize == "int8"
         versions = " ".join(map(str, [*arithmetic, *(part.ARITHMETIC_VERSION for part in _VERSIONED)]))
-        self.weights = ModelWeights(checkpoint, self.shard, device, versions, quantize, own_int8=own_int8)
+        tower = vision and read_vision(checkpoint, vision.mmproj)
+        self.mrope_section = tower.mrope_section if tower else None
+        """If set before `allocate`, chunks may hold images. Ranks without the tower learn it from the one with it."""
+        self.weights = ModelWeights(checkpoint, self.shard, device, versions, quantize, own_int8=own_int8, vision=tower)
         with contextlib.nullcontext(weights) if weights else contextlib.closing(checkpoint.open_weights()) as source:
             self._model = self.weights.load(source, None if weights else path, self._check_room)
+        self._images = vision and self.weights.tower and ImageEncodings(self.weights.tower, self.config, vision)
         self.name_weights()
 
     def update_weights(self, weights: Path | Mapping[str, torch.Tensor]) -> None:
@@ -91,6 +99,17 @@ class ModelRunner(abc.ABC):
         """Bring `info` up to date with the weights."""
         numerics, kept = self.weights.numerics, self.weights.kept_mtp
         self.info = attrs.evolve(self.info, fingerprint=fingerprint_of(numerics), numerics=numerics, kept_mtp=kept)
+        if images := self._images:
+            vision = images.info(self.weights.vision_numerics)
+            self.info = attrs.evolve(self.info, vision=vision, embedding_bytes=images.embedding_bytes)
+
+    def encode_image(self, key: str, image: Image | None, tokens: int) -> bytes | None:
+        assert self._images
+        return self._images.encode(key, image, tokens)
+
+    def drop_image(self, key: str) -> None:
+        assert self._images
+        self._images.drop(key)
 
     def read_adapter(self, source: Path | Mapping[str, Any], config: Mapping[str, Any] | None = None) -> Adapter:
         return read_adapter(source, config, self.config)
@@ -137,7 +156,9 @@ class ModelRunner(abc.ABC):
         device, mtp, states = self.device, self._model.mtp, self.memory.states
         self._model.bind(self.memory.layers)
         self._sampler = self.sampler_class(self._model, device, pools)
-        self._graph_runner = self.graph_runner_class(self.config, pools, states, self._sampler.sampled_tokens, device)
+        self._graph_runner = self.graph_runner_class(
+            self.config, pools, states, self._sampler.sampled_tokens, device, self.mrope_section
+        )
         self._drafter = mtp and MtpDrafter(mtp, self._graph_runner, states, self._sampler, device)
         self._adapters = AdapterPool(self._model.loras, pools, device.kernels, self._graph_runner.buffers)
         self._step_tokens = pools.step_tokens
@@ -151,6 +172,8 @@ class ModelRunner(abc.ABC):
             self._graph_runner.warm_up(mtp.forward, min(pools.running, pools.step_tokens))
         if self.shard.is_last_stage:
             self._sampler.warm_up()
+        if self._images:
+            self._images.warm_up()
         sample = SamplingInput(sampling=Sampling(), seed=0, choice=0, prompt=[0], output=[])
         chunks = [ScheduledChunk(slot=0, start=0, tokens=[0], pages=[0], sample=sample, top_logprobs=1, next_drafts=1)]
         hidden = self.hidden_states(chunks)
@@ -211,5 +234,7 @@ class ModelRunner(abc.ABC):
 
     def close(self) -> None:
         vars(self).update(
-            dict.fromkeys(("memory", "_graph_runner", "_sampler", "_drafter", "_adapters", "_model", "weights"))
+            dict.fromkeys(
+                ("memory", "_graph_runner", "_sampler", "_drafter", "_adapters", "_model", "_images", "weights")
+            )
         )

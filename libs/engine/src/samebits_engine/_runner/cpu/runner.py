@@ -10,6 +10,7 @@ from ..._backend import PoolSizes
 from ..._checkpoint.weight_source import WeightSource
 from ..._layers.shard import Shard
 from ..host_memory import HostTiers, free_memory, require_free
+from ..image_encodings import VisionOptions
 from ..model_runner import ModelRunner
 from .device import CpuDevice
 from .graph_runner import CpuGraphRunner
@@ -33,12 +34,13 @@ class CpuRunner(Transfers, ModelRunner):
         shard: Shard | None = None,
         tiers: HostTiers | None = None,
         weights: WeightSource | None = None,
+        vision: VisionOptions | None = None,
     ) -> None:
         """The `tiers` will take their bytes from the same memory as the weights and the pools."""
         self._team, self._tiers = Team(threads), tiers or HostTiers()
         try:
             arithmetic = ["cpu", quantize or "bfloat16"]
-            super().__init__(folder, CpuDevice(self._team), arithmetic, quantize, shard, weights)
+            super().__init__(folder, CpuDevice(self._team), arithmetic, quantize, shard, weights, vision)
         except BaseException:
             self._team.close()
             raise

@@ -14,11 +14,13 @@ import samebits_gdn_kernels.triton as gdn
 import samebits_row_kernels.triton as row
 from samebits_hicache import Copy, Move
 
+from ..._api.images import Image
 from ..._api.options import EngineOptions
 from ..._backend import PoolSizes, ScheduledChunk
 from ..._checkpoint.adapter import Adapter
 from ..._checkpoint.weight_source import WeightSource
 from ..._layers.shard import Shard
+from ..image_encodings import VisionOptions
 from ..model_runner import ModelRunner
 from .accuracy import check_accuracy
 from .delta_rule import declare_chunked
@@ -46,7 +48,12 @@ class CudaRunner(ModelRunner):
     _lora_checked = False
 
     def __init__(
-        self, folder: Path, options: EngineOptions, shard: Shard | None = None, weights: WeightSource | None = None
+        self,
+        folder: Path,
+        options: EngineOptions,
+        shard: Shard | None = None,
+        weights: WeightSource | None = None,
+        vision: VisionOptions | None = None,
     ) -> None:
         """Runs on the calling thread's current GPU."""
         self._interpreted, self._options = bool(triton.knobs.runtime.interpret), options
@@ -62,7 +69,7 @@ class CudaRunner(ModelRunner):
         graphs = options.cuda_graphs and options.attention == "triton" and (shard is None or shard.all_gather is None)
         device = CudaDevice(self._where, kernels, graphs=graphs and self._captures())
         try:
-            super().__init__(folder, device, arithmetic, options.quantize, shard, weights)
+            super().__init__(folder, device, arithmetic, options.quantize, shard, weights, vision)
         except torch.OutOfMemoryError as error:
             raise ValueError(f"the weights do not fit the GPU's free memory: {error}") from error
         payloads = self.cache_layout.payloads
@@ -123,7 +130,8 @@ class CudaRunner(ModelRunner):
         finally:
             self._unbind()
         counted_with_the_pools = running * self.sampler_class.slot_bytes(self.config)
-        return max(0, free + counted_with_the_pools - _RESERVED_BYTES)
+        for_images = self._images.most_bytes(self.info.vision) if self._images and self.info.vision else 0
+        return max(0, free + counted_with_the_pools - for_images - _RESERVED_BYTES)
 
     def _make_pools(self, pools: PoolSizes) -> None:
         self._close_transfers()
@@ -143,6 +151,10 @@ class CudaRunner(ModelRunner):
     def hidden_states(self, chunks: Sequence[ScheduledChunk]) -> torch.Tensor:
         self._use_own_gpu()
         return super().hidden_states(chunks)
+
+    def encode_image(self, key: str, image: Image | None, tokens: int) -> bytes | None:
+        self._use_own_gpu()
+        return super().encode_image(key, image, tokens)
 
     def update_weights(self, weights: Path | Mapping[str, torch.Tensor]) -> None:
         """The kernels, shapes and formats stay, so the tests that the start has run on them hold."""
