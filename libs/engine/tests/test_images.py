@@ -7,12 +7,14 @@ import attrs
 import pytest
 import torch
 
-from checkpoints import FAMILIES
+from checkpoints import FAMILIES, hybrid_model
 from image_prompts import oracle_scores, picture, showing
+from mtp_oracle import PlainMtp, add_mtp
 from oracle import small_engine
 from samebits_engine import EngineOptions, RequestError, TierOptions
 from samebits_engine._layers.shard import Shard
 from samebits_engine._runner.devices import load_runner
+from samebits_engine._runner.graph_runner import GraphRunner
 from stepping import Stepper, bits, request, text
 from thread_ranks import thread_ranks
 from tier_rig import MemoryStore
@@ -91,12 +93,9 @@ def test_preemption_and_drafts(start, cold):
     assert min(engine.stats.preemptions, engine.stats.draft_tokens_accepted) > 0
 
 
-@pytest.mark.parametrize(("stages", "tp_size"), [(2, 2)])
-def test_ranks_give_the_same_answers_and_stored_bytes_and_resume_within_an_image(
-    folder, cold, tmp_path, monkeypatch, stages, tp_size
-):
+def test_ranks_give_the_same_answers_and_stored_bytes_and_resume_within_an_image(folder, cold, tmp_path, monkeypatch):
     stores, tiers = [MemoryStore(), MemoryStore()], TierOptions(prefetch_threshold=0, prefetch_timeout=60)
-    layout = {"pipeline_parallel": stages, "tensor_parallel": tp_size}
+    layout = {"pipeline_parallel": 2, "tensor_parallel": 2}
     with thread_ranks(tmp_path, monkeypatch, POOLS | {"tiers": tiers}) as start:
         for store, options in zip(stores, ({}, layout), strict=True):
             with start(folder, store=store, **options) as engine:
@@ -121,6 +120,17 @@ def test_text_is_the_same_without_the_tower_and_images_are_refused(folder, cold)
     assert bits(completions) == cold[0]()[4:] * 2
     assert completions[0].fingerprint == completions[1].fingerprint
     assert stores[0].values == stores[1].values != {}
+
+
+def test_mtp_drafts_at_the_positions_that_follow_an_image(tmp_path, monkeypatch):
+    add_mtp(write_vision_checkpoint(tmp_path), PlainMtp(hybrid_model()))
+    asked, load, deltas = showing(text(1, 9), WIDE, max_tokens=12), GraphRunner.load, set()
+    with small_engine(tmp_path, **POOLS) as plain, small_engine(tmp_path, **POOLS, speculate="mtp") as drafting:
+        expected = bits(plain.generate([asked]))
+        monkeypatch.setattr(GraphRunner, "load", lambda self, own: deltas.add(own[0].rope_delta) or load(self, own))
+        assert bits(drafting.generate([asked])) == expected
+        assert drafting.stats().draft_tokens > 0
+    assert deltas == {11 - 11 * 4}
 
 
 def test_updated_weights_encode_anew(tmp_path):
