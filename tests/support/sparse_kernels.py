@@ -96,6 +96,7 @@ def check_indexer_against_float64(indexer):
     k, positions = indexer.k[0, skipped:], indexer.positions[skipped:]
     exact = reference.pool_keys(k, positions, indexer.frequencies, indexer.scale, EPS, shape.pool)
     assert error(indexer.keys(), exact) < 3e-3
+    assert indexer.pooled[indexer.pages[0, 0]].isfinite().all(), "a page that is stored would hold stale bytes"
     assert indexer.choose((0, 0, indexer.tokens)).equal(indexer.expected(0))
 
 

@@ -2,7 +2,8 @@
 
 Tokens form *pools* of `pool` consecutive ones, from position 0 or, with `skip_first`, from position 1. A full pool has
 one key, which is kept in the page of its last token, and so depends on no later page. Its *slot* is that token's
-position // pool. The pool that is not full yet is *open*.
+position // pool. A skipped position 0 zeroes slot 0, so that a full page holds nothing of its last user. The pool that
+is not full yet is *open*.
 
 A row sees the pools that are full at its own position. It chooses those with the highest scores, the earlier first
 among equals, and then the tokens of the open pool.

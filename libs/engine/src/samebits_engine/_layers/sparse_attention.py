@@ -19,8 +19,9 @@ from .._checkpoint.hf_config import HfConfig
 from .attention import Attention, AttentionConfig
 from .cache_spec import CacheSpec, LayerCache, Scope
 from .forward_batch import ForwardBatch
-from .linear import ALIGNMENT
+from .linear import ALIGNMENT, Linear
 from .loader import Loader
+from .lora import Projection
 from .rotary import RopeConfig
 
 _LARGEST_HEAD, _MOST_HEADS, _LARGEST_BUDGET = 256, 64, 1 << 16  # The kernels' limits.
@@ -92,11 +93,8 @@ class SparseAttentionConfig:
 class SparseAttention(Attention):
     def __init__(self, config: SparseAttentionConfig, load: Loader) -> None:
         super().__init__(config.attention, load, skip_first=config.mtp)
-        self._sparse, indexer, outputs = config, load.within("indexer"), config.indexer_outputs
-        whole = indexer.tensor("index_qk_proj.weight", outputs, load.hidden_size)
-        self._index_proj = indexer.fused_linear(
-            whole if outputs % load.shard.tp_size else whole[load.shard.of(outputs)]
-        )
+        self._sparse, indexer = config, load.within("indexer")
+        self._index_proj = _index_projection(config, indexer)
         self._query_norm, self._key_norm = (indexer.rms_norm(f"{each}_layernorm", config.head_dim) for each in "qk")
 
     def bind(self, cache: LayerCache) -> None:
@@ -140,3 +138,20 @@ class SparseAttention(Attention):
 
     def _attend(self, q: torch.Tensor, gate: torch.Tensor | None, out: torch.Tensor, batch: ForwardBatch) -> None:
         batch.kernels.attend_chosen(q, self._kv, batch.paged, self._chosen(batch), gate=gate, out=out)
+
+
+def _index_projection(config: SparseAttentionConfig, load: Loader) -> Linear:
+    """The ranks divide its outputs if they can do so evenly, and else each holds all.
+
+    A GGUF file has the queries' and the key's rows apart, perhaps in two formats. An adapter has them together.
+    """
+    outputs, hidden, shard = config.indexer_outputs, load.hidden_size, load.shard
+    own = slice(0, outputs) if outputs % (ALIGNMENT * shard.tp_size) else shard.of(outputs)
+    if load.has("q_proj.weight"):
+        queries = outputs - config.head_dim
+        q, k = load.tensor("q_proj.weight", queries, hidden), load.tensor("k_proj.weight", config.head_dim, hidden)
+        parts = [q[own], k[max(0, own.start - queries) : max(0, own.stop - queries)]]
+    else:
+        parts = [load.tensor("index_qk_proj.weight", outputs, hidden)[own]]
+    adapted = [Projection({f"{load.prefix}index_qk_proj": [range(outputs)[own]]})]
+    return load.fused_linear(*(part for part in parts if part.rows), adapted=adapted)

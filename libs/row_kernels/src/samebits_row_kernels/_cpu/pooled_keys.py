@@ -97,7 +97,10 @@ def _pool_keys(
         index = positions[sequence] + r - starts[sequence] - skipped
         if index < 0 or index % pool == 0:
             _clear(scratch, 2 * size)
-        if index >= 0:
+        if index < 0:
+            for i in range(0, size, LANES):
+                store_bf16(pooled + place // pool * size + i, zeros())
+        else:
             if index % pool == 0:
                 copy(first_angles, row(angles, r), 2 * pairs)
             for i in range(0, size, LANES):

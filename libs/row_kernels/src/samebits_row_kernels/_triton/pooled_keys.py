@@ -152,8 +152,9 @@ def _pool_keys(
     cosine = _first_angles(rotations, state, span, pair, rotated, SIZE)
     sine = _first_angles(rotations, state, span, PAIRS + pair, rotated, SIZE)
     key = tl.where(i < 2 * PAIRS, key * cosine + tl.where(i < PAIRS, -other, other) * sine, key)
-    target = pooled_key(pooled, pages + sequence * pages_stride, position // POOL, full, SIZE, POOL)
-    store(target + i, key, full & (i < SIZE))
+    written = full | ((r < end) & (filled == 0))
+    target = pooled_key(pooled, pages + sequence * pages_stride, position // POOL, written, SIZE, POOL)
+    store(target + i, tl.where(full, key, 0.0), written & (i < SIZE))
 
 
 @Kernel
