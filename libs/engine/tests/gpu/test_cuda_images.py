@@ -7,6 +7,7 @@ import torch
 from triton_rig import INTERPRETED  # isort: skip
 
 import cuda_doubles
+from checkpoints import VOCABULARY
 from image_prompts import oracle_scores, picture, showing
 from samebits_engine import EngineOptions
 from samebits_engine._layers.shard import Shard
@@ -17,7 +18,7 @@ from stepping import Stepper, text
 from vision_checkpoints import vision_model, write_vision_checkpoint
 
 POOLS = {"device": "cuda", "kv_tokens": 1024, "snapshots": 4, "max_running": 2, "chunk_tokens": 64, "gdn": "chunked"}
-SHAPE = {"head_dim": 32} | (SMALLEST if INTERPRETED else {})
+SHAPE = (SMALLEST if INTERPRETED else {}) | {"vocab_size": VOCABULARY}
 
 
 def test_images_match_transformers_and_have_the_same_bits_after_a_hit_within_one(tmp_path, monkeypatch):
