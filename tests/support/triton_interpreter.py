@@ -6,14 +6,20 @@ The patches are written for the Triton that `hatch.toml` pins.
 import dataclasses
 import functools
 
+import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
+
+from triton_replay import replayed
 
 
 def speed_up():
     _skip_unread_overflow_checks()
     _patch_the_language_once()
     _build_each_type_once()
+    _replay_operations()
+    _widen_floats_by_table()
+    _leave_arguments_in_place()
 
 
 def _skip_unread_overflow_checks():
@@ -54,7 +60,37 @@ def _build_each_type_once():
             tensors[type.name] = vars(tensor).copy()
         vars(tensor).update(tensors[type.name], handle=handle)
 
-    numpy_dtype = interpreter._get_np_dtype
-    of_scalar = functools.cache(numpy_dtype)
-    tl.block_type.__init__, tl.tensor.__init__ = init_block, init_tensor
-    interpreter._get_np_dtype = lambda type: of_scalar(type) if type.__class__ is tl.dtype else numpy_dtype(type)
+    def get_numpy_dtype(type):
+        if type.name not in dtypes:
+            dtypes[type.name] = numpy_dtype(type)
+        return dtypes[type.name]
+
+    numpy_dtype, dtypes = interpreter._get_np_dtype, {}
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = init_block, init_tensor, get_numpy_dtype
+
+
+def _replay_operations():
+    interpreter._patch_attr = lambda owner, name, builtin, _, scope: scope.set_attr(owner, name, replayed(builtin))
+
+
+def _widen_floats_by_table():
+    """Converting a float takes some fifty array operations. Their result for each value of 8 or 16 bits is kept."""
+    convert = interpreter._convert_float
+
+    @functools.cache
+    def table(source, target, rounding):
+        bits = source.primitive_bitwidth
+        return convert(np.arange(2**bits, dtype=f"uint{bits}"), source, target, rounding)
+
+    def by_table(values, source, target, rounding):
+        if source.primitive_bitwidth >= min(32, target.primitive_bitwidth):
+            return convert(values, source, target, rounding)
+        return table(source, target, rounding).take(values.view(f"uint{source.primitive_bitwidth}"))
+
+    interpreter._convert_float = by_table
+
+
+def _leave_arguments_in_place():
+    """Each launch copies its tensors to the host and back, and here they are on the host already."""
+    interpreter.GridExecutor._init_args_hst = lambda _, arguments, options: (arguments, options)
+    interpreter.GridExecutor._restore_args_dev = lambda *_: None
