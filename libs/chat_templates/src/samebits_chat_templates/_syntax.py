@@ -4,10 +4,11 @@ from typing import Literal
 
 import attrs
 
-CallFormat = Literal["xml", "json"]
+CallFormat = Literal["xml", "json", "python"]
 
 REASONING_OPEN, REASONING_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+PYTHON_CALLS_OPEN, PYTHON_CALLS_CLOSE = "<function_calls>", "</function_calls>"
 RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 MARKERS = (REASONING_OPEN, REASONING_CLOSE, CALL_OPEN, CALL_CLOSE)
 """Those that a model writes."""

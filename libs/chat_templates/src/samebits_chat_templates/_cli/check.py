@@ -145,5 +145,6 @@ def _tool_support(template: ChatTemplate) -> str:
         text = template.render(Chat((Message("user", "?"),), (tool,))).text
     except ChatError:
         return "refused"
-    parsed = f"{template.syntax.calls.upper()} calls parsed"
+    form = template.syntax.calls
+    parsed = f"{'Python' if form == 'python' else form.upper()} calls parsed"
     return f"described; {parsed}" if describe_tools([tool.definition]) in text else parsed

@@ -9,7 +9,6 @@ import json
 
 from .._partial_json import close_json
 from .._spelling import Spelling
-from .._syntax import CALL_CLOSE
 from .delta_builder import DeltaBuilder
 from .stream import TextStream
 
@@ -24,12 +23,12 @@ class Ending(enum.Enum):
 
 
 class CallWriter:
-    def __init__(self, stream: TextStream, output: DeltaBuilder, *, may_stream: bool = True) -> None:
+    def __init__(self, stream: TextStream, output: DeltaBuilder, closing_tag: str, *, may_stream: bool = True) -> None:
         self.name: str | None = None
         self.values: dict[str, list[str]] = {}
         """The pieces of each argument's JSON."""
         self._input, self._start = stream, stream.position
-        self._output = output
+        self._output, self._closing_tag = output, closing_tag
         self._spelling = Spelling()
         self._may_stream = may_stream
         self._streaming = False
@@ -88,6 +87,7 @@ class CallWriter:
     def _stream(self, name: str) -> None:
         if not self._streaming:
             self._streaming = True
-            self._spelling.marker_tokens = self._input.has_token(self._start, self._input.position - len(CALL_CLOSE))
+            end = self._input.position - len(self._closing_tag)
+            self._spelling.marker_tokens = self._input.has_token(self._start, end)
             self._output.call(name, self._spelling.id_suffix)
             self._output.arguments("".join(self._pieces))

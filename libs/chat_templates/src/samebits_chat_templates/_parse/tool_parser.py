@@ -1,4 +1,4 @@
-"""Reads a tool call in either format, whichever the model's template has: models slip into the other one."""
+"""Reads a tool call. XML and JSON are both read, whichever the template has: models slip into the other one."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,14 @@ from .call_writer import CallWriter, Ending
 from .delta_builder import DeltaBuilder
 from .json_tool_parser import JsonToolParser
 from .markdown import MarkdownContext
+from .python_tool_parser import PythonToolParser
 from .stream import Reading, TextStream, as_text
 from .xml_tags import FUNCTION
 from .xml_tool_parser import XmlToolParser
 from .xml_values import parameter_names
 
-_BARE_STARTS = {"xml": FUNCTION, "json": '{"name"'}
+_BARE_STARTS = {"xml": (FUNCTION,), "json": ('{"name"',), "python": ()}
+_Parser = XmlToolParser | JsonToolParser | PythonToolParser
 
 
 class ToolParser:
@@ -21,12 +23,14 @@ class ToolParser:
         self._stream, self._output, self._syntax = stream, output, syntax
         self._offered = tools
         self._tools: dict[str, Tool] = {}
-        self.markers: tuple[str, ...] = (syntax.call_open, _BARE_STARTS[syntax.calls]) if tools and syntax.calls else ()
+        self.markers: tuple[str, ...] = (
+            (syntax.call_open, *_BARE_STARTS[syntax.calls]) if tools and syntax.calls else ()
+        )
         """What a call starts with: its opening tag or, if the model leaves that out, its first words."""
         self.is_reading = False
-        self._parsers: tuple[XmlToolParser | JsonToolParser, ...] = ()
+        self._parsers: tuple[_Parser, ...] = (PythonToolParser(stream, syntax),) if syntax.calls == "python" else ()
 
-    def format_of_next(self) -> Reading[XmlToolParser | JsonToolParser | None]:
+    def format_of_next(self) -> Reading[_Parser | None]:
         """The parser for the call that follows, if one does. Reads nothing."""
         if not self._parsers:  # Most replies never get here, and a request may have thousands of tools.
             self._tools = {tool.name: tool for tool in self._offered}
@@ -47,14 +51,15 @@ class ToolParser:
         if (parser := (yield from self.format_of_next())) is None:
             return stream.since(start)
         call, ending = yield from self._read(parser, may_stream=True)
-        # More JSON calls may follow before the closing tag. Further XML calls are found as bare ones.
+        # More JSON or Python calls may follow before the closing tag. Further XML calls are found as bare ones.
         while call.end(ending, stream.since(start)):
             start = stream.position
             parser = None if ending is not Ending.WHOLE or self._has_closed() else (yield from self.format_of_next())
-            if not isinstance(parser, JsonToolParser):
+            if not isinstance(parser, JsonToolParser | PythonToolParser):
                 break
-            call, ending = yield from self._read(parser, may_stream=False)
-            if not self._may_be_untagged(call, is_constrained=False):
+            is_usual = isinstance(parser, PythonToolParser)  # There the tags are meant to hold several.
+            call, ending = yield from self._read(parser, may_stream=is_usual)
+            if not is_usual and not self._may_be_untagged(call, is_constrained=False):
                 break
         return stream.since(start)
 
@@ -81,8 +86,9 @@ class ToolParser:
         tool = self._tools.get(call.name or "")
         return tool is not None and (is_constrained or not (tool.strict or tool.grammar))
 
-    def _read(self, parser: XmlToolParser | JsonToolParser, *, may_stream: bool) -> Reading[tuple[CallWriter, Ending]]:
-        call, self.is_reading = CallWriter(self._stream, self._output, may_stream=may_stream), True
+    def _read(self, parser: _Parser, *, may_stream: bool) -> Reading[tuple[CallWriter, Ending]]:
+        call = CallWriter(self._stream, self._output, self._syntax.call_close, may_stream=may_stream)
+        self.is_reading = True
         ending = yield from parser.read(call)
         self.is_reading = False
         return call, ending

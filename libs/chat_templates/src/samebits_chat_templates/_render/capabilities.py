@@ -13,7 +13,7 @@ from .._parse.deltas import CallArguments, CallStart
 from .._parse.output_parser import OutputParser
 from .._parse.xml_tags import FUNCTION
 from .._prefixes import common_prefix_length
-from .._syntax import CALL_OPEN, REASONING_CLOSE, REASONING_OPEN, CallFormat, Syntax
+from .._syntax import CALL_OPEN, PYTHON_CALLS_CLOSE, PYTHON_CALLS_OPEN, REASONING_CLOSE, REASONING_OPEN, Syntax
 from .renderer import MessageFormat, Renderer
 
 TOOL = Tool(
@@ -79,7 +79,7 @@ def detect_capabilities(renderer: Renderer) -> Capabilities:
         requires_alternation=bool(exchange) and not renderer.try_render([QUERY, NEXT_QUERY]),
         thinking_switch=next((name for name in _THINKING_SWITCHES if _switches(renderer, name)), _THINKING_SWITCHES[0]),
         efforts=_efforts(renderer),
-        syntax=syntax if prints_tools else attrs.evolve(syntax, calls="json"),
+        syntax=syntax if prints_tools else Syntax(syntax.reasoning_open, syntax.reasoning_close, "json"),
         after_reply=exchange.partition(ANSWER.content)[2].partition(NEXT_QUERY.content)[0],
         prints_lone_system=SYSTEM.content in renderer.try_render([SYSTEM]) or not exchange,
         prints_tools=prints_tools,
@@ -119,15 +119,19 @@ def _efforts(renderer: Renderer) -> tuple[str, ...]:
 
 def _syntax(renderer: Renderer) -> Syntax:
     loop = with_probe_tool(renderer).try_render([QUERY, CALL, RESULT]).partition(QUERY.content)[2]
-    form: CallFormat = "xml" if FUNCTION in loop else "json"
-    calls = form if CALL_OPEN in loop and _parses(loop, Syntax(calls=form)) else None
+    if PYTHON_CALLS_OPEN in loop and CALL_OPEN not in loop:
+        syntax = Syntax(calls="python", call_open=PYTHON_CALLS_OPEN, call_close=PYTHON_CALLS_CLOSE)
+    else:
+        syntax = Syntax(calls="xml" if FUNCTION in loop else "json")
+    if syntax.call_open not in loop or not _parses(loop, syntax):
+        syntax = Syntax()
     thought_inline = Message("assistant", f"{REASONING_OPEN}ProbeThought{REASONING_CLOSE}ProbeAnswer")
     history = renderer.try_render([QUERY, thought_inline, NEXT_QUERY])
     strips_thought = ANSWER.content in history and "ProbeThought" not in history
     shown = loop + renderer.try_render([QUERY])
     if strips_thought or REASONING_OPEN in shown or REASONING_CLOSE in shown:
-        return Syntax(REASONING_OPEN, REASONING_CLOSE, calls)
-    return Syntax(calls=calls)
+        return attrs.evolve(syntax, reasoning_open=REASONING_OPEN, reasoning_close=REASONING_CLOSE)
+    return syntax
 
 
 def _parses(text: str, syntax: Syntax) -> bool:

@@ -1,4 +1,4 @@
-"""The grammar of one tool's arguments, in either call format.
+"""The grammar of one tool's arguments, in each call format.
 
 They may come in any order, each once: under a fixed order, a model that starts with a later one could never write
 those before it. Names that the schema does not mention are allowed only where it asks for them.
@@ -137,21 +137,23 @@ class Arguments(abc.ABC):
         if not members and not others:
             return self._enclosed("")
 
-        def continuation(separator: str, counted: int) -> str:
+        def continuation(separator: str, counted: int, end: str = self._end) -> str:
             """The end, or another member. `counted` is 1 after an optional member, which the count lacks so far."""
             has_enough = f"ge({_COUNT}, {max(fewest - counted, 0)})"
             fits = "true" if most >= _LARGEST_COUNT else f"lt({_COUNT}, {max(most - counted, 0)})"
             has_more = f"or(not({has_required}), and({fits}, {'true' if others else f'not({has_all})'}))"
             member = f"{literal(separator + self._key_open)} {OWN}_member::{f'incr({_COUNT})' if counted else '_'}"
-            return f"{literal(self._end)} %if and({has_required}, {has_enough}) | {member} %if {has_more}"
+            return f"{literal(end)} %if and({has_required}, {has_enough}) | {member} %if {has_more}"
 
+        # Where nothing comes before a name, the first branches take the list's opening as their text.
+        before, inside = (self._start, "") if self._key_open else ("", self._start)
         start = self._rules.parametric(
-            f"{OWN}::_: {continuation('', 0)}",
+            f"{OWN}::_: {continuation(inside, 0, inside + self._end)}",
             f"{OWN}_required::_: {continuation(self._separator, 0)}",
             f"{OWN}_optional::_: {continuation(self._separator, 1)}",
             f"{OWN}_member::_: {' | '.join(members + others)}",
         )
-        return f"{self._start and literal(self._start)} {start}::0"
+        return f"{before and literal(before)} {start}::0"
 
     def _other_members(self, arguments: Object) -> list[str]:
         declared = "|".join(map(escape, filter(None, arguments.properties)))
@@ -214,6 +216,36 @@ class XmlArguments(Arguments):
         """The closing tag may come without its newline, which the grammar's last lexeme can have taken."""
         endings = f"{literal(END_OF_VALUE)} | {literal(END_OF_VALUE[1:])}"
         return self._enclosed(rf'"<parameter=input>\n" {self._rules.subgrammar(lark)} ({endings})')
+
+
+class PythonArguments(Arguments):
+    """`(NAME=VALUE, ...)` with values in JSON, as in Olmo's format."""
+
+    _start, _separator, _end = "(", ", ", ")"
+    _key_open = ""
+    _other_name = r"""[^\s=(),"'<>\x00-\x1f]+"""
+
+    def _member(self, name: str, node: Node) -> str:
+        return f"{literal(name + '=')} {json_value(node, self._rules)}"
+
+    def _other_member(self, names: str, node: Node) -> str:
+        key = self._rules.terminal(f'({names}) "="')
+        return f"{key} {json_value(node, self._rules)}"
+
+    def _in_order(self, arguments: Object) -> str:
+        """From the last name backwards: `first` is the rest of the list if it is still empty, and `later` if not."""
+        first = later = literal(self._end)
+        for name, node in reversed(arguments.properties.items()):
+            if node.options and self._can_write(name):
+                member, is_optional = f"{self._member_rule(name, node)} {later}", name not in arguments.required
+                first = self._rules.rule(member + (f" | {first}" if is_optional else ""))
+                later = self._rules.rule(
+                    f"{literal(self._separator)} {member}" + (f" | {later}" if is_optional else "")
+                )
+        return f"{literal(self._start)} {first}"
+
+    def _can_write(self, name: str) -> bool:
+        return re.fullmatch(self._other_name, name) is not None
 
 
 def _all_written(names: int) -> str:

@@ -13,7 +13,7 @@ from samebits_chat_templates import ChatError, ChatTemplate, Tool
 
 from ..._http.workers import check_client
 from ..._limits import SCHEMA_BYTES, check_limit
-from .arguments import FUNCTION_OPEN, JsonArguments, XmlArguments
+from .arguments import FUNCTION_OPEN, Arguments, JsonArguments, PythonArguments, XmlArguments
 from .lark import Rules, literal, marker
 from .regexes import escape
 from .schemas.effort import Effort, TooComplexError
@@ -22,6 +22,7 @@ _log = logging.getLogger("samebits")
 
 _STEPS_FOR_ALL_TOOLS = 2_000_000
 _ANY_ARGUMENTS = {"type": "object"}
+_FORMATS: dict[str | None, type[Arguments]] = {"json": JsonArguments, "xml": XmlArguments, "python": PythonArguments}
 _SPACE_AFTER = r"/\s+/?"
 """Lets the token that ends a call go on with whitespace, as in `>\\n`."""
 
@@ -34,8 +35,8 @@ def is_enforced(tool: Tool) -> bool:
 class CallGrammar:
     def __init__(self, template: ChatTemplate, rules: Rules) -> None:
         self._rules = rules
-        self._is_xml = template.syntax.calls == "xml"
-        self._arguments = XmlArguments if self._is_xml else JsonArguments
+        self._is_xml, self._is_python = template.syntax.calls == "xml", template.syntax.calls == "python"
+        self._arguments = _FORMATS[template.syntax.calls]
         self._effort = Effort()
         self._open = marker(template.syntax.call_open, template.tokenizer.added_tokens)
         self._close = marker(template.syntax.call_close, template.tokenizer.added_tokens)
@@ -46,6 +47,8 @@ class CallGrammar:
         bodies = [body for tool in tools if (body := self._body(tool))]
         if not bodies:
             return None
+        if self._is_python:
+            return self._python_calls(bodies, parallel=parallel)
         call = self._rules.rule(rf'{self._open} "\n" ({" | ".join(bodies)}) "\n" {self._close}')
         return rf'{call} ("\n" {call})*' if parallel else call
 
@@ -58,6 +61,9 @@ class CallGrammar:
         bodies = {tool.name: self._body(tool) for tool in tools if is_enforced(tool)}
         free = [tool for tool in tools if not is_enforced(tool)] or ([] if any(bodies.values()) else tools)
         enforced = [body for body in bodies.values() if body]
+        if self._is_python:
+            enforced += filter(None, (self._body(_unconstrained(tool)) for tool in free))
+            return f"{self._python_calls(enforced, parallel=True)} {_SPACE_AFTER}"
         if not self._is_xml:
             enforced += [self._named(tool, self._rules.json(_ANY_ARGUMENTS)) for tool in free]
         inside = [rf'({" | ".join(enforced)}) "\n" {self._close}'] if enforced else []
@@ -67,6 +73,12 @@ class CallGrammar:
         if self._is_xml:
             calls += [*enforced, self._other_function([*bodies, *forbidden])]
         return f"({' | '.join(calls)}) {_SPACE_AFTER}"
+
+    def _python_calls(self, bodies: Sequence[str], *, parallel: bool) -> str:
+        """One pair of tags holds them all, one to a line."""
+        call = self._rules.rule(" | ".join(bodies))
+        more = rf'("\n" {call})*' if parallel else ""
+        return f"{self._open} {call} {more} {self._close}"
 
     def _other_function(self, names: Sequence[str]) -> str:
         """A `<function=` tag that stands alone, and is none of these tools' in any spelling that the parser takes."""
@@ -91,16 +103,21 @@ class CallGrammar:
             self._rules.merge(rules)
         else:
             _log.warning("The schema of the tool %.80a is not enforced: %.200a", tool.name, problem)
-            free = attrs.evolve(tool, parameters=_ANY_ARGUMENTS, grammar=None)
-            arguments = self._arguments(free, self._rules, Effort()).expression()
+            arguments = self._arguments(_unconstrained(tool), self._rules, Effort()).expression()
         return arguments and self._named(tool, arguments)
 
     def _named(self, tool: Tool, arguments: str) -> str:
         if self._is_xml:
             head, end = f"{FUNCTION_OPEN}{tool.name}>\n", ""
+        elif self._is_python:
+            head, end = tool.name, ""
         else:
             head, end = f'{{"name": {literal(tool.name)}, "arguments": ', "}"
         return self._rules.rule(f"{literal(head)} {arguments} {literal(end)}")
+
+
+def _unconstrained(tool: Tool) -> Tool:
+    return attrs.evolve(tool, parameters=_ANY_ARGUMENTS, grammar=None)
 
 
 def _check_size(tools: Iterable[Tool]) -> None:
