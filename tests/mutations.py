@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 INVARIANCE = "libs/engine/tests/test_invariance.py::"
 NEXT_TURNS = INVARIANCE + "test_a_repeat_a_sibling_and_next_turns_each_lose_at_most_a_grid_step"
 SCHEDULER = "libs/engine/src/samebits_engine/_scheduler/"
+IMAGES_APART = "libs/engine/tests/test_image_scheduling.py::test_one_image_is_never_taken_for_another"
 SIMULATION = "libs/engine/tests/test_scheduling.py::test_simulated_traffic_balances_every_ledger_and_matches_cold_runs"
 
 
@@ -106,6 +107,21 @@ MUTATIONS = {
         "gradient[used, None] * ctx.scale",
         "gradient[used, None]",
         "libs/training/tests/test_gradients.py::test_every_gradient_is_as_close_as_in_bfloat16[llama]",
+    ),
+    "all-images-have-one-id": Mutation(
+        SCHEDULER + "prompt_images.py", "[ids.of(each.key)]", '[ids.of("")]', IMAGES_APART + "[31-device]"
+    ),
+    "stored-keys-ignore-the-pixels": Mutation(
+        "libs/engine/src/samebits_engine/_cache/write_through.py",
+        "extra_keys=image_keys",
+        "extra_keys={}",
+        IMAGES_APART + "[31-storage]",
+    ),
+    "text-after-an-image-keeps-its-index": Mutation(
+        "libs/engine/src/samebits_engine/_runner/image_tables.py",
+        "positions[:, rows] += chunk.rope_delta",
+        "pass",
+        "libs/engine/tests/test_images.py::test_is_as_close_to_fp32_as_the_oracle_in_bfloat16[qwen3_5]",
     ),
     "system-message-hoisted": Mutation(
         "libs/chat_templates/src/samebits_chat_templates/_render/layout.py",

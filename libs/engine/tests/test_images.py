@@ -133,15 +133,21 @@ def test_mtp_drafts_at_the_positions_that_follow_an_image(tmp_path, monkeypatch)
     assert deltas == {11 - 11 * 4}
 
 
-def test_updated_weights_encode_anew(tmp_path):
-    model = vision_model("qwen3_5", seed=1)
+@pytest.mark.parametrize("stages", [1, 2])
+def test_an_update_from_files_or_tensors_changes_the_tower(tmp_path, monkeypatch, stages):
+    model, asked = vision_model(seed=1), REQUESTS[2:3]
     first, second = write_vision_checkpoint(tmp_path / "first"), write_vision_checkpoint(tmp_path / "second", model)
-    with small_engine(first, **POOLS) as engine, small_engine(second, **POOLS) as fresh:
-        before = engine.generate(REQUESTS[2:3])
-        engine.update_weights(second)
-        after, expected = engine.generate(REQUESTS[2:3]), fresh.generate(REQUESTS[2:3])
-    assert bits(before) != bits(after) == bits(expected)
-    assert (after[0].fingerprint, after[0].cache_report.encoded_images) == (expected[0].fingerprint, 1)
+    with thread_ranks(tmp_path, monkeypatch, POOLS) as start:
+        with start(second) as fresh:
+            expected = fresh.generate(asked)
+        with start(first, pipeline_parallel=stages) as engine:
+            before = engine.generate(asked)
+            engine.update_weights(model.state_dict())
+            from_tensors = engine.generate(asked)
+            engine.update_weights(second)
+            from_files = engine.generate(asked)
+    assert bits(before) != bits(expected) == bits(from_tensors) == bits(from_files)
+    assert from_files[0].fingerprint == expected[0].fingerprint
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,8 @@ class DistributedBackend:
         def send(rank: int, *arguments: object) -> Future[Any]:
             return self._workers.command([rank], "update_weights", *arguments, answering=[rank], copy=False)[0]
 
-        new = update_ranks(self._ranks, send, weights, tied=self._config.tie_word_embeddings)
+        tied, tower = self._config.tie_word_embeddings, self.info.vision is not None
+        new = update_ranks(self._ranks, send, weights, tied=tied, tower=tower)
         self.info = attrs.evolve(
             self.info, fingerprint=new.fingerprint, numerics=new.numerics, kept_mtp=new.kept_mtp, vision=new.vision
         )

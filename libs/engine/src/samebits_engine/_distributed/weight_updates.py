@@ -38,13 +38,16 @@ class _Piece:
     dtype: torch.dtype
 
 
-def update_ranks(ranks: range, send: Send, weights: Path | Mapping[str, Any], *, tied: bool) -> BackendInfo:
+def update_ranks(
+    ranks: range, send: Send, weights: Path | Mapping[str, Any], *, tied: bool, tower: bool
+) -> BackendInfo:
     """On the leader. Returns rank 0's new info, and raises as `Backend.update_weights` does."""
     tensors: NamedTensors | None = None
     with refusing():
-        offer = (
-            weights.absolute() if isinstance(weights, Path) else (tensors := NamedTensors(weights, tied=tied)).manifest
-        )
+        if isinstance(weights, Path):
+            offer: Path | Manifest = weights.absolute()
+        else:
+            offer = (tensors := NamedTensors(weights, tied=tied, tower=tower)).manifest
 
     def ask(step: str, *arguments: object) -> list[Any]:
         answers, awaited = {}, {send(rank, step, *arguments): rank for rank in ranks}
