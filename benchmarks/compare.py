@@ -51,6 +51,9 @@ class Server(contextlib.ExitStack):
                 sys.exit(f"{self.name} did not start:\n{self.log.read_text()[-3000:]}")
             time.sleep(0.1)
         self.starts.append(time.perf_counter() - began)
+        self.warm_up()
+
+    def warm_up(self):
         prefill(self.remote, 600)
         decode(self.remote, 2)
 

@@ -24,6 +24,7 @@ from triton.backends.compiler import GPUTarget
 
 import hopper_sass
 import quantized_launches
+import vision_launches
 from meta_engine import load_full_adapter, meta_engine, serve_varied_requests
 from published_shapes import SHAPES, shortened
 
@@ -199,8 +200,10 @@ def _compile_inherited(number):
     return _forked_launches[number].compile()
 
 
-def build(architecture, shapes, jobs, quantized=(), lora=False):
+def build(architecture, shapes, jobs, quantized=(), lora=False, towers=()):
     with recording(architecture) as launches:
+        for tower in towers:
+            vision_launches.launch(tower)
         for case in quantized:
             quantized_launches.launch(case)
     late = set()
@@ -239,10 +242,14 @@ def main():
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=[*SHAPES])
     parser.add_argument("--quantized", nargs="+", default=[], metavar="FORMAT:WORK:ROWS", help="such as Q4_K:linear:8")
     parser.add_argument("--lora", action="store_true", help="with an adapter on every layer")
+    parser.add_argument("--towers", nargs="*", choices=vision_launches.TOWERS, default=[], help="vision towers")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
     parser.add_argument("--json", action="store_true", help="print every variant")
     given = parser.parse_args()
-    builds = {each: build(each, given.shapes, given.jobs, given.quantized, given.lora) for each in given.architectures}
+    builds = {
+        each: build(each, given.shapes, given.jobs, given.quantized, given.lora, given.towers)
+        for each in given.architectures
+    }
     print(json.dumps(builds) if given.json else table(builds))
 
 

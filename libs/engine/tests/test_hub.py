@@ -14,6 +14,8 @@ import pinned
 from checkpoints import llama_model, write_checkpoint
 from gguf_files import convert
 from samebits_engine import CheckpointError, CheckpointUnavailableError, Engine, EngineOptions, fetch_checkpoint
+from vision_checkpoints import write_vision_checkpoint
+from vision_files import convert_language_model, convert_mmproj, load_weights
 
 MODEL, OLD, NEW = "someone/model", "a" * 40, "b" * 40
 
@@ -206,6 +208,25 @@ def test_a_split_set_of_a_revision_loads_from_the_cache(gguf_hub, has_ranges):
         assert engine.numerics["weights"] == " ".join(digests)
     gguf_hub.broken = lambda path: True
     assert str(fetch_checkpoint(f"{MODEL}:UD-Q4_K_XL", revision="next")).endswith(f"{NEW}/{SPLIT[0]}")
+
+
+def test_only_the_best_mmproj_that_fits_is_downloaded_and_only_if_it_is_wanted(hub, tmp_path, caplog):
+    folder, files = write_vision_checkpoint(tmp_path / "vision"), hub.commits[OLD]
+    files["Q8_0/tiny-Q8_0.gguf"] = convert_language_model(folder, tmp_path / "tiny.gguf").read_bytes()
+    for kind, size in (("BF16", 2048), ("F16", 96), ("F32", 96)):
+        misfit = {"clip.vision.projection_dim": size}
+        path = convert_mmproj(folder, tmp_path / "mmproj", kind, lambda keys, _, misfit=misfit: keys.update(misfit))
+        files[f"mmproj-{kind}.gguf"] = path.read_bytes()
+    model = fetch_checkpoint(f"{MODEL}:Q8_0")
+    assert hub.asked_for == {"Q8_0/tiny-Q8_0.gguf"}
+    hub.broken = lambda path: "mmproj-F16" in path
+    assert fetch_checkpoint(f"{MODEL}:Q8_0", mmproj=True) == model
+    assert "mmproj-F16.gguf from someone/model cannot be used" in caplog.text
+    assert load_weights(model).tower is None
+    for hub.broken in (lambda path: False, lambda path: True):
+        assert fetch_checkpoint(f"{MODEL}:Q8_0", mmproj=True) == model
+        assert [*model.parent.parent.glob("mmproj*")] == [load_weights(model).tower.config.mmproj]
+    assert load_weights(model).tower.config.mmproj.name == "mmproj-F16.gguf"
 
 
 def test_an_unknown_tag_lists_the_known(gguf_hub):

@@ -43,6 +43,7 @@ QUANTIZED = {
 }
 WITH_LORA = {(OLDEST, 90), (NEWEST, 80)}
 """A model with experts and a dense one."""
+TOWERS = {(OLDEST, 90): ["large"], (NEWEST, 80): ["small"]}
 ALL_QUANTIZED = [
     f"{name}:{work}"
     for name in FORMATS
@@ -67,8 +68,20 @@ def build(request):
     script = Path(triton_versions.__file__).with_name("triton_build.py")
     path = [str(triton_versions.folder_of(version, os.environ["TRITONS"])), os.environ.get("PYTHONPATH")]
     lora = ["--lora"] if everything or request.param in WITH_LORA else []
+    towers = ["--towers", *(["small", "large"] if everything else TOWERS.get(request.param, []))]
     output = subprocess.check_output(
-        [sys.executable, script, str(architecture), "--json", *lora, "--shapes", *shapes, "--quantized", *cases],
+        [
+            sys.executable,
+            script,
+            str(architecture),
+            "--json",
+            *lora,
+            *towers,
+            "--shapes",
+            *shapes,
+            "--quantized",
+            *cases,
+        ],
         env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(filter(None, path))},
     )
     (build,) = json.loads(output).values()
