@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import sys
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -39,6 +40,27 @@ _HYBRID = _COMMON | {
 _DENSE = {"intermediate_size": 176}
 _EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
 _SHARED_EXPERT = {"shared_expert_intermediate_size": 96}
+# A row reads 8 of its pools, and 3 streams leave no size a power of two.
+_QWEN4 = _HYBRID | {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "output_gate_type": "sigmoid",
+    "hc_count": 3,
+    "hc_lowrank": 16,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 32,
+    "indexer_compress_ratio": 4,
+}
+_NGRAMS = {
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 64,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 200,
+    "split_ngram_parts": 3,
+}
+_FEW_EXPERTS = _EXPERTS | _SHARED_EXPERT | {"num_experts": 4}
 
 FAMILIES = {
     "llama": _ATTENTION | _DENSE | {"bos_token_id": END_OF_TEXT, "tie_word_embeddings": True},
@@ -49,8 +71,13 @@ FAMILIES = {
     "qwen3_next": _HYBRID | _DENSE | _EXPERTS | _SHARED_EXPERT | {"mlp_only_layers": [1], "rope_parameters": _ROPE},
     "qwen3_5_text": _HYBRID | _DENSE,
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | _SHARED_EXPERT,
+    "qwen4_text": _QWEN4 | _DENSE,
+    "qwen4_moe_text": _QWEN4 | _FEW_EXPERTS | _NGRAMS | {"ngram_size": 2, "ple_conv_kernel_size": 3, "seed": 7},
+    "qwen4_exp_text": _QWEN4 | _FEW_EXPERTS | _NGRAMS | {"hc_count": 4},
 }
 """A tiny config for each `model_type`. A line here adds a family to the oracle's tests and to the invariance suite."""
+DISTINCT_FAMILIES = {name: config for name, config in FAMILIES.items() if name not in ("qwen4_text", "qwen4_moe_text")}
+"""For the other suites: without the families that have no kind of weight of their own."""
 
 
 def tiny_model(model_type, seed=0, **overrides):
@@ -97,9 +124,17 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@functools.cache
+def _break_ties_by_position(modeling):
+    """An indexer's scores are often 0. Among equal ones the engine takes the earliest, and `torch.topk` any."""
+    if hasattr(modeling, "select_topk_indices"):
+        modeling.select_topk_indices = functools.partial(modeling.select_topk_indices, deterministic=True)
+
+
 @torch.no_grad()
 def _randomised(model, seed):
     """Default weights forget their state within a few tokens, which would hide a wrong snapshot."""
+    _break_ties_by_position(sys.modules[type(model).__module__])
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         noise, uniform = torch.randn(weight.shape, generator=generator), torch.rand(weight.shape, generator=generator)

@@ -2,10 +2,15 @@
 
 import math
 import zlib
+from types import SimpleNamespace
 
+import attrs
 import torch
 
+from samebits_engine._checkpoint.ngram_tables import map_a_copy
+
 _BLOCK_VALUES = 1 << 22
+_TABLE_ROWS = 4099
 
 
 class RandomWeights:
@@ -18,7 +23,7 @@ class RandomWeights:
     def __init__(self, device="cpu"):
         self._device = torch.device(device)
         self._generator = None if self._device.type == "meta" else torch.Generator(device)
-        self.sizes = {"mtp.fc.weight": 0}  # The loader looks here for an MTP module.
+        self.sizes = {"mtp.fc.weight": 0, "mtp.fc_hidden.weight": 0}  # The loader looks here for an MTP module.
 
     def check(self, part):
         pass
@@ -35,6 +40,12 @@ class RandomWeights:
 
     def format_of(self, name):
         return None
+
+    def map_table(self, part, constants):
+        """However large the table, it repeats a few rows, which are on the host."""
+        few = attrs.evolve(part, shape=(_TABLE_ROWS, part.shape[1]), rows=range(_TABLE_ROWS))
+        table = map_a_copy(few, RandomWeights().read)
+        return SimpleNamespace(read=lambda rows: table.read(rows % _TABLE_ROWS))
 
     def finish(self, skipped):
         return ["random"]

@@ -49,7 +49,7 @@ def test_every_setting_but_the_context_length_changes_it(config, model_type, rop
                 other = attrs.evolve(part, **{name: not value if isinstance(value, bool) else value * 2 or 1})
                 if config_numerics(replaced(model, part, other)) == config_numerics(model):
                     unseen.add(name)
-    assert unseen == {"max_positions"}
+    assert unseen - {"mtp"} == {"max_positions"}  # No layer of the model itself is the MTP module's.
 
 
 @pytest.mark.parametrize(

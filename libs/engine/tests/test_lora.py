@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from adapters import adapter_parts, everything, peft_model, write_adapter
-from checkpoints import FAMILIES, moe_model, next_model, tiny_model, write_checkpoint
+from checkpoints import DISTINCT_FAMILIES, FAMILIES, moe_model, next_model, tiny_model, write_checkpoint
 from gguf_files import convert, wide_model
 from mtp_oracle import PlainMtp, add_mtp
 from oracle import small_engine
@@ -42,11 +42,12 @@ def peft_scores(model):
     return model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DISTINCT_FAMILIES)
 def test_each_kind_of_projection_and_all_together_have_pefts_effect(family, tmp_path):
-    """Every expert is chosen, or rounding would send some rows to others. Leaving a projection out would give 1."""
+    """Every expert and token is chosen, or rounding would change the choice. Leaving a projection out would give 1."""
     experts = {"num_experts": 3, "num_experts_per_tok": 3} if "num_experts" in FAMILIES[family] else {}
-    folder = write_checkpoint(tmp_path, model := tiny_model(family, **experts))
+    tokens = {"indexer_budget": 64} if "indexer_budget" in FAMILIES[family] else {}
+    folder = write_checkpoint(tmp_path, model := tiny_model(family, **experts, **tokens))
     theirs = peft_model(model, **everything(model))
     whole = {
         name: tensor.clone()
@@ -56,8 +57,9 @@ def test_each_kind_of_projection_and_all_together_have_pefts_effect(family, tmp_
     kinds = {name: re.sub(r".*layers\.\d+\.|\.lora_.*", "", name) for name in whole}
     assert len(set(kinds.values())) >= 8
     with small_engine(folder, threads=1) as engine:
-        for kind in [None, *set(kinds.values())]:
-            own = {name: 2 * whole[name] for name in whole if kinds[name] == kind} or whole
+        for kind in [None, *set(kinds.values()) - {"self_attn.indexer.index_qk_proj"}]:
+            factor = 7 if tokens else 2  # Qwen4 has many gates, which a smaller change would move less than rounding.
+            own = {name: factor * whole[name] for name in whole if kinds[name] == kind} or whole
             peft.set_peft_model_state_dict(theirs, {name: own.get(name, 0 * whole[name]) for name in whole})
             expected = peft_scores(theirs)
             assert (scores_with(engine, own, config) - expected).norm() < 0.15 * (expected - base).norm(), kind

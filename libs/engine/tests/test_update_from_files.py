@@ -10,7 +10,14 @@ import psutil
 import pytest
 import torch
 
-from checkpoints import FAMILIES, edit_config, hybrid_model, llama_model, tiny_model, write_checkpoint
+from checkpoints import (
+    DISTINCT_FAMILIES,
+    edit_config,
+    hybrid_model,
+    llama_model,
+    tiny_model,
+    write_checkpoint,
+)
 from gguf_files import convert, wide_model
 from mtp_oracle import PlainMtp, add_mtp
 from quantized_checkpoints import write_quantized
@@ -57,7 +64,7 @@ def check_update(old, new, **options):
         assert state_of(engine) == before
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", DISTINCT_FAMILIES)
 def test_every_family_gets_the_bits_and_fingerprint_of_a_fresh_start(model_type, tmp_path):
     """The new checkpoint has stacked experts, FP32 and several files, and the old one none of these."""
     tiny_model(model_type, 1).save_pretrained(tmp_path / "new", save_original_format=False, max_shard_size="300KB")

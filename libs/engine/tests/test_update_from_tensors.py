@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 
-from checkpoints import FAMILIES, hybrid_model, llama_model, tiny_model
+from checkpoints import DISTINCT_FAMILIES, hybrid_model, llama_model, tiny_model
 from samebits_engine import CheckpointError
 from updating import fresh, halfway, save, small_engine, state_of
 
@@ -26,7 +26,7 @@ def serving(old):
         yield engine, state_of(engine)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", DISTINCT_FAMILIES)
 def test_every_family_gets_the_bits_of_its_saved_fp32_checkpoint(model_type, tmp_path):
     model = tiny_model(model_type, 1)
     with small_engine(save(tmp_path / "old", tiny_model(model_type).bfloat16())) as engine:

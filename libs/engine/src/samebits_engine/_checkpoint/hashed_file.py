@@ -3,9 +3,10 @@
 The fingerprint is made from these digests, so a digest of other bytes would poison every store that the engine writes.
 The file is therefore opened once, and read and hashed through that descriptor: renaming another file over it changes
 neither. A file that is rewritten in place is refused. Tensors are read and not mapped, since truncating a mapped file
-kills the process that reads it.
+kills the process that reads it. Only an n-gram table is `mapped`, with guards of its own.
 """
 
+import functools
 import hashlib
 import logging
 import os
@@ -17,11 +18,11 @@ from pathlib import Path
 import platformdirs
 
 from .files import CheckpointError, refuse_special_file
+from .mapped_table import CLOCK_TICK, MappedFile
 
 _log = logging.getLogger(__name__)
 
 _HASH_BYTES, _HASHING_THREADS = 1 << 20, 4
-_CLOCK_TICK = 0.02  # Linux stamps files with a clock that moves at least every 10 ms.
 _DIGEST_CHARACTERS = 2 * hashlib.sha256().digest_size
 
 
@@ -36,7 +37,12 @@ class HashedFile:
         self._opened = os.fstat(self._descriptor)
         self.size = self._opened.st_size
         # A write in the same tick of the clock as the last one would leave the file's times as they are.
-        time.sleep(min(max(self._opened.st_ctime + _CLOCK_TICK - time.time(), 0), _CLOCK_TICK))
+        time.sleep(min(max(self._opened.st_ctime + CLOCK_TICK - time.time(), 0), CLOCK_TICK))
+
+    @functools.cached_property
+    def mapped(self) -> MappedFile:
+        """It stays valid after `close`, and learns the file's digest at the next `confirm`."""
+        return MappedFile(self.path, self._descriptor, self._opened)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         while buffer:
@@ -73,6 +79,8 @@ class HashedFile:
     def confirm(self, digest: str, *, memo: bool) -> None:
         """After the last read: refuse a file that has been written to, and remember the digest for later starts."""
         before, now = self._opened, os.fstat(self._descriptor)
+        if "mapped" in vars(self):
+            self.mapped.digest = digest
         if _identity(now) == _identity(before):
             if memo:
                 self._remember(digest)

@@ -19,9 +19,11 @@ from samebits_row_kernels import QuantFormat, QuantizedMatrix, available_cores
 
 from .arrays import bits_of
 from .files import CheckpointError
+from .mapped_table import MappedTable
+from .ngram_tables import HASH_TENSOR, map_a_copy
 from .safetensors_file import FLOATS
 from .values import are_ordinary
-from .weight_source import EMBEDDING, LM_HEAD, TensorSlice, head_is_embedding
+from .weight_source import EMBEDDING, LM_HEAD, Constants, TensorSlice, head_is_embedding
 from .weights import belongs_to, plain_name
 
 # What DistributedDataParallel, torch.compile, activation checkpointing and FSDP put into names.
@@ -133,6 +135,9 @@ class TensorWeights:
     def read_quantized(self, part: TensorSlice) -> QuantizedMatrix:
         raise CheckpointError(f"{part.name} is not quantised")
 
+    def map_table(self, part: TensorSlice, constants: Constants) -> MappedTable:
+        return map_a_copy(part, self.read)
+
     def finish(self, skipped: Iterable[str]) -> list[str]:
         prefixes = tuple(skipped)
         if unused := [name for name in self._unused if not name.startswith(prefixes)]:
@@ -146,7 +151,7 @@ def _by_name(tensors: Mapping[str, Any], *, tower: bool) -> dict[str, torch.Tens
     for given, tensor in tensors.items():
         if not isinstance(given, str):
             raise CheckpointError(f"a tensor's name must be a string, not {given!r}")
-        if not belongs_to(name := plain_name(_WRAPPERS.sub("", given)), tower=tower):
+        if not belongs_to(name := plain_name(_WRAPPERS.sub("", given)), tower=tower) or HASH_TENSOR.search(name):
             continue
         if name in found:
             raise CheckpointError(f"{name} is given twice, the second time as {given}")

@@ -14,7 +14,8 @@ from samebits_row_kernels import QuantFormat, QuantizedMatrix
 
 from .arrays import Array, floats_of
 from .files import CheckpointError
-from .weight_source import TensorSlice, WeightSource
+from .mapped_table import MappedTable
+from .weight_source import Constants, TensorSlice, WeightSource
 
 ARITHMETIC_VERSION = 1
 """Raise it whenever a code, a scale or the format of some matrix changes."""
@@ -28,9 +29,12 @@ _FORMATS = {
 }
 
 # Routers are not among these: they are small, and an error in one picks another expert.
-_PROJECTION = re.compile(r"(_proj|\.in_proj_\w+|^mtp\.fc)\.weight$|\.experts\.\w+_proj$")
-# In fewer bits, the vocabulary's matrices and a GDN layer's tiny gates lose more than they save.
-_ALWAYS_INT8 = re.compile(r"(^embed_tokens|^lm_head|\.in_proj_(a|b|ba)|\.linear_attn\.[ab]_proj)\.weight$")
+_PROJECTION = re.compile(r"(_proj|\.in_proj_\w+|^mtp\.fc(_\w+)?)\.weight$|\.experts\.\w+_proj$")
+# In fewer bits, the vocabulary's matrices and the small gates of GDN and of streams lose more than they save.
+_ALWAYS_INT8 = re.compile(
+    r"(^embed_tokens|^lm_head|\.in_proj_(a|b|ba)|\.linear_attn\.[ab]_proj"
+    r"|\.input_mix_weight_(down|up)|\.block_inject_weight)\.weight$"
+)
 
 _VALUES_AT_ONCE = 1 << 17  # Their copies stay in the cache.
 _TOP_CODE, _TOP_INT8, _TOP_FP8 = 15, 127, 448
@@ -69,6 +73,9 @@ class QuantizeOnLoad:
         if not all(np.isfinite(factor).all() for factor in factors):
             raise CheckpointError(f"{part.name} cannot be quantised to {scheme}: it holds NaN or a value too large")
         return QuantizedMatrix(_FORMATS[scheme], torch.from_numpy(codes), tuple(map(torch.from_numpy, factors)))
+
+    def map_table(self, part: TensorSlice, constants: Constants) -> MappedTable:
+        return self._source.map_table(part, constants)
 
     def finish(self, skipped: Iterable[str]) -> list[str]:
         return self._source.finish(skipped)

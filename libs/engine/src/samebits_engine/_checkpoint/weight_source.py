@@ -2,17 +2,23 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import attrs
 import torch
 
 from samebits_row_kernels import QuantFormat, QuantizedMatrix
 
+from .mapped_table import MappedTable
+
 PIECE_VALUES = 1 << 21
 EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 TOWER = "visual."
 """The prefix of a vision tower's tensors, which have a source of their own."""
+NGRAM_TABLE = "ngram_embedding.weight"
+"""The end of the name of a tensor that is mapped, and never loaded."""
+
+Constants: TypeAlias = Mapping[str, tuple[int, ...]]
 
 
 @attrs.frozen
@@ -60,6 +66,9 @@ class WeightSource(Protocol):
 
     def read_quantized(self, part: TensorSlice) -> QuantizedMatrix:
         """The rows of a matrix that has a format, as the file's own codes."""
+
+    def map_table(self, part: TensorSlice, constants: Constants) -> MappedTable:
+        """A whole n-gram table, which outlives the source. If `constants` are stored beside it, they must be these."""
 
     def finish(self, skipped: Iterable[str]) -> list[str]:
         """The digests that identify the weights that were read, for the fingerprint.

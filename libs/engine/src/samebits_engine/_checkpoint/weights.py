@@ -13,11 +13,13 @@ from samebits_row_kernels import QuantFormat, QuantizedMatrix
 from .files import CheckpointError, read_json
 from .hashed_file import Hashing
 from .hf_config import HfConfig
+from .mapped_table import MappedTable
+from .ngram_tables import take_tables
 from .quantized import fp8
 from .quantized.config import Quantization, read_quantization
 from .quantized.matrices import QuantizedMatrices
 from .safetensors_file import FLOATS, SafetensorsFile, StoredTensor
-from .weight_source import TOWER, TensorSlice, WeightSource
+from .weight_source import TOWER, Constants, TensorSlice, WeightSource
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _MTP = "model_mtp.safetensors"
@@ -30,14 +32,19 @@ class _Tensors:
 
     def __init__(self, tensors: Mapping[str, StoredTensor], quantization: Quantization, hashing: Hashing) -> None:
         self._quantization, self._hashing = quantization, hashing
-        self._quantized = QuantizedMatrices(tensors, quantization)
+        self._tables = take_tables(others := dict(tensors))
+        self._quantized = QuantizedMatrices(others, quantization)
         self._tensors = self._quantized.others | self._quantized.codes
         self.sizes = {name: math.prod(tensor.shape) for name, tensor in self._quantized.others.items()}
         self.sizes |= {name: self._quantized.size(name) for name in self._quantized.codes}
+        self.sizes |= {name: math.prod(table.shape) for name, table in self._tables.items()}
         self._unread = set(self._tensors)
 
     def check(self, part: TensorSlice) -> None:
         name, shape = part.name, part.shape
+        if name in self._tables:
+            self._tables[name].check(part)
+            return
         if (stored := self._tensors.get(name)) is None:
             raise CheckpointError(f"config.json calls for a tensor {name} of {list(shape)}, but the weights have none")
         quantized = name in self._quantized.codes
@@ -56,6 +63,8 @@ class _Tensors:
             matrix = self.read_quantized(part)
             return fp8.dequantize(matrix) if matrix.format.fp8 else matrix.dequantize()
         self.check(part)
+        if part.name in self._tables:
+            return self._tables[part.name].read(part.rows)
         self._unread.discard(part.name)
         rows = part.rows
         first, last = (rows[0], rows[-1]) if isinstance(rows, range) else (min(rows), max(rows))
@@ -72,6 +81,10 @@ class _Tensors:
             raise CheckpointError(f"{part.name} is not quantised")
         self._unread.discard(part.name)
         return self._quantized.read(part)
+
+    def map_table(self, part: TensorSlice, constants: Constants) -> MappedTable:
+        self.check(part)
+        return self._tables[part.name].map(constants)
 
     def finish(self, skipped: Iterable[str]) -> list[str]:
         self._quantized.release()

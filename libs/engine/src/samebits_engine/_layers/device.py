@@ -1,7 +1,7 @@
 """What layers and the runner need of a device, beside its kernels: memory, graphs and small copies."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import attrs
 import numpy as np
@@ -22,7 +22,7 @@ class Table:
 
 
 class Device(Protocol):
-    """All work takes effect in the order of the calls, and may be queued: no call waits for it."""
+    """All work takes effect in the order of the calls, and may be queued: only the function from `fetch` waits."""
 
     @property
     def kernels(self) -> Kernels:
@@ -47,6 +47,9 @@ class Device(Protocol):
 
     def send_cells(self, table: Table, cells: NDArray[np.intp]) -> None:
         """Send some values of a table, given by their indices in the flattened table."""
+
+    def fetch(self, tensor: torch.Tensor) -> Callable[[], list[Any]]:
+        """Begin to copy a tensor's present values to the host. The function waits for them."""
 
     def bucket(self, count: int) -> int:
         """The number of rows or sequences to record a graph for. Those past `count` are padding."""

@@ -13,14 +13,14 @@ from typing import Any
 import attrs
 import torch
 
-from .._checkpoint.weight_source import TensorSlice, WeightSource
+from .._checkpoint.weight_source import Constants, TensorSlice, WeightSource
 from .device import Device
 from .kernels import ExpertWeights
 from .linear import Linear
 from .lora import Lora, Projection
 from .norm import NormConfig, RmsNorm
 from .quantization import BFLOAT16, LinearMethod, MethodChooser
-from .recipes import Experts, Floats, Recipe, Rows, Swiglu
+from .recipes import Experts, Floats, HeldTable, Mapped, Recipe, Rows, Swiglu
 from .shard import Shard
 
 _log = logging.getLogger(__name__)
@@ -91,6 +91,11 @@ class Loader:
         if others:
             _log.warning("The experts in %s differ in their format, so they take 16 bits a weight", self.prefix[:-1])
         return self._hold(Experts(BFLOAT16 if others else method, experts))
+
+    def mapped(self, name: str, shape: tuple[int, int], constants: Constants) -> HeldTable:
+        """An n-gram table, which takes no memory. `constants` are those of its hash."""
+        table: HeldTable = self._hold(Mapped([TensorSlice(self.prefix + name, shape, range(shape[0]))], constants))
+        return table
 
     def place(self, lora: Lora) -> Lora:
         """List a place for adapters."""

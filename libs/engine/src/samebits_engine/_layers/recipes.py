@@ -13,7 +13,8 @@ import torch
 
 from samebits_row_kernels import QuantFormat
 
-from .._checkpoint.weight_source import TensorSlice, WeightSource
+from .._checkpoint.mapped_table import MappedTable
+from .._checkpoint.weight_source import Constants, TensorSlice, WeightSource
 from .device import Device
 from .kernels import ExpertWeights, Weight, WeightType
 from .quantization import LinearMethod
@@ -143,3 +144,29 @@ class Experts(Recipe):
         matrices = self.method.read(self.parts, source)
         for number, parts in enumerate(self.experts):
             device.kernels.fill_expert(weights, number, *[next(matrices) for _ in parts])
+
+
+@attrs.define
+class HeldTable:
+    """An update cannot write to a table's files, so it maps others in their place."""
+
+    mapped: MappedTable
+
+
+@attrs.frozen
+class Mapped(Recipe):
+    """An n-gram table. No kernel reads it, so an update may change its type. Without `parts`, an update keeps it."""
+
+    parts: Sequence[TensorSlice]
+    constants: Constants
+
+    @property
+    def form(self) -> Form:
+        return Form("a mapped table", self.parts[0].row_shape, torch.float32)
+
+    def make(self, source: WeightSource, device: Device) -> HeldTable:
+        return HeldTable(source.map_table(self.parts[0], self.constants))
+
+    def fill(self, weight: HeldTable, source: WeightSource, device: Device) -> None:
+        if self.parts:
+            weight.mapped = self.make(source, device).mapped

@@ -15,6 +15,7 @@ from .._layers.gated_delta_net import GdnConfig
 from .._layers.mlp import MlpConfig
 from .._layers.moe import MoeConfig
 from .._layers.olmo import OlmoGdnConfig
+from .._layers.sparse_attention import SparseAttentionConfig
 from .config import ModelConfig
 
 _PART_OF = [
@@ -40,12 +41,30 @@ def read_adapter(
 
 def adaptable_shapes(model: ModelConfig) -> Shapes:
     """Where checkpoints have two layouts, both are listed: an adapter need not have its base's."""
-    return {
-        f"layers.{number}.{module}.{name}": shape
-        for number, layer in enumerate(model.layers)
-        for module, part in ((layer.mixer.module, layer.mixer), ("mlp", layer.mlp))
-        for name, shape in _shapes(part, model.hidden_size).items()
-    } | {"lm_head": (model.vocab_size, model.hidden_size)}
+    return (
+        {
+            f"layers.{number}.{module}.{name}": shape
+            for number, layer in enumerate(model.layers)
+            for module, part in ((layer.mixer.module, layer.mixer), ("mlp", layer.mlp))
+            for name, shape in _shapes(part, model.hidden_size).items()
+        }
+        | _stream_shapes(model)
+        | {"lm_head": (model.vocab_size, model.hidden_size)}
+    )
+
+
+def _stream_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
+    if not (streams := model.streams):
+        return {}
+    width, layers = model.residual_size, range(len(model.layers))
+    reading = {"input_mix_weight_down": (streams.rank, width), "input_mix_weight_up": (width, streams.rank)}
+    shapes: dict[str, tuple[int, ...]] = {f"hyper_connection_mixer.{name}": shape for name, shape in reading.items()}
+    for name, shape in (reading | {"block_inject_weight": (streams.count, width)}).items():
+        shapes |= {f"layers.{n}.{block}_hyper_connection.{name}": shape for n in layers for block in ("attn", "mlp")}
+    for number, ngrams in model.ngrams.items():
+        shapes[f"layers.{number}.ple.key_proj"] = width, ngrams.size
+        shapes[f"layers.{number}.ple.value_proj"] = model.hidden_size, ngrams.size
+    return shapes
 
 
 def _shapes(part: object, hidden: int) -> dict[str, tuple[int, ...]]:
@@ -57,6 +76,8 @@ def _shapes(part: object, hidden: int) -> dict[str, tuple[int, ...]]:
         case OlmoGdnConfig():
             output = {part.output_name: (hidden, part.qkv_sizes[2])}
             return {name: (size, hidden) for name, size in part.input_sizes.items()} | output
+        case SparseAttentionConfig():
+            return _shapes(part.attention, hidden) | {"indexer.index_qk_proj": (part.indexer_outputs, hidden)}
         case GdnConfig():
             qkv, z, heads = sum(part.qkv_sizes), part.qkv_sizes[2], part.num_value_heads
             outputs = {"qkv": qkv, "z": z, "a": heads, "b": heads, "qkvz": qkv + z, "ba": 2 * heads}

@@ -12,8 +12,12 @@ from .._layers.decoder_layer import DecoderLayerConfig
 from .._layers.linear import ALIGNMENT
 from .._layers.moe import MoeConfig
 from .._layers.mtp import MtpConfig
+from .._layers.ngram_embedding import NgramConfig
 from .._layers.norm import NormConfig
 from .._layers.rotary import RopeConfig
+from .._layers.sparse_attention import SparseAttentionConfig
+from .._layers.streams import StreamsConfig
+from .._layers.streams_layer import StreamsLayerConfig
 
 Part = TypeVar("Part")
 
@@ -25,11 +29,12 @@ class ModelConfig:
     tie_word_embeddings: bool
     norm: NormConfig
     rope: RopeConfig
-    """Its `rotary_dim` is 0 in a model without RoPE."""
     attention: AttentionConfig
     """Of the attention layers and of the MTP module."""
     layers: tuple[DecoderLayerConfig, ...]
     """Of that class, or of a family's subclass."""
+    streams: StreamsConfig | None = None
+    """If the residual is several gated streams."""
 
     @classmethod
     def read(
@@ -39,10 +44,9 @@ class ModelConfig:
         attention: AttentionConfig,
         *,
         partial_rotary_factor: float | None = None,
-        rope: RopeConfig | None = None,
         zero_centered_norms: bool = False,
     ) -> Self:
-        """A model of these layers, with the settings that all families share. `rope` is by default read from them."""
+        """A model of these layers, with the settings that all families share."""
         hf.require(is_causal=True)
         hf.get("hidden_act", one_of("silu", "swish"), "silu")
         return cls(
@@ -50,7 +54,7 @@ class ModelConfig:
             hidden_size=hf.size("hidden_size", multiple=ALIGNMENT),
             tie_word_embeddings=hf.flag("tie_word_embeddings"),
             norm=NormConfig(eps=hf.number("rms_norm_eps", 1e-6), zero_centered=zero_centered_norms),
-            rope=rope or RopeConfig.read(hf, attention.head_dim, partial=partial_rotary_factor),
+            rope=RopeConfig.read(hf, attention.head_dim, partial=partial_rotary_factor),
             attention=attention,
             layers=tuple(layers),
         )
@@ -58,12 +62,20 @@ class ModelConfig:
     @property
     def residual_size(self) -> int:
         """The width of a row of the residual stream, which is all that passes between layers and pipeline stages."""
-        return self.hidden_size
+        return self.hidden_size * (self.streams.count if self.streams else 1)
+
+    @property
+    def ngrams(self) -> dict[int, NgramConfig]:
+        """The n-gram embeddings, by the number of their layer."""
+        layers = enumerate(self.layers)
+        return {number: each.ngrams for number, each in layers if isinstance(each, StreamsLayerConfig) and each.ngrams}
 
     @property
     def mtp(self) -> MtpConfig:
         """The MTP module, if the checkpoint has one. Its layer has experts if any layer has."""
-        return MtpConfig(self.attention, self.find(MoeConfig) or self.layers[-1].mlp, self.hidden_size)
+        sparse, mlp = self.find(SparseAttentionConfig), self.find(MoeConfig) or self.layers[-1].mlp
+        mixer = attrs.evolve(sparse, mtp=True) if sparse else self.attention
+        return MtpConfig(mixer, mlp, self.residual_size, self.streams)
 
     def find(self, kind: type[Part]) -> Part | None:
         """The mixer or MLP of that kind, if there is one. All layers that have one must have the same."""

@@ -11,16 +11,19 @@ from .._layers.attention import AttentionConfig
 from .._layers.gated_delta_net import GdnConfig
 from .._layers.mlp import MlpConfig
 from .._layers.moe import MoeConfig
+from .._layers.ngram_embedding import NgramConfig
 from .._layers.olmo import OlmoAttentionConfig
 from .._layers.rotary import Llama3Scaling, RopeConfig, YarnScaling
+from .._layers.sparse_attention import SparseAttentionConfig
 from .config import ModelConfig
 
 
 def config_numerics(config: ModelConfig) -> dict[str, str]:
     """Every setting that may change a bit of a logit. The context length is none of them."""
     attention, gdn, mlp, moe = config.attention, config.find(GdnConfig), config.find(MlpConfig), config.find(MoeConfig)
+    sparse = config.find(SparseAttentionConfig)
     for layer in config.layers:
-        if layer.mixer not in (attention, gdn) or layer.mlp not in (mlp, moe):
+        if layer.mixer not in (sparse or attention, gdn) or layer.mlp not in (mlp, moe):
             raise NotImplementedError(f"the fingerprint has no spelling for {layer}")
     settings: dict[str, Any] = {
         "qwen": config.norm.zero_centered,
@@ -40,6 +43,17 @@ def config_numerics(config: ModelConfig) -> dict[str, str]:
         settings["experts"] = _moe(moe, [number for number, layer in enumerate(config.layers) if layer.mlp == moe])
     if isinstance(attention, OlmoAttentionConfig):  # This key stands for the family's norms too.
         settings["olmo"] = {"rotary": attention.rotary}
+    if sparse:
+        settings["indexer"] = {
+            "heads": sparse.num_heads,
+            "size": sparse.head_dim,
+            "budget": sparse.budget,
+            "pool": sparse.pool,
+        }
+    if config.streams:
+        settings["streams"] = {"count": config.streams.count, "rank": config.streams.rank}
+    if config.ngrams:
+        settings["ngrams"] = [_ngrams(ngrams, layer) for layer, ngrams in config.ngrams.items()]
     # Without this key, "qwen" stands for the q/k norm and the output gate too.
     if (features := _features(attention)) != (["qk_norm", "output_gate"] if config.norm.zero_centered else []):
         settings["attention"] = features
@@ -79,6 +93,19 @@ def _gdn(gdn: GdnConfig) -> dict[str, Any]:
     if gdn.allow_neg_eigval:
         settings["allow_neg_eigval"] = True
     return settings if gdn.output_gate == "silu" else settings | {"output_gate": gdn.output_gate}
+
+
+def _ngrams(ngrams: NgramConfig, layer: int) -> dict[str, Any]:
+    return {
+        "layer": layer,
+        "multipliers": ngrams.hash.multipliers,
+        "head_rows": ngrams.hash.sizes,
+        "end_token": ngrams.hash.end_token,
+        "table_rows": ngrams.table_rows,
+        "size": ngrams.size,
+        "channels": ngrams.channels,
+        "taps": ngrams.taps,
+    }
 
 
 def _moe(moe: MoeConfig, layers: list[int]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from .qwen3 import qwen3
 from .qwen3_5 import qwen3_5, qwen3_5_moe
 from .qwen3_moe import qwen3_moe
 from .qwen3_next import qwen3_next
+from .qwen4 import qwen4, qwen4_exp, qwen4_moe
 
 FAMILIES: dict[str, Callable[[HfConfig], ModelConfig]] = {
     "llama": llama,
@@ -26,6 +27,12 @@ FAMILIES: dict[str, Callable[[HfConfig], ModelConfig]] = {
     "qwen3_5_text": qwen3_5,
     "qwen3_5_moe": qwen3_5_moe,
     "qwen3_5_moe_text": qwen3_5_moe,
+    "qwen4": qwen4,
+    "qwen4_text": qwen4,
+    "qwen4_moe": qwen4_moe,
+    "qwen4_moe_text": qwen4_moe,
+    "qwen4_exp": qwen4_exp,
+    "qwen4_exp_text": qwen4_exp,
 }
 
 

@@ -5,18 +5,21 @@ from collections.abc import Mapping
 import attrs
 import torch
 
-from .._checkpoint.weight_source import EMBEDDING, LM_HEAD, TensorSlice, WeightSource, head_is_embedding
+from .._checkpoint.weight_source import EMBEDDING, LM_HEAD, NGRAM_TABLE, TensorSlice, WeightSource, head_is_embedding
 from .._layers.cache_spec import LayerCache
 from .._layers.forward_batch import ForwardBatch
 from .._layers.kernels import Kernels
 from .._layers.linear import Linear
 from .._layers.loader import Loader
 from .._layers.lora import Projection
-from .._layers.mtp import MtpModule
 from .._layers.quantization import MethodChooser
 from .._layers.rotary import RotaryEmbedding
 from .._layers.shard import Shard
+from .._layers.streams import HyperConnection
+from .._layers.streams_layer import StreamsLayer
 from .config import ModelConfig
+
+_MERGE = "hyper_connection_mixer"
 
 
 class Transformer:
@@ -32,11 +35,16 @@ class Transformer:
             whole = load.tensor(_embedding_name(config, load.source), config.vocab_size, config.hidden_size)
             self._embedding = load.fused_linear(whole, adapted=_adapted(LM_HEAD if tied else EMBEDDING, whole))
         self._layers = {number: config.layers[number].load(load.within(f"layers.{number}")) for number in own}
+        self.ngrams = [each.ngrams for each in self._layers.values() if isinstance(each, StreamsLayer) and each.ngrams]
+        """This stage's n-gram embeddings, which must be fed before each pass."""
         if shard.is_last_stage:
-            self._norm = load.rms_norm("norm")
+            streams = config.streams
+            self._final = (
+                HyperConnection(streams, load.within(_MERGE), writes=False) if streams else load.rms_norm("norm")
+            )
             self._lm_head = self._embedding if tied else self._load_lm_head(load)
         has_mtp = shard.has_mtp and not skip_mtp
-        self.mtp = MtpModule(config.mtp, load.within("mtp"), self._embedding, self._rotary) if has_mtp else None
+        self.mtp = config.mtp.load(load.within("mtp"), self._embedding, self._rotary) if has_mtp else None
         self.loras = load.loras
 
     def _load_lm_head(self, load: Loader) -> Linear:
@@ -55,7 +63,7 @@ class Transformer:
     def skipped_tensors(self) -> list[str]:
         """Prefixes of the tensors that belong to the model, but that this rank may not have read."""
         others = [f"layers.{number}." for number in range(len(self.config.layers)) if number not in self._layers]
-        return [*others, EMBEDDING, "norm.weight", LM_HEAD, *([] if self.mtp else ["mtp."])]
+        return [*others, EMBEDDING, "norm.weight", f"{_MERGE}.", LM_HEAD, *([] if self.mtp else ["mtp."])]
 
     def bind(self, caches: Mapping[int, LayerCache]) -> None:
         """By layer number. The MTP module counts as the layer after the last."""
@@ -65,11 +73,15 @@ class Transformer:
             self.mtp.bind(caches[len(self.config.layers)])
 
     def forward(self, batch: ForwardBatch) -> torch.Tensor:
-        """Hidden states of [rows, hidden size], normalised on the last stage. Later stages start from `residual`."""
+        """On the last stage the LM head's inputs, and on others the `residual` that the next stage starts from."""
         residual, angles = self._inputs(batch)
         for layer in self._layers.values():
             layer.forward(residual, angles, batch)
-        return self._norm.forward(residual, residual, batch.kernels) if self.shard.is_last_stage else residual
+        if not self.shard.is_last_stage:
+            return residual
+        if isinstance(self._final, HyperConnection):
+            return self._final.read(residual, batch.buffer("merged", self.config.hidden_size), batch)
+        return self._final.forward(residual, residual, batch.kernels)
 
     def fill_cache(self, batch: ForwardBatch) -> torch.Tensor:
         """Write the same KV and states as `forward`, but skip the rest of the last layer. The result is meaningless."""
@@ -86,8 +98,11 @@ class Transformer:
         self._lm_head.project(hidden, out, kernels, adapters)
 
     def _inputs(self, batch: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor]:
-        if self.shard.is_first_stage:
-            self._embed(batch, batch.residual[:, : self.config.hidden_size])
+        if self.shard.is_first_stage and self.config.streams:
+            self._embed(batch, embedded := batch.buffer("block output", self.config.hidden_size))
+            batch.kernels.spread(embedded, batch.residual, add=False)
+        elif self.shard.is_first_stage:
+            self._embed(batch, batch.residual)
         return batch.residual, self._rotary.angles(batch)
 
     def _embed(self, batch: ForwardBatch, out: torch.Tensor) -> None:
@@ -101,7 +116,7 @@ def min_weight_bytes(config: ModelConfig, source: WeightSource, method_for: Meth
     """A lower bound on a `Transformer`'s memory. It leaves out the copies of the few tensors that every rank holds."""
 
     def size(*prefixes: str) -> float:
-        names = (name for name in source.sizes if name.startswith(prefixes))
+        names = (name for name in source.sizes if name.startswith(prefixes) and not name.endswith(NGRAM_TABLE))
         return sum(source.sizes[name] * method_for(name).bits_per_weight / 8 for name in names)
 
     sharded = size(*(f"layers.{number}." for number in shard.layers(len(config.layers))))

@@ -69,6 +69,11 @@ class GraphRunner(abc.ABC):
         self._graphs: dict[tuple[Pass, Shape], Callable[[], torch.Tensor]] = {}
         self._shape = Shape(0, 0, 0)
 
+    @property
+    def tokens(self) -> torch.Tensor:
+        """On the device, for each row of the batch that is loaded."""
+        return self._by_row.device[0]
+
     def warm_up(self, compute: Pass, most_rows: int) -> None:  # noqa: B027 (a CPU records a graph in no time)
         """Prepare a pass for every batch of up to `most_rows`."""
 

@@ -33,6 +33,7 @@ from .image_encodings import ImageEncodings, VisionOptions
 from .memory_pool import MemoryPool
 from .model_weights import ModelWeights
 from .mtp_drafter import MtpDrafter
+from .ngram_feeder import NgramFeeder
 from .sampler import Sampler
 
 _VERSIONED = samebits_row_kernels, samebits_gdn_kernels, _layers
@@ -160,6 +161,7 @@ class ModelRunner(abc.ABC):
             self.config, pools, states, self._sampler.sampled_tokens, device, self.mrope_section
         )
         self._drafter = mtp and MtpDrafter(mtp, self._graph_runner, states, self._sampler, device)
+        self._feeders = [NgramFeeder(each, self._graph_runner.tokens, states, device) for each in self._model.ngrams]
         self._adapters = AdapterPool(self._model.loras, pools, device.kernels, self._graph_runner.buffers)
         self._step_tokens = pools.step_tokens
         self._warm_up(pools)
@@ -199,6 +201,8 @@ class ModelRunner(abc.ABC):
         with self._abandoning(chunks):
             self._graph_runner.pages.known.count_step(chunks)
             self._graph_runner.load(chunks)
+            for feeder in self._feeders:
+                feeder.feed(chunks)
             compute: Pass = self._model.forward if read or not self.skips_unread_rows else self._model.fill_cache
             adapted = any(chunk.adapter is not None for chunk in chunks)
             return self._graph_runner.run(Adapted(compute) if adapted else compute)
@@ -207,7 +211,7 @@ class ModelRunner(abc.ABC):
         """The second half, on the last stage. Only drafts make it wait for the device."""
         with self._abandoning(chunks):
             if self._drafter:
-                self._drafter.fill_cache(chunks, hidden)
+                self._drafter.fill_cache(chunks)
             pending = self._sampler.launch(chunks, hidden)
             for chunk in chunks:
                 if chunk.follows_sample and chunk.snapshots:
@@ -235,6 +239,16 @@ class ModelRunner(abc.ABC):
     def close(self) -> None:
         vars(self).update(
             dict.fromkeys(
-                ("memory", "_graph_runner", "_sampler", "_drafter", "_adapters", "_model", "_images", "weights")
+                (
+                    "memory",
+                    "_graph_runner",
+                    "_sampler",
+                    "_drafter",
+                    "_feeders",
+                    "_adapters",
+                    "_model",
+                    "_images",
+                    "weights",
+                )
             )
         )

@@ -21,11 +21,11 @@ from .._checkpoint.files import CheckpointError
 from .._checkpoint.formats import Checkpoint, read_checkpoint
 from .._checkpoint.named_tensors import NamedTensors, TensorWeights
 from .._checkpoint.values import check_values
-from .._checkpoint.weight_source import WeightSource
+from .._checkpoint.weight_source import NGRAM_TABLE, WeightSource
 from .._layers.device import Device
 from .._layers.loader import Loader
 from .._layers.quantization import choose_methods
-from .._layers.recipes import Form, Recipe
+from .._layers.recipes import Form, Mapped, Recipe
 from .._layers.shard import Shard
 from .._models.fingerprint import config_numerics
 from .._models.registry import model_config
@@ -153,10 +153,14 @@ class ModelWeights:
     def _check(
         self, stored: WeightSource, tower: StoredTower | None, path: Path | None, ordinary: Container[str]
     ) -> Update:
-        source, recipes, model = self._plan(stored)
+        keeps_tables = path is None and not any(name.endswith(NGRAM_TABLE) for name in stored.sizes)
+        source, recipes, model = self._plan(stored, keeps_tables=keeps_tables)
         check_values((part for each in recipes for part in each.parts if part.name not in ordinary), stored, source)
         checked = self._tower.check(tower, ordinary) if self._tower and tower else None
         version = self._version_of(source, model.skipped_tensors(), path)
+        if keeps_tables and self._config.ngrams:  # They are named by the weights that they came with.
+            origin = self.numerics.get("kept_ngram_tables", self.numerics["weights"])
+            version = attrs.evolve(version, numerics={**version.numerics, "kept_ngram_tables": origin})
         return Update(version, source, recipes, _has_mtp(stored), checked)
 
     def write(self, update: Update) -> None:
@@ -208,15 +212,19 @@ class ModelWeights:
                 )
         return checkpoint, stack.enter_context(contextlib.closing(checkpoint.open_weights(memo=False)))
 
-    def _plan(self, stored: WeightSource) -> tuple[WeightSource, list[Recipe], Transformer]:
+    def _plan(
+        self, stored: WeightSource, *, keeps_tables: bool = False
+    ) -> tuple[WeightSource, list[Recipe], Transformer]:
         """Build the model once more, around the weights in memory, to learn how `stored` would fill each of them."""
         recipes: list[Recipe] = []
 
         def hold(recipe: Recipe) -> Any:
-            name = recipe.parts[0].name
+            name, (form, weight) = recipe.parts[0].name, self._held[len(recipes)]
+            if keeps_tables and isinstance(recipe, Mapped):
+                recipes.append(attrs.evolve(recipe, parts=[]))
+                return weight
             for part in recipe.parts:
                 load.source.check(part)
-            form, weight = self._held[len(recipes)]
             if recipe.form != form:
                 raise CheckpointError(
                     f"an update cannot change a format: {name} would go into {recipe.form}, not {form}"

@@ -1,14 +1,13 @@
 """Drafts tokens with the MTP module, and keeps that module's KV cache in step with the model's.
 
-Every state holds the hidden state of its last token, from which the module's next row starts. A draft is sampled with
-the noise and the penalties that its position will have. So if the module predicts well, drafts are accepted at any
-temperature.
+Every state holds the hidden state of its last token, from which the module's next row starts. That is the residual as a
+pass leaves it: normalised, or with several streams all of them. A draft is sampled with the noise and the penalties
+that its position will have. So if the module predicts well, drafts are accepted at any temperature.
 """
 
 from collections.abc import Iterable, Sequence
 
 import attrs
-import torch
 
 from .._api.events import Token
 from .._backend import ScheduledChunk, StepOutput
@@ -26,10 +25,10 @@ class MtpDrafter:
         self._mtp, self._graph_runner, self._states = mtp, graph_runner, states
         self._sampler, self._device = sampler, device
 
-    def fill_cache(self, chunks: Sequence[ScheduledChunk], hidden: torch.Tensor) -> None:
+    def fill_cache(self, chunks: Sequence[ScheduledChunk]) -> None:
         """Write the module's KV for the batch that the model has just computed."""
         device, states, previous = self._device, self._states, self._graph_runner.previous
-        firsts, kept, rows = [], [], 0
+        hidden, firsts, kept, rows = self._graph_runner.residual, [], [], 0
         for chunk in chunks:
             firsts.append(rows)
             ends = [*states.intermediate_states(chunk), (len(chunk.tokens) - 1, states.row_of(chunk.slot))]
@@ -58,8 +57,9 @@ class MtpDrafter:
         while batch := list(chains.values()):
             self._device.copy(source, [rows[index] for index in chains], self._graph_runner.previous[: len(batch)])
             self._graph_runner.load(batch)
-            source, rows = self._graph_runner.run(self._mtp.forward), {index: row for row, index in enumerate(chains)}
-            pending = self._sampler.launch(batch, source)
+            pending = self._sampler.launch(batch, self._graph_runner.run(self._mtp.forward))
+            source = self._mtp.residual(self._graph_runner.buffers, len(batch))
+            rows = {index: row for row, index in enumerate(chains)}
             known = dict(zip(chains, pending, strict=True)) if wait else {}
             passes.append((list(chains), known.values() or pending))
             chains = {index: _next_link(link, known.get(index)) for index, link in chains.items() if link.next_drafts}

@@ -4,6 +4,7 @@ Data is moved with numpy, not torch, whose own thread pool would compete with th
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,6 +38,10 @@ class CpuDevice:
 
     def send_cells(self, table: Table, cells: NDArray[np.intp]) -> None:
         """As `send`."""
+
+    def fetch(self, tensor: torch.Tensor) -> Callable[[], list[Any]]:
+        values = tensor.tolist()
+        return lambda: values
 
     def bucket(self, count: int) -> int:
         return count

@@ -202,5 +202,5 @@ class CudaRunner(ModelRunner):
 
     def _drop_graphs(self) -> None:
         """They are in cycles of references, and one that was collected in the middle of a capture would break it."""
-        vars(self).update(dict.fromkeys(("_graph_runner", "_sampler", "_drafter", "_adapters")))
+        vars(self).update(dict.fromkeys(("_graph_runner", "_sampler", "_drafter", "_feeders", "_adapters")))
         gc.collect()
