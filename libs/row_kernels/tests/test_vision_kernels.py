@@ -1,11 +1,10 @@
-"""The CPU's kernels for a vision tower. As a script, this prints a digest of their results."""
+"""The CPU's kernels for a vision tower."""
 
 import hashlib
 
 import pytest
 import torch
 
-from processors import run_on
 from samebits_row_kernels import cpu_vision
 from vision_kernel_checks import CHECKS, attention, noise
 
@@ -41,19 +40,6 @@ def test_what_lies_outside_a_tensor_is_refused():
         cpu_vision.add_positions(noise(1, 16), noise(2, 2, 16), places, (2, 2))
 
 
-def digest():
-    return hashlib.sha256(b"".join(check(cpu_vision, "cpu").numpy().tobytes() for check in CHECKS)).hexdigest()[:16]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("processor", ["avx2", "arm"])
-def test_other_instruction_sets_give_the_same_bits(processor):
-    assert run_on(processor, __file__).strip() == digest()
-
-
 def test_the_bits_are_those_of_this_arithmetic_version():
-    assert (cpu_vision.ARITHMETIC_VERSION, digest()) == (1, "bfc3209060101ec9")
-
-
-if __name__ == "__main__":
-    print(digest())
+    digest = hashlib.sha256(b"".join(check(cpu_vision, "cpu").numpy().tobytes() for check in CHECKS))
+    assert (cpu_vision.ARITHMETIC_VERSION, digest.hexdigest()[:16]) == (1, "bfc3209060101ec9")

@@ -61,12 +61,12 @@ def projectors_for(model: str, names: Iterable[str]) -> list[str]:
     One that is named for this model comes before one that is named for none, and floats before Q8_0. One that is named
     for another of the models is left out, since a fine-tune's tower fits its siblings too.
     """
-    names, folder = list(names), PurePosixPath(model).parent
+    names, folder = [name for name in names if name.lower().endswith(".gguf")], PurePosixPath(model).parent
     own, *others = (_subject_of(name) for name in (model, *models_among(names)))
     ranked = []
     for name in names:
         file, subject = PurePosixPath(name.lower()), _subject_of(name)
-        if "mmproj" not in file.name or file.suffix != ".gguf" or file.name.startswith("."):
+        if "mmproj" not in file.name or file.name.startswith("."):
             continue
         beside = PurePosixPath(name).parent == folder
         if (beside or "/" not in name) and (subject in own or not any(subject in other for other in others)):

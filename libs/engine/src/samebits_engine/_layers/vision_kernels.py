@@ -7,10 +7,14 @@ from torch import Tensor
 
 class VisionKernels(Protocol):
     arithmetic_version: int
-    rows: int
-    """How many patches to compute at a time. Neither this nor the next changes a bit."""
-    slice_operations: int
-    """How much of an encoding to do between two steps of the language model."""
+
+    @property
+    def rows(self) -> int:
+        """How many patches to compute at a time. Neither this nor the next changes a bit."""
+
+    @property
+    def slice_operations(self) -> int:
+        """How much of an encoding to do between two steps of the language model."""
 
     def cut_patches(self, pixels: Tensor, levels: Tensor, places: Tensor, out: Tensor, /) -> None: ...
 
