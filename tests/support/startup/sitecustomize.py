@@ -6,6 +6,14 @@ the objects that importing torch creates, once more at exit.
 
 import atexit
 import gc
+import os
+import sys
 
 gc.set_threshold(100_000)
 atexit.register(gc.freeze)
+
+# An engine starts its other ranks itself, so no test can speed up their interpreter.
+if os.environ.get("TRITON_INTERPRET") == "1" and "samebits_engine._distributed" in sys.orig_argv:
+    import triton_interpreter
+
+    triton_interpreter.speed_up()
