@@ -10,6 +10,7 @@ import torch
 import transformers
 from gguf import GGMLQuantizationType as Type
 
+import gguf_qwen4
 from checkpoints import FAMILIES, tiny_model, write_checkpoint
 from samebits_engine import fetch_checkpoint
 
@@ -21,6 +22,7 @@ ARCHITECTURES = {
     "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
+    "qwen4_exp_text": "qwen4exp",
 }
 # Every matrix of these sizes has a multiple of 256 inputs, as the K quants need.
 _WIDE = {
@@ -33,12 +35,15 @@ _WIDE = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
     "linear_num_value_heads": 8,
+    "ple_embed_dim": 256,
 }
 _MTP = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
 _JOINS = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
 _KEYS = {
@@ -98,8 +103,10 @@ def convert(folder, path, kind="BF16", *, joined=False, edit=None, **options):
     """
     config = json.loads((folder / "config.json").read_text())
     architecture = ARCHITECTURES[config["model_type"]]
-    tensors = _tensors(safetensors.torch.load_file(folder / "model.safetensors"), config, architecture)
-    metadata = _metadata(config, architecture, tensors) | _tokenizer(folder, config["vocab_size"])
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    keys, tensors = gguf_qwen4.take_additions(weights, config) if architecture == "qwen4exp" else ({}, {})
+    tensors |= _tensors(weights, config, architecture.replace("qwen4exp", "qwen35moe"))
+    metadata = _metadata(config, architecture, tensors) | keys | _tokenizer(folder, config["vocab_size"])
     if joined:
         _join(tensors)
     tensors = {name: _stored(name, tensor.numpy(), kind) for name, tensor in tensors.items()}
@@ -112,7 +119,9 @@ def write(path, metadata, tensors, **options):
     """A tensor is an array of floats, or its bytes and type. `options` go to `GGUFWriter`, as `split_max_tensors`."""
     writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
     for key, value in metadata.items():
-        if key != "general.architecture":
+        if isinstance(value, tuple):
+            writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+        elif key != "general.architecture":
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)

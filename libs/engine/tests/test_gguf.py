@@ -12,8 +12,8 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 import mtp_oracle
-from checkpoints import DISTINCT_FAMILIES, END_OF_TEXT, FAMILIES, IM_END, IM_START, tiny_model, write_checkpoint
-from gguf_files import convert, wide_model
+from checkpoints import END_OF_TEXT, FAMILIES, IM_END, IM_START, tiny_model, write_checkpoint
+from gguf_files import ARCHITECTURES, convert, wide_model
 from oracle import engine_scores, small_engine
 from samebits_engine import CheckpointError, fetch_checkpoint
 from samebits_engine._checkpoint.formats import read_checkpoint
@@ -57,9 +57,7 @@ def whole(name, *shape):
     return TensorSlice(name, shape, range(shape[0]))
 
 
-@pytest.mark.parametrize(
-    "model_type", [each for each in DISTINCT_FAMILIES if each not in ("olmo_hybrid", "qwen4_exp_text")]
-)  # GGUF lacks it.
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_a_bfloat16_file_gives_the_bits_of_its_original(original, model_type, tmp_path):
     folder = original(model_type)
     expected = scores(folder)

@@ -12,6 +12,7 @@ from ..hashed_file import HashedFile
 from ..hf_config import HfConfig
 from .header import Header, Readable, StoredTensor, read_header
 from .layout import Layout
+from .qwen4_layout import Qwen4Layout
 from .settings import read_architecture, read_end_tokens, read_settings
 from .weights import GgufWeights, read_floats
 
@@ -37,7 +38,8 @@ class GgufCheckpoint:
         settings = read_settings(first, architecture, tensors)
         if architecture == "llama" and (divisors := tensors.pop("rope_freqs.weight", None)):
             settings["rope_parameters"]["divisors"] = _read_divisors(divisors, settings["head_dim"] // 2, open_file)
-        self._views = Layout(first.path, architecture, settings, tensors).views
+        layout = Qwen4Layout if architecture == "qwen4exp" else Layout
+        self._views = layout(first.path, architecture, settings, tensors).views
         self.config = HfConfig(first.path, settings)
 
     def end_tokens(self) -> frozenset[int]:

@@ -46,6 +46,8 @@ class View:
     scales: StoredTensor | None = None
     """One more factor for the whole matrix, or one for each expert's."""
     expert: int = 0
+    columns: slice | None = None
+    """If it has only some of the stored ones. It then reads as floats, since they may begin inside a block."""
 
 
 class Layout:
@@ -59,7 +61,7 @@ class Layout:
         self._add("embed_tokens.weight", "token_embd.weight", settings["vocab_size"], self._hidden)
         if not settings["tie_word_embeddings"]:
             self._add("lm_head.weight", "output.weight", settings["vocab_size"], self._hidden)
-        self._norm("norm", "output_norm")
+        self._final_norm()
         kinds = settings.get("layer_types") or ["full_attention"] * settings["num_hidden_layers"]
         for number, kind in enumerate(kinds):
             self._block, self._layer = f"blk.{number}.", f"layers.{number}."
@@ -72,9 +74,15 @@ class Layout:
                 f"the model has no place for {len(self._left)} of its tensors, such as {min(self._left)!r}"
             )
 
-    def _decoder_layer(self, *, recurrent: bool) -> None:
+    def _final_norm(self) -> None:
+        self._norm("norm", "output_norm")
+
+    def _layer_norms(self) -> None:
         self._norm("input_layernorm", "attn_norm")
         self._norm("post_attention_layernorm", "post_attention_norm" if self._architecture in HYBRIDS else "ffn_norm")
+
+    def _decoder_layer(self, *, recurrent: bool) -> None:
+        self._layer_norms()
         if recurrent:
             self._gated_delta_net()
         else:
@@ -89,16 +97,20 @@ class Layout:
         self._block, self._layer = f"blk.{number}.", "mtp."
         if not self._has("nextn.eh_proj.weight"):
             return
-        self._add("fc.weight", "nextn.eh_proj.weight", self._hidden, 2 * self._hidden)
-        self._norm("pre_fc_norm_embedding", "nextn.enorm")
-        self._norm("pre_fc_norm_hidden", "nextn.hnorm")
-        self._norm("norm", "nextn.shared_head_norm")
+        self._mtp_ends()
         self._layer = "mtp.layers.0."
         self._decoder_layer(recurrent=False)
         # A head of its own, or a second block, is refused only when the module is used.
         for name in [name for name in self._left if name.startswith((f"{self._block}nextn.", f"blk.{number + 1}."))]:
             stored = self._left.pop(name)
             self.views[f"mtp.{name}"] = View(stored, stored.shape)
+
+    def _mtp_ends(self) -> None:
+        """What comes before the module's layer, and after it."""
+        self._add("fc.weight", "nextn.eh_proj.weight", self._hidden, 2 * self._hidden)
+        self._norm("pre_fc_norm_embedding", "nextn.enorm")
+        self._norm("pre_fc_norm_hidden", "nextn.hnorm")
+        self._norm("norm", "nextn.shared_head_norm")
 
     def _attention(self) -> None:
         settings, size, architecture = self._settings, self._settings["head_dim"], self._architecture

@@ -1,5 +1,7 @@
 """From a GGUF file's metadata to the settings of a `config.json`. A key that would be ignored is refused."""
 
+import itertools
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +14,8 @@ from ..files import CheckpointError
 from ..hf_config import HfConfig
 from .header import Header, StoredTensor, Strings
 
+_log = logging.getLogger(__name__)
+
 MODEL_TYPES = {
     "llama": "llama",
     "qwen2": "qwen2",
@@ -20,10 +24,12 @@ MODEL_TYPES = {
     "qwen3next": "qwen3_next",
     "qwen35": "qwen3_5_text",
     "qwen35moe": "qwen3_5_moe_text",
+    "qwen4exp": "qwen4_exp_text",
 }
-HYBRIDS = "qwen3next", "qwen35", "qwen35moe"
-_WITH_EXPERTS = "qwen3moe", "qwen3next", "qwen35moe"
+HYBRIDS = "qwen3next", "qwen35", "qwen35moe", "qwen4exp"
+_WITH_EXPERTS = "qwen3moe", "qwen3next", "qwen35moe", "qwen4exp"
 _MOST_LAYERS = _MOST_EXPERTS = 4096
+_PUBLISHED_POOL = 4
 
 _NOT_MODELS = {
     "mmproj": "a vision projector (mmproj), not a language model; name the model's own file",
@@ -34,7 +40,7 @@ _NOT_MODELS = {
 _WITHOUT_EFFECT = re.compile(
     r"vocab_size|tensor_data_layout|rope\.scaling\.finetuned"
     r"|rope\.dimension_sections|(rope\.)?mrope_(sections?|interleaved)"
-    r"|vision\..+|(image|video|vision_start|vision_end)_token_id"
+    r"|vision\..+|((ple\.)?image|video|vision_start|vision_end)_token_id"
 )
 _NEUTRAL = {
     "attention.causal": True,
@@ -86,6 +92,15 @@ class _Keys:
 
     def number(self, key: str, default: float | None = None) -> float:
         return self.checked.number(self.name(key), default)
+
+    def integers(self, key: str, most: int, count: int | None = None) -> tuple[int, ...]:
+        """A list, by default of any length. One whose values are all equal has been cut to a single one."""
+        listed = self.checked.get(
+            name := self.name(key), lambda value, _: value if isinstance(value, list) else [value] * (count or 1)
+        )
+        if count not in (None, len(listed)):
+            raise self.checked.error(f"{name} has {len(listed)} values, but the other settings imply {count}")
+        return tuple(HfConfig(self.checked.path, {name: each}).get(name, integer(0, most)) for each in listed)
 
     def require(self, key: str, value: object) -> None:
         self.checked.require(**{self.name(key): value})
@@ -146,6 +161,8 @@ def read_settings(header: Header, architecture: str, tensors: Mapping[str, Store
     if hybrid:
         settings |= _gated_delta_net(keys, layers)
         keys.require("ssm.v_head_reordered", architecture != "qwen3next")
+    if architecture == "qwen4exp":
+        settings |= _qwen4(keys) | _ngram_embedding(keys, tensors, settings)
     keys.refuse_unread()
     return settings
 
@@ -222,4 +239,54 @@ def _gated_delta_net(keys: _Keys, layers: int) -> dict[str, Any]:
         "linear_num_value_heads": value_heads,
         "linear_key_head_dim": keys.size("ssm.state_size"),
         "linear_value_head_dim": keys.size("ssm.inner_size", multiple=value_heads) // value_heads,
+    }
+
+
+def _qwen4(keys: _Keys) -> dict[str, Any]:
+    """The converter drops the GDN's gate, and beside a recent `transformers` gives attention layers a pool of 0."""
+    pools = set(keys.integers("attention.compress_ratios", _MOST_LAYERS)) - {0}
+    if len(pools) > 1:
+        raise keys.checked.error(f"the layers differ in their {keys.name('attention.compress_ratios')}")
+    if not pools:
+        _log.warning(
+            "%s gives no compress ratio for its indexers, so it is taken to be %d", keys.checked.path, _PUBLISHED_POOL
+        )
+    return {
+        "output_gate_type": "sigmoid",
+        "hc_count": keys.size("hyper_connection.count"),
+        "hc_lowrank": keys.size("hyper_connection.low_rank"),
+        "indexer_n_heads": keys.size("attention.indexer.head_count"),
+        "indexer_head_dim": keys.size("attention.indexer.key_length"),
+        "indexer_budget": keys.size("attention.indexer.top_k"),
+        "indexer_compress_ratio": min(pools, default=_PUBLISHED_POOL),
+    }
+
+
+def _ngram_embedding(keys: _Keys, tensors: Mapping[str, StoredTensor], model: Mapping[str, Any]) -> dict[str, Any]:
+    """A file has room for one."""
+    if keys.peek("ple.layers") in (None, []):
+        return {"ple_layer_ids": []}
+    (layer,) = keys.integers("ple.layers", model["num_hidden_layers"] - 1, 1)
+    if (table := tensors.get("per_layer_token_embd.weight")) is None:
+        raise keys.checked.error("the tensor per_layer_token_embd.weight is missing")
+    length, per_ngram = (
+        keys.checked.get(keys.name("ple.ngram_size"), integer(2, 16)),
+        keys.size("ple.heads_per_ngram", most=256),
+    )
+    heads, largest_product = (length - 1) * per_ngram, np.iinfo(np.int64).max
+    multipliers = keys.integers("ple.layer_multipliers", largest_product // model["vocab_size"], length)
+    sizes, offsets = (keys.integers(f"ple.head_{name}", table.rows, heads) for name in ("vocab_sizes", "offsets"))
+    if 0 in sizes or sum(sizes) > table.rows or offsets != tuple(itertools.accumulate(sizes[:-1], initial=0)):
+        raise keys.checked.error(
+            f"the n-gram heads must follow one another within the {table.rows} rows of {table.name}"
+        )
+    return {
+        "ple_layer_ids": [layer + 1],
+        "ple_embed_dim": heads * keys.size("embedding_length_per_layer_input"),
+        "ple_conv_kernel_size": keys.size("ple.conv_kernel"),
+        "ngram_size": length,
+        "heads_per_ngram": per_ngram,
+        "ngram_hash": (multipliers, sizes),
+        "make_ngram_vocab_size_divisible_by": table.rows,
+        "eos_token_id": keys.checked.get(keys.name("ple.eos_token_id"), integer(0)),
     }

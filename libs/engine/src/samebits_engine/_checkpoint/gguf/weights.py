@@ -2,6 +2,7 @@
 
 import contextlib
 import decimal
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -11,9 +12,12 @@ import torch
 
 from samebits_row_kernels import QuantFormat, QuantizedMatrix
 
+from ..arrays import Array, floats_of
 from ..files import CheckpointError
 from ..hashed_file import HashedFile, Hashing
-from ..weight_source import TensorSlice
+from ..mapped_table import Extent, MappedTable
+from ..weight_source import NGRAM_TABLE, Constants, TensorSlice
+from .block_types import BlockType
 from .header import Header, Readable, StoredTensor
 from .layout import Encoding, View
 
@@ -46,12 +50,18 @@ class GgufWeights:
         if len(view.shape) == 1:
             return _decoded(read_floats(view.stored, self._files[view.stored.path])[rows], view)
         data = self._read_rows(view.stored, rows)
+        if view.columns or part.name.endswith(NGRAM_TABLE):
+            return torch.from_numpy(
+                _scaled(view.stored.type, self._scale(view), data)[:, view.columns or slice(None)].copy()
+            )
         values = view.stored.type.floats(data if view.head_order is None else _heads_in_order(data, view.head_order))
         return values.view(len(rows), *view.shape[1:])
 
     def format_of(self, name: str) -> QuantFormat | None:
         view = self._views.get(name)
         if view is None or len(view.shape) != 2 or not isinstance(form := view.stored.type.format, QuantFormat):
+            return None
+        if view.columns or name.endswith(NGRAM_TABLE):  # No kernel reads their codes.
             return None
         if view.scales:
             form = attrs.evolve(form, scales=((torch.float32, 0), *form.scales))
@@ -73,9 +83,16 @@ class GgufWeights:
         matrix = view.stored.type.quantized(data)
         factors = matrix.factors
         if view.scales:
-            scale = read_floats(view.scales, self._files[view.scales.path])[view.expert].item()
-            factors = torch.from_numpy(np.full((len(rows), 1), scale, np.float32)), *factors
+            factors = torch.from_numpy(np.full((len(rows), 1), self._scale(view), np.float32)), *factors
         return QuantizedMatrix(form, matrix.codes, factors, order)
+
+    def map_table(self, part: TensorSlice, constants: Constants) -> MappedTable:
+        """The file's constants are among its settings."""
+        view, _ = self._locate(part[:0])
+        stored, decode = view.stored, functools.partial(_scaled, view.stored.type, self._scale(view))
+        return MappedTable(
+            [Extent(self._files[stored.path].mapped, stored.offset, stored.rows)], stored.row_bytes, decode
+        )
 
     def finish(self, skipped: Iterable[str]) -> list[str]:
         prefixes = tuple(skipped)
@@ -84,6 +101,9 @@ class GgufWeights:
                 f"{self._path}: the model has no place for {len(unread)} of its tensors, such as {min(unread)!r}"
             )
         return self._hashing.confirmed_digests()
+
+    def _scale(self, view: View) -> float:
+        return read_floats(view.scales, self._files[view.scales.path])[view.expert].item() if view.scales else 1.0
 
     def _locate(self, part: TensorSlice) -> tuple[View, np.ndarray]:
         """Also returns the stored rows."""
@@ -102,6 +122,11 @@ class GgufWeights:
 def read_floats(stored: StoredTensor, file: Readable) -> torch.Tensor:
     """All of a small tensor, flat and in FP32."""
     return stored.type.floats(stored.read_rows(file, 0, stored.rows)).float().flatten()
+
+
+def _scaled(kind: BlockType, scale: float, rows: Array) -> Array:
+    """FP32 values, from the bytes of stored rows."""
+    return floats_of(kind.floats(rows)) * np.float32(scale)
 
 
 def _heads_in_order(rows: np.ndarray, order: np.ndarray) -> np.ndarray:
