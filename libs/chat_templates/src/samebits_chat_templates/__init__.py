@@ -1,7 +1,7 @@
 """Chat templates: requests to token ids and anchors, and token ids back to text, reasoning and tool calls."""
 
-from ._chat import Chat, Message, Tool, ToolCall
-from ._errors import ChatError, LoadError
+from ._chat import Chat, ImagePart, Message, Tool, ToolCall
+from ._errors import ChatError, ImageError, LoadError
 from ._parse.deltas import CallArguments, CallStart, Delta, ReasoningDelta, TextDelta
 from ._parse.output_parser import OutputParser, TokenParser
 from ._parse.xml_values import parameter_types
@@ -26,6 +26,8 @@ __all__ = [
     "Detokenizer",
     "Field",
     "Fingerprint",
+    "ImageError",
+    "ImagePart",
     "LoadError",
     "Message",
     "OutputParser",

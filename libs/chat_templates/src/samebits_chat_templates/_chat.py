@@ -5,6 +5,7 @@ system message or a tool announcement goes is decided when the chat is rendered.
 """
 
 import functools
+import reprlib
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -56,6 +57,18 @@ class ToolCall:
 
 
 @attrs.frozen
+class ImagePart:
+    """An image as the client sent it."""
+
+    data: str = attrs.field(repr=reprlib.repr)
+    """A URL, which may be a data URL, or the file in base64."""
+    offset: int = 0
+    """How many characters of its message's `content` come before it."""
+    source: str = attrs.field(default="", kw_only=True, eq=False)
+    """Where the request has it, such as `messages[3].content[1]`."""
+
+
+@attrs.frozen
 class Message:
     role: Role
     content: str = ""
@@ -68,6 +81,7 @@ class Message:
     name: str | None = None
     source: str = attrs.field(default="", kw_only=True, eq=False, repr=False)
     """Where the request has it, such as `messages[3]` or `instructions`."""
+    images: tuple[ImagePart, ...] = attrs.field(default=(), kw_only=True)
 
 
 @attrs.frozen
@@ -89,6 +103,10 @@ class Chat:
     output_schema: Mapping[str, Any] | None = None
     allowed_tools: frozenset[str] | None = attrs.field(default=None, kw_only=True)
     """The only tools that may be called. The prompt still has them all, so that its prefix is kept."""
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [image for message in self.messages for image in message.images]
 
     @functools.cached_property
     def callable_tools(self) -> tuple[Tool, ...]:

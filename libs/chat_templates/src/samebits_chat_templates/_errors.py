@@ -9,5 +9,9 @@ class ChatError(ValueError):
         self.field = field
 
 
+class ImageError(ChatError):
+    """A request has an image, but the converter was not told to take images, or the template prints none."""
+
+
 class LoadError(Exception):
     """A model's tokenizer or template is missing or unreadable."""

@@ -7,20 +7,21 @@ import contextlib
 import datetime
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
 import attrs
 
-from ._chat import Chat
-from ._errors import ChatError
+from ._chat import Chat, ImagePart
+from ._errors import ChatError, ImageError
 from ._loading import read_model
 from ._loading.model_files import ModelFiles
 from ._parse.output_parser import OutputParser, TokenParser
 from ._render import anchors
 from ._render.capabilities import detect_capabilities
+from ._render.images import Expansion, ImageMarks
 from ._render.layout import Layout, lay_out, offers_tools
 from ._render.renderer import Renderer
 from ._render.replies import ReplyEscaper
@@ -61,6 +62,8 @@ class Prompt:
     """The text ends inside a reasoning block."""
     message_ends: tuple[int, ...] = attrs.field(default=(), kw_only=True, eq=False, repr=False)
     """About where each of the chat's messages ends. This is for reports, and decides no token."""
+    images: Mapping[int, ImagePart] = attrs.field(factory=dict, kw_only=True)
+    """By the position of each one's first token. `text` has one placeholder for each, and `token_ids` all of them."""
 
     @property
     def anchors(self) -> tuple[int, ...]:
@@ -136,20 +139,41 @@ class ChatTemplate:
             options=f"version={RENDERING_VERSION} inline_system={options.inline_system} date={options.date}",
         )
 
-    def render(self, chat: Chat, *, progress: Progress | None = None) -> Prompt:
+    def prints_images(self, placeholder: int) -> bool:
+        """Whether the template prints this token for an image."""
+        return self._encoder.encode(self._capabilities.sample_image).token_ids.count(placeholder) == 1
+
+    def render(
+        self,
+        chat: Chat,
+        *,
+        progress: Progress | None = None,
+        placeholder: int | None = None,
+        image_length: Callable[[ImagePart], int] = lambda image: 1,
+    ) -> Prompt:
         """A long chat calls `progress(tokens, share)` now and then, which may raise to stop the work.
 
         `tokens` have been found in that `share` of the text. Both are 0 while the template runs.
+
+        A chat with images needs `placeholder`, the config's `image_token_id`. Each image gets `image_length(image)` of
+        them.
         """
         if not self._files.template:
             raise ChatError("this model has no chat template")
+        if not (images := chat.images):
+            placeholder = None
+        elif placeholder is None:
+            raise ValueError("a chat with images needs the id of their placeholder token")
+        elif not self.prints_images(placeholder):
+            raise ImageError("the model's chat template prints no images", images[0].source)
         try:
-            return self._render_with_query(chat, progress)
+            prompt = self._render_with_query(chat, progress, placeholder)
         except TemplateFailure as failure:
             reason = replace_surrogates(self._encoder.unescape(str(failure)))
             raise ChatError(f"the model's chat template did not render this chat: {reason}", "messages") from None
         except RecursionError:
             raise ChatError("the request is nested too deeply") from None
+        return _with_image_lengths(prompt, image_length, progress) if images else prompt
 
     def parser(self, chat: Chat, prompt: Prompt) -> OutputParser:
         """A parser for the text of one reply to this chat."""
@@ -181,24 +205,27 @@ class ChatTemplate:
             **_reply_options(chat, prompt, structured),
         )
 
-    def _render_with_query(self, chat: Chat, progress: Progress | None) -> Prompt:
+    def _render_with_query(self, chat: Chat, progress: Progress | None, placeholder: int | None) -> Prompt:
         """Some templates refuse a chat that has no user turn, or that does not start with one."""
         try:
-            return self._render(chat, progress, empty_query=False)
+            return self._render(chat, progress, placeholder, empty_query=False)
         except TemplateFailure:
             if next((message.role for message in chat.messages if message.role != "system"), None) != "user":
                 with contextlib.suppress(TemplateFailure):
-                    return self._render(chat, progress, empty_query=True)
+                    return self._render(chat, progress, placeholder, empty_query=True)
             raise
 
-    def _render(self, chat: Chat, progress: Progress | None, *, empty_query: bool) -> Prompt:
+    def _render(self, chat: Chat, progress: Progress | None, placeholder: int | None, *, empty_query: bool) -> Prompt:
+        """Each image is one token here."""
+        marks = ImageMarks()
+        chat = marks.marked(chat)
         capabilities, encoder = self._capabilities, self._encoder.for_one_chat(progress)
         variables = {
             **capabilities.reasoning_variables(chat.thinking, chat.effort),
             **encoder.escape_json(chat.template_kwargs),
             PULSE: progress and functools.partial(progress, 0, 0.0),
         }
-        renderer = attrs.evolve(self._renderer, variables={**self._renderer.variables, **variables})
+        renderer = attrs.evolve(self._renderer, variables={**self._renderer.variables, **variables}, marks=marks)
         has_calls = any(message.calls for message in chat.messages)
         needs_tools = offers_tools(chat) and (has_calls or chat.tool_choice != "none")
         if not capabilities.prints_tools and (needs_tools or (has_calls and not capabilities.prints_calls)):
@@ -212,6 +239,7 @@ class ChatTemplate:
         else:
             text = renderer.render(layout.messages, add_generation_prompt=chat.add_generation_prompt)
         encoded = encoder.encode(replace_surrogates(text))
+        images = {} if placeholder is None else _find_images(layout, marks, encoded.token_ids, placeholder)
         fork = anchors.before_message(len(layout.messages) - chat.prefill, layout, renderer, encoded, encoder)
         loop_start = layout.loop_start and anchors.before_message(layout.loop_start, layout, renderer, encoded, encoder)
         head_end = anchors.end_of_system_prompt(layout, renderer, capabilities, encoded, encoder)
@@ -222,7 +250,8 @@ class ChatTemplate:
             head_end=head_end or None,
             loop_start=loop_start or None,
             reasoning_open=self._opens_reasoning(encoded.token_ids[fork:]),
-            message_ends=anchors.message_ends(len(chat.messages), layout, encoded, head_end),
+            message_ends=anchors.message_ends(len(chat.messages), layout, encoded, head_end, marks, list(images)),
+            images=images,
         )
 
     def _opens_reasoning(self, reply_start: list[int]) -> bool:
@@ -232,6 +261,30 @@ class ChatTemplate:
         if (closing := self.tokenizer.added_tokens.get(closer)) is None:
             return opener in self.tokenizer.decode(reply_start).rpartition(closer)[2]
         return opener in self.tokenizer.decode(reversed(list(takewhile(closing.__ne__, reversed(reply_start)))))
+
+
+def _find_images(layout: Layout, marks: ImageMarks, token_ids: list[int], placeholder: int) -> dict[int, ImagePart]:
+    images = [image for message in layout.messages for image in marks.images_in(message.content)]
+    positions = [position for position, token in enumerate(token_ids) if token == placeholder]
+    if len(positions) != len(images):
+        raise TemplateFailure(f"it printed {len(positions)} image placeholders for {len(images)} images")
+    return dict(zip(positions, images, strict=True))
+
+
+def _with_image_lengths(prompt: Prompt, image_length: Callable[[ImagePart], int], progress: Progress | None) -> Prompt:
+    expansion = Expansion({position: image_length(image) for position, image in prompt.images.items()})
+    moved = expansion.moved
+    if progress:
+        progress(moved(len(prompt.token_ids)), 1.0)
+    return attrs.evolve(
+        prompt,
+        token_ids=expansion.expanded(prompt.token_ids),
+        fork=prompt.fork and moved(prompt.fork),
+        head_end=prompt.head_end and moved(prompt.head_end),
+        loop_start=prompt.loop_start and moved(prompt.loop_start),
+        message_ends=tuple(map(moved, prompt.message_ends)),
+        images={moved(position): image for position, image in prompt.images.items()},
+    )
 
 
 def _reply_options(chat: Chat, prompt: Prompt, structured: bool = False) -> dict[str, bool]:

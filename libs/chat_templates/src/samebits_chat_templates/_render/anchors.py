@@ -6,11 +6,13 @@ token that straddles it.
 """
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 
 from .._chat import Message
 from .._prefixes import common_prefix_length
 from .._tokenizer.prompt_encoder import Encoded, PromptEncoder, random_digits
 from .capabilities import Capabilities
+from .images import ImageMarks
 from .inline_system import MessageList
 from .layout import Layout
 from .renderer import Renderer
@@ -41,8 +43,10 @@ def end_of_system_prompt(
     return token_start if shared - text_start <= _MAX_TURN_HEADER else encoder.tokens_before(encoded, shared)
 
 
-def message_ends(count: int, layout: Layout, encoded: Encoded, head_end: int) -> tuple[int, ...]:
-    """For each of a chat's messages, the position of the first added token after its text.
+def message_ends(
+    count: int, layout: Layout, encoded: Encoded, head_end: int, marks: ImageMarks, placeholders: Sequence[int]
+) -> tuple[int, ...]:
+    """For each of a chat's messages, the position of the first added token after its text and its images.
 
     Rendering the chat up to each message would take quadratic time, so the last words of each are searched for. One
     that the template does not print ends where the previous one does.
@@ -50,10 +54,16 @@ def message_ends(count: int, layout: Layout, encoded: Encoded, head_end: int) ->
     ends = [head_end] * count
     offset, position = encoded.text_starts[max(bisect_right(encoded.token_starts, head_end) - 1, 0)], head_end
     reach = len(encoded.text)  # The first search has to pass whatever else the template puts first.
+    images = 0
     for index, message in layout.body:
-        texts = [message.reasoning or "", message.content, *(f"{call.name}{call.arguments}" for call in message.calls)]
+        *before_images, content = marks.texts_in(message.content)
+        if before_images:
+            images += len(before_images)
+            position = placeholders[images - 1] + 1
+            offset = encoded.text_starts[bisect_left(encoded.token_starts, position - 1)]
+        texts = [message.reasoning or "", content, *(f"{call.name}{call.arguments}" for call in message.calls)]
         reach += 2 * sum(map(len, texts)) + _MAX_MARKUP * len(texts)
-        prose = message.content.strip() or ("" if message.calls else (message.reasoning or "").strip())
+        prose = content.strip() or ("" if message.calls else (message.reasoning or "").strip())
         for words in (prose[-_LAST_WORDS:], *(call.name for call in message.calls)):
             if words and (found := encoded.text.find(words, offset, offset + reach)) >= 0:
                 segment = bisect_left(encoded.text_starts, found + len(words))

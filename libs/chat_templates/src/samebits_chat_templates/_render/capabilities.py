@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from .._chat import EFFORTS, Message, Tool, ToolCall
+from .._chat import EFFORTS, ImagePart, Message, Tool, ToolCall
 from .._parse.deltas import CallArguments, CallStart
 from .._parse.output_parser import OutputParser
 from .._parse.xml_tags import FUNCTION
@@ -27,6 +27,7 @@ CALL = Message("assistant", "", "ProbePlan", (ToolCall("probecall", TOOL.name, {
 RESULT = Message("tool", "ProbeResult", call_id="probecall")
 ANSWER = Message("assistant", "ProbeAnswer", "ProbeThought")
 NEXT_QUERY = Message("user", "ProbeFollowUp")
+PICTURE = Message("user", "ProbeQuery", images=(ImagePart("ProbeImage"),))
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
@@ -53,6 +54,8 @@ class Capabilities:
     """Turns of every role, to show the template's markup."""
     sample_replies: str
     """Only what a model writes of them."""
+    sample_image: str
+    """A chat of one query with an image."""
 
     def reasoning_variables(self, thinking: bool | None, effort: str | None) -> Mapping[str, Any]:
         """The template variables for these settings. Effort maps to the nearest supported level; a tie goes up."""
@@ -86,6 +89,7 @@ def detect_capabilities(renderer: Renderer) -> Capabilities:
         prints_calls="ProbeValue" in loop,
         sample_chat=exchange + loop,
         sample_replies="".join(text[common_prefix_length(asked, text) :] for text in replies),
+        sample_image=renderer.try_render([renderer.marks.mark(PICTURE)]),
     )
 
 

@@ -62,13 +62,13 @@ class MessageList:
         else:
             self.messages.append(message)
 
-    def add_inline(self, text: str, placement: Placement) -> None:
+    def add_inline(self, text: str, placement: Placement, *, as_reminder: bool = True) -> None:
         if placement not in self._forms:
             self._forms[placement] = self._form_for(placement)
-        self._add_as(self._forms[placement], text)
+        self._add_as(self._forms[placement], text, as_reminder=as_reminder)
 
-    def _add_as(self, form: Form, text: str) -> None:
-        reminder = text if is_reminder(text) else f"{_OPEN}\n{text}\n{_CLOSE}"
+    def _add_as(self, form: Form, text: str, *, as_reminder: bool = True) -> None:
+        reminder = text if not as_reminder or is_reminder(text) else f"{_OPEN}\n{text}\n{_CLOSE}"
         match form:
             case Form.SYSTEM_TURN:
                 self.messages.append(Message("system", text))

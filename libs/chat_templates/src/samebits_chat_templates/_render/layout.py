@@ -13,9 +13,11 @@ from typing import Any
 import attrs
 
 from .._chat import Chat, Message, Role
+from .._errors import ChatError
 from .._tokenizer.prompt_encoder import PromptEncoder
 from .capabilities import Capabilities
 from .described_tools import describe_tools
+from .images import ImageMarks, is_attachment_label
 from .inline_system import MessageList, Placement, is_reminder
 from .renderer import Renderer
 from .replies import ReplyEscaper
@@ -55,6 +57,8 @@ def lay_out(
         system_messages += [message for _, message in body if message.role == "system"]
         body = [entry for entry in body if entry[1].role != "system"]
     texts = [_escaped(message, encoder).content for message in system_messages]
+    if images := renderer.marks.images_in("".join(texts)):
+        raise ChatError("a system prompt cannot hold an image; put it in a user message", images[0].source)
     if renderer.message_format.calls_in_text and offers_tools(chat):
         texts.append(describe_tools(definitions))
     role: Role = "system" if capabilities.supports_system else "user"
@@ -67,7 +71,7 @@ def lay_out(
         (index, replies.escaped(each, thinking=thinking) if each.role == "assistant" else _escaped(each, encoder))
         for index, each in body
     ]
-    loop_start = _add_body(turns, [message for _, message in body])
+    loop_start = _add_body(turns, [message for _, message in body], renderer.marks)
     return Layout(turns.messages, definitions, system_prompt, loop_start, body)
 
 
@@ -104,21 +108,23 @@ def _announcements(message: Message) -> Iterator[str]:
         yield f"These tools are now available too:\n<tools>\n{definitions}\n</tools>"
 
 
-def _add_body(turns: MessageList, messages: Sequence[Message]) -> int | None:
+def _add_body(turns: MessageList, messages: Sequence[Message], marks: ImageMarks) -> int | None:
     """Add the messages after the system prompt. If they end in a tool loop, return the index where it starts."""
     first_reply: int | None = None
     in_loop = False
     after: Role = "user"
     pending: list[Message] = []
     for message in [*messages, None]:
-        if message and (message.role == "system" or (in_loop and _is_user_reminder(message))):
+        attached = message and after == "tool" and _is_attachment(message, marks)
+        if message and (message.role == "system" or attached or (in_loop and _is_user_reminder(message))):
             pending.append(message)
             continue
         if message and message.role == "user":
             in_loop, first_reply = False, None
         for inline in pending:
             if inline.content:
-                turns.add_inline(inline.content, Placement(inline.role, after, in_loop))
+                placement = Placement(inline.role, after, in_loop)
+                turns.add_inline(inline.content, placement, as_reminder=inline.role == "system")
         pending.clear()
         if message:
             if message.calls and first_reply is None:
@@ -127,6 +133,13 @@ def _add_body(turns: MessageList, messages: Sequence[Message]) -> int | None:
             after = message.role
             in_loop = in_loop or after == "tool"
     return first_reply
+
+
+def _is_attachment(message: Message, marks: ImageMarks) -> bool:
+    """Whether a user message only brings images. After a tool's result they are the tool's, and no new query."""
+    if message.role != "user" or len(texts := marks.texts_in(message.content)) == 1:
+        return False
+    return all(not text.strip() or is_attachment_label(text) or is_reminder(text) for text in texts)
 
 
 def _is_user_reminder(message: Message) -> bool:

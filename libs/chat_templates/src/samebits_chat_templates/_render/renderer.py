@@ -11,6 +11,7 @@ import attrs
 
 from .._chat import Message, ToolCall
 from .described_tools import calls_as_text
+from .images import ImageMarks
 from .sandbox import Sandbox, TemplateFailure
 
 
@@ -30,6 +31,7 @@ class Renderer:
     sandbox: Sandbox
     variables: Mapping[str, Any]
     message_format: MessageFormat = MessageFormat()
+    marks: ImageMarks = attrs.field(factory=ImageMarks)
 
     def with_variables(self, **variables: Any) -> "Renderer":
         return attrs.evolve(self, variables={**self.variables, **variables})
@@ -55,7 +57,9 @@ class Renderer:
 
     def _entry(self, message: Message) -> dict[str, Any]:
         entry: dict[str, Any] = {"role": message.role, "content": message.content}
-        if self.message_format.content_in_parts:
+        if parts := self.marks.parts(message.content):
+            entry["content"] = parts
+        elif self.message_format.content_in_parts:
             entry["content"] = [{"type": "text", "text": message.content}]
         if message.reasoning is not None:
             entry["reasoning_content"] = entry["thinking"] = message.reasoning

@@ -30,6 +30,7 @@ class ReplyEscaper:
         added = {token: token_id for token, token_id in tokenizer.added_tokens.items() if not token.isspace()}
         special = {token for token, token_id in added.items() if token_id in tokenizer.special_ids}
         markup = special | tokens_in(capabilities.sample_chat) | (added.keys() & {*MARKERS, RESULT_OPEN, RESULT_CLOSE})
+        markup |= tokens_in(capabilities.sample_image)
         inside_reply = tokens_in(capabilities.sample_replies) - tokens_in(capabilities.after_reply) | set(MARKERS)
         self._encoder = encoder
         self._syntax = capabilities.syntax

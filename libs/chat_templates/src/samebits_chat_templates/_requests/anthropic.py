@@ -12,6 +12,7 @@ import attrs
 
 from .._chat import Chat, Message, Role, Tool, ToolCall, ToolChoice
 from . import conversion as convert
+from .content import ContentReader, Piece, message_of, parts
 from .fields import Field, as_field
 from .sealed_reasoning import unseal_reasoning
 
@@ -21,13 +22,19 @@ _ROLES: tuple[Role, ...] = ("user", "assistant", "system")
 _TOOL_CHOICES: Mapping[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
-def from_anthropic(body: object) -> Chat:
-    """Convert the parsed body of a request to `/v1/messages` or `/v1/messages/count_tokens`."""
+def from_anthropic(body: object, *, images: bool = False) -> Chat:
+    """Convert the parsed body of a request to `/v1/messages` or `/v1/messages/count_tokens`.
+
+    `images` says that the model reads them.
+    """
     request = as_field(body)
     entries = [entry for entry in request["tools"].items() if _runs_on_client(entry)]
     tools = [_tool(entry) for entry in entries]
-    reader = _MessageReader({tool.name: tool for tool in tools})
-    messages = (*_system_prompt(request["system"]), *reader.read(request["messages"].required_items()))
+    reader = _MessageReader({tool.name: tool for tool in tools}, images)
+    messages = (
+        *_system_prompt(request["system"], ContentReader(images)),
+        *reader.read(request["messages"].required_items()),
+    )
     if not messages:
         raise request["messages"].error("holds no message with content")
     choice = request["tool_choice"]
@@ -50,9 +57,9 @@ def from_anthropic(body: object) -> Chat:
     return convert.checked(chat, request)
 
 
-def _system_prompt(system: Field) -> list[Message]:
-    text = convert.joined(_ATTRIBUTION.sub("", convert.part_text(block)) for block in _blocks(system))
-    return [Message("system", text, source=system.path)] if text else []
+def _system_prompt(system: Field, reader: ContentReader) -> list[Message]:
+    pieces = [_ATTRIBUTION.sub("", piece) if isinstance(piece, str) else piece for piece in reader.read(system)]
+    return [message_of("system", pieces, source=system.path)] if any(pieces) else []
 
 
 def _runs_on_client(entry: Field) -> bool:
@@ -69,8 +76,8 @@ def _tool(entry: Field) -> Tool:
     return Tool(entry["name"].name(), description, schema, strict=entry["strict"].value is True)
 
 
-def _blocks(content: Field) -> list[Field]:
-    return [content] if isinstance(content.value, str) else convert.parts(content)
+def _text(block: Field) -> str:
+    return block.value if isinstance(block.value, str) else block["text"].text()
 
 
 def _kind(block: Field) -> str:
@@ -80,8 +87,8 @@ def _kind(block: Field) -> str:
 class _MessageReader:
     """Reads messages in order, since a tool defined in one can be named in a later one."""
 
-    def __init__(self, tools: dict[str, Tool]) -> None:
-        self._tools = tools
+    def __init__(self, tools: dict[str, Tool], images: bool) -> None:
+        self._tools, self._images = tools, images
         self.effort: str | None = None
         """The last that a system message has set."""
 
@@ -111,7 +118,7 @@ class _MessageReader:
         results = [self._result(block) for block in blocks if _kind(block) == "tool_result"]
         rest = [block for block in blocks if _kind(block) != "tool_result"]
         if results:
-            rest = [block for block in rest if _kind(block) != "text" or convert.part_text(block) != _TOOL_LOADED]
+            rest = [block for block in rest if _kind(block) != "text" or _text(block) != _TOOL_LOADED]
         yield from results
         if rest or not results:
             # Blocks next to tool results come from the client, not the user: for example a PDF that a tool read.
@@ -120,10 +127,11 @@ class _MessageReader:
     def _result(self, block: Field) -> Message:
         if block["is_error"].value:
             block["is_error"].skip()  # Templates have no place for it. The result's text is the error.
-        return self._message("tool", _blocks(block["content"]), call_id=block["tool_use_id"].text())
+        return self._message("tool", parts(block["content"]), call_id=block["tool_use_id"].text())
 
     def _message(self, role: Role, blocks: list[Field], *, newest: bool = False, call_id: str | None = None) -> Message:
-        texts: list[str] = []
+        reader = ContentReader(self._images, newest)
+        pieces: list[Piece] = []
         added: dict[str, Tool] = {}
         removed: list[str] = []
         for block in blocks:
@@ -136,9 +144,9 @@ class _MessageReader:
                     added.pop(name, None)
                     removed.append(name)
             else:
-                texts.append(convert.part_text(block, newest=newest))
-        text = convert.joined(texts)
-        return Message(role, text, call_id=call_id, added_tools=tuple(added.values()), removed_tools=tuple(removed))
+                pieces += reader.read_part(block)
+        tools = {"added_tools": tuple(added.values()), "removed_tools": tuple(removed)}
+        return message_of(role, pieces, "\n\n", call_id=call_id, **tools)
 
     def _announced(self, block: Field) -> Tool | None:
         """The tool that a block announces. None if it is hosted, or missing from the request's `tools`."""
@@ -160,7 +168,7 @@ def _reply(blocks: list[Field]) -> Message:
     for block in blocks:
         match _kind(block):
             case "text":
-                texts.append(convert.part_text(block))
+                texts.append(_text(block))
             case "thinking":
                 signature = block["signature"]
                 thoughts.append(block["thinking"].text() or unseal_reasoning(signature.optional_text()))

@@ -1,9 +1,4 @@
-"""Conversion steps that the three APIs share.
-
-A text model cannot read media. Media in the newest user message is an error, since the user can still remove it.
-Anywhere else, tool results included, it becomes a placeholder: clients resend history unchanged, so an error there
-would end the conversation.
-"""
+"""Conversion steps that the three APIs share."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,19 +8,6 @@ from .._chat import EFFORTS, Chat, Role
 from .._partial_json import close_json
 from .fields import Field
 
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_MEDIA = {
-    "image": "image",
-    "image_url": "image",
-    "input_image": "image",
-    "document": "document",
-    "file": "document",
-    "input_file": "document",
-    "audio_url": "audio",
-    "input_audio": "audio",
-    "video": "video",
-    "video_url": "video",
-}
 _OPENAI_ROLES: Mapping[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -49,49 +31,6 @@ def unanswered_user_message(messages: Sequence[Field]) -> Field | None:
         if role not in ("system", "developer") and message is not messages[-1]:
             break
     return None
-
-
-def content_text(content: Field, separator: str, *, newest: bool = False) -> str:
-    """The text of a string, or of a list of parts."""
-    if isinstance(content.value, str):
-        return content.value
-    return joined((part_text(part, newest=newest) for part in parts(content)), separator)
-
-
-def parts(content: Field) -> list[Field]:
-    if content.given and not isinstance(content.value, list):
-        raise content.mismatch("a string or a list")
-    return content.items()
-
-
-def part_text(part: Field, *, newest: bool = False) -> str:
-    if isinstance(part.value, str):
-        return part.value
-    if part["text"].given:
-        return part["text"].text()
-    kind = part["type"].text()
-    if kind in _TEXT_KEYS:
-        return part[_TEXT_KEYS[kind]].text()
-    if kind == "search_result":
-        body = [passage["text"].text() for passage in part["content"].items()]
-        return joined([part["title"].text(), part["source"].text(), *body], "\n")
-    if kind == "document" and part["source"]["type"].value in ("text", "content"):
-        return _document_text(part, newest=newest)
-    medium = _MEDIA.get(kind, kind)
-    if newest:
-        raise part.error(f"{medium!a} content is not supported: this model reads only text")
-    part.skip()
-    return f"[{medium} omitted: this model reads only text]"
-
-
-def _document_text(document: Field, *, newest: bool) -> str:
-    source = document["source"]
-    body = (
-        source["data"].text()
-        if source["type"].value == "text"
-        else content_text(source["content"], "\n", newest=newest)
-    )
-    return joined([document["title"].optional_text() or "", document["context"].optional_text() or "", body], "\n")
 
 
 def joined(texts: Iterable[str], separator: str = "\n\n") -> str:

@@ -17,11 +17,11 @@ _ANTHROPIC_KEYS = ("system", "thinking", "output_config", "stop_sequences", "inp
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "tool_addition", "tool_removal")
 
 
-def from_request(body: object, api: str | None = None) -> Chat:
+def from_request(body: object, api: str | None = None, *, images: bool = False) -> Chat:
     """Convert a request of the API `chat`, `messages` or `responses`. By default the API is detected."""
     if api is None:
         api = detect_api(body)
-    return _CONVERTERS[Field({"api": api})["api"].choice(tuple(_CONVERTERS))](body)
+    return _CONVERTERS[Field({"api": api})["api"].choice(tuple(_CONVERTERS))](body, images=images)
 
 
 def detect_api(body: object) -> str:
@@ -32,7 +32,9 @@ def detect_api(body: object) -> str:
     if any(key in entry for entry in (request, *messages, *tools) for key in _OPENAI_KEYS):
         return "chat"
     is_anthropic = any(key in entry for entry in (request, *tools) for key in _ANTHROPIC_KEYS) or any(
-        block.get("type") in _ANTHROPIC_BLOCKS for message in messages for block in _objects(message.get("content"))
+        block.get("type") in _ANTHROPIC_BLOCKS or (block.get("type") == "image" and "source" in block)
+        for message in messages
+        for block in _objects(message.get("content"))
     )
     return "messages" if is_anthropic else "chat"
 

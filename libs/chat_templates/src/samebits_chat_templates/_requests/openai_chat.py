@@ -6,12 +6,13 @@ key order, and text parts are joined with no separator.
 
 from .._chat import Chat, Message, Tool, ToolCall
 from . import conversion as convert
+from .content import ContentReader, Piece, join, message_of, parts, text_of
 from .fields import Field, as_field
 from .tools import ToolSelection, allowed_selection, freeform_tool, plain_selection
 
 
-def from_openai_chat(body: object) -> Chat:
-    """Convert the parsed body of a request to `/v1/chat/completions`."""
+def from_openai_chat(body: object, *, images: bool = False) -> Chat:
+    """Convert the parsed body of a request to `/v1/chat/completions`. `images` says that the model reads them."""
     request = as_field(body)
     messages = request["messages"].required_items()
     newest = convert.unanswered_user_message(messages)
@@ -22,7 +23,7 @@ def from_openai_chat(body: object) -> Chat:
     selection = _tool_choice(request["tool_choice"])
     response_format = request["response_format"]
     chat = Chat(
-        messages=tuple(_message(message, newest=message is newest) for message in messages),
+        messages=tuple(_message(message, ContentReader(images, message is newest)) for message in messages),
         tools=tuple(_tool(entry) for entry in request["tools"].items()),
         thinking=convert.thinking(request, effort),
         effort=effort,
@@ -38,36 +39,37 @@ def from_openai_chat(body: object) -> Chat:
     return convert.checked(chat, request)
 
 
-def _message(message: Field, *, newest: bool) -> Message:
+def _message(message: Field, reader: ContentReader) -> Message:
     role = convert.openai_role(message)
     if role == "assistant":
-        return _reply(message)
+        return _reply(message, reader)
     if role != "tool" and not message["content"].given:
         raise message["content"].mismatch("a string or a list")
-    return Message(
+    return message_of(
         role,
-        convert.content_text(message["content"], "", newest=newest),
+        reader.read(message["content"]),
+        separator="",
         call_id=message["tool_call_id"].optional_text(),
         name=message["name"].optional_text(),
         source=message.path,
     )
 
 
-def _reply(message: Field) -> Message:
-    content = message["content"]
-    texts, thoughts = [], []
-    for part in [content] if isinstance(content.value, str) else convert.parts(content):
+def _reply(message: Field, reader: ContentReader) -> Message:
+    pieces: list[Piece] = []
+    thoughts = []
+    for part in parts(message["content"]):
         if isinstance(part.value, dict) and isinstance(part["thinking"].value, str | list):
-            thoughts.append(convert.content_text(part["thinking"], ""))
+            thoughts.append(text_of(part["thinking"]))
         else:
-            texts.append(convert.part_text(part))
+            pieces += reader.read_part(part)
     named = [field for field in (message["reasoning_content"], message["reasoning"]) if field.given]
     calls = [_call(call) for call in message["tool_calls"].items()]
     if not calls and message["function_call"].given:
         calls = [_function_call("", message["function_call"])]
-    return Message(
+    return message_of(
         "assistant",
-        convert.joined(["".join(texts), message["refusal"].optional_text() or ""]),
+        [*join(pieces, ""), message["refusal"].optional_text() or ""],
         reasoning=named[0].text() if named else convert.joined(thoughts) or None,
         calls=tuple(calls),
         name=message["name"].optional_text(),

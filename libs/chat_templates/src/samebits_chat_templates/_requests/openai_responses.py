@@ -11,6 +11,7 @@ import attrs
 
 from .._chat import Chat, Message, ToolCall
 from . import conversion as convert
+from .content import ContentReader, Piece, message_of, parts
 from .fields import Field, as_field
 from .responses_tools import Toolbox, full_name, read_selection
 from .sealed_reasoning import unseal_reasoning
@@ -25,8 +26,8 @@ _BUILT_IN_CALLS = {
 }
 
 
-def from_openai_responses(body: object) -> Chat:
-    """Convert the parsed body of a request to `/v1/responses`."""
+def from_openai_responses(body: object, *, images: bool = False) -> Chat:
+    """Convert the parsed body of a request to `/v1/responses`. `images` says that the model reads them."""
     request = as_field(body)
     for reference in ("previous_response_id", "conversation"):
         if request[reference].value:
@@ -36,7 +37,7 @@ def from_openai_responses(body: object) -> Chat:
     request["prompt"].skip()
     instructions = request["instructions"].optional_text()
     system = [Message("system", instructions, source="instructions")] if instructions else []
-    reader = _ItemReader(Toolbox(), convert.effort(request["reasoning"]["effort"]), request["text"]["format"])
+    reader = _ItemReader(Toolbox(), convert.effort(request["reasoning"]["effort"]), request["text"]["format"], images)
     tools = reader.toolbox.define(request["tools"].items(), with_deferred=False)
     messages = reader.read(request["input"])
     selection = read_selection(request["tool_choice"], reader.toolbox)
@@ -62,6 +63,7 @@ class _ItemReader:
     toolbox: Toolbox
     effort: str | None
     output_format: Field
+    images: bool
 
     def read(self, conversation: Field) -> list[Message]:
         if isinstance(conversation.value, str):
@@ -70,7 +72,7 @@ class _ItemReader:
         newest = convert.unanswered_user_message(items)
         messages: list[Message] = []
         for item in items:
-            if (message := self._message(item, newest=item is newest)) is None:
+            if (message := self._message(item, ContentReader(self.images, item is newest))) is None:
                 continue
             message = attrs.evolve(message, source=item.path)
             if messages and _same_reply(messages[-1], message):
@@ -80,14 +82,14 @@ class _ItemReader:
             raise conversation.error("holds no message")
         return messages
 
-    def _message(self, item: Field, *, newest: bool) -> Message | None:
+    def _message(self, item: Field, reader: ContentReader) -> Message | None:
         match kind := item["type"].optional_text() or "message":
             case "message":
                 role = convert.openai_role(item)
                 separator = "" if role == "assistant" else "\n\n"
-                return Message(role, convert.content_text(item["content"], separator, newest=newest))
+                return message_of(role, reader.read(item["content"]), separator)
             case "agent_message":
-                return Message("user", _agent_text(item))
+                return message_of("user", _agent_content(item, ContentReader(self.images)))
             case "reasoning":
                 return Message("assistant", reasoning=_reasoning(item))
             case "additional_tools" | "tool_search_output":
@@ -98,7 +100,7 @@ class _ItemReader:
                 raise item.error(_STATELESS)
             case "compaction_trigger":
                 raise item.error("asks the server to compact, which it cannot: ask the model for a summary instead")
-        if (message := _call(item, kind) or _result(item, kind)) is None:
+        if (message := _call(item, kind) or _result(item, kind, reader)) is None:
             item.skip()
         return message
 
@@ -122,15 +124,15 @@ def _call(item: Field, kind: str) -> Message | None:
     return Message("assistant", calls=(call,))
 
 
-def _result(item: Field, kind: str) -> Message | None:
+def _result(item: Field, kind: str, reader: ContentReader) -> Message | None:
     if kind in ("function_call_output", "custom_tool_call_output"):
-        text = convert.content_text(item["output"], "\n\n")
+        pieces = reader.read(item["output"])
     elif kind.endswith("_output") and kind.removesuffix("_output") in _BUILT_IN_CALLS:
         output = item["output"].value or item["status"].value or ""
-        text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+        pieces = [output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)]
     else:
         return None
-    return Message("tool", text, call_id=_call_id(item))
+    return message_of("tool", pieces, call_id=_call_id(item))
 
 
 def _call_id(item: Field) -> str | None:
@@ -138,20 +140,20 @@ def _call_id(item: Field) -> str | None:
     return (item["call_id"] if item["call_id"].given else item["id"]).optional_text()
 
 
-def _agent_text(item: Field) -> str:
+def _agent_content(item: Field, reader: ContentReader) -> list[Piece]:
     """What one of Codex's agents says to another. Unless OpenAI wrote it, its `encrypted_content` is plain text."""
     author, recipient = item["author"].optional_text(), item["recipient"].optional_text()
-    texts = [convert.joined([f"From: {author}" if author else "", f"To: {recipient}" if recipient else ""], "\n")]
-    content = item["content"]
-    for part in [content] if isinstance(content.value, str) else convert.parts(content):
+    header = convert.joined([f"From: {author}" if author else "", f"To: {recipient}" if recipient else ""], "\n")
+    pieces: list[Piece] = [header]
+    for part in parts(item["content"]):
         if not isinstance(part.value, dict) or part["type"].value != "encrypted_content":
-            texts.append(convert.part_text(part))
+            pieces += reader.read_part(part)
         elif (text := part["encrypted_content"].text()).startswith(_CIPHERTEXT_START):
             part.skip()
-            texts.append("[text omitted: another provider encrypted it]")
+            pieces.append("[text omitted: another provider encrypted it]")
         else:
-            texts.append(text)
-    return convert.joined(texts)
+            pieces.append(text)
+    return pieces
 
 
 def _reasoning(item: Field) -> str | None:
@@ -172,9 +174,12 @@ def _same_reply(earlier: Message, later: Message) -> bool:
 
 
 def _combined(earlier: Message, later: Message) -> Message:
+    content = convert.joined([earlier.content, later.content])
+    moved = (attrs.evolve(image, offset=image.offset + len(content) - len(later.content)) for image in later.images)
     return attrs.evolve(
         earlier,
-        content=convert.joined([earlier.content, later.content]),
+        content=content,
+        images=(*earlier.images, *moved),
         reasoning=convert.joined([earlier.reasoning or "", later.reasoning or ""]) or None,
         calls=earlier.calls + later.calls,
     )
