@@ -11,6 +11,7 @@ import pytest
 
 from samebits_server import cli
 from servers import serve
+from vision_checkpoints import write_vision_checkpoint
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("*/*/README.md")])
@@ -33,8 +34,8 @@ def name(page):
 
 
 @pytest.fixture(scope="module")
-def server(hybrid):
-    with serve(hybrid, "--kv-tokens", 1024) as server:
+def server(tmp_path_factory):
+    with serve(write_vision_checkpoint(tmp_path_factory.mktemp("vision")), "--kv-tokens", 1024) as server:
         yield server
 
 

@@ -133,7 +133,7 @@ def test_the_identity_is_checked_again_on_every_handoff(start, cold, caplog, mon
     """As if the prefill server had been replaced since the decode server connected."""
     prefill = start()
     identity = prefill.http.get("/handoff").json()["identity"]
-    monkeypatch.setattr("samebits_server._serve.loading.identity_of", lambda service, adapter: identity)
+    monkeypatch.setattr("samebits_server._serve.loading.identity_of", lambda service, *request: identity)
     decode = start(prefill.url)
     assert prefill.http.post("/handoff", json={"identity": identity, "token_ids": "abc"}).status_code == 400
     identity |= {"weights": "older"} | {f"part {number}": "x" * 80 for number in range(12)} | {"last part": "newer"}

@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = {path.name: path for path in sorted(ROOT.glob("*/*/src/samebits_*"))}
-IMPORT_NAMES = {"fla-core": "fla", "flashinfer-python": "flashinfer"}
+IMPORT_NAMES = {"fla-core": "fla", "flashinfer-python": "flashinfer", "pillow": "PIL"}
 each_package = pytest.mark.parametrize("package", PACKAGES.values(), ids=PACKAGES)
 
 

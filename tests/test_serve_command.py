@@ -217,7 +217,7 @@ def hub(hybrid, monkeypatch):
     """A hub without the default model. It gives `hybrid` for any other, and records each (name, revision)."""
     fetched = []
 
-    def fetch(name, *, revision=None):
+    def fetch(name, *, revision=None, mmproj=False):
         fetched.append((name, revision))
         if name == QWEN:
             raise CheckpointUnavailableError(f"the hub will not give {name}")
@@ -245,6 +245,18 @@ def test_the_revision_is_fetched_and_served_under_the_models_name(hub):
     with serve("org/a", "--revision", "v1", *SMALL_POOLS) as server:
         assert server.post("/v1/completions", prompt="a", max_tokens=1)["model"] == "org/a"
     assert hub == [("org/a", "v1")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"), [([], True), (["--language-model-only"], False), (["--mmproj", "tower.gguf"], False)]
+)
+def test_an_mmproj_is_downloaded_only_if_it_will_be_used(monkeypatch, flags, wanted):
+    def fetch(name, *, revision, mmproj):
+        raise CheckpointUnavailableError(f"mmproj is {mmproj}")
+
+    monkeypatch.setattr(loading, "fetch_checkpoint", fetch)
+    with pytest.raises(CommandError, match=f"mmproj is {wanted}"), serve("org/a:Q4_K_M", *flags):
+        pass
 
 
 def test_a_follower_under_torchrun_loads_the_same_model_and_revision(hybrid, hub, monkeypatch):

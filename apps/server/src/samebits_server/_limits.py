@@ -35,6 +35,15 @@ GRAMMAR_CHARACTERS = 2**16
 REGEX_CHARACTERS = 2**13
 BAD_WORDS = 1_024
 BAD_WORD_CHARACTERS = 128
+IMAGES = 999
+IMAGE_BYTES = 20 * 2**20
+IMAGE_PIXELS = 2**26
+REQUEST_PIXELS = 2**32
+DECODED_SHARE = 1 / 16
+"""The size of the cache of decoded images, as a share of `REQUEST_MEMORY`."""
+FETCHED_BYTES = 64 * 2**20
+FETCH_SECONDS = 30
+FETCH_REDIRECTS = 5
 QUEUE = 4_096
 NAME_CHARACTERS = 1_024
 """Of an adapter, a version of the weights, or a request's id that its reply repeats."""

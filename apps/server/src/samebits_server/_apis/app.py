@@ -60,7 +60,7 @@ def create_app(
     allowed_origins: Sequence[str] = (),
     ping_seconds: float = 10.0,
 ) -> ASGIApp:
-    monitor, ignored = RequestMonitor(service.engine), IgnoredFieldLog()
+    monitor, ignored = RequestMonitor(service.engine, service.images), IgnoredFieldLog()
     endpoints = _Endpoints(service, monitor, loaded_at=int(time.time()))
     exchanges, replies = Exchanges(service.request_memory), OpenReplies()
     shared = service, exchanges, replies, monitor, ignored, ping_seconds

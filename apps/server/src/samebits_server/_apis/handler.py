@@ -58,7 +58,11 @@ def token_ids(tokens: Sequence[Token]) -> object:
 
 
 def report_fields(report: CacheReport | None) -> Json | None:
-    return attrs.asdict(report, filter=lambda _, value: value is not None) if report else None
+    """Images are counted only where there are some."""
+    if report is None:
+        return None
+    left_out = () if report.images else ("images", "encoded_images")
+    return attrs.asdict(report, filter=lambda field, value: value is not None and field.name not in left_out)
 
 
 def parse_arguments(text: str) -> Json:
@@ -117,9 +121,9 @@ class ApiHandler(abc.ABC):
         """For each prompt, the ids by which it can be aborted."""
         return [(self.id, self.client_id or self.id)] * len(self.request.engine_requests)
 
-    def read_chat(self, body: Field, convert: Callable[[Field], Chat]) -> Chat:
+    def read_chat(self, body: Field, convert: Callable[..., Chat]) -> Chat:
         check_template_fields(body, self.service.template)
-        return convert(body)
+        return self.service.read_chat(body, convert)
 
     def read_alternatives(self, field: Field) -> int:
         """Keep how many alternatives the reply lists for each token, and return how many the engine must report."""

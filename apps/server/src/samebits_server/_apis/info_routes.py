@@ -39,6 +39,7 @@ def _weights(service: ModelService) -> Json:
     return {
         "model_path": service.name,
         "is_generation": True,
+        "has_image_understanding": service.engine.vision is not None,
         "weight_version": service.live.version_of(fingerprint),
         "system_fingerprint": fingerprint,
     }

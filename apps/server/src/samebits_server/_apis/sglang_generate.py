@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from samebits_chat_templates import Field
+from samebits_chat_templates import Field, ImagePart
 from samebits_engine import Token
 
 from .._errors import ApiError
@@ -30,7 +30,7 @@ _DEFAULT_MAX_TOKENS = 128
 
 class SglangGenerateHandler(ApiHandler):
     id_prefix = "gen-"
-    supported_fields = ("lora_path",)
+    supported_fields = ("lora_path", "image_data")
 
     def parse_request(self, body: Field) -> GenerationRequest:
         parameters = read_sampling_params(body)
@@ -50,10 +50,12 @@ class SglangGenerateHandler(ApiHandler):
         field, prompts = self._read_prompts(body)
         self._is_list = prompts[0] is not field.value or sampling.n > 1
         self._rids = _read_rids(body["rid"], len(prompts))
+        images = _read_images(body["image_data"], None if prompts[0] is field.value else len(prompts))
         if isinstance(prompts[0], str):
             prompts = self.service.encode(prompts, body, must_fit=True)
+        score = self._first_scored is not None
         request = self.service.prepare_prompts(
-            prompts, sampling, body, score=self._first_scored is not None, field=field, parameters=parameters
+            prompts, sampling, body, score=score, field=field, parameters=parameters, images=images
         )
         return self._with_adapter(request, body["lora_path"])
 
@@ -174,6 +176,20 @@ def _read_rids(field: Field, prompts: int) -> list[str]:
     if field.given and len(field.texts()) != prompts:
         raise field.error("must have one id for each prompt")
     return field.texts()
+
+
+def _read_images(field: Field, batch: int | None) -> list[list[ImagePart]]:
+    """The images of each prompt. `batch` is the length of a list of prompts, for which one image stands for all."""
+    if not field.value:
+        return []
+    entries = field.items() if batch and isinstance(field.value, list) else [field] * (batch or 1)
+    if len(entries) != (batch or 1):
+        raise field.error("must have one entry for each prompt")
+    listed = [entry.items() if isinstance(entry.value, list | None) else [entry] for entry in entries]
+    return [
+        [ImagePart((each["url"] if isinstance(each.value, dict) else each).name(), source=each.path) for each in own]
+        for own in listed
+    ]
 
 
 def _finish_reason(choice: Choice) -> Json | None:

@@ -1,5 +1,6 @@
 """The routes that only use the tokenizer and the chat template: vLLM's three, and Anthropic's token count."""
 
+import functools
 from collections.abc import Callable
 
 import attrs
@@ -67,7 +68,8 @@ def _tokenize(service: ModelService, body: Field) -> Json:
 
 def _render(service: ModelService, body: Field, api: str | None) -> Prompt:
     check_template_fields(body, service.template)
-    return service.render_request(from_request(body, api), body, read_max_tokens(body, *_OUTPUT_LIMITS))[1]
+    chat = service.read_chat(body, functools.partial(from_request, api=api))
+    return service.render_request(chat, body, read_max_tokens(body, *_OUTPUT_LIMITS))[1]
 
 
 def _detokenize(service: ModelService, body: Field) -> Json:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from samebits_chat_templates import ChatTemplate, Field
 
 _SAMPLERS = "sample with temperature, top_p, top_k and min_p"
-_TEXT_ONLY = "this model reads only text and token ids"
+_TEXT_ONLY = "send text or token ids, and images in the messages of a chat or in the `image_data` of /generate"
 _HOSTED = "this server runs no tools; describe them in `tools` and run them in the client"
 _SCORES = "ask for the likeliest tokens, or score a prompt that ends in the token"
 _ADAPTER = "load the adapter, and give its name as `model`"
@@ -38,6 +38,8 @@ _UNSUPPORTED: _Refusals = {
     "prompt_embeds": (_TEXT_ONLY, ()),
     "input_embeds": (_TEXT_ONLY, ()),
     "image_data": (_TEXT_ONLY, ()),
+    "video_data": (_TEXT_ONLY, ()),
+    "audio_data": (_TEXT_ONLY, ()),
     "suffix": ("write the model's own fill-in-the-middle tokens in the prompt", ()),
     "audio": ("this model writes only text", ()),
     "functions": ("use tools", ()),

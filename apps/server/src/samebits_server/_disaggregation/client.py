@@ -15,16 +15,17 @@ from typing import Self
 import attrs
 import httpx
 
-from samebits_engine import Handoff, HandoffError, Published, Request
+from samebits_engine import Handoff, HandoffError, Image, Published, Request
 
 from .._errors import CommandError
 from .._flag_types import server_url
-from .protocol import MISMATCH_STATUS, PATH, mismatch, read_response, write_request
+from .protocol import MISMATCH_STATUS, PATH, mismatch, read_response, write_images, write_request
 
 _log = logging.getLogger("samebits")
 
-_Identity = Callable[[str | None], Mapping[str, str]]
-"""What this server is at the moment, for a request with this adapter."""
+_Identity = Callable[[str | None, bool], Mapping[str, str]]
+"""What this server is at the moment, for a request with this adapter, and with or without images."""
+_FileOf = Callable[[Image], bytes | None]
 
 _BACKOFF_SECONDS = 10.0
 """A server that has timed out is skipped for this long, so that not every prompt waits for it."""
@@ -47,7 +48,8 @@ class _NotStartedError(HandoffError):
 class PrefillClient:
     def __init__(self, urls: Sequence[str], api_key: str | None, timeout: float) -> None:
         self._peers = [_Peer(server_url(url, "--prefill-url", PATH)) for url in urls]
-        self._identity: _Identity = lambda adapter: {}
+        self._identity: _Identity = lambda adapter, images: {}
+        self._file_of: _FileOf = lambda image: None
         # No connection is kept, since a restarted server would fail the first prompt on each old one.
         self._http = httpx.AsyncClient(
             headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else None,
@@ -68,9 +70,9 @@ class PrefillClient:
         self._thread.join()
         self._loop.close()
 
-    def connect(self, identity: _Identity) -> None:
+    def connect(self, identity: _Identity, file_of: _FileOf) -> None:
         """Raises `CommandError` for an incompatible server. One that is not up yet only causes a warning."""
-        self._identity = identity
+        self._identity, self._file_of = identity, file_of
         for peer in self._peers:
             asyncio.run_coroutine_threadsafe(self._handshake(peer), self._loop).result()
 
@@ -93,7 +95,7 @@ class PrefillClient:
             return
         match response.status_code, _json(response):
             case 200, {"identity": dict(theirs)}:
-                if difference := mismatch(self._identity(None), theirs):
+                if difference := mismatch(self._identity(None, False), theirs):
                     raise CommandError(f"{peer} cannot prefill for this server: {difference}")
                 _log.info("%s has the same fingerprints, and prefills for this server", peer)
             case 401, _:
@@ -120,8 +122,10 @@ class PrefillClient:
         raise failure
 
     async def _ask(self, peer: _Peer, request: Request) -> Published:
+        identity = self._identity(request.adapter, bool(request.images))
+        body = write_request(request, identity) | write_images(request, self._file_of)
         try:
-            response = await self._http.post(peer.url, json=write_request(request, self._identity(request.adapter)))
+            response = await self._http.post(peer.url, json=body)
         except httpx.TimeoutException as error:
             peer.retry_at = time.monotonic() + _BACKOFF_SECONDS
             kind = _NotStartedError if isinstance(error, httpx.ConnectTimeout) else HandoffError

@@ -5,16 +5,21 @@ are equal, since either side may have been restarted with another model, or been
 adapter of the same name. The response is a series of line feeds, as a heartbeat that distinguishes a long prefill from
 a frozen server, and then one JSON object.
 
+A prompt's images go as their files, which are far smaller than their pixels, each with the digest that decoding must
+give. Only then does the identity cover the vision tower, so servers that differ in it still hand off text.
+
 Either side's weights may still change after that check. Nothing is mixed then, since stored state is keyed by the
 fingerprint that computed it: the decode server finds a digest that it did not expect, and does the prefill itself.
 """
 
+import base64
 import os.path
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from samebits_chat_templates import ChatError, Field
-from samebits_engine import ErrorKind, Finished, Handoff, HandoffError, Published, Request, Sampling
+from samebits_chat_templates import ChatError, Field, ImagePart
+from samebits_engine import ErrorKind, Finished, Handoff, HandoffError, Image, Published, Request, Sampling
 
+from .._errors import ApiError
 from .._generation.service import ModelService, read_salt
 from .._http.responses import Json
 from .._limits import HANDOFF_ITEMS, check_limit
@@ -28,10 +33,10 @@ _SHOWN_CHARACTERS = 80
 _CONTEXT_CHARACTERS = 24
 
 
-def identity_of(service: ModelService, adapter: str | None = None) -> dict[str, str]:
+def identity_of(service: ModelService, adapter: str | None = None, images: bool = False) -> dict[str, str]:
     """What both servers must agree on: the named parts of the engine's and the template's fingerprints."""
     rendering = service.template_fingerprint
-    return {
+    identity = {
         "handoff protocol": _VERSION,
         **service.engine.numerics,
         "--speculate mtp": "on" if service.engine.options.speculate == "mtp" else "off",  # MTP stores more state.
@@ -39,6 +44,10 @@ def identity_of(service: ModelService, adapter: str | None = None) -> dict[str, 
         "template": rendering["template"],
         "render options": rendering["options"],
     } | ({} if adapter is None else {"adapter": service.engine.adapters.get(adapter, "not loaded")})
+    if images and (vision := service.engine.vision) is not None:
+        identity["vision tower"] = vision.fingerprint
+        identity["pixels of an image"] = f"{vision.min_pixels} to {vision.max_pixels}"
+    return identity
 
 
 def mismatch(decode: Mapping[str, object], prefill: Mapping[str, object]) -> str | None:
@@ -72,6 +81,32 @@ def write_request(request: Request, identity: Mapping[str, str]) -> Json:
         "anchors": request.anchors,
         "cache_salt": request.cache_salt,
     } | {name: value for name, value in optional.items() if value is not None}
+
+
+def write_images(request: Request, file_of: Callable[[Image], bytes | None]) -> Json:
+    """The fields that a request with images adds."""
+    entries = []
+    for position, image in request.images.items():
+        if (file := file_of(image)) is None:
+            raise HandoffError(Handoff.PREFILL_FAILED, "the request has ended")
+        entries.append({"position": position, "digest": image.digest.hex(), "data": base64.b64encode(file).decode()})
+    return {"images": entries} if entries else {}
+
+
+def read_images(body: Field, service: ModelService) -> dict[int, Image]:
+    entries = body["images"].items()
+    parts = [ImagePart(entry["data"].name(), source=entry.path) for entry in entries]
+    measured = service.images.measure(parts, read_salt(body))
+    files = [measured[part.data] for part in parts]
+    tokens, context = sum(file.tokens for file in files), service.engine.context_limit
+    check_limit("the number of tokens of the images", tokens, context, param="images")
+    decoded, images = service.images.decode(files), {}
+    for entry, file in zip(entries, files, strict=True):
+        images[entry["position"].integer()] = image = decoded[file].image
+        if image.digest.hex() != entry["digest"].text():
+            cause = "decodes to other pixels here; give both servers the same version of Pillow"
+            raise ApiError(f"{entry.path} {cause}", status=MISMATCH_STATUS)
+    return images
 
 
 def read_request(body: Field) -> Request:

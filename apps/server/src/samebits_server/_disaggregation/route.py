@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 
+import attrs
 from starlette.types import Receive, Scope, Send
 
 from samebits_chat_templates import Field
@@ -18,7 +19,16 @@ from .._http.exchange import Exchange, Exchanges
 from .._http.responses import json_response, to_json
 from .._limits import HANDOFF_ITEMS, check_limit
 from .._observability.monitor import RequestMonitor
-from .protocol import HEARTBEAT_SECONDS, MISMATCH_STATUS, PATH, identity_of, mismatch, read_request, write_response
+from .protocol import (
+    HEARTBEAT_SECONDS,
+    MISMATCH_STATUS,
+    PATH,
+    identity_of,
+    mismatch,
+    read_images,
+    read_request,
+    write_response,
+)
 
 
 class PrefillRoute:
@@ -45,11 +55,14 @@ class PrefillRoute:
     def _submit(self, body: Field, exchange: Exchange, prefill: "_Prefill") -> Job:
         identity = body["identity"].optional_mapping() or {}
         check_limit("the number of parts in identity", len(identity), HANDOFF_ITEMS, param="identity")
-        if difference := mismatch(identity, identity_of(self._service, body["adapter"].optional_text())):
+        adapter, has_images = body["adapter"].optional_text(), bool(body["images"].value)
+        if difference := mismatch(identity, identity_of(self._service, adapter, has_images)):
             raise ApiError(difference, status=MISMATCH_STATUS)
         if self._engine.paused:
             raise ApiError("the server is paused", status=503)
         request = read_request(body)
+        if has_images:
+            request = attrs.evolve(request, images=read_images(body, self._service))
         exchange.admit(len(request.prompt) * PROMPT_TOKEN_BYTES)
         try:
             return self._engine.submit([request], prefill.listen)

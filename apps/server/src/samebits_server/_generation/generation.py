@@ -72,7 +72,7 @@ class Generation:
         self.outdated = False
         """The weights have changed under a reply that is not streamed. Call `restart`."""
         self._engine, self._history, self._template = service.engine, service.history, service.template
-        self._fixed_fingerprint = service.fixed_fingerprint(request.adapter)
+        self._fixed_fingerprint = None if request.images else service.fixed_fingerprint(request.adapter)
         self._job: Job | None = None
         self._overflow: ApiError | None = None
         self._aborted: set[int] = set()
@@ -113,7 +113,13 @@ class Generation:
         for report in self._reports.values():
             reused.update(report.reused)
             recomputed.update(report.recomputed)
-        return attrs.evolve(self._reports[min(self._reports)], reused=dict(reused), recomputed=dict(recomputed))
+        return attrs.evolve(
+            self._reports[min(self._reports)],
+            reused=dict(reused),
+            recomputed=dict(recomputed),
+            images=sum(report.images for report in self._reports.values()),
+            encoded_images=sum(report.encoded_images for report in self._reports.values()),
+        )
 
     @property
     def cached_tokens(self) -> int:

@@ -5,6 +5,7 @@ import attrs
 from samebits_chat_templates import Chat, Prompt
 from samebits_engine import Request, Sampling
 
+from .._images import Decoded
 from .chat_history import Turn
 
 
@@ -24,6 +25,8 @@ class GenerationRequest:
     """The chat, as the history will keep it."""
     structured: bool = False
     """The answer is data in a given format, so tags in it are text."""
+    images: tuple[Decoded, ...] = ()
+    """Those of all prompts. Holding them keeps their files for a handoff."""
 
     @property
     def sampling(self) -> Sampling:

@@ -1,21 +1,23 @@
-"""One loaded model, and the preparation of prompts and chats for it: rendering, tokenizing and compiling grammars.
+"""One loaded model, and the preparation of prompts and chats for it: rendering, tokenizing, images and grammars.
 
 All of this can be slow, so it runs in worker threads and never on the event loop. It stops when the client leaves.
 """
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from samebits_chat_templates import Chat, ChatTemplate, Field, Prompt
+from samebits_chat_templates import Chat, ChatTemplate, Field, ImageError, ImagePart, Prompt
 from samebits_engine import Engine, Request, Sampling
 
 from .._errors import TOO_LONG, ApiError, prompt_too_long
 from .._http.workers import check_client, expect_slow_work, retain
+from .._images import Decoded, ImageFile, ImageOptions, ImageReader
 from .._limits import (
     CHOICES,
+    DECODED_SHARE,
     DETOKENIZED_BYTES,
     MESSAGES,
     REPLY_TOKENS,
@@ -28,10 +30,11 @@ from .._limits import (
 from .chat_history import ChatHistory, Turn
 from .constraints import ConstraintBuilder, TokenIndex, without_spent_reasoning
 from .live_model import LiveModel
+from .placeholders import place_images
 from .prompt_limit import PromptLimit
 from .request import GenerationRequest
 from .sampling_params import SamplingReader, read_stop_strings, sampling_for_each, seed_field
-from .truncation import read_kept_tokens, truncate_chat
+from .truncation import read_kept_tokens, truncate, truncate_chat
 
 PROMPT_TOKEN_BYTES = 56
 """An integer object, and its places in the lists and arrays of the server and the engine."""
@@ -53,6 +56,7 @@ class ModelService:
         request_memory: int = REQUEST_MEMORY,
         max_reply_tokens: int = REPLY_TOKENS,
         allow_weight_updates: bool = False,
+        image_options: ImageOptions | None = None,
     ) -> None:
         self.names = tuple(dict.fromkeys(names))
         """What /v1/models lists for the base model. It also serves any `model` that is not an adapter's name."""
@@ -65,6 +69,7 @@ class ModelService:
         self.template = template
         self.tokenizer = template.tokenizer
         self.sampling = sampling
+        self.images = ImageReader(engine, image_options or ImageOptions(), int(request_memory * DECODED_SHARE))
         self.history = ChatHistory(template.tokenizer)
         # Hashing a large vocabulary holds the GIL, so it is done at start-up, where it cannot stall a stream.
         self.template_fingerprint = template.fingerprint.as_json()
@@ -98,10 +103,22 @@ class ModelService:
         retain(sum(map(sys.getsizeof, texts)))
         return texts
 
+    def read_chat(self, body: Field, convert: Callable[..., Chat]) -> Chat:
+        """`convert` is one of the library's converters."""
+        vision = self.engine.vision
+        try:
+            return convert(body, images=vision is not None and self.template.prints_images(vision.image_token))
+        except ImageError as error:
+            cause = self.images.why_text_only if vision is None else "its chat template prints no images"
+            raise ApiError(f"{error}, since {cause}", param=error.field) from None
+
     def render_request(
         self, chat: Chat, body: Field, max_tokens: int | None = None, *, must_fit: bool = False
-    ) -> tuple[Chat, Prompt]:
-        """The chat and its prompt, after the fields of the request that change them. `must_fit` is as in `encode`."""
+    ) -> tuple[Chat, Prompt, dict[int, ImageFile]]:
+        """The chat, its prompt and its images by position, after the fields of the request that change them.
+
+        `must_fit` is as in `encode`.
+        """
         kept = read_kept_tokens(body, self.engine.context_limit, max_tokens)
         chat = without_spent_reasoning(chat, body)
         check_limit("the number of messages", len(chat.messages), MESSAGES)
@@ -109,10 +126,17 @@ class ModelService:
         _check_characters(_texts(chat))
         if len(chat.messages) > _QUICK_MESSAGES:
             expect_slow_work()  # Some templates take quadratic time.
-        limit = self._limit(body, must_fit)
-        prompt = self.template.render(chat, progress=limit.progress)
+        files = self.images.measure(chat.images, read_salt(body)) if chat.images else {}
+
+        def length(image: ImagePart) -> int:
+            return files[image.data].tokens
+
+        limit, vision = self._limit(body, must_fit), self.engine.vision
+        placeholder = None if vision is None else vision.image_token
+        prompt = self.template.render(chat, progress=limit.progress, placeholder=placeholder, image_length=length)
         limit.add(len(prompt.token_ids))
-        return chat, truncate_chat(prompt, kept, self.tokenizer)
+        prompt = truncate_chat(prompt, kept, self.tokenizer, length)
+        return chat, prompt, {position: files[image.data] for position, image in prompt.images.items()}
 
     def prepare_prompts(
         self,
@@ -123,21 +147,34 @@ class ModelService:
         score: bool,
         field: Field,
         parameters: Field,
+        images: Sequence[Sequence[ImagePart]] = (),
     ) -> GenerationRequest:
-        """`field` holds the prompts, and `parameters` says how to sample: it is `body`, or an object in it."""
+        """`field` holds the prompts, and `parameters` says how to sample: it is `body`, or an object in it.
+
+        `images` has those of each prompt, if any has some.
+        """
         kept = read_kept_tokens(parameters, self.engine.context_limit, sampling.max_tokens)
-        for prompt in prompts:
-            if not prompt:
+        files = self.images.measure([part for parts in images for part in parts], read_salt(body))
+        limit, placed = PromptLimit(None), []
+        for prompt, parts in zip(prompts, images or [()] * len(prompts), strict=True):
+            own: dict[int, ImageFile] = {}
+            tokens = prompt
+            if parts:
+                limit.add(sum(files[part.data].tokens for part in parts))
+                placeholder = self.images.vision_for(parts[0]).image_token
+                tokens, own = place_images(prompt, [files[part.data] for part in parts], placeholder, field)
+            tokens, own = truncate(tokens, own, lambda file: file.tokens, kept)
+            if not tokens:
                 raise field.error("must have at least one token")
-            self._check_fit(len(range(len(prompt))[kept]), sampling)
+            self._check_fit(len(tokens), sampling)
             self.sampling.check_tokens(field, prompt)
-        requests = [Request(tuple(prompt[kept]), score_prompt=score) for prompt in prompts]
-        return self._prepare(requests, sampling, body, parameters, "stop")
+            placed.append((Request(tuple(tokens), score_prompt=score), own))
+        return self._prepare(placed, sampling, body, parameters, "stop")
 
     def prepare_chat(
         self, chat: Chat, sampling: Sampling, body: Field, *, stop_field: str = "stop", score: bool = False
     ) -> GenerationRequest:
-        chat, prompt = self.render_request(chat, body, sampling.max_tokens, must_fit=True)
+        chat, prompt, images = self.render_request(chat, body, sampling.max_tokens, must_fit=True)
         self._check_fit(len(prompt.token_ids), sampling)
         retain(sys.getsizeof(prompt.text))
         request = Request(
@@ -147,7 +184,7 @@ class ModelService:
             score_prompt=score,
             tool_call_token=self.tokenizer.added_tokens.get(self.template.syntax.call_close),
         )
-        return self._prepare([request], sampling, body, body, stop_field, (chat, prompt))
+        return self._prepare([(request, images)], sampling, body, body, stop_field, (chat, prompt))
 
     def fixed_fingerprint(self, adapter: str | None) -> str | None:
         """What will compute a request that has not begun. None if clients can change that."""
@@ -166,23 +203,24 @@ class ModelService:
 
     def _prepare(
         self,
-        requests: Sequence[Request],
+        placed: Sequence[tuple[Request, Mapping[int, ImageFile]]],
         sampling: Sampling,
         body: Field,
         parameters: Field,
         stop_field: str,
         conversation: tuple[Chat, Prompt] | None = None,
     ) -> GenerationRequest:
-        check_limit(
-            "the number of choices (prompts times n)", choices := len(requests) * sampling.n, CHOICES, param="n"
-        )
+        """`placed` has each prompt's request, and its images by position."""
+        check_limit("the number of choices (prompts times n)", choices := len(placed) * sampling.n, CHOICES, param="n")
         if choices > _QUICK_CHOICES:
             expect_slow_work()
+        decoded = self.images.decode([file for _, files in placed for file in files.values()])
+        requests = [_with_images(request, files, decoded) for request, files in placed]
         retain(choices * _CHOICE_BYTES + sum(len(request.prompt) for request in requests) * PROMPT_TOKEN_BYTES)
         if not sampling.ignore_eos:
             sampling = attrs.evolve(sampling, stop_token_ids=self._end_tokens.union(sampling.stop_token_ids))
         salt, adapter = read_salt(body), self.live.adapter_for(body["model"].value, self.names)
-        turn = conversation and Turn.of(*conversation, salt)
+        turn = conversation and Turn.of(*conversation, salt, requests[0].images)
         divergence = self.history.divergence(turn, *conversation) if turn and conversation else None
         constraints = self._constraints.build(parameters, sampling, conversation)
         retain(choices * _CONSTRAINT_BYTES if constraints.factory else 0)
@@ -196,11 +234,17 @@ class ModelService:
             ),
             conversation=conversation,
             turn=turn,
+            images=tuple(decoded.values()),
             structured=constraints.structured,
             stop=read_stop_strings(parameters[stop_field]),
             include_stop=parameters["include_stop_str_in_output"].flag(default=parameters["no_stop_trim"].flag()),
             skip_special=parameters["skip_special_tokens"].flag(default=True),
         )
+
+
+def _with_images(request: Request, files: Mapping[int, ImageFile], decoded: Mapping[ImageFile, Decoded]) -> Request:
+    images = {position: decoded[file].image for position, file in files.items()}
+    return attrs.evolve(request, images=images) if images else request
 
 
 def read_salt(body: Field) -> str:

@@ -22,7 +22,7 @@ from .body import BodiesInFlight, parse_body
 from .memory import Holding
 from .queue_limit import Budget
 from .responses import json_pieces
-from .workers import Work, Workers
+from .workers import MustWaitError, Work, Workers
 
 T = TypeVar("T")
 
@@ -52,14 +52,25 @@ class Exchange:
     def __init__(self, shared: Exchanges, request: Request, send: Send) -> None:
         self.path: str = request.scope["path"]
         self._shared, self._request, self._send = shared, request, send
-        self._work = Work(asyncio.get_running_loop().create_future())
         self.memory = Holding(shared.memory)
+        self._work = Work(asyncio.get_running_loop().create_future(), self.memory)
 
     async def prepare(self, function: Callable[[Field], T]) -> T:
         """Read the body, and pass it to `function` in a worker thread."""
+        waiting: list[tuple[Field, int]] = []  # Parsing empties a large body, so its result is kept during a wait.
+
+        def attempt() -> T:
+            parsed, size = waiting.pop() if waiting else (parse_body(body), self._work.retained)
+            self._work.retained = size
+            try:
+                return function(parsed)
+            except MustWaitError:
+                waiting.append((parsed, size))
+                raise
+
         async with self._shared.bodies.read(self._request) as body:
             self._work.hang_up = asyncio.create_task(_disconnection(self._request.receive))
-            return await self._shared.workers.run(lambda: function(parse_body(body)), len(body), self._work)
+            return await self._shared.workers.run(attempt, len(body), self._work)
 
     def admit(self, size: int = 0) -> None:
         """Take memory for what the preparation has retained, and `size` bytes more."""

@@ -1,4 +1,4 @@
-"""The memory that accepted requests hold until their replies end: their prompts, their grammars and their output.
+"""The memory that accepted requests hold until their replies end: their prompts, images, grammars and output.
 
 Sizes are estimates, and a request that does not fit gets 429. Large requests and large replies may fill only a part of
 the budget. So when it runs short, large newcomers are refused first, then the largest replies fail, and small requests
@@ -27,13 +27,15 @@ class Holding:
         self._take(size, 1 if size <= _SMALL_REQUEST_BYTES else _SHARE_FOR_LARGE_REQUESTS)
 
     def grow(self, size: int, *, large: bool) -> None:
-        """Take more, for a reply that is being generated."""
+        """Take more, for a reply that is being generated or an image that is being downloaded."""
         self._take(size, _SHARE_FOR_LARGE_REPLIES if large else 1)
 
-    def release(self) -> None:
+    def release(self, size: int | None = None) -> None:
+        """By default, all."""
         with self._budget.lock:
-            self._budget.held -= self._size
-            self._size = 0
+            size = self._size if size is None else min(size, self._size)
+            self._budget.held -= size
+            self._size -= size
 
     def _take(self, size: int, share: float) -> None:
         budget = self._budget

@@ -1,23 +1,26 @@
-"""The threads that prepare requests: they parse, render, tokenize and compile grammars.
+"""The threads that prepare requests: they parse, render, tokenize and decode images and compile grammars.
 
 Bodies of different sizes have lanes of their own, so a request waits only behind others of about its size, and few
 large ones are in work at once. A small body that turns out to need slow work starts again in a lane for that.
+One that needs the network gives up its thread while it waits, and then starts again.
 
 Code that runs in a lane reaches its own `Work` through the functions below. Outside a lane they do nothing.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import attrs
 
 from .._errors import ApiError
 from .._heap import release_freed_memory
 from .._limits import BODY_CLASSES
+from .memory import Holding
 
 T = TypeVar("T")
 
@@ -33,9 +36,17 @@ class Work:
 
     hang_up: "asyncio.Future[Any]"
     """It is done once the client has left."""
+    memory: Holding
     retained: int = 0
     """About how many bytes of what has been prepared stay in memory until the reply ends."""
     quick: bool = False
+    awaited: object = None
+    """The result that `wait_for` has waited for."""
+
+
+class MustWaitError(Exception):
+    def __init__(self, download: Callable[[Holding], Coroutine[Any, Any, object]]) -> None:
+        self.download = download
 
 
 class _NotQuickError(Exception):
@@ -66,6 +77,32 @@ def retain(size: int) -> None:
         work.retained += size
 
 
+def reserve(size: int) -> None:
+    """Like `retain`, for memory that is about to be filled: it is refused now. Call `expect_slow_work` first."""
+    if work := _current.get():
+        work.memory.admit(size)
+
+
+@contextlib.contextmanager
+def borrowing(size: int) -> Iterator[None]:
+    """Reserves memory for a while."""
+    reserve(size)
+    try:
+        yield
+    finally:
+        if work := _current.get():
+            work.memory.release(size)
+
+
+def wait_for(download: Callable[[Holding], Coroutine[Any, Any, T]]) -> T:
+    """Run this on the event loop, once for a request, and only from a lane. All that came before is run again."""
+    work = _current.get()
+    assert work is not None
+    if work.awaited is None:
+        raise MustWaitError(download)
+    return cast("T", work.awaited)
+
+
 def body_class(size: int) -> int:
     return sum(size > largest for largest in BODY_CLASSES[:-1])
 
@@ -79,11 +116,27 @@ class Workers:
         """If the client leaves, this still waits for a function that has started, and returns what it has made."""
         lane = body_class(body_size)
         work.quick = lane <= _LAST_QUICK_CLASS
-        try:
-            return await _run(self._lanes[lane], function, work, trim=lane >= _FIRST_TRIMMED_CLASS)
-        except _NotQuickError:
-            work.quick, work.retained = False, 0
-        return await _run(self._slow, function, work, trim=False)
+        threads = self._lanes[lane]
+        while True:
+            try:
+                return await _run(threads, function, work, trim=lane >= _FIRST_TRIMMED_CLASS)
+            except _NotQuickError:
+                threads, work.quick, work.retained = self._slow, False, 0
+                continue
+            except MustWaitError as waiting:
+                download = asyncio.create_task(waiting.download(work.memory))
+            work.awaited = await _unless_client_leaves(download, work)
+
+
+async def _unless_client_leaves(task: "asyncio.Task[T]", work: Work) -> T:
+    try:
+        await asyncio.wait([task, work.hang_up], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        abandoned = task.cancel()
+    if abandoned:
+        await asyncio.gather(task, return_exceptions=True)
+        raise _client_left()
+    return task.result()
 
 
 async def _run(lane: ThreadPoolExecutor, function: Callable[[], T], work: Work, *, trim: bool) -> T:

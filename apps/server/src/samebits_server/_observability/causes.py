@@ -81,7 +81,7 @@ _ROUTES = frozenset(
 
 # A path starts with a name that the server asked for. Deeper keys may be the client's own, as in `logit_bias.KEY`.
 _INNER_KEYS = "arguments|content|effort|format|function|id|input_schema|json_schema|name|parameters|role|schema|text"
-_INNER_KEYS += "|tool_calls|type|budget_tokens|include_usage"
+_INNER_KEYS += "|tool_calls|type|budget_tokens|include_usage|image_url|output|source|url"
 _PATH = re.compile(rf"\w+(?:\[\d{{1,6}}]|\.(?:{_INNER_KEYS})(?![^.\[]))*")
 # The engine's errors have no `param`, and start with the name of the field.
 _ENGINE_FIELD = re.compile(rf"({'|'.join([*attrs.fields_dict(Sampling), *attrs.fields_dict(Request)])})(?:\[\d+])? ")
@@ -102,9 +102,16 @@ _OPENINGS = (
     r"differs from the server's template|are not printed by this model's chat template",
     r"allows only tools that are not on offer",
     r"the model's chat template did not render this chat|this model has no chat template",
+    # Images.
+    r"'image' content is not supported: .*|this model reads only text, since .*",
+    r"the image is (?:not a PNG.*|not valid base64|a damaged \w+ file)",
+    r"the image is (?:larger than the limit of \d+ bytes|\d+ x \d+, .*)",
+    r"the image was not fetched: (?:--allowed-media-domains does not name the host|the connection failed)",
+    r"the image was not fetched: (?:this server|its URL|its host|it was|the request's) .*",
+    r"a system prompt cannot hold an image|refers to an uploaded file|must have a placeholder for each image",
     # Limits.
     r"prompt is too long: \d+ (?:tokens|characters) > \d+ maximum",
-    r"the (?:number|length|size) of [\w .,()\[\]]+ is \d+, but the limit is \d+",
+    r"the (?:number|length|size) of [\w .,()\[\]]+ is \d+, but the limit is \d+(?:; --[a-z-]+ raises it)?",
     r"the reply (?:would have \d+|has grown to too many) tokens, counting .* --max-reply-tokens",
     r"this request and its reply need more than [\d.,]+ MiB of memory, [\w ]+; --request-memory raises it",
     r"the text of the tokens is longer than the limit of \d+ bytes",

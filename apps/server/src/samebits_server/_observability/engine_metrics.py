@@ -8,6 +8,8 @@ from prometheus_client.registry import Collector
 
 from samebits_engine import Engine, Handoff, Stats
 
+from .._images import ImageReader
+
 PAGE_TOKENS = 16
 
 _GAUGES = {
@@ -41,6 +43,8 @@ _COUNTERS = {
     "weight_updates_refused": "Updates that were refused, and changed nothing",
     "restarts": "Choices that began again under new weights before they had reported anything",
     "adapter_swaps": "Times that an adapter was copied to the device",
+    "encoded_images": "Images that the vision tower has encoded",
+    "encoder_cache_hits": "Times that a prefill needed an image, and found it encoded",
 }
 _LABELLED_COUNTERS = {
     "reused": ("reused_tokens", "tier", "Prompt tokens reused"),
@@ -68,6 +72,7 @@ _TIER_COUNTERS = {
 @attrs.frozen
 class EngineCollector(Collector):
     engine: Engine
+    images: ImageReader
 
     def collect(self) -> Iterator[Metric]:
         stats = self.engine.stats()
@@ -80,6 +85,9 @@ class EngineCollector(Collector):
         yield GaugeMetricFamily(
             "samebits_adapters_running", "Adapters in the running batch", len(stats.running_adapters)
         )
+        decoded = self.images.cache
+        yield CounterMetricFamily("samebits_decoded_images", "Image files that have been decoded", decoded.misses)
+        yield GaugeMetricFamily("samebits_decoded_cache_used_bytes", "Decoded images that are kept", decoded.used)
         yield from _tier_metrics(stats)
         yield from _vllm_metrics(stats)
 

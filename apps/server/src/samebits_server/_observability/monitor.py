@@ -14,6 +14,7 @@ from samebits_engine import CacheReport, Engine, Finished
 from .._errors import ApiError
 from .._generation.generation import Generation
 from .._generation.output_processor import StopReason
+from .._images import ImageReader
 from .activity import Activity, RequestRecord
 from .causes import cause_of, cause_of_prefill, known_route
 from .engine_metrics import EngineCollector
@@ -25,10 +26,10 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 
 
 
 class RequestMonitor:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, images: ImageReader) -> None:
         self.activity = Activity()
         self._registry = registry = CollectorRegistry()
-        registry.register(EngineCollector(engine))
+        registry.register(EngineCollector(engine, images))
         self._requests = Counter("samebits_requests", "Generating requests", ["route", "outcome"], registry=registry)
         self._refusals = Counter("samebits_refusals", "Requests refused at once", ["status"], registry=registry)
         self._restarts = Counter(
@@ -112,6 +113,8 @@ def _cache_summary(report: CacheReport | None) -> str:
     if report is None:
         return "not read"
     outcomes = f"prefetch {report.prefetch}" + (f", handoff {report.handoff}" if report.handoff else "")
+    if report.images:
+        outcomes += f", images {report.images} (encoded {report.encoded_images})"
     if divergence := report.divergence:
         where = f" in {divergence.field}" if divergence.field not in (None, divergence.cause) else ""
         outcomes += f", diverged at {divergence.position} ({divergence.cause}{where})"

@@ -8,6 +8,7 @@ from pathlib import Path
 from .._errors import CommandError
 from .._flag_types import adapter, count, origins, size
 from .._limits import QUEUE, REPLY_TOKENS, REQUEST_MEMORY, TOP_LOGPROBS
+from .image_flags import add_image_flags, resolve_image_flags
 from .tier_flags import add_tier_flags, check_role
 
 DEFAULT_MODEL = "Qwen/Qwen3.5-0.8B"
@@ -183,6 +184,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     flag("--tensor-parallel", type=int, metavar="N", help="ranks in a stage, which each hold a shard of its layers")
     flag("--rank-timeout", type=float, metavar="S", help="a rank that is silent this long counts as dead (default: 60)")
 
+    add_image_flags(parser)
     add_tier_flags(parser)
 
     flag = parser.add_argument_group("chat templates").add_argument
@@ -221,6 +223,7 @@ def resolve_flags(arguments: argparse.Namespace) -> None:
     if repeated := next((name for name in adapters if adapters.count(name) > 1), None):
         raise CommandError(f"--lora-modules names two adapters {repeated}")
     check_role(arguments)
+    resolve_image_flags(arguments)
     arguments.allowed_origins = [origin for listed in arguments.allowed_origins for origin in listed]
     # A single-rank server that a trainer has started may have inherited torchrun's environment variables.
     several = max(arguments.pipeline_parallel or 1, arguments.tensor_parallel or 1) > 1

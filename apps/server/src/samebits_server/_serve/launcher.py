@@ -15,6 +15,7 @@ import signal
 import socket
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -139,6 +140,7 @@ def _configure_logging() -> None:
     logging.basicConfig(
         level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T", handlers=[handler]
     )
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # Such as for a client's damaged EXIF data.
 
 
 @contextlib.contextmanager

@@ -29,6 +29,7 @@ from .._errors import ApiError, CommandError
 from .._generation.constraints import TokenIndex
 from .._generation.sampling_params import SamplingReader
 from .._generation.service import ModelService
+from .._images import ImageOptions
 from .flags import DEFAULT_MODEL, FALLBACK_MODEL
 from .generation_config import sampling_defaults
 
@@ -55,7 +56,8 @@ def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> ModelSe
 
         prefiller = PrefillClient(arguments.prefill_url, arguments.api_key, arguments.prefill_timeout)
         stack.enter_context(prefiller)  # Before the engine, so that it is closed after it.
-    name, folder = _fetch(arguments.model, arguments.revision)
+    needs_mmproj = not options.language_model_only and options.mmproj is None
+    name, folder = _fetch(arguments.model, arguments.revision, mmproj=needs_mmproj)
     _log.info("Loading %s", name)
     render_options = RenderOptions(**_given(arguments, RenderOptions))
     # Before the engine, so that a bad template or tokenizer is reported without waiting for the weights to load.
@@ -78,6 +80,7 @@ def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> ModelSe
         request_memory=arguments.request_memory,
         max_reply_tokens=arguments.max_reply_tokens,
         allow_weight_updates=arguments.allow_weight_updates,
+        image_options=ImageOptions(**_given(arguments, ImageOptions)),
     )
     for adapter, path in arguments.lora_modules:
         try:
@@ -86,7 +89,7 @@ def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> ModelSe
             raise CommandError(f"--lora-modules {adapter}: {error}") from None
     if prefiller is not None:
         service.engine.use_prefiller(prefiller, arguments.prefill_threshold)
-        prefiller.connect(functools.partial(identity_of, service))
+        prefiller.connect(functools.partial(identity_of, service), service.images.file_of)
     return service
 
 
@@ -97,11 +100,11 @@ def follow_service(arguments: argparse.Namespace) -> None:
         raise CommandError(str(error)) from None
 
 
-def _fetch(model: str | None, revision: str | None) -> tuple[str, Path]:
+def _fetch(model: str | None, revision: str | None, *, mmproj: bool = False) -> tuple[str, Path]:
     """The model's name and folder. Only the default model falls back to another, and not if a revision pins it."""
     if model is not None or revision is not None:
         name = DEFAULT_MODEL if model is None else model
-        return name, fetch_checkpoint(name, revision=revision)
+        return name, fetch_checkpoint(name, revision=revision, mmproj=mmproj)
     try:
         return DEFAULT_MODEL, fetch_checkpoint(DEFAULT_MODEL)
     except CheckpointUnavailableError as error:

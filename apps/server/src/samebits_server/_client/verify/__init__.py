@@ -27,6 +27,7 @@ CHECKS: dict[str, tuple[str, Callable[[Probe], Finding]]] = {
     "warm-prompt": ("Cold against a cached prompt", bits.warm_prompt),
     "warm-output": ("Cold against cached output", bits.warm_output),
     "scored": ("Generated against scored", bits.scored),
+    "images": ("Cold against cached images", bits.images),
     "next-turn": ("Reuse for a next turn", reuse.next_turn),
     "sibling": ("Reuse for a sibling", reuse.sibling),
     "inline-system": ("Reuse past an inline system message", reuse.inline_system),

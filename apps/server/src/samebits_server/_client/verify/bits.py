@@ -21,6 +21,7 @@ _LATE_PROMPTS = (601, 23)
 _CACHED_PROMPT, _EXTENSION = 601, 45
 _LONG_OUTPUT = 150
 _RUNNING_OUTPUT = 1024
+_WORDS_AFTER_IMAGE = 70
 
 
 def repeat(probe: Probe) -> Finding:
@@ -81,6 +82,16 @@ def warm_output(probe: Probe) -> Finding:
     longer = [*prompt, *_ids(probe.complete(prompt, cache, max_tokens=_LONG_OUTPUT)), *probe.prompt(_EXTENSION)]
     warm, cold = [probe.complete(longer, cache)], [probe.complete(longer)]
     return _compare(cold, warm, _unmet_cache_precondition(cold, warm, beyond=len(prompt)))
+
+
+def images(probe: Probe) -> Finding:
+    """A message is sent with one image, then with another of the same size, and then with the first again."""
+    text, cache = {"type": "text", "text": probe.message("user", _WORDS_AFTER_IMAGE)["content"]}, CacheScope()
+    one, other = ([probe.image(), text] for _ in range(2))
+    first, *warm = (probe.answer(content, cache) for content in (one, other, one))
+    cold = [probe.answer(other), first]
+    blind = "another image gave the same reply" if cold[0].tokens == first.tokens else None
+    return _compare(cold, warm, blind or _unmet_cache_precondition(cold, warm, beyond=0))
 
 
 def scored(probe: Probe) -> Finding:

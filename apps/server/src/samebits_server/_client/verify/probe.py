@@ -4,6 +4,8 @@ There is no standard way to bypass a prefix cache, so a cold request uses two: a
 `cache_prompt`. Whether it really was cold is read from the reply, never assumed.
 """
 
+import base64
+import io
 import random
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +19,7 @@ from .findings import NotObservedError, Token
 Json = dict[str, Any]
 
 OUTPUT_TOKENS = 32
+_IMAGE_SIDE = 256
 _IDS = range(40, 90)  # Printable characters in most vocabularies, and never a control token.
 _WORDS = "the a river stone light house went found over under small old and then where every morning road hill green"
 
@@ -75,6 +78,20 @@ class Probe:
     def message(self, role: str, words: int) -> Json:
         return {"role": role, "content": " ".join(self.rng.choices(_WORDS.split(), k=words))}
 
+    def image(self) -> Json:
+        """A part of a message. All have one size, so only their pixels tell them apart."""
+        from PIL import Image  # No other check needs it.
+
+        file, size = io.BytesIO(), (_IMAGE_SIDE, _IMAGE_SIDE)
+        Image.frombytes("RGB", (8, 8), self.rng.randbytes(3 * 8 * 8)).resize(size).save(file, "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    def answer(self, content: Sequence[Json], cache: CacheScope | None = None) -> Run:
+        """Like `complete`, for the parts of one user message."""
+        messages = [{"role": "user", "content": content}]
+        return self._run("/v1/chat/completions", cache, lambda: True, {"messages": messages, "logprobs": True})
+
     def complete(
         self,
         prompt: Sequence[int],
@@ -83,13 +100,16 @@ class Probe:
         **settings: object,
     ) -> Run:
         """Greedy and uncached by default. It disconnects once `keep_reading`, called after each token, is false."""
+        return self._run("/v1/completions", cache, keep_reading, {"prompt": prompt, **settings})
+
+    def _run(self, route: str, cache: CacheScope | None, keep_reading: Callable[[], bool], settings: Json) -> Run:
         body: Json = {"max_tokens": OUTPUT_TOKENS, "temperature": 0, "logprobs": 1, "ignore_eos": True}
         body |= {"return_token_ids": True} | (cache or CacheScope()).next_fields() | settings
         tokens: list[Token] = []
         arrivals: list[float] = []
         ids: list[int] = []
         cached, generated = None, None
-        for arrival, event in self.server.stream("/v1/completions", prompt=prompt, **body):
+        for arrival, event in self.server.stream(route, **body):
             self._note(event)
             if usage := event.get("usage"):
                 cached, generated = _cached(event), usage.get("completion_tokens")

@@ -15,12 +15,17 @@ function partsOf(context) {
 
 // What else happened to the prompt. Those that are `notable` are named on the closed row.
 function eventsOf(context) {
-  const {settings, report: {divergence, prefetch, handoff}} = context, events = [];
+  const {settings, report: {divergence, prefetch, handoff, images, encoded_images: encoded}} = context, events = [];
   if (divergence) {
     const words = explain(DIVERGENCES, divergence.cause, context);
     const place = divergence.field ? `, in \`${divergence.field}\`` : "";
     const where = `This chat stops repeating its last turn at token ${count(divergence.position)}${place}.`;
     events.push({...words, label: "Prefix broke", why: sentences(where, words.why), notable: true});
+  }
+  if (images) {
+    const title = `${counted(images, "image")}, ${count(encoded)} encoded`;
+    const why = "The vision tower runs only for an image that is past the reused prefix and was not encoded before.";
+    events.push({label: "Images", title, why, notable: true});
   }
   const outcome = (label, table, code) => ({...explain(table, code, context), label, fault: !ORDINARY.includes(code)});
   if (prefetch && settings.store) events.push(outcome("Store search", PREFETCHES, prefetch));

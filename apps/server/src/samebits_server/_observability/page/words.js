@@ -197,6 +197,11 @@ const DIVERGENCES = {
     why: "That message was edited, or one was inserted or removed there.",
     advice: "Send earlier messages back unchanged, and replies with their reasoning.",
   },
+  image: {
+    title: "Image changed",
+    why: "The text before it is the same, but its pixels differ.",
+    advice: "Send earlier images back unchanged: an image that is scaled or compressed again is another image.",
+  },
   template_options: {
     title: "Template options changed",
     why: "`chat_template_kwargs`, the reasoning effort or the switch for reasoning differs from the last turn's.",

@@ -1,0 +1,92 @@
+"""Decodes PNG, JPEG, WebP and GIF files with Pillow, to the pixels that `transformers` makes of them.
+
+A file's first bytes decide its format, and no other of Pillow's readers ever sees it. An animation gives its first
+frame. Colour profiles are ignored. Unlike in `transformers`, 16-bit grey is scaled to 8 bits, and not clipped to white.
+"""
+
+import contextlib
+import io
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import ExifTags, GifImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+WORK_BYTES_PER_PIXEL = 16
+"""The most that decoding holds at once: four copies, to put an image with alpha over white."""
+
+_READERS: dict[bytes, type[ImageFile.ImageFile]] = {
+    rb"\x89PNG": PngImagePlugin.PngImageFile,
+    rb"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
+    rb"(?s)RIFF....WEBP": WebPImagePlugin.WebPImageFile,
+    rb"GIF8[79]a": GifImagePlugin.GifImageFile,
+}
+# What makes an image upright, for each EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class UnreadableError(Exception):
+    """The message says what is wrong with the file."""
+
+
+def stored_size(file: bytes) -> tuple[int, int]:
+    """The width and height in the file's header, before any rotation. No pixel is decoded."""
+    with _opened(file) as image:
+        return image.size
+
+
+def upright_rgb(file: bytes) -> Image.Image:
+    with _opened(file) as image:
+        image.verify()  # Decoding a PNG skips its checksums, and so can turn damage into other pixels.
+    with _opened(file) as image:
+        image.load()
+        turn, rgb = _turn(image), _over_white(_eight_bits(image))
+    return rgb if turn is None else rgb.transpose(turn)
+
+
+def scaled_pixels(image: Image.Image, size: tuple[int, int]) -> bytes:
+    return image.resize(size, Image.Resampling.BICUBIC).tobytes()
+
+
+@contextlib.contextmanager
+def _opened(file: bytes) -> Iterator[ImageFile.ImageFile]:
+    reader = next((reader for start, reader in _READERS.items() if re.match(start, file)), None)
+    if reader is None:
+        raise UnreadableError("the image is not a PNG, JPEG, WebP or GIF file")
+    try:
+        yield reader(io.BytesIO(file))
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow raises a dozen kinds for damaged files.
+        raise UnreadableError(f"the image is a damaged {reader.format} file: {error}") from None
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """Editors often damage EXIF data, and viewers then show the image as it is stored."""
+    with contextlib.suppress(Exception):
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow itself takes the high byte of 16-bit colour, but not of 16-bit grey."""
+    if image.mode != "I;16":
+        return image
+    levels = np.asarray(image)
+    grey = (levels >> 8).astype(np.uint8)
+    grey[levels == image.info.get("transparency", -1)] = 255
+    return Image.fromarray(grey)
+
+
+def _over_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
