@@ -29,8 +29,16 @@ def folder(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cold(folder):
+    """The cases of a test ask the same, so each answer is computed once."""
+    known = {}
+
+    def answers(*requests):
+        if (key := repr(requests)) not in known:
+            known[key] = bits(engine.generate(requests))
+        return known[key]
+
     with Engine(folder, EngineOptions(prefix_cache=False, threads=1, max_running=1, kv_tokens=1024)) as engine:
-        yield lambda *requests: bits(engine.generate(requests))
+        yield answers
 
 
 @pytest.fixture
