@@ -146,6 +146,8 @@ def test_an_update_from_files_or_tensors_changes_the_tower(tmp_path, monkeypatch
             from_tensors = engine.generate(asked)
             engine.update_weights(second)
             from_files = engine.generate(asked)
+            assert engine.fingerprint_for() == engine.fingerprint != engine.fingerprint_for(images=True)
+            assert from_files[0].fingerprint == engine.fingerprint_for(images=True)
     assert bits(before) != bits(expected) == bits(from_tensors) == bits(from_files)
     assert from_files[0].fingerprint == expected[0].fingerprint
 

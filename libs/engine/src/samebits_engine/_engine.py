@@ -113,6 +113,11 @@ class Engine:
         """
         return self._core.healthy
 
+    def fingerprint_for(self, adapter: str | None = None, *, images: bool = False) -> str:
+        """The fingerprint that a request with this adapter, and with or without images, would report now."""
+        served = self._core.served
+        return served.info.fingerprint_with(None if adapter is None else served.adapter(adapter), images=images)
+
     def on_failure(self, callback: Callable[[str], None]) -> None:
         """Call this with the cause if the engine stops by itself, as when a rank dies. Its requests have ended then."""
         self._core.failure.add_done_callback(lambda cause: callback(cause.result()))
