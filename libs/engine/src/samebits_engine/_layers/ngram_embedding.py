@@ -55,6 +55,11 @@ class NgramConfig:
         return self.table_rows, self.size // len(self.hash.sizes)
 
     @property
+    def reach(self) -> int:
+        """How many tokens back the convolution's oldest tap is."""
+        return (self.taps - 1) * self.hash.length
+
+    @property
     def hash_tensors(self) -> Constants:
         """The hash's constants, under the names that they have beside the table in a checkpoint."""
         return {
@@ -66,7 +71,7 @@ class NgramConfig:
     def cache_specs(self) -> list[CacheSpec]:
         recent = self.hash.length - 1
         shapes = {
-            "ngram_conv_state": ((self.taps - 1) * self.hash.length, self.channels),
+            "ngram_conv_state": (self.reach, self.channels),
             "recent_tokens": (recent + -recent % _STATE_ALIGNMENT,),
         }
         return [CacheSpec(name=name, scope=Scope.SEQUENCE, heads=(1,), inner=shape) for name, shape in shapes.items()]

@@ -16,6 +16,7 @@ from samebits_row_kernels import reference as row
 
 from ..._layers.gated_delta_net import GdnConfig
 from ..._layers.kernels import Kernels
+from ..._layers.ngram_embedding import NgramConfig
 from ..._models.config import ModelConfig
 from ..self_test import SelfTestError
 
@@ -38,6 +39,10 @@ def check_accuracy(
     comparisons = [*trial.rows(config), *trial.attention(config), *trial.sampling(config.vocab_size)]
     if gdn_config := config.find(GdnConfig):
         comparisons += trial.gated_delta_net(gdn_config)
+    if config.streams:
+        comparisons += trial.streams(config.streams.count, config)
+    for ngrams in list(config.ngrams.values())[:1]:  # All have the same sizes.
+        comparisons += trial.ngram_embedding(ngrams, config.hidden_size)
     for form, experts in list(formats.items()):
         comparisons += trial.quantized(form, config.hidden_size, experts=experts)
     for name, got, exact in comparisons:
@@ -118,6 +123,32 @@ class _Trial:
         q, k, v, gate = (each.bfloat16() for each in (q, k, v, gate))
         kernels.store_kv(k, v, cache, batch)
         yield "attend", kernels.attend(q, cache, batch, gate=gate, out=torch.empty_like(q)), row.attend(q, k, v, gate)
+
+    def streams(self, count: int, config: ModelConfig) -> _Comparisons:
+        kernels, size, eps = self._kernels, config.hidden_size, config.norm.eps
+        (x, gates), scale = self._normal(2, _DECODE_ROWS, count * size), self._normal(count, size)
+        normed = kernels.norm_streams(x, scale, eps, out=gates.bfloat16())
+        yield "norm_streams", normed, row.norm_streams(x, scale, eps)
+        yield "scaled_silu", kernels.scaled_silu(x, 1 / count, out=gates.bfloat16()), row.scaled_silu(x, 1 / count)
+        y, cleared = self._normal(2, _DECODE_ROWS, size)
+        mixed = kernels.mix_streams(normed, gates.bfloat16(), out=y.bfloat16(), clear=cleared)
+        yield "mix_streams", mixed + cleared, row.mix_streams(normed, gates, count)
+        kernels.spread(y, added := x.clone(), gates=gates[:, :count])
+        yield "spread", added, x + row.spread(y, gates[:, :count])
+
+    def ngram_embedding(self, config: NgramConfig, size: int) -> _Comparisons:
+        kernels, dilation = self._kernels, config.hash.length
+        (q, k), value = (
+            self._normal(2, _DECODE_ROWS, config.channels).bfloat16(),
+            self._normal(_DECODE_ROWS, size).bfloat16(),
+        )
+        yield "gate_value", kernels.gate_value(q, k, value, out=k.clone()), row.gate_value(q, k, value)
+        taps, states = self._normal(config.taps, config.channels), self._normal(2, config.reach, config.channels)
+        snapshots = self._ints(1, *[-1] * (_DECODE_ROWS - 1))
+        batch = kernels.state_batch(self._ints(0, _DECODE_ROWS), self._zero, snapshots, self._zero, self._zero)
+        exact, history = gdn.dilated_conv(q, taps, states[0], dilation)
+        yield "dilated_conv", kernels.dilated_conv(q, taps, states, batch, dilation=dilation, out=k), exact
+        yield "dilated_conv, in its states,", states, torch.stack([history[-1], history[0]])
 
     def gated_delta_net(self, config: GdnConfig) -> _Comparisons:
         kernels, heads = self._kernels, config.num_value_heads
