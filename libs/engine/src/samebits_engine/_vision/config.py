@@ -116,7 +116,7 @@ class VisionConfig:
     tower: TowerConfig
     preprocessing: Preprocessing
     image_token: int
-    mrope_section: tuple[int, ...]
+    mrope_section: tuple[int, int, int]
     """How many of the language model's rotary pairs follow time, height and width."""
     mmproj: Path | None = None
     """The tower's own file, unless it is in the checkpoint."""

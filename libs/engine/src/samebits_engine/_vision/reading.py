@@ -130,7 +130,7 @@ def _config(
         tower=tower,
         preprocessing=Preprocessing.read(preprocessor, tower),
         image_token=model.get("image_token_id", integer(0, text.size("vocab_size") - 1), _IMAGE_TOKEN),
-        mrope_section=section,
+        mrope_section=(section[0], section[1], section[2]),
         mmproj=mmproj,
         mmproj_given=given,
     )
