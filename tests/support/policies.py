@@ -1,18 +1,17 @@
 """What the trainer's tests share: the engine's answers, and gradients from `transformers` as the oracle."""
 
 import statistics
+import sys
 from unittest import mock
 
 import torch
 import transformers
 
-from checkpoints import FAMILIES
 from oracle import small_engine
 from samebits_engine import Request, Sampling
 from samebits_engine._runner.sampler import Sampler
 from samebits_training import _ops
-
-TRAINED = {family: config for family, config in FAMILIES.items() if not family.startswith("qwen4")}
+from samebits_training._sparse_attention import Indexer
 
 
 def random_sequences(*lengths, vocabulary=256, seed=0):
@@ -80,9 +79,12 @@ def oracle_logprobs(model, sequences, temperature=1):
 def assert_as_close_as_bfloat16(policy, folder, sequences, *, autocast=False, temperature=0.7):
     """To the gradients of `transformers` in FP32, parameter by parameter.
 
-    The oracle takes the policy's experts. One token that rounding sent to another would outweigh all other errors.
+    The oracle takes the policy's experts, and the tokens that its indexers chose. One choice that rounding changed
+    would outweigh all other errors.
     """
-    routes, route = [], _ops.route
+    routes, route, choices = [], _ops.route, []
+    for indexer in (each for each in policy.modules() if isinstance(each, Indexer)):
+        indexer.register_forward_hook(lambda module, inputs, chosen: choices.append(chosen))
 
     def recorded(*arguments):
         routes.append(route(*arguments))
@@ -90,11 +92,11 @@ def assert_as_close_as_bfloat16(policy, folder, sequences, *, autocast=False, te
 
     with (
         mock.patch.object(_ops, "route", recorded),
-        torch.autocast(policy.model.norm.weight.device.type, torch.bfloat16, autocast),
+        torch.autocast(next(policy.parameters()).device.type, torch.bfloat16, autocast),
     ):
         ours = backward(policy, sequences, temperature)
     exact, rounded = (
-        _oracle_gradients(folder, sequences, dtype, temperature, [chosen for chosen, _ in routes])
+        _oracle_gradients(folder, sequences, dtype, temperature, [chosen for chosen, _ in routes], [*choices])
         for dtype in (torch.float32, torch.bfloat16)
     )
     assert_within_the_yardstick(ours, rounded, exact)
@@ -108,17 +110,23 @@ def assert_within_the_yardstick(ours, rounded, exact):
     assert {name: (error, limits[name]) for name, error in errors.items() if not error < 1.5 * limits[name]} == {}
 
 
-def _oracle_gradients(folder, sequences, dtype, temperature, routes):
+def _oracle_gradients(folder, sequences, dtype, temperature, routes, choices):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
+    def padded(packed):
+        rows = packed.long().cpu().split([len(each) - 1 for each in sequences])
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
     def replayed(scores, top, dim):
-        rows = routes.pop(0).long().cpu().split([len(each) - 1 for each in sequences])
-        chosen = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).flatten(0, 1)
+        chosen = padded(routes.pop(0)).flatten(0, 1)
         return scores.gather(dim, chosen), chosen
 
-    with mock.patch.object(torch, "topk", replayed):
+    selection = {"select_compression_indices": lambda *_, **options: padded(choices.pop(0))}
+    with mock.patch.object(torch, "topk", replayed), mock.patch.dict(vars(sys.modules[model.__module__]), selection):
         loss_of(oracle_logprobs(model, sequences, temperature)).backward()
-    assert not routes
+    assert routes == choices == []
+    for name, each in model.named_parameters():
+        each.requires_grad_(each.grad is not None and "ngram_embedding" not in name)
     return gradients_of(model)
 
 

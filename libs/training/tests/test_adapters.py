@@ -7,10 +7,9 @@ import pytest
 import torch
 import transformers
 
-from checkpoints import hybrid_model, moe_model, tiny_model, write_checkpoint
+from checkpoints import DISTINCT_FAMILIES, hybrid_model, moe_model, tiny_model, write_checkpoint
 from oracle import small_engine
 from policies import (
-    TRAINED,
     assert_served_alike,
     assert_within_the_yardstick,
     backward,
@@ -26,7 +25,7 @@ PROMPTS = random_sequences(40, 2, 17)
 EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 EVERYTHING = LoraConfig(r=5, lora_alpha=7, target_parameters=[*EXPERTS, "mlp.gate.weight"])
 CASES = {
-    **{family: (family, {}, LoraConfig(r=16)) for family in TRAINED},
+    **{family: (family, {}, LoraConfig(r=16)) for family in DISTINCT_FAMILIES},
     "biases": ("qwen3", {"attention_bias": True}, LoraConfig(r=20, lora_alpha=3)),
     "some": ("qwen3_5_text", {}, LoraConfig(r=1, target_modules=["up_proj", "in_proj_b", "layers.3.self_attn.v_proj"])),
     "experts": ("qwen3_5_moe_text", {}, EVERYTHING),
@@ -74,14 +73,15 @@ def from_peft(folder, dtype):
 
 @pytest.mark.filterwarnings("ignore:Unsupported layer type")
 @pytest.mark.parametrize(
-    "case", ["biases", "qwen3_5_text", "qwen3_moe", "experts", "experts-fused-gdn", "experts-down-only"]
+    "case",
+    ["biases", "qwen3_5_text", "qwen4_exp_text", "qwen3_moe", "experts", "experts-fused-gdn", "experts-down-only"],
 )
 def test_peft_loads_it_and_has_its_gradients(case, tmp_path):
     """Every token goes to all four experts, so that no rounding changes the routing."""
     policy = trained(
         case,
         tmp_path,
-        **({"num_experts": 4, "num_experts_per_tok": 4} if "num_experts" in TRAINED[CASES[case][0]] else {}),
+        **({"num_experts": 4, "num_experts_per_tok": 4} if "num_experts" in DISTINCT_FAMILIES[CASES[case][0]] else {}),
     )
     exact, expected = from_peft(tmp_path, torch.float32)
     without = torch.cat(Policy.load(tmp_path / "base").logprobs(PROMPTS))

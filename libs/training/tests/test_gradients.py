@@ -10,9 +10,8 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 import policies
-from checkpoints import hybrid_model, moe_model, tiny_model, write_checkpoint
+from checkpoints import DISTINCT_FAMILIES, hybrid_model, moe_model, tiny_model, write_checkpoint
 from policies import (
-    TRAINED,
     assert_as_close_as_bfloat16,
     assert_served_alike,
     backward,
@@ -24,7 +23,7 @@ from samebits_training import LoraConfig, Policy, _delta_rule, _matmul
 
 SEQUENCES = random_sequences(70, 9, 62, 2)
 VARIANTS = {
-    **{family: (family, {}) for family in TRAINED},
+    **{family: (family, {}) for family in DISTINCT_FAMILIES},
     "biases-and-unnormalised-routing": ("qwen3_moe", {"attention_bias": True, "norm_topk_prob": False}),
 }
 
@@ -130,7 +129,7 @@ def test_torchs_own_checkpoint_wrapper_works_too(folder, tmp_path):
 RANK = """
 import sys, torch, warnings
 sys.path.append(sys.argv[1])
-from policies import TRAINED, backward, loss_of, random_sequences
+from policies import backward, loss_of, random_sequences
 from samebits_training import LoraConfig, Policy
 from torch.distributed.fsdp import fully_shard
 

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from checkpoints import hybrid_model, moe_model, tiny_model, write_checkpoint
+from checkpoints import FAMILIES, hybrid_model, moe_model, tiny_model, write_checkpoint
 from oracle import small_engine
-from policies import TRAINED, assert_served_alike, random_sequences, rollouts, train
+from policies import assert_served_alike, random_sequences, rollouts, train
 from samebits_training import LoraConfig, Policy, _matmul
 
 PROMPTS = random_sequences(70, 1, 33)
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 VARIANTS = {
-    **{family: (family, {}) for family in TRAINED},
+    **{family: (family, {}) for family in FAMILIES},
     "biases-and-yarn": ("qwen3", {"attention_bias": True, "rope_parameters": YARN}),
     "unnormalised-routing": ("qwen3_moe", {"norm_topk_prob": False}),
     "odd-key-size": ("qwen3_next", {"linear_key_head_dim": 5, "linear_num_key_heads": 1}),

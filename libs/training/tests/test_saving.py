@@ -8,10 +8,18 @@ import safetensors.torch
 import torch
 import transformers
 
-from checkpoints import edit_config, hybrid_model, llama_model, moe_model, tiny_model, write_checkpoint
+from checkpoints import (
+    DISTINCT_FAMILIES,
+    edit_config,
+    hybrid_model,
+    llama_model,
+    moe_model,
+    tiny_model,
+    write_checkpoint,
+)
 from gguf_files import tiny_gguf, wide_model
 from mtp_oracle import PlainMtp, add_mtp
-from policies import TRAINED, assert_served_alike, random_sequences, train
+from policies import assert_served_alike, random_sequences, train
 from quantized_checkpoints import SCHEMES, write_quantized
 from samebits_engine import CheckpointError
 from samebits_training import LoraConfig, Policy
@@ -106,13 +114,13 @@ def test_the_layout_is_kept_and_served_alike(write, tmp_path):
     assert_served_alike(policy, saved, PROMPTS)
 
 
-@pytest.mark.parametrize("family", TRAINED)
+@pytest.mark.parametrize("family", DISTINCT_FAMILIES)
 def test_transformers_loads_what_was_saved(family, tmp_path):
     policy = Policy.load(write_checkpoint(tmp_path, tiny_model(family)))
     train(policy, PROMPTS, steps=1)
     policy.save(tmp_path)
     theirs = dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16).named_parameters())
-    assert theirs.keys() == dict(policy.named_parameters()).keys()
+    assert {name for name in theirs if "ngram_embedding" not in name} == dict(policy.named_parameters()).keys()
     assert all(theirs[name].equal(each.to(theirs[name].dtype)) for name, each in policy.named_parameters())
 
 

@@ -10,7 +10,7 @@ import torch
 import samebits_row_kernels
 
 from ._checkpoint.formats import read_checkpoint
-from ._checkpoint.weight_source import EMBEDDING, LM_HEAD, TensorSlice, WeightSource
+from ._checkpoint.weight_source import EMBEDDING, LM_HEAD, NGRAM_TABLE, TensorSlice, WeightSource
 from ._checkpoint.weights import plain_name, weight_files
 from ._layers.attention import AttentionConfig
 from ._layers.decoder_layer import DecoderLayerConfig
@@ -18,8 +18,12 @@ from ._layers.gated_delta_net import CONV_WIDTH, GdnConfig
 from ._layers.kernels import Kernels
 from ._layers.mlp import MlpConfig
 from ._layers.moe import MoeConfig
+from ._layers.ngram_embedding import NgramConfig
 from ._layers.norm import NormConfig
 from ._layers.olmo import OLMO_CORE_CONVS, OLMO_CORE_NORMS, OlmoAttentionConfig, OlmoGdnConfig, PostNormLayerConfig
+from ._layers.sparse_attention import SparseAttentionConfig
+from ._layers.streams import StreamsConfig
+from ._layers.streams_layer import StreamsLayerConfig
 from ._models.adapters import read_adapter
 from ._models.config import ModelConfig
 from ._models.registry import model_config
@@ -30,6 +34,7 @@ __all__ = [
     "CONV_WIDTH",
     "EMBEDDING",
     "LM_HEAD",
+    "NGRAM_TABLE",
     "OLMO_CORE_CONVS",
     "OLMO_CORE_NORMS",
     "AttentionConfig",
@@ -39,10 +44,14 @@ __all__ = [
     "MlpConfig",
     "ModelConfig",
     "MoeConfig",
+    "NgramConfig",
     "NormConfig",
     "OlmoAttentionConfig",
     "OlmoGdnConfig",
     "PostNormLayerConfig",
+    "SparseAttentionConfig",
+    "StreamsConfig",
+    "StreamsLayerConfig",
     "TensorSlice",
     "WeightSource",
     "choose_device",

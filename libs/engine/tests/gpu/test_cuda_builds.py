@@ -29,7 +29,7 @@ MATRIX = {
     (NEWEST, 80): "0.8B",
     (NEWEST, 89): "30B-A3B",
     (NEWEST, 90): "9B",
-    (NEWEST, 100): "9B",
+    (NEWEST, 100): "Olmo-7B",
 }
 QUANTIZED = {
     (OLDEST, 80): "FP8:linear:8 Q3_K:experts:8192 Q4_K:embed:8",

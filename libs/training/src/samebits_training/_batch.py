@@ -8,18 +8,23 @@ from samebits_engine.modeling import ModelConfig
 from samebits_row_kernels import PAGE_TOKENS
 
 from ._backend import Backend
+from ._ngram_tables import NgramTables
 
 _MOST_PADDING = 1.25
 """Sequences share a padded tensor in the backward pass if the longest is at most this many times the shortest."""
 
 
 class Batch:
-    def __init__(self, sequences: Sequence[torch.Tensor], config: ModelConfig, backend: Backend) -> None:
+    def __init__(
+        self, sequences: Sequence[torch.Tensor], config: ModelConfig, tables: NgramTables | None, backend: Backend
+    ) -> None:
         """`sequences` are token ids, and none is empty. They are on the CPU, which must be torch's default device."""
         self.backend, self.sequences = backend, len(sequences)
         kernels, lengths = backend.kernels, torch.tensor([len(each) for each in sequences])
         self.tokens = self._ints(torch.cat(list(sequences)))
         self.positions = self._ints(torch.cat([torch.arange(len(each)) for each in sequences]))
+        looked_up = tables.look_up(sequences) if tables else {}
+        self.ngram_rows = {layer: rows.to(backend.device, backend.operand) for layer, rows in looked_up.items()}
 
         rope = config.rope
         self.angles = kernels.rotary_angles(self.positions, rope.frequencies().to(backend.device), scale=rope.scale)
@@ -42,6 +47,10 @@ class Batch:
             for rows in self._padded
         ]
         return torch.cat(results).index_select(0, self._real)
+
+    def empty_cache(self, k: torch.Tensor) -> torch.Tensor:
+        """KV pages for keys of [rows, heads, size]."""
+        return k.new_empty((2, k.shape[1], self.pages, PAGE_TOKENS * k.shape[2]), dtype=torch.bfloat16)
 
     def _ints(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(self.backend.device, torch.int32)

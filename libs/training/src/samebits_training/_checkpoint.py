@@ -3,12 +3,13 @@
 A policy is saved in the layout that it was loaded from: the same files, tensor names and shapes. Matrices are saved in
 bfloat16 and all else in FP32, which is how the kernels read each, so saving changes no bit of a log-probability.
 Tensors that are not trained, such as a vision tower or the MTP module, are saved as they came. They and the small
-files are kept in memory, so the first folder may be overwritten or removed.
+files are kept in memory, so the first folder may be overwritten or removed. N-gram tables alone stay
+in their files.
 """
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -20,8 +21,9 @@ from torch import Tensor, nn
 from samebits_engine import CheckpointError, modeling
 from samebits_engine.modeling import EMBEDDING, LM_HEAD
 
-from ._files import gathered, write_bytes, write_tensors
+from ._files import OpenFile, gathered, write_bytes, write_tensors, write_with_copies
 from ._linear import Experts, Matrix
+from ._ngram_tables import NgramTables
 
 ADAPTER_CONFIG = "adapter_config.json"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -43,6 +45,7 @@ class Checkpoint:
         self._stored_names = {short_name(name): name for names in self._files.values() for name in names}
         self._sizes = dict(source.sizes)
         self._untrained: dict[str, Tensor] = {}
+        self.tables: NgramTables | None = None
         self.tied = modeling.is_tied(config, source)
         self.fused_gdn = any(name.endswith("in_proj_qkvz.weight") for name in source.sizes)
 
@@ -59,7 +62,13 @@ class Checkpoint:
     @property
     def prefix(self) -> str:
         """What the stored names of the layers' tensors begin with, such as `model.language_model.`."""
-        return self._stored_names["norm.weight"].removesuffix("norm.weight")
+        return next(name for name in self._stored_names.values() if short_name(name).startswith("layers.")).partition(
+            "layers."
+        )[0]
+
+    @property
+    def _shards(self) -> Mapping[str, OpenFile]:
+        return self.tables.shards if self.tables else {}
 
     def load(self, policy: nn.Module, source: modeling.WeightSource, where: torch.device, *, frozen: bool) -> None:
         """Give the parameters memory and values. They are FP32, but for `frozen` matrices, which need no more bits."""
@@ -68,14 +77,17 @@ class Checkpoint:
         for module in policy.modules():
             for name, meta in list(module.named_parameters(recurse=False)):
                 dtype = _stored_type(module, name) if frozen else torch.float32
-                setattr(module, name, nn.Parameter(torch.empty_like(meta, dtype=dtype, device=where), not frozen))
+                values = torch.empty_like(meta, dtype=dtype, device=where)
+                setattr(module, name, nn.Parameter(values, meta.requires_grad and not frozen))
         parts = self._parts(policy)
         for name, part in parts.items():
             part.values.copy_(source.read(_whole(name, part.values.shape)))
+        if self.config.ngrams:
+            self.tables = NgramTables(self._folder, self._files, self.config.ngrams, source)
         source.finish(["mtp."])
         for file, names in self._files.items():
             with safetensors.safe_open(self._folder / file, "pt") as stored:
-                others = (name for name in names if short_name(name) not in parts)
+                others = (name for name in names if short_name(name) not in parts and name not in self._shards)
                 self._untrained |= {name: stored.get_tensor(name).clone() for name in others}
 
     def save(self, policy: nn.Module, folder: Path) -> None:
@@ -85,9 +97,14 @@ class Checkpoint:
             tensors = {
                 name: self._untrained[name] if name in self._untrained else parts[short_name(name)].stored()
                 for name in names
+                if name not in self._shards
             }
-            size += sum(tensor.nbytes for tensor in tensors.values())
-            write_tensors(tensors, folder / file)
+            copied = {name: self._shards[name] for name in names if name in self._shards}
+            size += sum(each.nbytes for each in tensors.values()) + sum(own.size(name) for name, own in copied.items())
+            if copied:
+                write_with_copies(tensors, copied, folder / file)
+            else:
+                write_tensors(tensors, folder / file)
         for name, content in self._small_files.items():
             if name == _INDEX:
                 content = json.dumps(json.loads(content) | {"metadata": {"total_size": size}}, indent=2).encode()

@@ -12,15 +12,9 @@ from samebits_engine.modeling import CONV_WIDTH, GdnConfig, ModelConfig, OlmoGdn
 from . import _delta_rule, _ops
 from ._backend import Backend
 from ._batch import Batch
-from ._linear import Linear, parameter
+from ._linear import Linear, Weight, parameter
 
 _BFLOAT16_ALIGNMENT = 8  # On a GPU, the engine convolves into FP32 unless k would start at a multiple of 16 bytes.
-
-
-class _Weight(nn.Module):
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.weight = parameter(*shape)
 
 
 class GatedDeltaNet(nn.Module):
@@ -38,9 +32,9 @@ class GatedDeltaNet(nn.Module):
         else:
             self.in_proj_qkv, self.in_proj_z = Linear(hidden, channels), Linear(hidden, values)
             self.in_proj_a, self.in_proj_b = Linear(hidden, heads), Linear(hidden, heads)
-        self.conv1d = _Weight(channels, 1, CONV_WIDTH)
+        self.conv1d = Weight(channels, 1, CONV_WIDTH)
         self.A_log, self.dt_bias = parameter(heads), parameter(heads)
-        self.add_module(config.norm_name, _Weight(config.value_dim))  # Never zero-centred.
+        self.add_module(config.norm_name, Weight(config.value_dim))  # Never zero-centred.
         self.add_module(config.output_name, Linear(values, hidden))
 
     def forward(self, residual: Tensor, x: Tensor, batch: Batch) -> Tensor:

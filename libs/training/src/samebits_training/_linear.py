@@ -17,6 +17,14 @@ def parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, device="meta"))
 
 
+class Weight(nn.Module):
+    """A small one, which the kernels read in FP32."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.weight = parameter(*shape)
+
+
 class Lora(nn.Module):
     """Adds scaling * B @ A to a matrix, or to each of a stack of them."""
 

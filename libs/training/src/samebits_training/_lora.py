@@ -32,7 +32,8 @@ class LoraConfig:
     lora_alpha: float = attrs.field(default=32, validator=[attrs.validators.gt(0), attrs.validators.lt(10**30)])
     """The adapter's product is scaled by lora_alpha / r."""
     target_modules: Collection[str] = attrs.field(default=("all-linear",), converter=_names)
-    """The ends of the names of linear layers, such as `q_proj`. `all-linear` is all but the LM head and the routers."""
+    """The ends of the names of linear layers, such as `q_proj`. `all-linear` is all but the LM head, the routers and
+    the indexers of sparse attention."""
     target_parameters: Collection[str] = attrs.field(default=(), converter=_names)
     """Likewise for `experts.gate_up_proj`, `experts.down_proj` and the routers' `mlp.gate.weight`."""
     seed: int = 0
@@ -74,13 +75,16 @@ def prepare(
 ) -> dict[str, Lora]:
     """A new or a saved adapter, on the CPU. This needs only the shapes of the policy's parameters."""
     targets = _targets(policy)
+    trainable = {name: target for name, target in targets.items() if target.base.requires_grad}
     if isinstance(lora, LoraConfig):
         generator = torch.Generator().manual_seed(lora.seed)
-        return {name: _new(targets[name].base.shape, lora, generator) for name in _select(lora, targets)}
+        return {name: _new(targets[name].base.shape, lora, generator) for name in _select(lora, trainable)}
     modules = modeling.read_adapter(Path(lora).expanduser(), None, config).modules
     if unknown := modules.keys() - targets.keys():
         raise CheckpointError(f"the adapter in {lora} changes {min(unknown)}, for which none can be trained")
-    return {name: Lora(module.a, module.b, module.scaling) for name, module in modules.items()}
+    return {
+        name: Lora(each.a, each.b, each.scaling).requires_grad_(name in trainable) for name, each in modules.items()
+    }
 
 
 def _select(config: LoraConfig, targets: Mapping[str, _Target]) -> list[str]:

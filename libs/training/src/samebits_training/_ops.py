@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from samebits_engine.modeling import MoeConfig
-from samebits_row_kernels import PAGE_TOKENS
 
 from ._backend import Backend
 from ._batch import Batch
@@ -107,8 +106,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, batch: Batch) -
     backend = batch.backend
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None = None) -> Tensor:
-        cache = k.new_empty((2, k.shape[1], batch.pages, PAGE_TOKENS * k.shape[2]), dtype=torch.bfloat16)
-        backend.kernels.store_kv(k, v, cache, batch.paged)
+        backend.kernels.store_kv(k, v, cache := batch.empty_cache(k), batch.paged)
         return backend.kernels.attend(q, cache, batch.paged, gate=gate, out=q.new_empty(q.shape))
 
     def padded(*qkv: Tensor) -> Tensor:

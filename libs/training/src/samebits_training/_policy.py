@@ -14,9 +14,9 @@ from . import _lora, _matmul
 from ._backend import choose_backend
 from ._batch import Batch
 from ._checkpoint import ADAPTER_CONFIG, Checkpoint
-from ._layers import Transformer
 from ._linear import Matrix
 from ._lora import LoraConfig
+from ._transformer import Transformer
 
 _LARGEST_SCALE = 1e30  # The sampler's limit on 1 / temperature.
 
@@ -90,7 +90,7 @@ class Policy(nn.Module):
         backend = choose_backend(head.device, triton=head.is_cuda or self._interpreted, chunked=self._chunked)
         with torch.cuda.device_of(head):
             with torch.device("cpu"):
-                batch = Batch(inputs, self._config, backend)
+                batch = Batch(inputs, self._config, self._checkpoint.tables, backend)
             hidden = self.model(batch)
             logprobs = _matmul.token_logprobs(hidden, head, torch.cat(targets).to(head.device), scale, backend)
         rows = logprobs.split([len(each) for each in inputs])  # Views, which a caller could not change in place.

@@ -34,6 +34,7 @@ def write(folder, family, **settings):
         ("qwen3_5_moe_text", {}, "chunked", ADAPTER),
         ("qwen3", {"attention_bias": True}, "chunked", LoraConfig(r=20)),
         ("olmo_hybrid", {}, "chunked", None),
+        ("qwen4_exp_text", {"indexer_budget": 8}, "chunked", LoraConfig(r=5)),
     ],
 )
 def test_a_trained_policy_has_the_engines_bits(family, settings, gdn, lora, tmp_path, monkeypatch):

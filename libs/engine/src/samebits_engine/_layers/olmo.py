@@ -125,10 +125,10 @@ class _Attention:
     def project(self, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """Write the keys and values to the cache, and return the queries."""
         projected = self._qkv_proj.forward(x, batch.operand("projected", self._qkv_proj.outputs), batch)
-        q, k, v = projected.split(self._widths, dim=1)
+        q, k, v = torch.split(projected, self._widths, dim=1)
         q = self._normalised(q, self._q_norm, "all queries", batch)
         k = self._normalised(k, self._k_norm, "all keys", batch)
-        q, k, v = (each.unflatten(1, (-1, self._config.head_dim)) for each in (q, k, v))
+        q, k, v = (torch.unflatten(each, 1, (-1, self._config.head_dim)) for each in (q, k, v))
         if self._config.rotary:
             batch.kernels.rotate(q, angles)
             batch.kernels.rotate(k, angles)

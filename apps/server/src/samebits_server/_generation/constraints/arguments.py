@@ -235,7 +235,7 @@ class PythonArguments(Arguments):
     def _in_order(self, arguments: Object) -> str:
         """From the last name backwards: `first` is the rest of the list if it is still empty, and `later` if not."""
         first = later = literal(self._end)
-        for name, node in reversed(arguments.properties.items()):
+        for name, node in reversed([*arguments.properties.items()]):
             if node.options and self._can_write(name):
                 member, is_optional = f"{self._member_rule(name, node)} {later}", name not in arguments.required
                 first = self._rules.rule(member + (f" | {first}" if is_optional else ""))
