@@ -37,6 +37,12 @@ class Mutation:
 
 
 MUTATIONS = {
+    "drafts-on-the-accepted-open-pool": Mutation(
+        "libs/engine/src/samebits_engine/_layers/sparse_attention.py",
+        "self._open_pools[:, -1:]",
+        "self._open_pools",
+        "libs/engine/tests/test_sparse_cache.py::test_drafts_and_a_store_change_no_answer_draft_or_stored_byte",
+    ),
     "snapshot-in-bf16": Mutation(
         "libs/engine/src/samebits_engine/_runner/state_pool.py",
         "else self.pool[self._first_snapshot + snapshot]",

@@ -25,7 +25,7 @@ def attention():
     for count, queries, keys in _BATCHES:
         q, kv = normal(count, queries, heads, width), normal(2, count, keys, kv_heads, width)
         turns, result = range(copies_beyond_l2(kv.nbytes)), normal(count * queries, heads, width)
-        cache, batch = _paged(kv, queries, table_tokens=size(model["max_position_embeddings"], keys))
+        cache, batch = paged(kv, queries, table_tokens=size(model["max_position_embeddings"], keys))
         ours = milliseconds(*(partial(row.attend, q.flatten(0, 1), cache.clone(), batch, out=result) for _ in turns))
         by_head = [kv.transpose(2, 3).clone(memory_format=torch.contiguous_format) for _ in turns]
         theirs, backend, expected = min(_peers(q, by_head), key=lambda peer: peer[0])
@@ -33,7 +33,7 @@ def attention():
         yield beside(name, ours, f"SDPA ({backend})", theirs, result=result, expected=expected)
 
 
-def _paged(kv, queries, table_tokens):
+def paged(kv, queries, table_tokens):
     """Scattered pages, in a table as wide as the engine's."""
     _, count, keys, kv_heads, width = kv.shape
     pages = keys // row.PAGE_TOKENS

@@ -17,6 +17,7 @@ _KERNELS = {
     "experts": "beside_cublas:experts",
     "quantized": "beside_bfloat16:quantized",
     "attention": "beside_sdpa:attention",
+    "sparse-attention": "beside_dense:sparse_attention",
     "sampling": "beside_torch:sampling",
 }
 _GROUPS = {kind: [f"{kind}-{shape}" for shape in _DEFAULT_SHAPES] for kind in ("bits", "speed")}

@@ -36,6 +36,9 @@ _YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 3
 
 _OLMO = {"linear_key_head_dim": 96, "linear_value_head_dim": 192, "rope_parameters": {"rope_theta": None}}
 
+_QWEN4 = _hybrid(32) | {"output_gate_type": "sigmoid"}
+_QWEN4_MOE = _QWEN4 | _experts(512, 512) | {"num_experts_per_tok": 10, "ple_layer_ids": [1]}
+
 SHAPES = {
     "0.8B": _model("qwen3_5_text", 24, 1024, 8, 2, intermediate_size=3584, tie_word_embeddings=True, **_hybrid(16)),
     "9B": _model("qwen3_5_text", 32, 4096, 16, 4, intermediate_size=12288, **_hybrid(32)),
@@ -47,6 +50,9 @@ SHAPES = {
     ),
     # Olmo-Hybrid-7B, whose heads are no powers of two.
     "Olmo-7B": _model("olmo_hybrid", 32, 3840, 30, 30, intermediate_size=11008, vocab_size=100352, **_OLMO),
+    # The sizes that `transformers` has as its defaults, and one layer with n-gram embeddings.
+    "Qwen4": _model("qwen4_text", 40, 2048, 16, 2, intermediate_size=12288, **_QWEN4),
+    "Qwen4-MoE": _model("qwen4_moe_text", 40, 2048, 16, 2, **_QWEN4_MOE),
 }
 
 

@@ -29,7 +29,7 @@ from meta_engine import load_full_adapter, meta_engine, serve_varied_requests
 from published_shapes import SHAPES, shortened
 
 ARCHITECTURES = 80, 89, 90, 100
-_OPTIONS = {"0.8B": {"gdn": "recurrent"}, "35B-A3B": {"speculate": "mtp"}}
+_OPTIONS = {"0.8B": {"gdn": "recurrent"}, "35B-A3B": {"speculate": "mtp"}, "Qwen4-MoE": {"speculate": "mtp"}}
 """So that all shapes together launch all kernels."""
 _LONGEST_POLL = 8
 _RUN = triton.JITFunction.run

@@ -24,7 +24,7 @@ OLDEST, NEWEST = triton_versions.VERSIONS
 MATRIX = {
     (OLDEST, 80): "30B-A3B",
     (OLDEST, 89): "27B",
-    (OLDEST, 90): "35B-A3B",
+    (OLDEST, 90): "Qwen4-MoE",  # It has the kernels of 35B-A3B, and its own.
     (OLDEST, 100): "0.8B",
     (NEWEST, 80): "0.8B",
     (NEWEST, 89): "30B-A3B",

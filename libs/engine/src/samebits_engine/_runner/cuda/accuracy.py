@@ -17,6 +17,7 @@ from samebits_row_kernels import reference as row
 from ..._layers.gated_delta_net import GdnConfig
 from ..._layers.kernels import Kernels
 from ..._layers.ngram_embedding import NgramConfig
+from ..._layers.sparse_attention import SparseAttentionConfig
 from ..._models.config import ModelConfig
 from ..self_test import SelfTestError
 
@@ -43,6 +44,8 @@ def check_accuracy(
         comparisons += trial.streams(config.streams.count, config)
     for ngrams in list(config.ngrams.values())[:1]:  # All have the same sizes.
         comparisons += trial.ngram_embedding(ngrams, config.hidden_size)
+    if sparse := config.find(SparseAttentionConfig):
+        comparisons += trial.sparse_attention(sparse, config)
     for form, experts in list(formats.items()):
         comparisons += trial.quantized(form, config.hidden_size, experts=experts)
     for name, got, exact in comparisons:
@@ -149,6 +152,35 @@ class _Trial:
         exact, history = gdn.dilated_conv(q, taps, states[0], dilation)
         yield "dilated_conv", kernels.dilated_conv(q, taps, states, batch, dilation=dilation, out=k), exact
         yield "dilated_conv, in its states,", states, torch.stack([history[-1], history[0]])
+
+    def sparse_attention(self, sparse: SparseAttentionConfig, config: ModelConfig) -> _Comparisons:
+        """Past the budget. The indexer chooses by small integers, whose sums are exact and often tie."""
+        kernels, attention, size, pool = self._kernels, sparse.attention, sparse.head_dim, sparse.pool
+        tokens = -(-(sparse.budget + _ROWS) // PAGE_TOKENS) * PAGE_TOKENS
+        positions, pages = self._ints(*range(tokens)), self._ints(*range(tokens // PAGE_TOKENS))[None]
+        whole = kernels.paged_batch(self._ints(0, tokens), self._zero, pages)
+        last = kernels.paged_batch(self._ints(0, _DECODE_ROWS), self._ints(tokens - _DECODE_ROWS), pages)
+
+        k, scale, eps = self._normal(tokens, size).bfloat16(), self._normal(size), config.norm.eps
+        pooled, frequencies = k.new_empty((tokens // pool, size)), config.rope.frequencies().to(self._where)
+        in_pages, angles = pooled.view(pages.shape[1], -1), kernels.rotary_angles(positions, frequencies)
+        states = self._normal(1, 1, 2, size), self._zero, torch.full_like(positions, -1)
+        kernels.pool_keys(k, angles, scale, eps, in_pages, whole, *states, pool=pool)
+        yield "pool_keys", pooled.clone(), row.pool_keys(k, positions, frequencies, scale, eps, pool)
+
+        q = self._normal(_DECODE_ROWS, sparse.num_heads, size).round().bfloat16()
+        pooled.copy_(self._normal(*pooled.shape).round())
+        best = row.choose_tokens(q.to("cpu"), pooled.to("cpu"), tokens, pool, sparse.budget)
+        chosen = best.to(self._where)
+        agrees = (kernels.choose_tokens(q, in_pages, last, pool=pool, budget=sparse.budget) == chosen).all().float()
+        yield "choose_tokens", agrees, torch.ones_like(agrees)
+
+        q, gate = self._normal(2, _DECODE_ROWS, attention.num_heads, attention.head_dim).bfloat16()
+        k, v = self._normal(2, tokens, attention.num_kv_heads, attention.head_dim).bfloat16()
+        cache = k.new_empty((2, attention.num_kv_heads, pages.shape[1], PAGE_TOKENS * attention.head_dim))
+        kernels.store_token_kv(k, v, cache, whole)
+        got = kernels.attend_chosen(q, cache, last, chosen, gate=gate, out=torch.empty_like(q))
+        yield "attend_chosen", got, row.attend_chosen(q, k, v, best, gate)
 
     def gated_delta_net(self, config: GdnConfig) -> _Comparisons:
         kernels, heads = self._kernels, config.num_value_heads

@@ -20,6 +20,8 @@ from ..._backend import PoolSizes, ScheduledChunk
 from ..._checkpoint.adapter import Adapter
 from ..._checkpoint.weight_source import WeightSource
 from ..._layers.shard import Shard
+from ..._layers.sparse_attention import SparseAttentionConfig
+from ..._models.registry import read_config
 from ..image_encodings import VisionOptions
 from ..model_runner import ModelRunner
 from .accuracy import check_accuracy
@@ -56,6 +58,8 @@ class CudaRunner(ModelRunner):
         vision: VisionOptions | None = None,
     ) -> None:
         """Runs on the calling thread's current GPU."""
+        if options.attention == "flashinfer" and read_config(folder).find(SparseAttentionConfig):
+            raise ValueError("attention is 'flashinfer', which has no sparse attention; this model needs 'triton'")
         self._interpreted, self._options = bool(triton.knobs.runtime.interpret), options
         self._where = torch.device("cpu") if self._interpreted else torch.device("cuda", torch.cuda.current_device())
         card = "interpreter" if self._interpreted else "sm_{}{}".format(*torch.cuda.get_device_capability())
@@ -85,6 +89,8 @@ class CudaRunner(ModelRunner):
 
     def _declare(self, options: EngineOptions) -> None:
         tested = _INTERPRETED_SELF_TEST if self._interpreted else _SELF_TEST
+        if (sparse := self.config.find(SparseAttentionConfig)) and not self._interpreted:
+            tested += sparse.budget  # So that the indexer has to choose.
         self.info = attrs.evolve(
             self.info, memory_fraction=0.85, default_max_running=256, asynchronous=True, self_test_tokens=tested
         )
