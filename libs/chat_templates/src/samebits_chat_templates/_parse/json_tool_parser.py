@@ -19,6 +19,17 @@ _LABELS = ("id", "type")
 _CLOSING_TAG = re.compile(r"[\w/>]*")
 
 
+def accept_last_tag(stream: TextStream) -> Reading[bool]:
+    """Read a tag, perhaps misspelt or unfinished, if the reply ends with it."""
+    start = stream.position
+    if (yield from stream.accept("<")):
+        yield from stream.run(_CLOSING_TAG)
+        if (yield from stream.at_end()):
+            return True
+    stream.position = start
+    return False
+
+
 @attrs.frozen
 class JsonToolParser:
     _stream: TextStream
@@ -53,12 +64,8 @@ class JsonToolParser:
             return closed or has_arguments
         if not closed:
             return False
-        start = stream.position
-        if (yield from stream.accept("<")):
-            yield from stream.run(_CLOSING_TAG)
-            if (yield from stream.at_end()):
-                return True
-            stream.position = start
+        if (yield from accept_last_tag(stream)):
+            return True
         return (yield from stream.sees(self._syntax.call_open)) or (yield from self.is_call_next())
 
     def _members(self, call: CallWriter) -> Reading[tuple[bool, bool]]:

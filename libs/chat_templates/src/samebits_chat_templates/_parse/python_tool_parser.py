@@ -10,11 +10,11 @@ import attrs
 
 from .._syntax import Syntax
 from .call_writer import CallWriter, Ending
+from .json_tool_parser import accept_last_tag
 from .json_values import JsonReader
 from .stream import Reading, TextStream, as_token
 
 _WORD = re.compile(rf"""[^\s=(),"'<>{as_token("<")}]*""")
-_CLOSING_TAG = re.compile(r"[\w/>]*")
 
 
 @attrs.frozen
@@ -53,14 +53,11 @@ class PythonToolParser:
         yield from stream.accept(",")
         if (yield from stream.accept(self._syntax.call_close)):
             return True
-        start = stream.position
-        if (yield from stream.accept("<")):
-            yield from stream.run(_CLOSING_TAG)
-        if (yield from stream.at_end()):
+        if (yield from stream.at_end()) or (yield from accept_last_tag(stream)):
             return True
-        stream.position = start
         if (yield from stream.sees(self._syntax.call_open)) or (yield from self.is_call_next()):
             return True
+        start = stream.position
         yield from stream.skip_space()
         yield from stream.run(_WORD)  # The output limit may have fallen inside the next call's name.
         if stream.cut_short and (yield from stream.at_end()):
