@@ -49,6 +49,12 @@ MUTATIONS = {
         "else self.pool[self._first_snapshot + snapshot].bfloat16().float()",
         NEXT_TURNS + "[qwen3_5_text-96]",
     ),
+    "recent-tokens-not-rolled-back": Mutation(
+        "libs/engine/src/samebits_engine/_runner/ngram_feeder.py",
+        "[*self._states.intermediate_states(chunk), ",
+        "[*(() if chunk.verify else self._states.intermediate_states(chunk)), ",
+        "libs/engine/tests/test_qwen4.py::test_stages_and_ranks_draft_store_and_resume_as_one_rank_does",
+    ),
     "anchor-past-the-fork": Mutation(
         "libs/chunking/src/samebits_chunking/_anchors.py",
         "(fork, Anchor.FORK),",
@@ -56,9 +62,9 @@ MUTATIONS = {
         NEXT_TURNS + "[qwen3_5_text-97]",
     ),
     "conv-state-left-out": Mutation(
-        "libs/gdn_kernels/src/samebits_gdn_kernels/_cpu/conv.py",
-        "(snapshots[r], r + 1) if r < end",
-        "(-1, r + 1) if r < end",
+        "libs/gdn_kernels/src/samebits_gdn_kernels/_cpu/conv_state.py",
+        "(snapshots[r], r + 1 - reach) if r < end",
+        "(-1, r + 1 - reach) if r < end",
         INVARIANCE + "test_the_choices_of_a_seeded_request[qwen3_5_text]",
     ),
     "validator-skipped": Mutation(

@@ -158,11 +158,18 @@ def test_a_table_that_is_replaced_or_closed_lets_go_of_its_files(versions):
     assert descriptors() <= before
 
 
-def test_an_update_with_nan_in_its_table_is_refused(versions, folder):
-    edit_tensors(folder, lambda tensors: tensors[SHARD.format(2)][-1].fill_(torch.nan))
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        (SHARD.format(2), torch.nan, r"ngram_embedding\.weight holds NaN"),
+        (MODULE + "layer_multipliers", 1, "layer_multipliers is not the .* ngram_vocab_size_base$"),
+    ],
+)
+def test_an_update_with_a_damaged_table_is_refused_before_any_write(versions, folder, name, value, message):
+    edit_tensors(folder, lambda tensors: tensors[name][-1].fill_(value))
     with (
         small_engine(versions[1][1]) as engine,
-        pytest.raises(CheckpointError, match=r"ngram_embedding\.weight holds NaN"),
+        pytest.raises(CheckpointError, match=message),
     ):
         engine.update_weights(folder)
 

@@ -61,7 +61,7 @@ def scaled_silu(x: torch.Tensor, scale: float) -> torch.Tensor:
 
 
 def mix_streams(x: torch.Tensor, gates: torch.Tensor, streams: int) -> torch.Tensor:
-    return (x * gates.double().sigmoid()).unflatten(1, (streams, -1)).mean(1)
+    return (x * gates.double().sigmoid()).reshape(len(x), streams, -1).mean(1)
 
 
 def spread(x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
@@ -71,7 +71,7 @@ def spread(x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
 
 def gate_value(q: torch.Tensor, k: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     size = value.shape[1]
-    scores = (q.double() * k).unflatten(1, (-1, size)).sum(-1, keepdim=True) / size**0.5
+    scores = (q.double() * k).reshape(len(q), -1, size).sum(-1, keepdim=True).div(size**0.5)
     return (value[:, None] * (scores.sign() * scores.abs().clamp_min(1e-6).sqrt()).sigmoid()).flatten(1)
 
 

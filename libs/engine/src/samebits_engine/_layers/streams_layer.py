@@ -20,7 +20,7 @@ class StreamsLayerConfig(DecoderLayerConfig):
         return [*self.mixer.cache_specs(), *(self.ngrams.cache_specs() if self.ngrams else [])]
 
     def load(self, load: Loader) -> "StreamsLayer":
-        ngrams = self.ngrams and NgramEmbedding(self.ngrams, self.streams, load.within("ple"))
+        ngrams = NgramEmbedding(self.ngrams, self.streams, load.within("ple")) if self.ngrams else None
         return StreamsLayer(*self.load_parts(load), self.streams, load, ngrams)
 
 

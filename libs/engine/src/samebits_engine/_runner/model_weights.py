@@ -156,6 +156,8 @@ class ModelWeights:
         keeps_tables = path is None and not any(name.endswith(NGRAM_TABLE) for name in stored.sizes)
         source, recipes, model = self._plan(stored, keeps_tables=keeps_tables)
         check_values((part for each in recipes for part in each.parts if part.name not in ordinary), stored, source)
+        for table in (each for each in recipes if path and isinstance(each, Mapped)):
+            table.make(source, self._device)  # Mapping a file takes no time, and may be refused.
         checked = self._tower.check(tower, ordinary) if self._tower and tower else None
         version = self._version_of(source, model.skipped_tensors(), path)
         if keeps_tables and self._config.ngrams:  # They are named by the weights that they came with.
