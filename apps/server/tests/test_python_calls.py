@@ -126,3 +126,11 @@ def test_a_tool_loop_is_served_and_reuses_its_calls(tmp_path):
         body["messages"] += [choice["message"], *results]
         second = server.post("/v1/chat/completions", **body | {"max_tokens": 1})
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] > first["usage"]["total_tokens"] - 18
+
+
+def test_a_reply_cannot_hold_the_token_that_ends_only_the_last_turn(tmp_path):
+    olmo = Dialect(tmp_path, "olmo3_instruct", eos_token="<|endoftext|>")
+    turns = [("user", "Go."), ("assistant", "a<|endoftext|>b"), ("user", "Again.")]
+    prompt = olmo.request(messages=[{"role": role, "content": text} for role, text in turns]).prompt
+    assert "a<|endoftext|>b" in prompt.text
+    assert olmo.end not in prompt.token_ids

@@ -32,6 +32,8 @@ class ReplyEscaper:
         markup = special | tokens_in(capabilities.sample_chat) | (added.keys() & {*MARKERS, RESULT_OPEN, RESULT_CLOSE})
         markup |= tokens_in(capabilities.sample_image)
         inside_reply = tokens_in(capabilities.sample_replies) - tokens_in(capabilities.after_reply) | set(MARKERS)
+        # Some templates, such as Olmo's, end the last reply with the EOS token, and earlier ones with another.
+        inside_reply -= {token for token, token_id in added.items() if token_id == tokenizer.eos_id}
         self._encoder = encoder
         self._syntax = capabilities.syntax
         self._markup = any_of(markup)
