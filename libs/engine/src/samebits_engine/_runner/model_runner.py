@@ -82,7 +82,7 @@ class ModelRunner(abc.ABC):
         )
         own_int8 = self.has_own_int8 and quantize == "int8"
         versions = " ".join(map(str, [*arithmetic, *(part.ARITHMETIC_VERSION for part in _VERSIONED)]))
-        tower = vision and read_vision(checkpoint, vision.mmproj)
+        tower = read_vision(checkpoint, vision.mmproj) if vision else None
         self.mrope_section = tower.mrope_section if tower else None
         """If set before `allocate`, chunks may hold images. Ranks without the tower learn it from the one with it."""
         self.weights = ModelWeights(checkpoint, self.shard, device, versions, quantize, own_int8=own_int8, vision=tower)
