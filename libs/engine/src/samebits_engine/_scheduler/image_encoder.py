@@ -88,8 +88,9 @@ class ImageEncoder:
         """Hand out what has arrived, and run the tower if an image needs it. Returns whether it ran."""
         asked = {key for seq, state in running.items() if seq.images.placed for key in self._ask(seq, state)}
         self._needs = {key: need for key, need in self._needs.items() if key in asked or key in self._begun}
-        for need in [need for need in self._needs.values() if need.lookup.payload is not None]:
-            self._hand_out(need, need.lookup.payload, running)
+        for need in list(self._needs.values()):
+            if need.lookup.payload is not None:
+                self._hand_out(need, need.lookup.payload, running)
         if (turn := self._next_turn()) is None:
             return False
         budget, decodes = self._config.budget, any(state.scheduled >= state.prefill_end for state in running.values())
