@@ -118,9 +118,7 @@ def test_text_that_spells_the_placeholder_stays_text(show):
     assert text().count(PAD) == 5 + 8
 
 
-@pytest.mark.parametrize(
-    "label", ["", "Attached image(s) from tool result:", "(attached media from previous tool call)"]
-)
+@pytest.mark.parametrize("label", ["", "Attached media from tool result:", "(attached media from previous tool call)"])
 def test_a_tools_image_in_a_user_message_does_not_end_the_loop(show, label):
     reply = said("assistant", "", reasoning_content="Look.", tool_calls=[called("a")])
     loop = [QUERY, reply, said("tool", "Read.", tool_call_id="a")]
@@ -133,6 +131,24 @@ def test_a_tools_image_in_a_user_message_does_not_end_the_loop(show, label):
         in show([*loop, user_turn(label, image(2))], name="qwen3_8")[1]()
     )
     assert f"<|im_start|>user\nNo, this.{shown(2)}<|im_end|>" in show([*loop, user_turn("No, this.", image(2))])[1]()
+
+
+def test_claude_codes_note_on_a_scaled_image_does_not_end_the_loop(show):
+    note = "[Image: original 3000x2000, displayed at 2000x1333. Multiply coordinates by 1.50 to map to original image.]"
+
+    def reasoning_is_kept(*texts, shows=True):
+        reply, results = screenshot_step("messages", 0, 2)
+        if not shows:
+            results["content"][0]["content"].pop()
+        results["content"] += [{"type": "text", "text": text} for text in texts]
+        text = show([QUERY, reply, results], "messages")[1]()
+        assert all(each in text for each in texts)
+        return "Look." in text
+
+    assert reasoning_is_kept(note)
+    assert reasoning_is_kept(note, note, "<system-reminder>Hurry.</system-reminder>")
+    assert not reasoning_is_kept(note, "Stop, that is the wrong page.")
+    assert not reasoning_is_kept(note, shows=False)
 
 
 def test_the_length_is_reported_before_the_placeholders_are_made(show):

@@ -5,7 +5,6 @@ mark starts with random digits, which no input can contain. The template gets no
 which it prints one placeholder. Users' text is escaped, so the prompt's placeholders are its images, in order.
 """
 
-import re
 from bisect import bisect_left
 from collections.abc import Mapping
 from itertools import accumulate
@@ -50,14 +49,6 @@ class ImageMarks:
             return None
         parts = [part for each in self.texts_in(text) for part in ({"type": "image"}, {"type": "text", "text": each})]
         return [part for part in parts[1:] if part.get("text") != ""]
-
-
-_ATTACHMENT_LABEL = re.compile(r"\(?attached (?:image\(s\)|images?|media) from [a-z ]*tool [a-z]+[:)]?", re.IGNORECASE)
-
-
-def is_attachment_label(text: str) -> bool:
-    """OpenAI's chat API has no images in tool results, so agents send them in a user message with such a line."""
-    return _ATTACHMENT_LABEL.fullmatch(text.strip()) is not None
 
 
 class Expansion:

@@ -15,9 +15,10 @@ import attrs
 from .._chat import Chat, Message, Role
 from .._errors import ChatError
 from .._tokenizer.prompt_encoder import PromptEncoder
+from .attachments import is_attachment
 from .capabilities import Capabilities
 from .described_tools import describe_tools
-from .images import ImageMarks, is_attachment_label
+from .images import ImageMarks
 from .inline_system import MessageList, Placement, is_reminder
 from .renderer import Renderer
 from .replies import ReplyEscaper
@@ -111,11 +112,11 @@ def _announcements(message: Message) -> Iterator[str]:
 def _add_body(turns: MessageList, messages: Sequence[Message], marks: ImageMarks) -> int | None:
     """Add the messages after the system prompt. If they end in a tool loop, return the index where it starts."""
     first_reply: int | None = None
-    in_loop = False
+    in_loop = shown = False
     after: Role = "user"
     pending: list[Message] = []
     for message in [*messages, None]:
-        attached = message and after == "tool" and _is_attachment(message, marks)
+        attached = message and after == "tool" and is_attachment(message, marks, results_have_images=shown)
         if message and (message.role == "system" or attached or (in_loop and _is_user_reminder(message))):
             pending.append(message)
             continue
@@ -130,16 +131,10 @@ def _add_body(turns: MessageList, messages: Sequence[Message], marks: ImageMarks
             if message.calls and first_reply is None:
                 first_reply = len(turns.messages)
             turns.add(message)
+            shown = message.role == "tool" and (shown or bool(marks.images_in(message.content)))
             after = message.role
             in_loop = in_loop or after == "tool"
     return first_reply
-
-
-def _is_attachment(message: Message, marks: ImageMarks) -> bool:
-    """Whether a user message only brings images. After a tool's result they are the tool's, and no new query."""
-    if message.role != "user" or len(texts := marks.texts_in(message.content)) == 1:
-        return False
-    return all(not text.strip() or is_attachment_label(text) or is_reminder(text) for text in texts)
 
 
 def _is_user_reminder(message: Message) -> bool:
