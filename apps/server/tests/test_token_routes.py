@@ -83,6 +83,11 @@ def test_sglang_takes_text_lists_and_its_own_names(server):
     assert isinstance(server.post(SGLANG, input_ids=[[5]], sampling_params={"max_new_tokens": 0}), list)
 
 
+def test_sampling_params_may_be_left_out(small_context):
+    assert small_context.post(SGLANG, text="a")["output_ids"]
+    assert small_context.post(TOKENS, token_ids=[5])["choices"][0]["token_ids"]
+
+
 @pytest.mark.parametrize(
     ("route", "body", "param"),
     [

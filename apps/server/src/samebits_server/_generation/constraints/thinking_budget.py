@@ -67,8 +67,8 @@ def read_budget(body: Field) -> Field | None:
     """The field that holds the budget, as vLLM, llama.cpp, Anthropic, OpenRouter or SGLang spell it."""
     names = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_budget")
     nested = {"thinking": "budget_tokens", "reasoning": "max_tokens", "custom_params": "thinking_budget"}
-    fields = [body[name] for name in names]
-    fields += [body[name][key] for name, key in nested.items() if _holds(body.mapping().get(name), key)]
+    given, fields = body.optional_mapping() or {}, [body[name] for name in names]
+    fields += [body[name][key] for name, key in nested.items() if _holds(given.get(name), key)]
     fields = [field for field in fields if field.optional_integer() not in (None, _UNLIMITED)]
     for field in fields:
         if field.integer() < 0:
