@@ -2,10 +2,10 @@
 
     python benchmarks/bystanders.py [ROW...]
 
-The model is a tiny hybrid with one token for each byte, which makes texts as long in tokens as they can be. While the
-requests of a row are sent at once, a bystander sends /health, /metrics and a short chat in turn. It exits with 1 if a
-row gets a status that it should not, the bystander waits for 0.5 s, the server's resident memory grows by 500 MB, or
-the server still works a second after the row's clients have gone.
+The model is a tiny hybrid with a vision tower. It has one token for each byte, which makes texts as long in tokens as
+they can be. While the requests of a row are sent at once, a bystander sends /health, /metrics and a short chat in turn.
+It exits with 1 if a row gets a status that it should not, the bystander waits for 0.5 s, the server's resident memory
+grows by 500 MB, or the server still works a second after the row's clients have gone.
 """
 
 import argparse
@@ -21,10 +21,12 @@ from pathlib import Path
 
 import attrs
 import psutil
+from PIL import Image
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
-from checkpoints import hybrid_model, write_checkpoint
+from pictures import saved, user_turn
 from servers import serve_in_process
+from vision_checkpoints import vision_model, write_vision_checkpoint
 
 LONGEST_WAIT, MOST_GROWTH, MOST_LATE_WORK = 0.5, 500e6, 0.2
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
@@ -64,6 +66,15 @@ def schema(number):
     return chat("Hello", guided_json={"type": "object", "properties": properties})
 
 
+def blank(width, height, mode="RGB"):
+    return saved(Image.new(mode, (width, height)))
+
+
+def showing(file, count=1):
+    """Bytes after its end make each copy another file."""
+    return {"messages": [user_turn(*(file + bytes(number) for number in range(count)))], "max_tokens": 1}
+
+
 ROWS = {
     "over-long chats": Row(CHAT, lambda: chat("word " * 780_000), {400}, clients=12),
     "over-long chats of many messages": Row(CHAT, lambda: chat("word " * 30, 20_000), {400}, clients=12),
@@ -87,6 +98,10 @@ ROWS = {
     "30 MB bodies": Row(CHAT, lambda: chat("a" * 30_000_000), {400, 429}, clients=60),
     "30 MB bodies of wide text": Row(CHAT, lambda: chat("😀" + "a" * 30_000_000), {400, 429}, clients=60),
     "30 MB to repeat": Row(RESPONSES, lambda: {"input": "a", "metadata": {"a": "a" * 30_000_000}}, {400, 429}, 60),
+    "images past the context": Row(CHAT, lambda: showing(blank(1920, 1080), 999), {400}, clients=4),
+    "images of 48 megapixels": Row(CHAT, lambda: showing(blank(8000, 6000, "RGBA")), {200}),
+    "images of 100 megapixels": Row(CHAT, lambda: showing(blank(10000, 10000, "1")), {400}, clients=12),
+    "images of a long session": Row(CHAT, lambda: showing(blank(1920, 1080), 100), {200}),
     "grammars, and the clients leave": Row(CHAT, schema, set(), clients=60, differs=True, leaves_after=2),
     "counting, and the clients leave": Row(
         "/v1/messages/count_tokens", lambda: chat("word " * 780_000), set(), clients=12, leaves_after=1
@@ -165,7 +180,7 @@ def main():
         parser.error(f"the rows are: {'; '.join(ROWS)}")
     missed = False
     with tempfile.TemporaryDirectory() as folder:
-        model = write_checkpoint(Path(folder) / "model", hybrid_model(vocab_size=VOCABULARY))
+        model = write_vision_checkpoint(Path(folder) / "model", vision_model(vocab_size=VOCABULARY))
         flags = ["--model", model, "--threads", 1, "--kv-tokens", 32768, "--snapshots", 64, "--max-running", 16]
         with serve_in_process(Path(folder) / "log", *flags) as server:
             server.post(COMPLETIONS, **scoring(ids(600), 20))  # The kernels are compiled or loaded on first use.

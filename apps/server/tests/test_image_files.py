@@ -17,6 +17,7 @@ from pictures import data_url, in_base64, picture, png, saved
 from samebits_chat_templates import ChatError, ImagePart
 from samebits_engine import VisionInfo
 from samebits_server._images import ImageOptions, ImageReader
+from samebits_server._images.decoding import upright_rgb
 from samebits_server._serve.image_flags import add_image_flags, resolve_image_flags
 
 VISION = VisionInfo(image_token=0, token_pixels=32, min_pixels=2**11, max_pixels=2**18, fingerprint="")
@@ -81,6 +82,11 @@ def test_exif_turns_an_image_upright(kind):
         assert np.array_equal(pixels_of(file), load_image(Image.open(io.BytesIO(file))))
         seen.add(pixels_of(file).tobytes())
     assert len(seen) == 8
+
+
+def test_a_large_image_has_no_seam():
+    image = picture(700, 1000, channels=4)
+    assert np.array_equal(upright_rgb(saved(image, compress_level=0)), convert_to_rgb(image, return_numpy=True))
 
 
 def test_damaged_exif_data_is_ignored():

@@ -12,8 +12,9 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import ExifTags, GifImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
-WORK_BYTES_PER_PIXEL = 16
-"""The most that decoding holds at once: four copies, to put an image with alpha over white."""
+WORK_BYTES_PER_PIXEL = 20
+"""The most that decoding holds at once. WebP's reader keeps three copies, beside the image and its RGB."""
+_BAND_PIXELS = 2**18
 
 _READERS: dict[bytes, type[ImageFile.ImageFile]] = {
     rb"\x89PNG": PngImagePlugin.PngImageFile,
@@ -48,7 +49,8 @@ def upright_rgb(file: bytes) -> Image.Image:
         image.verify()  # Decoding a PNG skips its checksums, and so can turn damage into other pixels.
     with _opened(file) as image:
         image.load()
-        turn, rgb = _turn(image), _over_white(_eight_bits(image))
+        turn, rgb = _turn(image), _rgb(image)
+    del image
     return rgb if turn is None else rgb.transpose(turn)
 
 
@@ -76,6 +78,15 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
     return None
 
 
+def _rgb(image: Image.Image) -> Image.Image:
+    """A band of rows at a time, since compositing holds the GIL and takes several copies."""
+    rgb, rows = Image.new("RGB", image.size, None), max(1, _BAND_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        band = image.crop((0, top, image.width, min(top + rows, image.height)))
+        rgb.paste(_over_white(_eight_bits(band)), (0, top))
+    return rgb
+
+
 def _eight_bits(image: Image.Image) -> Image.Image:
     """Pillow itself takes the high byte of 16-bit colour, but not of 16-bit grey."""
     if image.mode != "I;16":
@@ -89,4 +100,4 @@ def _eight_bits(image: Image.Image) -> Image.Image:
 def _over_white(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    return image.convert("RGB")
