@@ -24,6 +24,7 @@ from samebits_server._images import fetching, reader
 from scripted import call
 from servers import send_raw, serve
 from vision_checkpoints import IMAGE_PAD, VISION_END, VISION_START, write_vision_checkpoint
+from vision_files import convert_language_model, convert_mmproj
 from waiting import wait_until
 
 CHAT = "/v1/chat/completions"
@@ -125,10 +126,10 @@ def chat_step(server, history, screenshot):
 
 
 def attaching_chat_step(server, history, screenshot):
-    """OpenAI itself takes no image in a tool message, so agents add a user message."""
+    """OpenAI itself takes no image in a tool message, so opencode adds a user message."""
     counts = chat_step(server, history, screenshot)
     history[-1]["content"] = "Image read successfully"
-    history.append(user_turn("Attached image(s) from tool result:", screenshot))
+    history.append(user_turn("Attached media from tool result:", screenshot))
     return counts
 
 
@@ -215,7 +216,7 @@ def test_a_reply_with_images_names_the_tower_in_its_fingerprint(seeing):
     plain, shown = ask(seeing, "Hello.")["system_fingerprint"], ask(seeing, png())["system_fingerprint"]
     assert plain == seeing.service.engine.fingerprint != shown
     events = seeing.events(CHAT, messages=[user_turn(png())], **GREEDY)
-    assert {event["system_fingerprint"] for event in events} - {None} == {shown}
+    assert {event["system_fingerprint"] for event in events} == {shown}
 
 
 def test_truncation_drops_a_divided_image_whole(seeing):
@@ -240,6 +241,11 @@ def test_generate_takes_image_data_with_one_placeholder_or_all(seeing):
     text = seeing.post("/detokenize", tokens=ids)["prompt"].replace("<|image_pad|>" * 8, "<|image_pad|>")
     text = text.replace("<|image_pad|>" * 6, "<|image_pad|>")
     settings = {"sampling_params": {"max_new_tokens": 4, "temperature": 0, "ignore_eos": True}, "return_logprob": True}
+    assert (
+        seeing.post("/generate", text=text, image_data=urls)["meta_info"]["weight_version"]
+        == (seeing.http.get("/get_weight_version").json()["weight_version"])
+    )
+    seeing.service.live.set_version("seventh")
     replies = [
         seeing.post("/generate", text=text, image_data=urls, **settings),
         seeing.post("/generate", input_ids=ids, image_data=urls, **settings),
@@ -248,6 +254,7 @@ def test_generate_takes_image_data_with_one_placeholder_or_all(seeing):
     for reply in replies:
         scores = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
         assert scores == [entry["logprob"] for entry in chat["choices"][0]["logprobs"]["content"]]
+        assert reply["meta_info"]["weight_version"] == "seventh"
     for images, error in ((urls[0], "but has more"), ([*urls, urls[0]], "but has 2 for 3")):
         assert error in refusal(seeing, route="/generate", text=text, image_data=images)["message"]
 
@@ -286,6 +293,28 @@ def test_a_model_that_reads_no_images_says_why(server, model, tmp_path):
             assert (error["param"], cause in error["message"]) == ("messages[0].content[1]", True)
             assert cause in last_cause(each)["detail"]
         assert "--language-model-only" in refusal(blind, route="/generate", text="a", image_data="AA")["message"]
+
+
+def test_a_gguf_file_reads_images_through_its_mmproj(seeing, model, tmp_path):
+    convert_mmproj(model, tower := tmp_path / "tower.gguf")
+    flags = "--mmproj", tower, "--image-min-tokens", 2, "--image-max-tokens", 256, "--encoder-cache", "1M"
+    with serve(convert_language_model(model, tmp_path / "model.gguf"), *flags) as gguf:
+        ours, theirs = (ask(each, "See", png(), return_token_ids=True) for each in (gguf, seeing))
+    assert ours["prompt_token_ids"] == theirs["prompt_token_ids"]
+    assert ours["cache_report"]["encoded_images"] == 1
+
+
+def test_no_shape_of_an_image_is_an_internal_error(seeing):
+    for junk in (1, True, [], [[1]], {}, {"url": 1}, {"type": []}, "", "é", "data:", "http://", "http://[", "x:"):
+        parts = [
+            {"type": "image_url", "image_url": junk},
+            {"type": "image", "source": junk},
+            {"type": "image", "source": {"type": "base64", "data": junk, "media_type": junk}},
+        ]
+        for part in parts:
+            assert refusal(seeing, part)["param"].startswith("messages[0].content[0]")
+        if junk:
+            refusal(seeing, route="/generate", text="<|image_pad|>", image_data=junk)
 
 
 class Host(BaseHTTPRequestHandler):

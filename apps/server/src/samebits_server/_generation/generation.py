@@ -72,7 +72,7 @@ class Generation:
         self.outdated = False
         """The weights have changed under a reply that is not streamed. Call `restart`."""
         self._engine, self._history, self._template = service.engine, service.history, service.template
-        self._fixed_fingerprint = None if request.images else service.fixed_fingerprint(request.adapter)
+        self._fixed_fingerprint = service.fixed_fingerprint(request.adapter, images=bool(request.images))
         self._job: Job | None = None
         self._overflow: ApiError | None = None
         self._aborted: set[int] = set()

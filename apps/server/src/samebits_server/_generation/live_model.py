@@ -8,6 +8,7 @@ time; the others are quick, and safe beside them.
 """
 
 import contextlib
+import itertools
 import logging
 from collections import OrderedDict
 from pathlib import Path
@@ -19,7 +20,7 @@ from .._limits import NAME_CHARACTERS, check_limit
 
 _log = logging.getLogger("samebits")
 
-_KEPT_VERSIONS = 1_024
+_KEPT_VERSIONS = 2_048
 
 
 class LiveModel:
@@ -28,6 +29,7 @@ class LiveModel:
         self._ever_loaded: set[str] = set()
         self._versions = OrderedDict[str, str]()
         """What a trainer has called the base weights of each fingerprint."""
+        self.set_version(engine.fingerprint)
 
     def adapter_for(self, model: object, base_names: tuple[str, ...]) -> str | None:
         """The adapter that a request's `model` names, or None for the base model. As in vLLM, adapters come first."""
@@ -45,7 +47,9 @@ class LiveModel:
         return fingerprint and self._versions.get(fingerprint, fingerprint)
 
     def set_version(self, version: str) -> None:
-        for fingerprint in (*self._engine.adapters.values(), self._engine.fingerprint):
+        kinds = (False,) if self._engine.vision is None else (True, False)
+        for adapter, images in itertools.product((*self._engine.adapters, None), kinds):
+            fingerprint = self._engine.fingerprint_for(adapter, images=images)
             self._versions[fingerprint] = version
             self._versions.move_to_end(fingerprint)
         while len(self._versions) > _KEPT_VERSIONS:

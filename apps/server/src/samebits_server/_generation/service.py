@@ -186,11 +186,11 @@ class ModelService:
         )
         return self._prepare([(request, images)], sampling, body, body, stop_field, (chat, prompt))
 
-    def fixed_fingerprint(self, adapter: str | None) -> str | None:
+    def fixed_fingerprint(self, adapter: str | None, *, images: bool) -> str | None:
         """What will compute a request that has not begun. None if clients can change that."""
         if self.allow_weight_updates:
             return None
-        return self.engine.fingerprint if adapter is None else self.engine.adapters.get(adapter)
+        return self.engine.fingerprint_for(adapter, images=images)
 
     def _limit(self, body: Field, must_fit: bool) -> PromptLimit:
         return PromptLimit(self.engine.context_limit if must_fit and not body["truncate_prompt_tokens"].given else None)
