@@ -58,7 +58,7 @@ class CudaRunner(ModelRunner):
         vision: VisionOptions | None = None,
     ) -> None:
         """Runs on the calling thread's current GPU."""
-        if options.attention == "flashinfer" and read_config(folder).find(SparseAttentionConfig):
+        if options.attention == "flashinfer" and read_config(folder).find(SparseAttentionConfig) is not None:
             raise ValueError("attention is 'flashinfer', which has no sparse attention; this model needs 'triton'")
         self._interpreted, self._options = bool(triton.knobs.runtime.interpret), options
         self._where = torch.device("cpu") if self._interpreted else torch.device("cuda", torch.cuda.current_device())
