@@ -98,6 +98,7 @@ def _flags(options):
 def _verify(name, url, *flags):
     audited = subprocess.run([*_SAMEBITS, "verify", url, "--json", "--seed", "1", *flags], stdout=subprocess.PIPE)
     checks = json.loads(audited.stdout or '{"checks": {}}')["checks"]
+    checks.pop("images", None)  # The checkpoint has no vision tower.
     print(json.dumps(checks))
     if audited.returncode and not any(finding["verdict"] == "failed" for finding in checks.values()):
         return check(name, False, f"exited with status {audited.returncode}")
