@@ -43,6 +43,7 @@ def fake_image(shade, width, height):
 class FakeAdapter:
     digest: str
     rank: int
+    changes_tower: bool = False
 
 
 class FakeBackend:

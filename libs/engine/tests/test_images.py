@@ -7,6 +7,7 @@ import attrs
 import pytest
 import torch
 
+from adapters import adapter_parts, write_adapter
 from checkpoints import FAMILIES, hybrid_model
 from image_prompts import oracle_scores, picture, showing
 from mtp_oracle import PlainMtp, add_mtp
@@ -131,6 +132,20 @@ def test_mtp_drafts_at_the_positions_that_follow_an_image(tmp_path, monkeypatch)
         assert bits(drafting.generate([asked])) == expected
         assert drafting.stats().draft_tokens > 0
     assert deltas == {11 - 11 * 4}
+
+
+def test_an_adapter_takes_images_unless_it_has_changed_the_tower(tmp_path):
+    """Both have the same matrices for text, and so the same digest."""
+    tensors, config = adapter_parts(write_adapter(tmp_path / "adapter", vision_model()))
+    unused = {name: 0 * tensor for name, tensor in tensors.items() if "visual" in name and "lora_B" in name}
+    with small_engine(write_vision_checkpoint(tmp_path / "model"), **POOLS) as engine:
+        engine.load_adapter("text", tensors | unused, config=config)
+        engine.load_adapter("both", tensors, config=config)
+        base, adapted = engine.generate([REQUESTS[2], attrs.evolve(REQUESTS[2], adapter="text")])
+        assert (bits([base]) != bits([adapted]), engine.stats().encoded_images) == (True, 1)
+        engine.generate([attrs.evolve(REQUESTS[3], adapter="both")])
+        with pytest.raises(RequestError, match="it also changes the vision tower"):
+            engine.generate([attrs.evolve(REQUESTS[2], adapter="both")])
 
 
 @pytest.mark.parametrize("stages", [1, 2])

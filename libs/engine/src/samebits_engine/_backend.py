@@ -41,6 +41,10 @@ class Adapter(Protocol):
     @property
     def rank(self) -> int: ...
 
+    @property
+    def changes_tower(self) -> bool:
+        """It was trained with changes to the vision tower, which are not applied. So it takes no images."""
+
 
 @attrs.frozen(kw_only=True)
 class BackendInfo:

@@ -108,6 +108,7 @@ _OPENINGS = (
     r"the image is (?:larger than the limit of \d+ bytes|\d+ x \d+, .*)",
     r"the image was not fetched: (?:--allowed-media-domains does not name the host|the connection failed)",
     r"the image was not fetched: (?:this server|its URL|its host|it was|the request's) .*",
+    r"takes no images, since it also changes the vision tower",
     r"a system prompt cannot hold an image|refers to an uploaded file|must have a placeholder for each image",
     # Limits.
     r"prompt is too long: \d+ (?:tokens|characters) > \d+ maximum",

@@ -40,6 +40,8 @@ class Adapter:
     rank: int
     """The largest of its modules' ranks."""
     digest: str
+    changes_tower: bool = False
+    """Its files also adapt the vision tower. That part is not kept, so it can serve only text."""
 
     @classmethod
     def of(cls, modules: Mapping[str, LoraModule], rank: int) -> Self:

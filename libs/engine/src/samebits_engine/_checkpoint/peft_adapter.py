@@ -1,6 +1,7 @@
 """Reads an adapter in PEFT's format, from a folder or from tensors. Every tensor is used or refused.
 
-Only the vision tower's are skipped, since text never passes through it. The result shares no memory with the source.
+Only the vision tower's are skipped, since text never passes through it. If they would change it, the adapter says so.
+The result shares no memory with the source.
 """
 
 import re
@@ -8,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import attrs
 import safetensors
 import safetensors.torch
 import torch
@@ -16,6 +18,7 @@ from .adapter import Adapter, LoraModule
 from .files import CheckpointError, read_json
 from .hf_config import HfConfig
 from .peft_config import PeftConfig
+from .weight_source import TOWER
 from .weights import plain_name
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -66,7 +69,17 @@ def read_peft_adapter(
         largest = max(largest, rank // 2 if joined else rank)
     if not modules:
         raise CheckpointError("the adapter has no tensors for the language model")
-    return Adapter.of(modules, largest)
+    return attrs.evolve(Adapter.of(modules, largest), changes_tower=_changes_tower(source))
+
+
+def _is_of_tower(stored: str) -> bool:
+    return plain_name(str(stored).removeprefix(_PEFT_PREFIX)).startswith(TOWER)
+
+
+def _changes_tower(tensors: Mapping[str, torch.Tensor]) -> bool:
+    """Training on text alone gives the tower no gradient, and so leaves each B at zero."""
+    own = (tensor for name, tensor in tensors.items() if _is_of_tower(name) and ".lora_A." not in name)
+    return any(not _holds_floats(tensor) or tensor.float().any() for tensor in own)
 
 
 def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
@@ -89,9 +102,9 @@ def _pairs(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[torch.Tensor,
     """A and B, by the path of their module in the base model."""
     found: dict[str, dict[str, torch.Tensor]] = {}
     for stored, tensor in sorted(tensors.items(), key=lambda item: str(item[0])):
-        name = str(stored).removeprefix(_PEFT_PREFIX)
-        if plain_name(name).startswith("visual."):
+        if _is_of_tower(stored):
             continue
+        name = str(stored).removeprefix(_PEFT_PREFIX)
         if not (match := _HALF.fullmatch(name)):
             raise _no_place(name)
         if not _holds_floats(tensor):

@@ -179,7 +179,7 @@ def make_sequences(
     """The sequences of all the requests, in order. Raises `RequestError` if the model cannot serve one of them."""
     masks, submission = check_requests(requests, config), Submission()
     served = served or Served(config.info)
-    adapters = [None if request.adapter is None else served.adapter(request.adapter) for request in requests]
+    adapters = [served.adapter_for(request) for request in requests]
     return [
         seq
         for index, request in enumerate(requests)

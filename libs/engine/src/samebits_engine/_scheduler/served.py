@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 import attrs
 
-from .._api.errors import UnknownAdapterError
+from .._api.errors import RequestError, UnknownAdapterError
 from .._api.options import MOST_ADAPTERS
+from .._api.requests import Request
 from .._backend import Adapter, BackendInfo
 
 
@@ -30,6 +31,16 @@ class Served:
             raise UnknownAdapterError(name)
         return self.adapters[name]
 
+    def adapter_for(self, request: Request) -> Adapter | None:
+        """Raises `RequestError` unless it is loaded and can serve the request."""
+        adapter = None if request.adapter is None else self.adapter(request.adapter)
+        if adapter is not None and adapter.changes_tower and request.images:
+            raise RequestError(
+                "adapter takes no images, since it also changes the vision tower, to which no adapter is applied: "
+                "merge it into the model"
+            )
+        return adapter
+
     def check_name(self, name: str, *, replace: bool) -> None:
         """Raises `ValueError` if no adapter can be loaded under this name."""
         if not isinstance(name, str) or not name:
@@ -41,8 +52,8 @@ class Served:
 
     def with_adapter(self, name: str, adapter: Adapter) -> "Served":
         """An adapter that is loaded under another name is not held twice."""
-        same = next((each for each in self.adapters.values() if each.digest == adapter.digest), adapter)
-        return Served(self.info, {**self.adapters, name: same})
+        held = {(each.digest, each.changes_tower): each for each in self.adapters.values()}
+        return Served(self.info, {**self.adapters, name: held.get((adapter.digest, adapter.changes_tower), adapter)})
 
     def without_adapter(self, name: str) -> "Served":
         self.adapter(name)
