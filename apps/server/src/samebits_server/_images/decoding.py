@@ -7,17 +7,22 @@ frame. Colour profiles are ignored. Unlike in `transformers`, 16-bit grey is sca
 import contextlib
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 from PIL import ExifTags, GifImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
+T = TypeVar("T")
+
 WORK_BYTES_PER_PIXEL = 20
 """The most that decoding holds at once. WebP's reader keeps three copies, beside the image and its RGB."""
 _BAND_PIXELS = 2**18
+_PNG = b"\x89PNG"
+_PNG_METADATA = b"iCCP", b"iTXt", b"tEXt", b"zTXt"
 
 _READERS: dict[bytes, type[ImageFile.ImageFile]] = {
-    rb"\x89PNG": PngImagePlugin.PngImageFile,
+    _PNG: PngImagePlugin.PngImageFile,
     rb"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
     rb"(?s)RIFF....WEBP": WebPImagePlugin.WebPImageFile,
     rb"GIF8[79]a": GifImagePlugin.GifImageFile,
@@ -40,11 +45,39 @@ class UnreadableError(Exception):
 
 def stored_size(file: bytes) -> tuple[int, int]:
     """The width and height in the file's header, before any rotation. No pixel is decoded."""
+    return _despite_metadata(_size, file)
+
+
+def upright_rgb(file: bytes) -> Image.Image:
+    return _despite_metadata(_upright_rgb, file)
+
+
+def _despite_metadata(read: Callable[[bytes], T], file: bytes) -> T:
+    """Pillow refuses a PNG whose text or profile is damaged or unpacks to over 1 MiB, as editors' histories do."""
+    try:
+        return read(file)
+    except UnreadableError:
+        if not file.startswith(_PNG) or len(plain := _without_metadata(file)) == len(file):
+            raise
+    return read(plain)
+
+
+def _without_metadata(png: bytes) -> bytes:
+    kept, start = bytearray(png[:8]), 8
+    while start < len(png):
+        end = start + 12 + int.from_bytes(png[start : start + 4])
+        if png[start + 4 : start + 8] not in _PNG_METADATA:
+            kept += png[start:end]
+        start = end
+    return bytes(kept)
+
+
+def _size(file: bytes) -> tuple[int, int]:
     with _opened(file) as image:
         return image.size
 
 
-def upright_rgb(file: bytes) -> Image.Image:
+def _upright_rgb(file: bytes) -> Image.Image:
     with _opened(file) as image:
         image.verify()  # Decoding a PNG skips its checksums, and so can turn damage into other pixels.
     with _opened(file) as image:
