@@ -164,6 +164,7 @@ def test_the_length_is_reported_before_the_placeholders_are_made(show):
     "part",
     [
         {"type": "image_url", "image_url": "7"},
+        {"type": "image_url", "text": "", "image_url": {"url": "7"}},
         {"image_url": {"url": "7", "detail": "high"}},
         {"type": "input_image", "image_url": "7", "file_id": None, "detail": "original"},
         {"type": "image", "url": "7"},

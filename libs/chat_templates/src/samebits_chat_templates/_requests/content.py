@@ -46,7 +46,8 @@ class ContentReader:
     def read_part(self, part: Field) -> list[Piece]:
         if isinstance(part.value, str):
             return [part.value]
-        if part["text"].given:
+        # Clients with one structure for all parts send an empty text with an image, too.
+        if part["text"].given and (part["text"].value != "" or not (self.images and _is_image(part))):
             return [part["text"].text()]
         kind = "image_url" if not part["type"].given and part["image_url"].given else part["type"].text()
         if kind in _TEXT_KEYS:
@@ -108,6 +109,10 @@ def message_of(role: Role, pieces: Iterable[Piece], separator: str = "\n\n", **f
         else:
             images.append(attrs.evolve(piece, offset=length))
     return Message(role, "".join(texts), images=tuple(images), **fields)
+
+
+def _is_image(part: Field) -> bool:
+    return _MEDIA.get(str(part["type"].value)) == "image"
 
 
 def _image_data(part: Field) -> Field:
