@@ -212,13 +212,13 @@ def test_a_split_set_of_a_revision_loads_from_the_cache(gguf_hub, has_ranges):
 
 def test_only_the_best_mmproj_that_fits_is_downloaded_and_only_if_it_is_wanted(hub, tmp_path, caplog):
     folder, files = write_vision_checkpoint(tmp_path / "vision"), hub.commits[OLD]
-    files["Q8_0/tiny-Q8_0.gguf"] = convert_language_model(folder, tmp_path / "tiny.gguf").read_bytes()
+    files["small/tiny-Q8_0.gguf"] = convert_language_model(folder, tmp_path / "tiny.gguf").read_bytes()
     for kind, size in (("BF16", 2048), ("F16", 96), ("F32", 96)):
         misfit = {"clip.vision.projection_dim": size}
         path = convert_mmproj(folder, tmp_path / "mmproj", kind, lambda keys, _, misfit=misfit: keys.update(misfit))
         files[f"mmproj-{kind}.gguf"] = path.read_bytes()
     model = fetch_checkpoint(f"{MODEL}:Q8_0")
-    assert hub.asked_for == {"Q8_0/tiny-Q8_0.gguf"}
+    assert hub.asked_for == {"small/tiny-Q8_0.gguf"}
     hub.broken = lambda path: "mmproj-F16" in path
     assert fetch_checkpoint(f"{MODEL}:Q8_0", mmproj=True) == model
     assert "mmproj-F16.gguf from someone/model cannot be used" in caplog.text

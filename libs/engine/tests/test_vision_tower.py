@@ -13,7 +13,7 @@ import torch
 from checkpoints import edit_config
 from samebits_engine import CheckpointError
 from samebits_engine._checkpoint.formats import read_checkpoint
-from samebits_engine._checkpoint.gguf_names import projectors_for
+from samebits_engine._checkpoint.gguf_names import folder_of_repository, projectors_for
 from samebits_engine._layers.recipes import Floats
 from samebits_engine._runner.cpu.vision_kernels import CpuVisionKernels
 from samebits_engine._runner.model_weights import WeightsLostError
@@ -292,6 +292,7 @@ def test_a_model_in_a_subfolder_of_its_type_finds_the_mmproj_above(original, mod
         (subfolder := path.with_name(name)).mkdir()
         config = vision_of(shutil.copy(model_file, subfolder / model_file.name))
         assert (config and config.mmproj) == found
+    assert folder_of_repository(path.parent / "Q-122B-Q8_0/Q-122B-Q8_0-00001-of-00004.gguf") == path.parent
 
 
 def test_an_update_refills_the_tower_only_if_it_has_one(original, other, loaded, expected, folder):

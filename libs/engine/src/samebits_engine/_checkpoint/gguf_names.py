@@ -15,6 +15,7 @@ _DRAFTS = r"(mtp|dflash|eagle3|dspark)-"
 _COMPANION = re.compile(rf"mmproj|^imatrix|^(?!.*[-_.][IT]?Q[1-6]_).*imatrix|^{_DRAFTS}|^\.", re.IGNORECASE)
 _TAG = re.compile(r"(?:^|[-./])((?:UD-)?(?:[IT]?Q\d|B?F\d\d|[A-Z]{2}FP\d)\w*)", re.IGNORECASE)
 _DEFAULT_TAGS = "Q4_K_M", "Q8_0"
+_SNAPSHOT = re.compile(r"/snapshots/[0-9a-f]{40}$")
 _PROJECTOR_TYPES = "bf16", "f16", "f32", "q8_0"
 _NOT_A_MODELS_NAME = re.compile(r"mmproj|\bmodel\b|\b(b?fp?(16|32)|q\d\w*)\b|\.gguf$|[\W_]")
 
@@ -51,8 +52,10 @@ def files_in(folder: Path) -> list[str]:
 
 
 def folder_of_repository(model: Path) -> Path:
-    """The model's folder, or the one above if the model lies in a subfolder that is named for its type."""
-    return model.parent.parent if _TAG.fullmatch(model.parent.name) else model.parent
+    """The model's folder, or the one above if that is named for its type or split set, or is in a hub snapshot."""
+    folder, split = model.parent, _SPLIT.fullmatch(model.name)
+    named = _TAG.fullmatch(folder.name) or (split and split["stem"] == folder.name and _TAG.search(folder.name))
+    return folder.parent if named or _SNAPSHOT.search(folder.parent.as_posix()) else folder
 
 
 def projectors_for(model: str, names: Iterable[str]) -> list[str]:
