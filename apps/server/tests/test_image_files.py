@@ -6,10 +6,11 @@ import io
 import random
 import types
 import urllib.parse
+import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from transformers.image_transforms import convert_to_rgb
 from transformers.image_utils import load_image
 
@@ -29,7 +30,7 @@ def reader(cache_bytes=0):
 
 def read(*texts, images=None, salt=""):
     images = images or reader()
-    measured = images.measure([ImagePart(text, source="here") for text in texts], salt)
+    measured = images.measure([[ImagePart(text, source="here") for text in texts]], salt)
     decoded = images.decode(measured.values())
     assert all(file.tokens == VISION.tokens(each.image) for file, each in decoded.items())
     return [decoded[measured[text]].image for text in texts]
@@ -93,6 +94,18 @@ def test_damaged_exif_data_is_ignored():
     assert np.array_equal(pixels_of(saved(RGB, exif=b"Exif\0\0not a TIFF header")), RGB)
 
 
+@pytest.mark.parametrize("place", [33, -12])
+@pytest.mark.parametrize(
+    ("kind", "head"), [(b"iCCP", b"profile\0\0"), (b"zTXt", b"layers\0\0"), (b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0")]
+)
+def test_a_png_may_have_megabytes_of_metadata(kind, head, place):
+    """Before the pixels, or after them."""
+    (exif := Image.Exif())[0x0112] = 6
+    file, chunk = saved(RGB, exif=exif), io.BytesIO()
+    PngImagePlugin.putchunk(chunk, kind, head + zlib.compress(b"history " * 2**18))
+    assert np.array_equal(pixels_of(file[:place] + chunk.getvalue() + file[place:]), np.rot90(RGB, -1))
+
+
 def test_grey_of_16_bits_is_scaled():
     grey = np.array(RGB.convert("L"))
     deep = Image.fromarray(grey.astype(np.uint16) * 257)
@@ -143,7 +156,7 @@ def with_size(width, height):
 )
 def test_what_can_be_refused_without_decoding_is(text, cause):
     with pytest.raises(ChatError, match=f"^here: the image .*{cause}"):
-        reader().measure([ImagePart(text, source="here")], "")
+        reader().measure([[ImagePart(text, source="here")]], "")
 
 
 @pytest.mark.parametrize("name", ["png", "jpeg", "webp", "gif with a transparent colour"])

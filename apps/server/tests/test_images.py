@@ -284,6 +284,14 @@ def test_limits_and_the_context_are_checked_before_decoding(seeing):
     assert ask(seeing, *[LARGE] * 16, truncate_prompt_tokens=300)["cache_report"]["images"] == 1
 
 
+def test_each_prompt_of_a_batch_has_its_own_limit(seeing, monkeypatch):
+    prompts = {"text": ["<|image_pad|>"] * (MAX_IMAGES + 1), "sampling_params": {"max_new_tokens": 1}}
+    assert len(seeing.post("/generate", image_data=data_url(png()), **prompts)) == MAX_IMAGES + 1
+    monkeypatch.setattr(reader, "BATCH_IMAGES", 1)
+    different = [data_url(png(seed=seed)) for seed in range(MAX_IMAGES + 1)]
+    assert "different images" in refusal(seeing, route="/generate", image_data=different, **prompts)["message"]
+
+
 def test_a_model_that_reads_no_images_says_why(server, model, tmp_path):
     (template := tmp_path / "plain.jinja").write_text("{{ messages[-1].content }}")
     with serve(model, "--language-model-only") as blind, serve(model, "--template", template) as plain:
@@ -325,8 +333,8 @@ class Host(BaseHTTPRequestHandler):
             self.send_response({"to": 302, "loop": 302, "missing": 404}.get(action, 200))
             self.send_header("location", rest if action == "to" else self.path)
             self.end_headers()
-            if action == "png":
-                self.wfile.write(png(seed=int(rest)))
+            if action in ("png", "padded"):
+                self.wfile.write(png(seed=int(rest)) + bytes(13 * 2**20 * (action == "padded")))
             while action == "endless":
                 self.wfile.write(bytes(2**20))
             while action == "slow":
@@ -401,10 +409,11 @@ def test_slow_hosts_hold_no_thread_and_are_dropped_with_their_clients(seeing, ho
     wait_until(lambda: host.paths.count("done") == 5)
 
 
-def test_a_handoff_carries_images_and_changes_no_bit(seeing, model, store):
+def test_a_handoff_carries_images_and_changes_no_bit(seeing, model, store, host):
     flags = "--store", store, "--threads", 1, "--prefetch-threshold", 16
     with serve(model, "--role", "prefill", *flags) as prefill:
         flags += "--role", "decode", "--prefill-url", prefill.url, "--prefill-threshold", 64
+        flags += "--allowed-media-domains", "127.0.0.1"
         with serve(model, *flags) as decode, serve(model, *flags, "--image-max-tokens", 64) as smaller:
             chats = [("Look. " * 20, png(300, 200, seed), "and", png(seed=5), "Why? " * 9) for seed in (1, 2)]
             with ThreadPoolExecutor() as pool:
@@ -417,6 +426,11 @@ def test_a_handoff_carries_images_and_changes_no_bit(seeing, model, store):
                     alone["system_fingerprint"],
                 )
             assert (prefill.metric("encoded_images_total"), decode.metric("encoded_images_total")) == (3, 0)
+
+            # Two of these files exceed a client's body, and twelve would exceed a handoff's.
+            session = [image_part(f"{host.url}/padded/{number % 2}") for number in range(12)]
+            reply, alone = ask(decode, *session), ask(seeing, *[png(seed=0), png(seed=1)] * 6)
+            assert (reply["cache_report"]["handoff"], reply["choices"]) == ("complete", alone["choices"])
 
             assert ask(smaller, *chats[0])["cache_report"]["handoff"] == "mismatch"
             assert ask(smaller, "Only text. " * 20)["cache_report"]["handoff"] == "complete"

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Self
 
@@ -19,7 +19,7 @@ from samebits_engine import Handoff, HandoffError, Image, Published, Request
 
 from .._errors import CommandError
 from .._flag_types import server_url
-from .protocol import MISMATCH_STATUS, PATH, mismatch, read_response, write_images, write_request
+from .protocol import MISMATCH_STATUS, PATH, mismatch, read_response, write_body
 
 _log = logging.getLogger("samebits")
 
@@ -123,9 +123,10 @@ class PrefillClient:
 
     async def _ask(self, peer: _Peer, request: Request) -> Published:
         identity = self._identity(request.adapter, bool(request.images))
-        body = write_request(request, identity) | write_images(request, self._file_of)
+        body = write_body(request, identity, self._file_of)
+        headers = {"content-type": "application/json", "content-length": str(sum(map(len, body)))}
         try:
-            response = await self._http.post(peer.url, json=body)
+            response = await self._http.post(peer.url, content=_in_turn(body), headers=headers)
         except httpx.TimeoutException as error:
             peer.retry_at = time.monotonic() + _BACKOFF_SECONDS
             kind = _NotStartedError if isinstance(error, httpx.ConnectTimeout) else HandoffError
@@ -137,6 +138,11 @@ class PrefillClient:
             outcome = Handoff.MISMATCH if response.status_code == MISMATCH_STATUS else Handoff.PREFILL_FAILED
             raise _NotStartedError(outcome, f"it answered {response.status_code}: {_error_message(response)!r}")
         return read_response(_json(response))
+
+
+async def _in_turn(pieces: Sequence[bytes]) -> AsyncIterator[bytes]:
+    for piece in pieces:
+        yield piece
 
 
 def _error_message(response: httpx.Response) -> str:

@@ -6,13 +6,15 @@ adapter of the same name. The response is a series of line feeds, as a heartbeat
 a frozen server, and then one JSON object.
 
 A prompt's images go as their files, which are far smaller than their pixels, each with the digest that decoding must
-give. Only then does the identity cover the vision tower, so servers that differ in it still hand off text.
+give. One that recurs has its file only the first time. Only with images does the identity cover the vision tower, so
+servers that differ in it still hand off text.
 
 Either side's weights may still change after that check. Nothing is mixed then, since stored state is keyed by the
 fingerprint that computed it: the decode server finds a digest that it did not expect, and does the prefill itself.
 """
 
 import base64
+import json
 import os.path
 from collections.abc import Callable, Mapping
 
@@ -83,20 +85,28 @@ def write_request(request: Request, identity: Mapping[str, str]) -> Json:
     } | {name: value for name, value in optional.items() if value is not None}
 
 
-def write_images(request: Request, file_of: Callable[[Image], bytes | None]) -> Json:
-    """The fields that a request with images adds."""
-    entries = []
+def write_body(request: Request, identity: Mapping[str, str], file_of: Callable[[Image], bytes | None]) -> list[bytes]:
+    """The JSON in pieces, since encoding or joining all of a long session's files at once would hold the GIL."""
+    fields = json.dumps(write_request(request, identity), separators=(",", ":")).encode()
+    if not request.images:
+        return [fields]
+    pieces, sent = [fields[:-1] + b',"images":['], set()
     for position, image in request.images.items():
-        if (file := file_of(image)) is None:
-            raise HandoffError(Handoff.PREFILL_FAILED, "the request has ended")
-        entries.append({"position": position, "digest": image.digest.hex(), "data": base64.b64encode(file).decode()})
-    return {"images": entries} if entries else {}
+        pieces.append(f'{"," if sent else ""}{{"position":{position},"digest":"{image.digest.hex()}"'.encode())
+        if image.digest not in sent:
+            if (file := file_of(image)) is None:
+                raise HandoffError(Handoff.PREFILL_FAILED, "the request has ended")
+            pieces += [b',"data":"', base64.b64encode(file), b'"']
+            sent.add(image.digest)
+        pieces.append(b"}")
+    return [*pieces, b"]}"]
 
 
 def read_images(body: Field, service: ModelService) -> dict[int, Image]:
     entries = body["images"].items()
-    parts = [ImagePart(entry["data"].name(), source=entry.path) for entry in entries]
-    measured = service.images.measure(parts, read_salt(body))
+    firsts = {entry["digest"].text(): entry for entry in reversed(entries)}
+    parts = [ImagePart(firsts[entry["digest"].text()]["data"].name(), source=entry.path) for entry in entries]
+    measured = service.images.measure([parts], read_salt(body))
     files = [measured[part.data] for part in parts]
     tokens, context = sum(file.tokens for file in files), service.engine.context_limit
     check_limit("the number of tokens of the images", tokens, context, param="images")

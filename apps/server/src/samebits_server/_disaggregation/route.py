@@ -17,7 +17,7 @@ from .._errors import ApiError
 from .._generation.service import PROMPT_TOKEN_BYTES, ModelService
 from .._http.exchange import Exchange, Exchanges
 from .._http.responses import json_response, to_json
-from .._limits import HANDOFF_ITEMS, check_limit
+from .._limits import HANDOFF_BODY_BYTES, HANDOFF_ITEMS, check_limit
 from .._observability.monitor import RequestMonitor
 from .protocol import (
     HEARTBEAT_SECONDS,
@@ -45,7 +45,7 @@ class PrefillRoute:
             return
         arrived, prefill = time.monotonic(), _Prefill()
         async with self._exchanges.open(scope, receive, send) as exchange:
-            job = await exchange.prepare(lambda body: self._submit(body, exchange, prefill))
+            job = await exchange.prepare(lambda body: self._submit(body, exchange, prefill), HANDOFF_BODY_BYTES)
             try:
                 await exchange.while_connected(prefill.answer(exchange, job, self._engine))
             finally:

@@ -126,7 +126,7 @@ class ModelService:
         _check_characters(_texts(chat))
         if len(chat.messages) > _QUICK_MESSAGES:
             expect_slow_work()  # Some templates take quadratic time.
-        files = self.images.measure(chat.images, read_salt(body)) if chat.images else {}
+        files = self.images.measure([chat.images], read_salt(body)) if chat.images else {}
 
         def length(image: ImagePart) -> int:
             return files[image.data].tokens
@@ -154,7 +154,7 @@ class ModelService:
         `images` has those of each prompt, if any has some.
         """
         kept = read_kept_tokens(parameters, self.engine.context_limit, sampling.max_tokens)
-        files = self.images.measure([part for parts in images for part in parts], read_salt(body))
+        files = self.images.measure(images, read_salt(body))
         limit, placed = PromptLimit(None), []
         for prompt, parts in zip(prompts, images or [()] * len(prompts), strict=True):
             own: dict[int, ImageFile] = {}

@@ -52,11 +52,12 @@ class BodiesInFlight:
         self.held = [0] * len(BODY_CLASSES)
 
     @contextlib.asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[bytearray]:
+    async def read(self, request: Request, limit: int = BODY_BYTES) -> AsyncIterator[bytearray]:
         """A body counts with its stated length from the start, so that it is refused before it is read."""
-        body, counted, chunks = bytearray(), 0, body_chunks(request)
+        body, counted, chunks = bytearray(), 0, body_chunks(request, limit)
         try:
-            counted = self._recount(0, int(request.headers.get("content-length", 0)))
+            _check_size(stated := int(request.headers.get("content-length", 0)), limit)
+            counted = self._recount(0, stated)
             async for chunk in chunks:
                 body += chunk
                 if len(body) > counted:
@@ -72,7 +73,6 @@ class BodiesInFlight:
             self.held[body_class(counted)] -= counted
 
     def _recount(self, old: int, new: int) -> int:
-        _check_size(new)
         before, after = body_class(old), body_class(new)
         others = self.held[after] - (old if before == after else 0)
         if others and others + new > self._limits[after]:
@@ -83,7 +83,7 @@ class BodiesInFlight:
         return new
 
 
-async def body_chunks(request: Request) -> AsyncIterator[bytes]:
+async def body_chunks(request: Request, limit: int = BODY_BYTES) -> AsyncIterator[bytes]:
     """A body that only trickles in would keep its place from others, so it has a lowest speed too."""
     clock, stream, size = asyncio.get_running_loop().time, request.stream(), 0
     began = clock()
@@ -98,13 +98,13 @@ async def body_chunks(request: Request) -> AsyncIterator[bytes]:
             raise ApiError(stalled if stalled_at <= too_slow_at else too_slow, status=408) from None
         if chunk is None:
             return
-        _check_size(size := size + len(chunk))
+        _check_size(size := size + len(chunk), limit)
         yield chunk
 
 
-def _check_size(size: int) -> None:
-    if size > BODY_BYTES:
-        raise ApiError(f"the request body is larger than the limit of {BODY_BYTES} bytes", status=413)
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(f"the request body is larger than the limit of {limit} bytes", status=413)
 
 
 def parse_body(body: bytearray) -> Field:

@@ -18,6 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from samebits_chat_templates import Field
 
+from .._limits import BODY_BYTES
 from .body import BodiesInFlight, parse_body
 from .memory import Holding
 from .queue_limit import Budget
@@ -55,8 +56,8 @@ class Exchange:
         self.memory = Holding(shared.memory)
         self._work = Work(asyncio.get_running_loop().create_future(), self.memory)
 
-    async def prepare(self, function: Callable[[Field], T]) -> T:
-        """Read the body, and pass it to `function` in a worker thread."""
+    async def prepare(self, function: Callable[[Field], T], limit: int = BODY_BYTES) -> T:
+        """Read the body, of at most `limit` bytes, and pass it to `function` in a worker thread."""
         waiting: list[tuple[Field, int]] = []  # Parsing empties a large body, so its result is kept during a wait.
 
         def attempt() -> T:
@@ -68,7 +69,7 @@ class Exchange:
                 waiting.append((parsed, size))
                 raise
 
-        async with self._shared.bodies.read(self._request) as body:
+        async with self._shared.bodies.read(self._request, limit) as body:
             self._work.hang_up = asyncio.create_task(_disconnection(self._request.receive))
             return await self._shared.workers.run(attempt, len(body), self._work)
 

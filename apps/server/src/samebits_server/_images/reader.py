@@ -17,7 +17,7 @@ from samebits_engine import Engine, Image, RequestError, VisionInfo
 
 from .._errors import ApiError
 from .._http.workers import borrowing, check_client, expect_slow_work, reserve, retain, wait_for
-from .._limits import IMAGE_PIXELS, IMAGES, REQUEST_PIXELS, check_limit
+from .._limits import BATCH_IMAGES, IMAGE_PIXELS, IMAGES, REQUEST_PIXELS, check_limit
 from .cache import Decoded, DecodedCache, Key
 from .decoding import WORK_BYTES_PER_PIXEL, UnreadableError, scaled_pixels, stored_size, upright_rgb
 from .sources import inline_file, is_remote
@@ -66,14 +66,16 @@ class ImageReader:
             raise ChatError(f"this model reads only text, since {self.why_text_only}", part.source)
         return vision
 
-    def measure(self, parts: Sequence[ImagePart], salt: str) -> dict[str, ImageFile]:
-        """The file of each part, by its `data`."""
-        if not parts:
+    def measure(self, prompts: Sequence[Sequence[ImagePart]], salt: str) -> dict[str, ImageFile]:
+        """The file of each part of each prompt, by its `data`."""
+        if not (parts := [part for own in prompts for part in own]):
             return {}
         vision = self.vision_for(parts[0])
-        if len(parts) > self._max_images:
-            count = f"the number of images is {len(parts)}, but the limit is {self._max_images}"
-            raise ApiError(f"{count}; --limit-mm-per-prompt raises it", param=parts[self._max_images].source)
+        if len(most := max(prompts, key=len)) > self._max_images:
+            count = f"the number of images is {len(most)}, but the limit is {self._max_images}"
+            raise ApiError(f"{count}; --limit-mm-per-prompt raises it", param=most[self._max_images].source)
+        different = len({part.data for part in parts})
+        check_limit("the number of different images in all prompts", different, max(BATCH_IMAGES, self._max_images))
         fetched = self._fetch([part for part in parts if is_remote(part)])
         files: dict[str, ImageFile] = {}
         by_key: dict[Key, ImageFile] = {}

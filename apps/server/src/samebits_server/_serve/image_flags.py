@@ -26,7 +26,7 @@ def add_image_flags(parser: argparse.ArgumentParser) -> None:
         dest="max_images",
         type=_image_limit,
         metavar="N",
-        help=f"the most images in a request, also in vLLM's JSON; 0 is --language-model-only (default: {IMAGES})",
+        help=f"the most images in a prompt, also in vLLM's JSON; 0 is --language-model-only (default: {IMAGES})",
     )
     flag(
         "--allowed-media-domains",
