@@ -181,14 +181,20 @@ def test_damage_gives_a_refusal_or_an_image_and_in_a_png_never_other_pixels():
 
 
 def test_a_session_that_outgrows_the_cache_still_finds_all_that_fits():
-    texts, images = [in_base64(png(seed=seed)) for seed in range(5)], reader(cache_bytes=120_000)
+    texts, images = [in_base64(png(seed=seed)) for seed in range(5)], reader(cache_bytes=60_000)
     first = read(*texts, texts[0], images=images)
     for step in (1, 2, 3):
         assert read(*texts, images=images) == first[:5]
         assert images.cache.misses == 5 + 2 * step
-        assert 0 < images.cache.used <= 120_000
+        assert 0 < images.cache.used <= 60_000
     read(*texts, images=images, salt="another tenant")
     assert images.cache.misses == 11 + 5
+
+
+def test_a_session_is_decoded_once_even_if_its_pixels_are_far_larger_than_the_cache():
+    texts, images = [in_base64(saved(Image.new("L", (512, 512), shade))) for shade in range(9)], reader(100_000)
+    assert read(*texts, images=images) == read(*texts, images=images)
+    assert images.cache.misses == 9
 
 
 def parsed(*flags):

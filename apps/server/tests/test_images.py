@@ -107,7 +107,7 @@ def test_the_engine_gets_the_tokens_and_pixels_of_transformers(seeing, model, nu
         assert seeing.post("/tokenize", **body, cache_salt="unseen")["tokens"] == theirs["input_ids"][0].tolist()
     engine = seeing.service.engine
     with mock.patch.object(engine, "submit", wraps=engine.submit) as submit:
-        seeing.post(CHAT, **body, max_tokens=1)
+        seeing.post(CHAT, **body, max_tokens=1, cache_salt=uuid.uuid4().hex)
     [request] = submit.call_args.args[0]
     assert list(request.prompt) == theirs["input_ids"][0].tolist()
     ours = [Image.frombytes("RGB", (each.width, each.height), each.pixels) for each in request.images.values()]
@@ -173,6 +173,17 @@ def test_an_agent_with_screenshots_reuses_its_whole_prefix_and_encodes_each_once
         (4, 1),
     ]
     assert [seeing.metric(name) for name in ("encoded_images_total", "decoded_images_total")] == [n + 3 for n in before]
+
+
+def test_a_known_image_is_decoded_again_only_for_the_tower(seeing):
+    salt, before = uuid.uuid4().hex, seeing.metric("decoded_images_total")
+    first = ask(seeing, png(), salt=salt)
+    ask(seeing, "After other text: ", png(), salt=salt)
+    assert seeing.metric("decoded_images_total") == before + 1
+    seeing.service.engine.flush_cache()
+    again = ask(seeing, png(), salt=salt)
+    assert (again["choices"], again["cache_report"]["encoded_images"]) == (first["choices"], 1)
+    assert seeing.metric("decoded_images_total") == before + 2
 
 
 def test_another_image_is_a_divergence_and_never_a_hit(seeing, caplog):

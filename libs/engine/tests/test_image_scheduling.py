@@ -1,6 +1,7 @@
 """Images in the scheduler and the cache, on the back end that hashes its inputs."""
 
 import re
+import threading
 from concurrent.futures import Future
 
 import attrs
@@ -15,6 +16,7 @@ from samebits_engine._api.images import most_tokens
 from samebits_engine._cache import image_keys
 from stepping import Stepper, account, bits, request, text
 from tier_rig import MemoryStore
+from waiting import wait_until
 
 PAD = VISION["vision"].image_token
 CAT, DOG, ICON, POSTER = fake_image(1, 8, 5), fake_image(2, 8, 5), fake_image(3, 2, 2), fake_image(4, 20, 20)
@@ -172,6 +174,28 @@ def test_a_failed_encoding_ends_only_the_requests_that_need_it():
     failed, *others = engine.run(*requests)
     assert (failed.error_kind, failed.error) == (ErrorKind.STEP_FAILED, "the step failed: MemoryError: no room")
     assert bits(others) == cold(*requests[1:])
+
+
+def test_pixels_are_loaded_only_for_the_tower_and_hold_up_no_stream():
+    engine, gate, loads = stepper(), threading.Event(), []
+    light = [each.without_pixels(lambda own=each: loads.append(gate.wait(30)) or own.pixels) for each in (CAT, DOG)]
+    ticket = engine.submit(*(asking(each) for each in light))
+    engine.submit(request(text(1, 5), 3))
+    engine.step(5)
+    assert (engine.stats.generated_tokens, engine.control.busy, engine.control.runnable) == (3, True, False)
+    gate.set()
+    wait_until(lambda: engine.step() or ticket.finished)
+    assert bits(ticket.completions) == cold(asking(CAT), asking(DOG))
+    assert (encoded(engine.run(asking(text(2, 9), *light))), loads) == ([0], [True, True])
+
+
+@pytest.mark.parametrize(("load", "cause"), [(lambda: DOG.pixels, "are not those"), (lambda: 1 / 0, "by zero")])
+def test_pixels_that_are_lost_or_other_fail_their_request(load, cause):
+    engine = stepper()
+    ticket = engine.submit(asking(CAT.without_pixels(load)))
+    wait_until(lambda: engine.step() or ticket.finished)
+    assert cause in ticket.completions[0].error
+    assert bits(engine.run(asking(CAT))) == cold(asking(CAT))
 
 
 def test_a_new_tower_starts_an_encoding_again_and_reuses_only_the_text():

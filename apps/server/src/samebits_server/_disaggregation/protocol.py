@@ -90,7 +90,7 @@ def write_body(request: Request, identity: Mapping[str, str], file_of: Callable[
     fields = json.dumps(write_request(request, identity), separators=(",", ":")).encode()
     if not request.images:
         return [fields]
-    pieces, sent = [fields[:-1] + b',"images":['], set()
+    pieces, sent = [fields[:-1] + b',"images":['], set[bytes]()
     for position, image in request.images.items():
         pieces.append(f'{"," if sent else ""}{{"position":{position},"digest":"{image.digest.hex()}"'.encode())
         if image.digest not in sent:

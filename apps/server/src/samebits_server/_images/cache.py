@@ -1,4 +1,7 @@
-"""The images that were decoded last. An agent sends all of its screenshots again at every step."""
+"""The images that were decoded last. An agent sends all of its screenshots again at every step.
+
+Their pixels are not kept: the engine knows an image by its digest, and rarely needs them twice.
+"""
 
 import threading
 from collections import OrderedDict
@@ -30,6 +33,7 @@ class DecodedCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.used = self.misses = 0
+        """A miss is a run of the decoder."""
         self._entries = OrderedDict[Key, Decoded]()
         self._lock = threading.Lock()
 
@@ -39,9 +43,12 @@ class DecodedCache:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
-    def put(self, key: Key, decoded: Decoded) -> None:
+    def count_miss(self) -> None:
         with self._lock:
             self.misses += 1
+
+    def put(self, key: Key, decoded: Decoded) -> None:
+        with self._lock:
             if key in self._entries or _cost(key, decoded) > self.capacity:
                 return
             self._entries[key] = decoded

@@ -130,12 +130,18 @@ class ImageReader:
             return decoded
         most_pixels = max(file.stored_pixels, file.tokens * vision.token_pixels**2)
         with borrowing(most_pixels * WORK_BYTES_PER_PIXEL), _naming(file.part):
-            upright = upright_rgb(content)
-            size = vision.size_for(*upright.size)
-            decoded = Decoded(Image(scaled_pixels(upright, size), *size), content)
-        self._in_use[id(decoded.image)] = decoded
-        self.cache.put(file.key, decoded)
+            decoded = Decoded(Image(*self._scaled(content, vision)), content)
+        kept = Decoded(decoded.image.without_pixels(lambda: self._scaled(content, vision)[0]), content)
+        self._in_use.update({id(each.image): each for each in (decoded, kept)})
+        self.cache.put(file.key, kept)
         return decoded
+
+    def _scaled(self, content: bytes, vision: VisionInfo) -> tuple[bytes, int, int]:
+        """The pixels, the width and the height."""
+        upright = upright_rgb(content)
+        size = vision.size_for(*upright.size)
+        self.cache.count_miss()
+        return scaled_pixels(upright, size), *size
 
 
 @contextlib.contextmanager

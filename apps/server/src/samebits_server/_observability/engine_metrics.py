@@ -87,7 +87,9 @@ class EngineCollector(Collector):
         )
         decoded = self.images.cache
         yield CounterMetricFamily("samebits_decoded_images", "Image files that have been decoded", decoded.misses)
-        yield GaugeMetricFamily("samebits_decoded_cache_used_bytes", "Decoded images that are kept", decoded.used)
+        yield GaugeMetricFamily(
+            "samebits_decoded_cache_used_bytes", "Files of known images that are kept", decoded.used
+        )
         yield from _tier_metrics(stats)
         yield from _vllm_metrics(stats)
 

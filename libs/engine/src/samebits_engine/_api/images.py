@@ -1,8 +1,10 @@
 """Images as the engine takes them: decoded, and at a size that the model can read."""
 
+import copy
 import hashlib
 import math
 import struct
+from collections.abc import Callable
 
 import attrs
 
@@ -20,6 +22,7 @@ class Image:
     height: int
     digest: bytes = attrs.field(init=False, repr=False)
     """The SHA-256 of the size and the pixels."""
+    _load: Callable[[], bytes] | None = attrs.field(default=None, init=False, repr=False, eq=False)
 
     def __attrs_post_init__(self) -> None:
         side = integer(1, 2**24)
@@ -29,6 +32,24 @@ class Image:
         digest = hashlib.sha256(struct.pack("<II", self.width, self.height))
         digest.update(self.pixels)
         object.__setattr__(self, "digest", digest.digest())
+
+    def without_pixels(self, load: Callable[[], bytes]) -> "Image":
+        """The same image with empty `pixels`, which is cheap to keep for later requests.
+
+        Only if the tower has to encode it does the engine call `load` for them, in a thread of its own.
+        """
+        light = copy.copy(self)
+        object.__setattr__(light, "pixels", b"")
+        object.__setattr__(light, "_load", load)
+        return light
+
+
+def with_pixels(image: Image) -> Image:
+    """Undoes `without_pixels`."""
+    whole = image if image._load is None else Image(image._load(), image.width, image.height)
+    if whole != image:
+        raise ValueError("the pixels that were loaded are not those that the image had")
+    return whole
 
 
 @attrs.frozen(kw_only=True)

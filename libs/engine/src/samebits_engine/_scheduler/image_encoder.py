@@ -22,6 +22,7 @@ from .._backend import OVERTAKING_RATIO, Backend, BackendInfo
 from .._cache.encoder_cache import DEFAULT_BYTES, EncoderCache
 from .._cache.image_keys import ImageIds
 from .._config import EngineConfig
+from .pixel_loader import PixelLoader
 from .prompt_images import PlacedImage, PromptImages
 from .sequence import RunningState, Sequence
 
@@ -59,7 +60,7 @@ class ImageEncoder:
         self._backend, self._config, self._counters, self._is_open = backend, config, counters, is_open
         capacity = config.options.encoder_cache
         self.cache = EncoderCache(DEFAULT_BYTES if capacity is None else capacity, tiers)
-        self._ids = ImageIds()
+        self._ids, self._pixels = ImageIds(), PixelLoader()
         self._needs: dict[str, _Need] = {}
         self._begun: OrderedDict[str, _Need] = OrderedDict()
         """The encodings that the back end has open, the next in turn first."""
@@ -76,13 +77,14 @@ class ImageEncoder:
                 first, seq.images = seq, PromptImages.of(seq.request, info.vision)
                 seq.prompt = seq.images.with_ids(seq.request.prompt, self._ids)
 
-    def waits_for_store(self, seq: Sequence, state: RunningState) -> bool:
-        """Whether a running sequence can do nothing before a read has ended."""
+    def is_blocked(self, seq: Sequence, state: RunningState) -> bool:
+        """Whether a running sequence can do nothing before the store has answered, or pixels have been loaded."""
         if not self._needs or state.in_flight:
             return False
         next_step = seq.images.within(state.scheduled, state.scheduled + self._config.grid.step)
         needs = (self._needs.get(each.key) for each in next_step if each.key not in state.embeddings)
-        return any(need is not None and not need.lookup.done for need in needs)
+        no_turn = self._pixels.busy and not self._begun
+        return any(need is not None and (no_turn or not need.lookup.done) for need in needs)
 
     def step(self, running: Mapping[Sequence, RunningState]) -> bool:
         """Hand out what has arrived, and run the tower if an image needs it. Returns whether it ran."""
@@ -91,6 +93,7 @@ class ImageEncoder:
         for need in list(self._needs.values()):
             if need.lookup.payload is not None:
                 self._hand_out(need, need.lookup.payload, running)
+        self._pixels.keep_only(self._needs)
         if (turn := self._next_turn()) is None:
             return False
         budget, decodes = self._config.budget, any(state.scheduled >= state.prefill_end for state in running.values())
@@ -100,7 +103,8 @@ class ImageEncoder:
         self._begun[key] = turn
         self._begun.move_to_end(key)
         try:
-            embeddings = self._backend.encode_image(key, turn.placed.image if self._just_begun else None, tokens)
+            image = self._pixels.take(turn.placed) if self._just_begun else None
+            embeddings = self._backend.encode_image(key, image, tokens)
         except Exception as error:
             del self._needs[key], self._begun[key]
             raise EncodingError(turn.seqs, error) from error
@@ -136,7 +140,9 @@ class ImageEncoder:
         most = min((need.tokens / OVERTAKING_RATIO for need in self._begun.values()), default=math.inf)
         ready = [need for need in self._needs.values() if need.lookup.done and need.tokens <= most]
         if ready and not (self._begun and self._just_begun):
-            return min(ready, key=lambda need: min(seq.request.priority for seq in need.seqs))
+            first = min(ready, key=lambda need: min(seq.request.priority for seq in need.seqs))
+            if self._pixels.ask(first.placed):
+                return first
         return next(iter(self._begun.values()), None)
 
     def _hand_out(

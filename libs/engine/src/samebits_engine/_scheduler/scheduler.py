@@ -87,7 +87,7 @@ class Scheduler:
     @property
     def runnable(self) -> bool:
         """Whether a step may compute anything. A scheduler that is busy but not runnable only needs polling."""
-        unblocked = not all(itertools.starmap(self._encoder.waits_for_store, self._running.items()))
+        unblocked = not all(itertools.starmap(self._encoder.is_blocked, self._running.items()))
         return unblocked or bool(self._admission.waiting and self._admission.needs_review)
 
     def add(self, seqs: Iterable[Sequence]) -> None:
