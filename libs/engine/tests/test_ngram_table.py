@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import gguf
@@ -56,7 +57,7 @@ def mapped(path):
 
 
 def test_any_rows_come_from_shards_in_several_files_or_from_one_piece(tmp_path):
-    """Twelve shards sort otherwise by name than by number. So many rows take every thread, and each several calls."""
+    """Twelve shards sort otherwise by name than by number."""
     model = make(split_ngram_parts=12)
     model.save_pretrained(tmp_path / "shards", max_shard_size="30KB")
     model.float().save_pretrained(tmp_path / "whole", save_original_format=False)
@@ -66,6 +67,19 @@ def test_any_rows_come_from_shards_in_several_files_or_from_one_piece(tmp_path):
         assert (table.read(rows) == values[rows]).all()
     with pytest.raises(IndexError, match="asked of a table of 896"):
         table.read(np.array([896]))
+
+
+@pytest.mark.parametrize("cached_calls", [1, 5, 100])
+def test_threads_share_only_the_rows_after_a_wait_for_the_disk(versions, monkeypatch, cached_calls):
+    """So many rows take every thread, and each several calls."""
+    (model, folder, _), callers, copy = versions[0], [], mapped_table._copy_rows
+    monkeypatch.setattr(mapped_table, "_waits_for_disk", lambda: int(len(callers) >= cached_calls))
+    monkeypatch.setattr(mapped_table, "_copy_rows", lambda *rows: callers.append(threading.get_ident()) or copy(*rows))
+    values = model.state_dict()[TABLE].float().numpy()
+    rows = np.random.default_rng(0).integers(len(values), size=20_000)
+    assert (mapped(folder).read(rows) == values[rows]).all()
+    own = callers.count(threading.get_ident())
+    assert (own, len(callers) - own) == {1: (1, 16), 5: (5, 16), 100: (23, 0)}[cached_calls]
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])

@@ -11,6 +11,7 @@ import hashlib
 import logging
 import mmap
 import os
+import resource
 import tempfile
 import time
 import weakref
@@ -28,7 +29,8 @@ _log = logging.getLogger(__name__)
 
 CLOCK_TICK = 0.02  # Linux stamps files with a clock that moves at least every 10 ms.
 _MOST_ROWS_PER_CALL = 1024  # IOV_MAX
-_THREADS, _LEAST_ROWS_PER_THREAD = 16, 128  # They wait for the disk, so there may be more of them than cores.
+_THREADS = 16  # They wait for the disk, so there may be more of them than cores.
+_LEAST_ROWS = 16  # For a call or a thread.
 
 _pwritev = ctypes.CDLL(None, use_errno=True).pwritev
 _pwritev.argtypes, _pwritev.restype = (ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64), ctypes.c_ssize_t
@@ -92,7 +94,7 @@ class MappedTable:
         self._files = [extent.file for extent in extents]
         self._firsts = np.cumsum([0, *(extent.rows for extent in extents)])
         self._addresses = np.array([extent.file.address + extent.offset for extent in extents])
-        self._scratch: list[int] = []
+        self._scratch = [_scratch_file()]
         weakref.finalize(self, _close_all, self._scratch)
 
     def read(self, rows: Array) -> Array:
@@ -113,15 +115,32 @@ class MappedTable:
         return self._decode(data)
 
     def _copy(self, addresses: Array) -> tuple[Array, bool]:
-        """Also returns whether every row could be read."""
-        data = np.empty((len(addresses), self._row_bytes), np.uint8)
-        threads = min(max(len(addresses) // _LEAST_ROWS_PER_THREAD, 1), _THREADS)
+        """Also returns whether every row could be read.
+
+        Threads cost more than rows in the page cache do, above all if another thread wants the GIL. So this thread
+        copies ever more rows at a time, and shares out the rest only once it has had to wait for the disk.
+        """
+        data, waits = np.empty((len(addresses), self._row_bytes), np.uint8), _waits_for_disk()
+        done, complete = 0, True
+        while done < len(addresses) and _waits_for_disk() == waits:
+            rows = slice(done, done + min(max(3 * done, _LEAST_ROWS), _MOST_ROWS_PER_CALL))
+            complete &= _copy_rows(addresses[rows], data[rows], self._scratch[0])
+            done = rows.stop
+        if done < len(addresses):
+            complete &= self._copy_in_threads(addresses[done:], data[done:])
+        return data, complete
+
+    def _copy_in_threads(self, addresses: Array, out: Array) -> bool:
+        threads = min(-(-len(addresses) // _LEAST_ROWS), _THREADS)
         self._scratch += [_scratch_file() for _ in range(len(self._scratch), threads)]
-        if threads == 1:
-            return data, _copy_rows(addresses, data, self._scratch[0])
         with ThreadPoolExecutor(threads, "samebits-table") as pool:
-            shares = np.array_split(addresses, threads), np.array_split(data, threads)
-            return data, all(list(pool.map(_copy_rows, *shares, self._scratch)))
+            shares = np.array_split(addresses, threads), np.array_split(out, threads)
+            return all(list(pool.map(_copy_rows, *shares, self._scratch)))
+
+
+def _waits_for_disk() -> int:
+    """How many page faults of this process have needed a read so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
 
 
 def _copy_rows(addresses: Array, out: Array, scratch: int) -> bool:
