@@ -121,6 +121,18 @@ def test_a_file_that_is_changed_in_place_fails_requests_until_it_is_restored_or_
         assert state_of(engine) == versions[1][2]
 
 
+def test_a_file_that_was_found_overwritten_is_not_trusted_once_another_takes_its_name(versions, folder):
+    """As when someone restores it with `mv`. Its old times are all that a deleted file is otherwise known by."""
+    table, file, rows = mapped(folder), folder / "model.safetensors", np.arange(4)
+    before = file.stat()
+    shutil.copyfile(versions[1][1] / file.name, file)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match="has been overwritten"):
+            table.read(rows)
+        shutil.copy(versions[0][1] / file.name, folder / "good").replace(file)
+
+
 def test_a_write_during_a_read_is_noticed(versions, folder, monkeypatch):
     table, copy = mapped(folder), mapped_table._copy_rows
 

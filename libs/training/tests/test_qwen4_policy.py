@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import pickle
 import shutil
 
@@ -82,14 +83,18 @@ def test_copies_map_the_same_table_or_say_that_it_is_gone(folder, tmp_path):
         pickle.loads(pickled)
 
 
-def test_a_table_that_is_written_to_is_neither_used_nor_saved(folder, tmp_path):
+def test_a_table_that_is_touched_is_saved_and_one_that_is_written_to_is_neither_used_nor_saved(folder, tmp_path):
     policy = Policy.load(shutil.copytree(folder, own := tmp_path / "own"))
+    before = (own / "model.safetensors").stat()
+    (own / "model.safetensors").touch()
+    policy.save(tmp_path / "touched")
     with (own / "model.safetensors").open("r+b") as file:
         file.seek(-4, 2)
         file.write(b"late")
+    os.utime(own / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(CheckpointError, match="has been overwritten"):
         policy(PROMPTS)
-    with pytest.raises(CheckpointError, match="was written to"):
+    with pytest.raises(CheckpointError, match="has been overwritten"):
         policy.save(tmp_path / "saved")
     assert list((tmp_path / "saved").iterdir()) == []
 

@@ -10,6 +10,7 @@ import torch
 import samebits_row_kernels
 
 from ._checkpoint.formats import read_checkpoint
+from ._checkpoint.mapped_table import MappedTable
 from ._checkpoint.weight_source import EMBEDDING, LM_HEAD, NGRAM_TABLE, TensorSlice, WeightSource
 from ._checkpoint.weights import plain_name, weight_files
 from ._layers.attention import AttentionConfig
@@ -41,6 +42,7 @@ __all__ = [
     "DecoderLayerConfig",
     "GdnConfig",
     "Kernels",
+    "MappedTable",
     "MlpConfig",
     "ModelConfig",
     "MoeConfig",

@@ -5,7 +5,7 @@ import json
 import os
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,8 +13,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-
-from samebits_engine import CheckpointError
 
 _METADATA = {"format": "pt"}
 _LENGTH_BYTES = 8  # A safetensors file is the length of a header, that header in JSON, and the tensors' bytes.
@@ -24,10 +22,10 @@ _COPY_BYTES = 1 << 24
 class OpenFile:
     """A safetensors file whose tensors are copied without being loaded, even after it has lost its name."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
+    def __init__(self, path: Path, confirm: Callable[[], None]) -> None:
+        """`confirm` raises if the file has been overwritten."""
+        self._descriptor, self._confirm = os.open(path, os.O_RDONLY), confirm
         weakref.finalize(self, os.close, self._descriptor)
-        self._written = os.fstat(self._descriptor).st_mtime_ns
         length = int.from_bytes(os.pread(self._descriptor, _LENGTH_BYTES, 0), "little")
         self.entries: dict[str, Any] = json.loads(os.pread(self._descriptor, length, _LENGTH_BYTES))
         self._data = _LENGTH_BYTES + length
@@ -40,8 +38,7 @@ class OpenFile:
         start, end = (self._data + offset for offset in self.entries[name]["data_offsets"])
         for first in range(start, end, _COPY_BYTES):
             target.write(os.pread(self._descriptor, min(_COPY_BYTES, end - first), first))
-        if os.fstat(self._descriptor).st_mtime_ns != self._written:
-            raise CheckpointError(f"{name} cannot be copied, since {self._path} was written to after it was opened")
+        self._confirm()
 
 
 def gathered(parameter: Tensor, dtype: torch.dtype) -> Tensor:

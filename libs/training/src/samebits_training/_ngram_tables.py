@@ -4,6 +4,7 @@ Those files are held open, so they may be renamed, replaced or deleted, but not 
 """
 
 import contextlib
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -35,11 +36,12 @@ class NgramTables:
             name, shape = f"layers.{layer}.ple.ple_embedding.{modeling.NGRAM_TABLE}", config.table_shape
             whole = modeling.TensorSlice(name, shape, range(shape[0]))
             self._mapped[layer] = source.map_table(whole, config.hash_tensors)
+        confirm = functools.partial(_confirm, list(self._mapped.values()))
         self.shards: dict[str, OpenFile] = {}
         """The file of each of the tables' tensors, by its stored name."""
         for file, names in files.items():
             if shards := list(filter(_SHARD.search, names)):
-                self.shards |= dict.fromkeys(shards, OpenFile(folder / file))
+                self.shards |= dict.fromkeys(shards, OpenFile(folder / file, confirm))
         self._digests = source.finish([""])
 
     def look_up(self, sequences: Sequence[Tensor]) -> dict[int, Tensor]:
@@ -58,6 +60,11 @@ class NgramTables:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _opened_again, (self._folder, self._files, self._configs, self._digests)
+
+
+def _confirm(tables: Sequence[modeling.MappedTable]) -> None:
+    for table in tables:
+        table.confirm()
 
 
 def _opened_again(

@@ -15,7 +15,7 @@ import resource
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -55,7 +55,7 @@ class MappedFile:
     def is_untouched(self) -> bool:
         """Since it was last found to have the right bytes. Linking or deleting it changes only its ctime and links."""
         now, good = os.fstat(self._descriptor), self._good
-        if now.st_nlink != good.st_nlink and _stamps(now)[:2] == _stamps(good)[:2]:
+        if not self._bad and now.st_nlink != good.st_nlink and _stamps(now)[:2] == _stamps(good)[:2]:
             self._good = good = now
         return _stamps(now) == _stamps(good)
 
@@ -68,11 +68,12 @@ class MappedFile:
             with open(self._descriptor, "rb", closefd=False) as file:
                 file.seek(0)
                 if hashlib.file_digest(file, "sha256").hexdigest() == self.digest:
-                    self._good = now
+                    self._good, self._bad = now, None
                     return
         self._bad = now
         raise CheckpointError(
-            f"{self._path} has been overwritten while its n-gram table is in use; restore it, or update the weights"
+            f"{self._path} has been overwritten while its n-gram table is in use; "
+            "write its old bytes back into it, or update the weights"
         )
 
 
@@ -106,13 +107,15 @@ class MappedTable:
         files = {self._files[extent] for extent in np.unique(extents).tolist()}
         while True:
             data, complete = self._copy(addresses)
-            if not (touched := [file for file in files if not file.is_untouched()]):
+            if _confirm(files):
                 break
-            for file in touched:
-                file.hash_again()
         if not complete:
             raise CheckpointError("the n-gram table cannot be read from its files; is their disk still there?")
         return self._decode(data)
+
+    def confirm(self) -> None:
+        """Raises as `read` does, for a caller that has read the files in some other way."""
+        _confirm(set(self._files))
 
     def _copy(self, addresses: Array) -> tuple[Array, bool]:
         """Also returns whether every row could be read.
@@ -136,6 +139,14 @@ class MappedTable:
         with ThreadPoolExecutor(threads, "samebits-table") as pool:
             shares = np.array_split(addresses, threads), np.array_split(out, threads)
             return all(list(pool.map(_copy_rows, *shares, self._scratch)))
+
+
+def _confirm(files: Iterable[MappedFile]) -> bool:
+    """Returns false if some had to be hashed again."""
+    touched = [file for file in files if not file.is_untouched()]
+    for file in touched:
+        file.hash_again()
+    return not touched
 
 
 def _waits_for_disk() -> int:
