@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 import transformers
 
+from chat_models import template_file
 from checkpoints import tiny_model, write_checkpoint
 from constrained import Dialect, tool
 from dictation import dictating
@@ -100,6 +101,24 @@ def test_whatever_is_written_under_the_grammar_is_a_valid_call(dialect):
     assert all(found)
     for _, arguments in sum(found, []):  # noqa: RUF017
         jsonschema.validate(arguments, WEATHER)
+
+
+@pytest.mark.parametrize("name", ["read file", "g(x)", "l'heure"])
+def test_a_forced_call_of_a_tool_whose_name_is_no_word_is_parsed(dialect, name):
+    request = dialect.request(tools=[tool("f", WEATHER), tool(name, WEATHER)], tool_choice="required")
+    reply = f'{OPEN}{name}(city="Bern")\nf(city="Oslo")\n{name}(city="Rome"){CLOSE}'
+    assert request.can_write(reply)
+    assert [called for called, _ in request.calls(dialect.spelled(reply))] == [name, "f", name]
+
+
+def test_a_thinking_budget_cuts_a_mention_of_the_tag_but_no_call(tmp_path):
+    turn = "add_generation_prompt -%}{{- '<|im_start|>assistant\n"
+    thinking = template_file("olmo3_instruct").read_text().replace(turn, f"{turn}<think>")
+    olmo = Dialect(tmp_path, None, chat_template=thinking)
+    budget = len(olmo.tokenizer.encode(f"So {OPEN}")) + 1
+    request = olmo.request(tools=[tool("weather", WEATHER)], thinking_token_budget=budget)
+    assert request.can_write(f'So {OPEN}weather(city="Bern")\nweather(city="Oslo"){CLOSE}')
+    assert not request.can_write(f"So {OPEN} is the tag that I need for it")
 
 
 def test_a_strict_tool_is_enforced_on_every_line_and_another_is_free(dialect):

@@ -63,9 +63,10 @@ def test_an_empty_stop_string_is_refused(qwen):
         Detokenizer(qwen.tokenizer, ["a", ""])
 
 
-def test_markers_reach_the_parser_even_where_they_are_special(tmp_path):
+@pytest.mark.parametrize("marker", ["</think>", "<function_calls>"])
+def test_markers_reach_the_parser_even_where_they_are_special(tmp_path, marker):
     tokenizer = merging_tokenizer()
-    tokenizer.add_special_tokens(["</think>"])
+    tokenizer.add_special_tokens([marker])
     template = ChatTemplate.load(write_chat_model(tmp_path, tokenizer=tokenizer))
-    assert template.tokenizer.added_tokens["</think>"] in template.tokenizer.special_ids
-    assert "".join(pieces(template, "a</think>b<|im_end|>")[0]) == "a</think>b"
+    assert template.tokenizer.added_tokens[marker] in template.tokenizer.special_ids
+    assert "".join(pieces(template, f"a{marker}b<|im_end|>")[0]) == f"a{marker}b"

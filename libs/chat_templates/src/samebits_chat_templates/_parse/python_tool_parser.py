@@ -5,8 +5,7 @@ call malformed, since a schema gives its properties no order.
 """
 
 import re
-
-import attrs
+from collections.abc import Iterable
 
 from .._syntax import Syntax
 from .call_writer import CallWriter, Ending
@@ -17,22 +16,23 @@ from .stream import Reading, TextStream, as_token
 _WORD = re.compile(rf"""[^\s=(),"'<>{as_token("<")}]*""")
 
 
-@attrs.frozen
 class PythonToolParser:
-    _stream: TextStream
-    _syntax: Syntax
+    def __init__(self, stream: TextStream, syntax: Syntax, names: Iterable[str]) -> None:
+        """`names` are those of the tools that are offered."""
+        self._stream, self._syntax = stream, syntax
+        self._odd_names = sorted((name for name in names if not _WORD.fullmatch(name)), key=len, reverse=True)
 
     def is_call_next(self) -> Reading[bool]:
         """Reads nothing."""
         start = self._stream.position
-        name = yield from self._word_before("(")
+        name = yield from self._name()
         self._stream.position = start
         return name is not None
 
     def read(self, call: CallWriter) -> Reading[Ending]:
         """Read the call that is next. If it is malformed, stop at the fault."""
         stream = self._stream
-        call.name = yield from self._word_before("(")
+        call.name = yield from self._name()
         if (yield from self._arguments(call)) and (yield from self._ends()):
             return Ending.WHOLE
         return Ending.CUT_SHORT if stream.cut_short and (yield from stream.at_end()) else Ending.MALFORMED
@@ -64,6 +64,13 @@ class PythonToolParser:
             return True
         stream.position = start
         return False
+
+    def _name(self) -> Reading[str | None]:
+        """With its opening bracket. Only an offered tool's name may be more than a word."""
+        for name in self._odd_names:
+            if (yield from self._stream.accept(f"{name.lstrip()}(")):
+                return name
+        return (yield from self._word_before("("))
 
     def _word_before(self, sign: str) -> Reading[str | None]:
         yield from self._stream.skip_space()

@@ -28,20 +28,25 @@ class ToolParser:
         )
         """What a call starts with: its opening tag or, if the model leaves that out, its first words."""
         self.is_reading = False
-        self._parsers: tuple[_Parser, ...] = (PythonToolParser(stream, syntax),) if syntax.calls == "python" else ()
+        self._parsers: tuple[_Parser, ...] = ()
 
     def format_of_next(self) -> Reading[_Parser | None]:
         """The parser for the call that follows, if one does. Reads nothing."""
         if not self._parsers:  # Most replies never get here, and a request may have thousands of tools.
             self._tools = {tool.name: tool for tool in self._offered}
-            schemas = {name: tool.parameters or {} for name, tool in self._tools.items()}
-            names = {name: parameter_names(schema) for name, schema in schemas.items()}
-            stream, syntax = self._stream, self._syntax
-            self._parsers = XmlToolParser(stream, syntax, schemas, names), JsonToolParser(stream, syntax, names)
+            self._parsers = self._make_parsers()
         for parser in self._parsers:
             if (yield from parser.is_call_next()):
                 return parser
         return None
+
+    def _make_parsers(self) -> tuple[_Parser, ...]:
+        stream, syntax = self._stream, self._syntax
+        if syntax.calls == "python":
+            return (PythonToolParser(stream, syntax, self._tools),)
+        schemas = {name: tool.parameters or {} for name, tool in self._tools.items()}
+        names = {name: parameter_names(schema) for name, schema in schemas.items()}
+        return XmlToolParser(stream, syntax, schemas, names), JsonToolParser(stream, syntax, names)
 
     def read_tagged(self) -> Reading[str]:
         """Read from an opening tag. Returns the text that was read but turned out to be no call."""

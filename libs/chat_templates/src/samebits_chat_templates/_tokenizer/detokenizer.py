@@ -7,7 +7,7 @@ import codecs
 from collections.abc import Sequence
 
 from .._stop_strings import StopStrings
-from .._syntax import MARKERS
+from .._syntax import MARKERS, PYTHON_CALLS_CLOSE, PYTHON_CALLS_OPEN
 from .tokenizer import Tokenizer
 
 
@@ -27,7 +27,7 @@ class Detokenizer:
         min_tokens: int = 0,
     ) -> None:
         self._stops = StopStrings(stop, include=include_stop)
-        parsed = {tokenizer.added_tokens.get(marker) for marker in MARKERS}
+        parsed = {tokenizer.added_tokens.get(marker) for marker in (*MARKERS, PYTHON_CALLS_OPEN, PYTHON_CALLS_CLOSE)}
         self._skipped = tokenizer.special_ids - parsed if skip_special else frozenset()
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

@@ -20,6 +20,8 @@ from .token_index import ADDED_MARK
 
 _CALL_HEAD = re.compile(rb'\s*(?:<function=[^<>\n]+>\s*<[p/]|\{\s*"(?:name|arguments)")')
 _START_OF_CALL_HEAD = re.compile(rb'\s*(?:<[a-z]{0,8}|<function=[^<>\n]*(?:>\s*<?)?|\{\s*(?:"[a-z]{0,9})?)?')
+_PYTHON_HEAD = re.compile(rb"\s*[^\s()<]+\(\s*(?:\)|[^\s()=<]+=)")
+_START_OF_PYTHON_HEAD = re.compile(rb"\s*(?:[^\s()<]+(?:\(\s*[^\s()=<]*)?)?")
 _TAIL_BYTES = 160
 _GRACE_TOKENS = 4
 _UNLIMITED = -1
@@ -104,6 +106,9 @@ class ThinkingBudget:
         self._opener, self._closer = index.tag(syntax.reasoning_open or ""), index.tag(syntax.reasoning_close or "")
         self._call_open = index.tag(syntax.call_open) if calls else None
         self._call_close = index.tag(syntax.call_close)
+        self._head, self._start_of_head = (
+            (_PYTHON_HEAD, _START_OF_PYTHON_HEAD) if syntax.calls == "python" else (_CALL_HEAD, _START_OF_CALL_HEAD)
+        )
         first = _State(_Phase.START)
         if written is not None:
             first = _State(_Phase.REASONING, written.tokens, written.text.encode()[-_TAIL_BYTES:])
@@ -157,10 +162,10 @@ class ThinkingBudget:
             return phase, text
         if self._call_open in text:
             return _Phase.CALL_OPENED, text.partition(self._call_open)[2]
-        if phase is _Phase.CALL_OPENED and _CALL_HEAD.match(text):
+        if phase is _Phase.CALL_OPENED and self._head.match(text):
             return _Phase.CALL, text
         may_start_call = (
-            _START_OF_CALL_HEAD.fullmatch(text) if phase is _Phase.CALL_OPENED else self._call_open.startswith(start)
+            self._start_of_head.fullmatch(text) if phase is _Phase.CALL_OPENED else self._call_open.startswith(start)
         )
         return phase if may_start_call and len(text) < _TAIL_BYTES else _Phase.REASONING, text
 
