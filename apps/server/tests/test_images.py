@@ -388,6 +388,8 @@ def test_no_other_host_is_asked(seeing, host):
     ftp = host.url.replace("http", "ftp")
     for url in (ftp, f"{host.url}/to/{ftp}"):
         assert "not one of http or https" in refusal(seeing, image_part(url))["message"]
+    messages = [user_turn(image_part(other), png()), {"role": "assistant", "content": "Hm."}, user_turn("And now?")]
+    assert seeing.post(CHAT, messages=messages, **GREEDY)["cache_report"]["images"] == 1
     assert "/png/1" not in host.paths
 
 

@@ -8,7 +8,17 @@ import tokenizers
 
 from chat_models import called, function, merging_tokenizer, said, template_file, write_chat_model
 from pictures import image_part, user_turn
-from samebits_chat_templates import ChatError, ChatTemplate, Field, ImageError, ImagePart, from_request
+from samebits_chat_templates import (
+    ChatError,
+    ChatTemplate,
+    Field,
+    ImageError,
+    ImagePart,
+    from_anthropic,
+    from_openai_chat,
+    from_openai_responses,
+    from_request,
+)
 
 PAD = "<|image_pad|>"
 APIS = ["chat", "responses", "messages"]
@@ -192,12 +202,30 @@ def test_a_request_whose_only_sign_is_an_image_block_is_anthropics():
         (user_turn({"type": "image_url", "image_url": {}}), r"content\[0\].image_url.url: must be a string"),
         (user_turn({"type": "image_url", "image_url": ""}), r"content\[0\].image_url: must not be empty"),
         (user_turn({"type": "video_url"}), "'video' content is not supported: this model reads only text and images"),
-        (said("system", [image(1)]), r"messages\[0\].content\[0\]: a system prompt cannot hold an image"),
     ],
 )
 def test_what_cannot_be_shown_is_refused_by_its_place(show, message, error):
     with pytest.raises(ChatError, match=error):
         show([message])
+
+
+@pytest.mark.parametrize(
+    ("role", "part", "note"),
+    [
+        ("system", image(1), "a system message cannot hold one"),
+        ("user", {"type": "input_image", "file_id": "f"}, "this server keeps no uploaded files"),
+        ("user", {"type": "image", "source": {"type": "file", "file_id": "f"}}, "this server keeps no uploaded files"),
+        ("user", image(2), "this server does not fetch its URL"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("api", "field"), [(from_openai_chat, "messages"), (from_openai_responses, "input"), (from_anthropic, "messages")]
+)
+def test_an_earlier_image_that_cannot_be_shown_ends_no_conversation(api, field, role, part, note):
+    messages = [said(role, [part]), said("user", [image(3)]), said("assistant", "Hm."), said("user", [image(2)])]
+    chat = api({field: messages}, images=lambda data: data != "2")
+    assert chat.messages[0].content == f"[image omitted: {note}]"
+    assert [each.data for each in chat.images] == ["3", "2"]
 
 
 def test_a_template_must_print_every_image(show, load, from_source):

@@ -107,7 +107,8 @@ class ModelService:
         """`convert` is one of the library's converters."""
         vision = self.engine.vision
         try:
-            return convert(body, images=vision is not None and self.template.prints_images(vision.image_token))
+            shown = vision is not None and self.template.prints_images(vision.image_token)
+            return convert(body, images=shown and self.images.can_get)
         except ImageError as error:
             cause = self.images.why_text_only if vision is None else "its chat template prints no images"
             raise ApiError(f"{error}, since {cause}", param=error.field) from None

@@ -43,6 +43,13 @@ class Fetcher:
             raise failures.exceptions[0] from None
         return {url: file.result() for url, file in files.items()}
 
+    def allows(self, part: ImagePart) -> bool:
+        try:
+            self._allowed(part.data.strip(), part)
+        except ChatError:
+            return False
+        return True
+
     def _allowed(self, text: str | httpx.URL, part: ImagePart) -> httpx.URL:
         try:
             url = httpx.URL(text)

@@ -61,6 +61,11 @@ class ImageReader:
             return "the server runs with --language-model-only"
         return "it has no vision tower (that of a GGUF file is in its --mmproj)"
 
+    def can_get(self, data: str) -> bool:
+        """Whether an image is in the request, or on a host that is allowed."""
+        part = ImagePart(data)
+        return not is_remote(part) or (self._fetcher is not None and self._fetcher.allows(part))
+
     def vision_for(self, part: ImagePart) -> VisionInfo:
         if (vision := self._engine.vision) is None:
             raise ChatError(f"this model reads only text, since {self.why_text_only}", part.source)

@@ -12,7 +12,7 @@ import attrs
 
 from .._chat import Chat, Message, Role, Tool, ToolCall, ToolChoice
 from . import conversion as convert
-from .content import ContentReader, Piece, message_of, parts
+from .content import ContentReader, Piece, TakesImages, message_of, parts
 from .fields import Field, as_field
 from .sealed_reasoning import unseal_reasoning
 
@@ -22,7 +22,7 @@ _ROLES: tuple[Role, ...] = ("user", "assistant", "system")
 _TOOL_CHOICES: Mapping[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
-def from_anthropic(body: object, *, images: bool = False) -> Chat:
+def from_anthropic(body: object, *, images: TakesImages = False) -> Chat:
     """Convert the parsed body of a request to `/v1/messages` or `/v1/messages/count_tokens`.
 
     `images` says that the model reads them.
@@ -32,7 +32,7 @@ def from_anthropic(body: object, *, images: bool = False) -> Chat:
     tools = [_tool(entry) for entry in entries]
     reader = _MessageReader({tool.name: tool for tool in tools}, images)
     messages = (
-        *_system_prompt(request["system"], ContentReader(images)),
+        *_system_prompt(request["system"], ContentReader(images, system=True)),
         *reader.read(request["messages"].required_items()),
     )
     if not messages:
@@ -87,7 +87,7 @@ def _kind(block: Field) -> str:
 class _MessageReader:
     """Reads messages in order, since a tool defined in one can be named in a later one."""
 
-    def __init__(self, tools: dict[str, Tool], images: bool) -> None:
+    def __init__(self, tools: dict[str, Tool], images: TakesImages) -> None:
         self._tools, self._images = tools, images
         self.effort: str | None = None
         """The last that a system message has set."""
@@ -130,7 +130,7 @@ class _MessageReader:
         return self._message("tool", parts(block["content"]), call_id=block["tool_use_id"].text())
 
     def _message(self, role: Role, blocks: list[Field], *, newest: bool = False, call_id: str | None = None) -> Message:
-        reader = ContentReader(self._images, newest)
+        reader = ContentReader(self._images, newest).of(role)
         pieces: list[Piece] = []
         added: dict[str, Tool] = {}
         removed: list[str] = []

@@ -6,7 +6,7 @@ results included, it becomes a note: clients resend history unchanged, so an err
 An image is only located here. Nothing is decoded or fetched.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
@@ -16,6 +16,8 @@ from .._errors import ImageError
 from .fields import Field
 
 Piece = str | ImagePart
+TakesImages = bool | Callable[[str], bool]
+"""A function says for each URL or base64 whether the caller can get at that image."""
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA = {
@@ -35,9 +37,13 @@ _NO_FILES = "refers to an uploaded file, but nothing is stored here: send the im
 
 @attrs.frozen
 class ContentReader:
-    images: bool = False
+    images: TakesImages = False
     newest: bool = False
     """The content is that of the newest user message."""
+    system: bool = False
+
+    def of(self, role: Role) -> "ContentReader":
+        return attrs.evolve(self, system=role == "system")
 
     def read(self, content: Field) -> list[Piece]:
         """A string, or a list of parts."""
@@ -60,11 +66,23 @@ class ContentReader:
             return join([part["title"].optional_text() or "", part["context"].optional_text() or "", *pieces], "\n")
         medium = _MEDIA.get(kind, kind)
         if medium == "image" and self.images:
-            return [ImagePart(_image_data(part).name(), source=part.path)]
-        return [self._omitted(part, medium)]
+            return [self._image(part)]
+        return [self._omitted(part, medium, "this model reads only text" + (" and images" if self.images else ""))]
 
-    def _omitted(self, part: Field, medium: str) -> str:
-        cause = "this model reads only text" + (" and images" if self.images else "")
+    def _image(self, part: Field) -> Piece:
+        """In the newest user message, one that is out of the caller's reach is left for the caller to refuse."""
+        if self.system:
+            return self._omitted(part, "image", "a system message cannot hold one")
+        if (upload := _upload(part)) is not None:
+            if self.newest:
+                raise upload.error(_NO_FILES)
+            return self._omitted(part, "image", "this server keeps no uploaded files")
+        data = _image_data(part).name()
+        if callable(self.images) and not self.newest and not self.images(data):
+            return self._omitted(part, "image", "this server does not fetch its URL")
+        return ImagePart(data, source=part.path)
+
+    def _omitted(self, part: Field, medium: str, cause: str) -> str:
         if self.newest:
             problem = f"{medium!a} content is not supported: {cause}"
             raise ImageError(problem, part.path) if medium == "image" else part.error(problem)
@@ -115,20 +133,22 @@ def _is_image(part: Field) -> bool:
     return _MEDIA.get(str(part["type"].value)) == "image"
 
 
+def _upload(part: Field) -> Field | None:
+    """The field that refers to a file of a provider's, if the part has one in place of an image."""
+    if part["source"].given:
+        return part["source"] if part["source"]["type"].value == "file" else None
+    return part["file_id"] if part["file_id"].given and not part["image_url"].given else None
+
+
 def _image_data(part: Field) -> Field:
     """Clients mix up the APIs' shapes, so each is taken in all. The media type is not trusted, and so not kept."""
     source, url = part["source"], part["image_url"]
     if source.given:
         source["media_type"].optional_text()
-        kind = source["type"].choice(("base64", "url", "file"))
-        if kind == "file":
-            raise source.error(_NO_FILES)
-        return source["data" if kind == "base64" else "url"]
+        return source["data" if source["type"].choice(("base64", "url")) == "base64" else "url"]
     holder = url if isinstance(url.value, dict) else part
     if holder["detail"].value == "low":
         holder["detail"].skip()
-    if not url.given and part["file_id"].given:
-        raise part["file_id"].error(_NO_FILES)
     if holder is url:
         return url["url"]
     return next((field for field in (url, part["url"], part["image"]) if field.given), url)  # As in `transformers`.

@@ -7,6 +7,7 @@ from typing import Any
 
 from .._chat import Chat
 from .anthropic import from_anthropic
+from .content import TakesImages
 from .fields import Field, as_field
 from .openai_chat import from_openai_chat
 from .openai_responses import from_openai_responses
@@ -17,7 +18,7 @@ _ANTHROPIC_KEYS = ("system", "thinking", "output_config", "stop_sequences", "inp
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "tool_addition", "tool_removal")
 
 
-def from_request(body: object, api: str | None = None, *, images: bool = False) -> Chat:
+def from_request(body: object, api: str | None = None, *, images: TakesImages = False) -> Chat:
     """Convert a request of the API `chat`, `messages` or `responses`. By default the API is detected."""
     if api is None:
         api = detect_api(body)

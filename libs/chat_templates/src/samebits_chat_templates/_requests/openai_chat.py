@@ -6,12 +6,12 @@ key order, and text parts are joined with no separator.
 
 from .._chat import Chat, Message, Tool, ToolCall
 from . import conversion as convert
-from .content import ContentReader, Piece, join, message_of, parts, text_of
+from .content import ContentReader, Piece, TakesImages, join, message_of, parts, text_of
 from .fields import Field, as_field
 from .tools import ToolSelection, allowed_selection, freeform_tool, plain_selection
 
 
-def from_openai_chat(body: object, *, images: bool = False) -> Chat:
+def from_openai_chat(body: object, *, images: TakesImages = False) -> Chat:
     """Convert the parsed body of a request to `/v1/chat/completions`. `images` says that the model reads them."""
     request = as_field(body)
     messages = request["messages"].required_items()
@@ -47,7 +47,7 @@ def _message(message: Field, reader: ContentReader) -> Message:
         raise message["content"].mismatch("a string or a list")
     return message_of(
         role,
-        reader.read(message["content"]),
+        reader.of(role).read(message["content"]),
         separator="",
         call_id=message["tool_call_id"].optional_text(),
         name=message["name"].optional_text(),

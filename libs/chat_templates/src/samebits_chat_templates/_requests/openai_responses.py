@@ -11,7 +11,7 @@ import attrs
 
 from .._chat import Chat, Message, ToolCall
 from . import conversion as convert
-from .content import ContentReader, Piece, message_of, parts
+from .content import ContentReader, Piece, TakesImages, message_of, parts
 from .fields import Field, as_field
 from .responses_tools import Toolbox, full_name, read_selection
 from .sealed_reasoning import unseal_reasoning
@@ -26,7 +26,7 @@ _BUILT_IN_CALLS = {
 }
 
 
-def from_openai_responses(body: object, *, images: bool = False) -> Chat:
+def from_openai_responses(body: object, *, images: TakesImages = False) -> Chat:
     """Convert the parsed body of a request to `/v1/responses`. `images` says that the model reads them."""
     request = as_field(body)
     for reference in ("previous_response_id", "conversation"):
@@ -63,7 +63,7 @@ class _ItemReader:
     toolbox: Toolbox
     effort: str | None
     output_format: Field
-    images: bool
+    images: TakesImages
 
     def read(self, conversation: Field) -> list[Message]:
         if isinstance(conversation.value, str):
@@ -87,7 +87,7 @@ class _ItemReader:
             case "message":
                 role = convert.openai_role(item)
                 separator = "" if role == "assistant" else "\n\n"
-                return message_of(role, reader.read(item["content"]), separator)
+                return message_of(role, reader.of(role).read(item["content"]), separator)
             case "agent_message":
                 return message_of("user", _agent_content(item, ContentReader(self.images)))
             case "reasoning":
