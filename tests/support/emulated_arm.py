@@ -89,6 +89,9 @@ def compile_for_arm(features):
     binding.get_process_triple = binding.get_default_triple = lambda: "aarch64-unknown-linux-gnu"
     from numba.core import config, registry
 
+    from without_jit import skip_numbas_machine_code
+
+    skip_numbas_machine_code()
     config.CPU_NAME, config.CPU_FEATURES = "generic", "+neon"
     registry.cpu_target.target_context.codegen()
     config.CPU_FEATURES = features

@@ -9,6 +9,7 @@ import pytest
 from llvmlite import binding
 
 import emulated_arm
+import without_jit
 
 FEATURES = {
     "portable": "+avx,+fma",
@@ -22,13 +23,15 @@ _QEMU_CPUS = {"arm": "cortex-a53", "arm-dot": "neoverse-n1"}
 
 
 def run_on(processor, *arguments):
-    """Run Python with these arguments and its kernels compiled for `processor`. Returns its output."""
+    """Run a script with these arguments and its kernels compiled for `processor`. Returns its output."""
     if processor in _QEMU_CPUS:
         if missing := [program for program in emulated_arm.PROGRAMS if not shutil.which(program)]:
             pytest.skip(f"Arm's kernels need {' and '.join(missing)}")
         arguments = emulated_arm.__file__, _QEMU_CPUS[processor], FEATURES[processor], *arguments
     elif missing := set(FEATURES[processor].split(",")) - set(binding.get_host_cpu_features().flatten().split(",")):
         pytest.skip(f"this processor lacks {missing}")
+    else:
+        arguments = without_jit.__file__, *arguments
     settings = {
         "NUMBA_CPU_NAME": "x86-64",
         "NUMBA_CPU_FEATURES": FEATURES[processor],
