@@ -18,6 +18,7 @@ import attrs
 ROOT = Path(__file__).resolve().parents[1]
 INVARIANCE = "libs/engine/tests/test_invariance.py::"
 NEXT_TURNS = INVARIANCE + "test_a_repeat_a_sibling_and_next_turns_each_lose_at_most_a_grid_step"
+ORACLE = "libs/engine/tests/test_models.py::test_is_as_close_to_fp32_as_the_oracle_in_bfloat16"
 SCHEDULER = "libs/engine/src/samebits_engine/_scheduler/"
 IMAGES_APART = "libs/engine/tests/test_image_scheduling.py::test_one_image_is_never_taken_for_another"
 SIMULATION = "libs/engine/tests/test_scheduling.py::test_simulated_traffic_balances_every_ledger_and_matches_cold_runs"
@@ -54,6 +55,24 @@ MUTATIONS = {
         "[*self._states.intermediate_states(chunk), ",
         "[*(() if chunk.verify else self._states.intermediate_states(chunk)), ",
         "libs/engine/tests/test_qwen4.py::test_stages_and_ranks_draft_store_and_resume_as_one_rank_does",
+    ),
+    "pool-rotated-as-its-last-token": Mutation(
+        "libs/row_kernels/src/samebits_row_kernels/_cpu/pooled_keys.py",
+        "if index % pool == 0:",
+        "if True:",
+        ORACLE + "[qwen4_exp_text]",
+    ),
+    "ngrams-reach-past-an-end-token": Mutation(
+        "libs/engine/src/samebits_engine/_layers/ngram_hash.py",
+        "(ngrams == self.end_token) | (ngrams < 0)",
+        "ngrams < 0",
+        ORACLE + "[qwen4_exp_text]",
+    ),
+    "no-negative-eigenvalues": Mutation(
+        "libs/engine/src/samebits_engine/_models/olmo_hybrid.py",
+        'hf.flag("linear_allow_neg_eigval", True)',
+        "False",
+        ORACLE + "[olmo_hybrid]",
     ),
     "anchor-past-the-fork": Mutation(
         "libs/chunking/src/samebits_chunking/_anchors.py",
