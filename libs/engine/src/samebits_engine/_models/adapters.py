@@ -74,7 +74,7 @@ def _shapes(part: object, hidden: int) -> dict[str, tuple[int, ...]]:
             outputs = {"q_proj": queries * (2 if part.output_gate else 1), "k_proj": keys, "v_proj": keys}
             return {name: (size, hidden) for name, size in outputs.items()} | {"o_proj": (hidden, queries)}
         case OlmoGdnConfig():
-            output = {part.output_name: (hidden, part.qkv_sizes[2])}
+            output: dict[str, tuple[int, ...]] = {part.output_name: (hidden, part.qkv_sizes[2])}
             return {name: (size, hidden) for name, size in part.input_sizes.items()} | output
         case SparseAttentionConfig():
             return _shapes(part.attention, hidden) | {"indexer.index_qk_proj": (part.indexer_outputs, hidden)}
