@@ -78,9 +78,12 @@ function rowBeingRead() {
 function keepingPlace(change) {
   const row = rowBeingRead(), before = row?.getBoundingClientRect().top;
   change();
+  const {style} = document.documentElement;
+  style.minHeight = "";
   if (!row) return;
-  const wanted = before - drift;
-  scrollBy(0, Math.round(row.getBoundingClientRect().top - wanted));
+  const wanted = before - drift, distance = Math.round(row.getBoundingClientRect().top - wanted);
+  style.minHeight = `${scrollY + distance + innerHeight}px`;  // The rows below may have gone, and left no room to scroll.
+  scrollBy(0, distance);
   drift = (row.getBoundingClientRect().top - wanted) % 1;
 }
 
