@@ -35,10 +35,6 @@ class _Need:
     lookup: Lookup
     seqs: dict[Sequence, None] = attrs.field(factory=dict)
 
-    @property
-    def tokens(self) -> int:
-        return self.placed.end - self.placed.start
-
 
 class EncodingError(Exception):
     """The tower failed on an image that these sequences need."""
@@ -130,15 +126,15 @@ class ImageEncoder:
         missing = {each.key: each for each in near if each.key not in state.embeddings}
         for key, placed in missing.items():
             if key not in self._needs:
-                size = (placed.end - placed.start) * self._config.info.embedding_bytes
+                size = placed.tokens * self._config.info.embedding_bytes
                 self._needs[key] = _Need(placed, self.cache.look_up(key, size))
             self._needs[key].seqs[seq] = None
         return list(missing)
 
     def _next_turn(self) -> _Need | None:
         """No two encodings begin in a row while another is open, so small images cannot starve a large one."""
-        most = min((need.tokens / OVERTAKING_RATIO for need in self._begun.values()), default=math.inf)
-        ready = [need for need in self._needs.values() if need.lookup.done and need.tokens <= most]
+        most = min((need.placed.tokens / OVERTAKING_RATIO for need in self._begun.values()), default=math.inf)
+        ready = [need for need in self._needs.values() if need.lookup.done and need.placed.tokens <= most]
         if ready and not (self._begun and self._just_begun):
             first = min(ready, key=lambda need: min(seq.request.priority for seq in need.seqs))
             if self._pixels.ask(first.placed):

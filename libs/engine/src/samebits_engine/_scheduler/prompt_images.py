@@ -29,6 +29,10 @@ class PlacedImage:
     rope_delta: int
     """The RoPE position of the text that follows it, less that text's index."""
 
+    @property
+    def tokens(self) -> int:
+        return self.end - self.start
+
 
 @attrs.frozen
 class PromptImages:
@@ -56,7 +60,7 @@ class PromptImages:
         """The prompt as the cache knows it."""
         tokens = array("I", prompt)
         for each in self.placed:
-            tokens[each.start : each.end] = array("I", [ids.of(each.key)]) * (each.end - each.start)
+            tokens[each.start : each.end] = array("I", [ids.of(each.key)]) * each.tokens
         return tokens
 
     def within(self, start: int, stop: int) -> Sequence[PlacedImage]:
@@ -82,7 +86,7 @@ class PromptImages:
             positions[:, first:last] = each.rope_start + np.stack([0 * squares, *np.divmod(squares, each.columns)])
             positions[:, last:] = indices[last:] + each.rope_delta
             is_image[first:last] = True
-            rows.append(np.frombuffer(embeddings[each.key], np.uint8).reshape(each.end - each.start, -1)[squares])
+            rows.append(np.frombuffer(embeddings[each.key], np.uint8).reshape(each.tokens, -1)[squares])
         return ImageInputs(positions, is_image, np.concatenate(rows))
 
     def _ended_by(self, position: int) -> int:
