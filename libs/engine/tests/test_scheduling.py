@@ -35,7 +35,8 @@ class Only:
 
 
 def test_simulated_traffic_balances_every_ledger_and_matches_cold_runs():
-    total = totals(range(60))
+    rich_in_handoffs = 109, 135, 162, 173  # How many complete depends on the timing of the store's threads.
+    total = totals([*range(60), *rich_in_handoffs])
     happened = ["preemptions", "preempted_tokens", "pages_evicted", "snapshots_evicted", "snapshots_refused"]
     happened += ["shared_heads", "failed_steps", "cancelled", "stop", "device", "evicted", "no_snapshot", "scoring"]
     happened += ["host", "storage", "handoffs.complete", "tiers.host_evictions"]
