@@ -4,9 +4,11 @@ import filelock
 import pytest
 
 from checkpoints import hybrid_model, write_checkpoint
+from image_traffic import CONTEXT, MAX_IMAGES, image_host
 from scripted import write_scripted_checkpoint
 from servers import serve
 from trainer_traffic import FLAGS, save_adapter
+from vision_checkpoints import write_vision_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +39,25 @@ def agent(tmp_path_factory):
 def small_context(random_model):
     """A context of 256 tokens."""
     with serve(random_model, "--kv-tokens", 256) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    return write_vision_checkpoint(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture(scope="session")
+def seeing(vision_model):
+    """Random weights with a vision tower. It fetches images from `host`."""
+    flags = "--max-model-len", CONTEXT, "--limit-mm-per-prompt", MAX_IMAGES, "--request-memory", "512M"
+    with serve(vision_model, "--threads", 1, *flags, "--allowed-media-domains", "127.0.0.1") as running:
+        yield running
+
+
+@pytest.fixture
+def host():
+    with image_host() as running:
         yield running
 
 

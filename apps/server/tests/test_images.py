@@ -3,12 +3,8 @@
 import contextlib
 import io
 import json
-import socket
-import threading
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 from unittest import mock
 
@@ -18,51 +14,23 @@ from PIL import Image
 
 from chat_models import called, function, said
 from dictation import dictating
+from image_traffic import CHAT, GREEDY, MAX_IMAGES, ask, last_cause, refusal
 from pictures import data_url, image_part, picture, png, saved, user_turn
 from samebits_server import cli
-from samebits_server._images import fetching, reader
+from samebits_server._images import reader
 from scripted import call
-from servers import send_raw, serve
-from vision_checkpoints import IMAGE_PAD, VISION_END, VISION_START, write_vision_checkpoint
+from servers import serve
+from vision_checkpoints import IMAGE_PAD, VISION_END, VISION_START
 from vision_files import convert_language_model, convert_mmproj
 from waiting import wait_until
 
-CHAT = "/v1/chat/completions"
 ROUTES = {"chat": CHAT, "responses": "/v1/responses", "messages": "/v1/messages"}
-GREEDY = {"max_tokens": 4, "temperature": 0, "logprobs": True, "ignore_eos": True}
-CONTEXT, MAX_IMAGES = 4096, 20
 LARGE = saved(Image.new("RGB", (2000, 2000)))  # It is scaled to 256 tokens.
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_vision_checkpoint(tmp_path_factory.mktemp("vision"))
 
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     return tmp_path_factory.mktemp("store")
-
-
-@pytest.fixture(scope="module")
-def seeing(model):
-    flags = "--max-model-len", CONTEXT, "--limit-mm-per-prompt", MAX_IMAGES, "--request-memory", "512M"
-    with serve(model, "--threads", 1, *flags, "--allowed-media-domains", "127.0.0.1") as running:
-        yield running
-
-
-def ask(server, *pieces, salt=None, **fields):
-    return server.post(CHAT, messages=[user_turn(*pieces)], cache_salt=salt or uuid.uuid4().hex, **GREEDY | fields)
-
-
-def refusal(server, *pieces, route=CHAT, status=400, **fields):
-    response = server.http.post(route, json={"messages": [user_turn(*pieces)], "max_tokens": 1} | fields)
-    assert response.status_code == status, response.text
-    return response.json()["error"]
-
-
-def last_cause(server):
-    return server.http.get("/activity").json()["refusals"][0]["cause"]
 
 
 @contextlib.contextmanager
@@ -82,7 +50,7 @@ class Processor(transformers.Qwen3VLProcessor):
 
 
 @pytest.mark.parametrize("numbered", [False, True])
-def test_the_engine_gets_the_tokens_and_pixels_of_transformers(seeing, model, numbered):
+def test_the_engine_gets_the_tokens_and_pixels_of_transformers(seeing, vision_model, numbered):
     files = [png(700, 450), saved(picture(9, 13, channels=4)), saved(picture(111, 50), "JPEG")]
 
     def chat(part):
@@ -91,8 +59,8 @@ def test_the_engine_gets_the_tokens_and_pixels_of_transformers(seeing, model, nu
         reply = said("assistant", "", reasoning_content="Look.", tool_calls=[called("a", path="a.png")])
         return [said("system", "Be brief."), query, reply, said("tool", result, tool_call_id="a")]
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    images = transformers.Qwen2VLImageProcessorPil.from_pretrained(model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(vision_model)
+    images = transformers.Qwen2VLImageProcessorPil.from_pretrained(vision_model)
     theirs = Processor(images, tokenizer, tokenizer.chat_template).apply_chat_template(
         chat(lambda file: {"type": "image", "image": Image.open(io.BytesIO(file))}),
         tools=[function()],
@@ -303,9 +271,9 @@ def test_each_prompt_of_a_batch_has_its_own_limit(seeing, monkeypatch):
     assert "different images" in refusal(seeing, route="/generate", image_data=different, **prompts)["message"]
 
 
-def test_a_model_that_reads_no_images_says_why(server, model, tmp_path):
+def test_a_model_that_reads_no_images_says_why(server, vision_model, tmp_path):
     (template := tmp_path / "plain.jinja").write_text("{{ messages[-1].content }}")
-    with serve(model, "--language-model-only") as blind, serve(model, "--template", template) as plain:
+    with serve(vision_model, "--language-model-only") as blind, serve(vision_model, "--template", template) as plain:
         causes = {server: "no vision tower", blind: "--language-model-only", plain: "template prints no images"}
         for each, cause in causes.items():
             error = refusal(each, "See", png())
@@ -314,10 +282,10 @@ def test_a_model_that_reads_no_images_says_why(server, model, tmp_path):
         assert "--language-model-only" in refusal(blind, route="/generate", text="a", image_data="AA")["message"]
 
 
-def test_a_gguf_file_reads_images_through_its_mmproj(seeing, model, tmp_path):
-    convert_mmproj(model, tower := tmp_path / "tower.gguf")
+def test_a_gguf_file_reads_images_through_its_mmproj(seeing, vision_model, tmp_path):
+    convert_mmproj(vision_model, tower := tmp_path / "tower.gguf")
     flags = "--mmproj", tower, "--image-min-tokens", 2, "--image-max-tokens", 256, "--encoder-cache", "1M"
-    with serve(convert_language_model(model, tmp_path / "model.gguf"), *flags) as gguf:
+    with serve(convert_language_model(vision_model, tmp_path / "model.gguf"), *flags) as gguf:
         ours, theirs = (ask(each, "See", png(), return_token_ids=True) for each in (gguf, seeing))
     assert ours["prompt_token_ids"] == theirs["prompt_token_ids"]
     assert ours["cache_report"]["encoded_images"] == 1
@@ -336,98 +304,12 @@ def test_no_shape_of_an_image_is_an_internal_error(seeing):
             refusal(seeing, route="/generate", text="<|image_pad|>", image_data=junk)
 
 
-class Host(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.paths.append(self.path)
-        _, action, rest = self.path.split("/", 2)
-        with contextlib.suppress(OSError):
-            self.send_response({"to": 302, "loop": 302, "missing": 404}.get(action, 200))
-            self.send_header("location", rest if action == "to" else self.path)
-            self.end_headers()
-            if action in ("png", "padded"):
-                self.wfile.write(png(seed=int(rest)) + bytes(13 * 2**20 * (action == "padded")))
-            while action == "endless":
-                self.wfile.write(bytes(2**20))
-            while action == "slow":
-                self.wfile.write(b"\0")
-                time.sleep(0.01)
-        self.server.paths.append("done")
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def host():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Host) as running:
-        running.paths, running.url = [], f"http://127.0.0.1:{running.server_port}"
-        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
-        yield running
-        running.shutdown()
-
-
-def test_an_allowed_host_is_fetched_from(seeing, host):
-    direct, moved = f"{host.url}/png/1", f"{host.url}/to//png/2"
-    inline = png(200, 200, seed=3)  # With it the body is a large one, which cannot be parsed twice.
-    for more in ([], [inline]):
-        host.paths.clear()
-        fetched = ask(seeing, image_part(direct), image_part(moved), image_part(direct), *more)
-        assert fetched["choices"] == ask(seeing, png(seed=1), png(seed=2), png(seed=1), *more)["choices"]
-        assert sorted(path for path in host.paths if path != "done") == ["/png/1", "/png/2", "/to//png/2"]
-
-
-def test_no_other_host_is_asked(seeing, host):
-    """`localhost` is the same server under a name that is not allowed."""
-    other = f"http://localhost:{host.server_port}/png/1"
-    for url in (other, other.replace("//", "//127.0.0.1@")):
-        error = refusal(seeing, image_part(f"{host.url}/png/1"), image_part(url))
-        assert error["message"].endswith("--allowed-media-domains does not name the host 'localhost'")
-        assert (error["param"], host.paths) == ("messages[0].content[1]", [])
-    assert "localhost" not in json.dumps(last_cause(seeing))
-    assert "does not name the host" in refusal(seeing, image_part(f"{host.url}/to/{other}"))["message"]
-    ftp = host.url.replace("http", "ftp")
-    for url in (ftp, f"{host.url}/to/{ftp}"):
-        assert "not one of http or https" in refusal(seeing, image_part(url))["message"]
-    messages = [user_turn(image_part(other), png()), {"role": "assistant", "content": "Hm."}, user_turn("And now?")]
-    assert seeing.post(CHAT, messages=messages, **GREEDY)["cache_report"]["images"] == 1
-    assert "/png/1" not in host.paths
-
-
-def test_a_download_is_limited(seeing, host, monkeypatch):
-    causes = {
-        "missing": "answered 404",
-        "loop": "more than 5 times",
-        "endless": "larger than the limit",
-        "x": "not a PNG",
-    }
-    for action, cause in causes.items():
-        assert cause in refusal(seeing, image_part(f"{host.url}/{action}/"))["message"]
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        assert "the connection failed" in refusal(seeing, image_part(url))["message"]
-    monkeypatch.setattr(fetching, "FETCHED_BYTES", len(png()) * 3 // 2)
-    assert "together" in refusal(seeing, *(image_part(f"{host.url}/png/{seed}") for seed in (1, 2)))["message"]
-    monkeypatch.setattr(fetching, "FETCH_SECONDS", 0.1)
-    assert "more than 0.1 s" in refusal(seeing, image_part(f"{host.url}/slow/"))["message"]
-
-
-def test_slow_hosts_hold_no_thread_and_are_dropped_with_their_clients(seeing, host):
-    body = {"messages": [user_turn(image_part(f"{host.url}/slow/"))]}
-    with contextlib.ExitStack() as connections, mock.patch.object(fetching, "FETCH_SECONDS", 3600):
-        for _ in range(5):
-            connections.enter_context(send_raw(seeing, CHAT, body))
-        wait_until(lambda: host.paths == ["/slow/"] * 5)
-        ask(seeing, png(32, 32))
-    wait_until(lambda: host.paths.count("done") == 5)
-
-
-def test_a_handoff_carries_images_and_changes_no_bit(seeing, model, store, host):
+def test_a_handoff_carries_images_and_changes_no_bit(seeing, vision_model, store, host):
     flags = "--store", store, "--threads", 1, "--prefetch-threshold", 16
-    with serve(model, "--role", "prefill", *flags) as prefill:
+    with serve(vision_model, "--role", "prefill", *flags) as prefill:
         flags += "--role", "decode", "--prefill-url", prefill.url, "--prefill-threshold", 64
         flags += "--allowed-media-domains", "127.0.0.1"
-        with serve(model, *flags) as decode, serve(model, *flags, "--image-max-tokens", 64) as smaller:
+        with serve(vision_model, *flags) as decode, serve(vision_model, *flags, "--image-max-tokens", 64) as smaller:
             chats = [("Look. " * 20, png(300, 200, seed), "and", png(seed=5), "Why? " * 9) for seed in (1, 2)]
             with ThreadPoolExecutor() as pool:
                 replies = list(pool.map(lambda pieces: ask(decode, *pieces, salt="handoff"), chats))
