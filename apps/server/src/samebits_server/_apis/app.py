@@ -38,18 +38,18 @@ from .info_routes import info_routes
 from .openai_chat import ChatCompletionsHandler
 from .openai_completions import CompletionsHandler
 from .openai_responses import ResponsesHandler
+from .render_routes import render_routes
 from .sglang_generate import SglangGenerateHandler
 from .token_generate import TokenGenerateHandler
 from .tokenizer_routes import tokenizer_routes
 
-_HANDLERS: dict[str, type[ApiHandler]] = {
+_TEXT_HANDLERS: dict[str, type[ApiHandler]] = {
     "/v1/completions": CompletionsHandler,
     "/v1/chat/completions": ChatCompletionsHandler,
     "/v1/messages": MessagesHandler,
     "/v1/responses": ResponsesHandler,
-    "/inference/v1/generate": TokenGenerateHandler,
-    "/generate": SglangGenerateHandler,
 }
+_HANDLERS = _TEXT_HANDLERS | {"/inference/v1/generate": TokenGenerateHandler, "/generate": SglangGenerateHandler}
 
 
 def create_app(
@@ -69,6 +69,7 @@ def create_app(
         *(Route(path, GenerationEndpoint(handler, *shared), methods=["POST"]) for path, handler in _HANDLERS.items()),
         *controls,
         *info_routes(service),
+        *render_routes(_TEXT_HANDLERS, service, exchanges),
         *tokenizer_routes(service, exchanges),
         Route("/v1/models", endpoints.models),
         Route("/v1/models/{name:path}", endpoints.model),

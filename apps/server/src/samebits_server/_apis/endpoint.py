@@ -15,7 +15,6 @@ from samebits_chat_templates import Field
 from .._errors import ApiError
 from .._generation.generation import Generation
 from .._generation.open_replies import OpenReplies
-from .._generation.reply_size import ReplySize
 from .._generation.request import GenerationRequest
 from .._generation.service import ModelService
 from .._http.exchange import Exchange, Exchanges
@@ -67,11 +66,9 @@ class GenerationEndpoint:
     def _begin(
         self, body: Field, exchange: Exchange, reservation: Reservation, loop: asyncio.AbstractEventLoop
     ) -> ApiHandler:
-        service = self.service
-        handler = self.handler_type(service, body)
+        handler = self.handler_type(self.service, body)
         self.ignored.report(exchange.path, body)
-        size = ReplySize(handler.request, exchange.memory, service.max_reply_tokens, service.engine.context_limit)
-        size.check_before_start(handler.prompt_copies)
+        size = handler.check_reply_size(exchange.memory)
         reservation.resize(len(handler.generation.choices))
         exchange.admit(size.bytes_of_scores)
         handler.generation.start(loop, size, streamed=handler.streamed)

@@ -21,8 +21,10 @@ from samebits_engine import CacheReport, Token
 from .._errors import ApiError
 from .._generation.generation import ChoiceUpdate, Generation
 from .._generation.output_processor import Block, Choice, StopReason
+from .._generation.reply_size import ReplySize
 from .._generation.request import GenerationRequest
 from .._generation.service import ModelService
+from .._http.memory import Holding
 from .._http.responses import Json, json_pieces, lazy_list
 from .logprobs import LogprobFormat
 from .unsupported_fields import check_template_fields, refuse_unsupported
@@ -120,6 +122,12 @@ class ApiHandler(abc.ABC):
     def prompt_ids(self) -> Sequence[Collection[str]]:
         """For each prompt, the ids by which it can be aborted."""
         return [(self.id, self.client_id or self.id)] * len(self.request.engine_requests)
+
+    def check_reply_size(self, memory: Holding) -> ReplySize:
+        """Refuse a reply that is sure to be too large. The result counts its tokens as they come."""
+        size = ReplySize(self.request, memory, self.service.max_reply_tokens, self.service.engine.context_limit)
+        size.check_before_start(self.prompt_copies)
+        return size
 
     def read_chat(self, body: Field, convert: Callable[..., Chat]) -> Chat:
         check_template_fields(body, self.service.template)

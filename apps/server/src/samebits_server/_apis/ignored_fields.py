@@ -37,6 +37,8 @@ _HARMLESS_PATHS = frozenset(
         *("input[].name", "input[].namespace", "input[].status", "input[].phase"),
     }
 )
+_ALWAYS_TRUE = ("separate_reasoning", "stream_reasoning")
+"""SGLang's switches, which routers add to every chat. They are logged only if they are switched off."""
 # Labels and notes on messages, items and parts, at any depth.
 _HARMLESS_KEYS = frozenset(
     {
@@ -56,6 +58,9 @@ class IgnoredFieldLog:
     def report(self, route: str, body: Field) -> None:
         """Call this once all of the request has been read."""
         names = dict.fromkeys(path[:_NAME_CHARACTERS] for path in body.unread() if not _harmless(path))
+        for switch in _ALWAYS_TRUE:
+            if switch in names and body[switch].value is True:
+                del names[switch]
         with self._lock:
             new = [name for name in names if (route, name) not in self._logged]
             for name in new[:_NAMES_IN_A_LINE]:

@@ -59,6 +59,7 @@ _UNSUPPORTED_FOR_TRAINERS: _Refusals = {
     "return_routed_experts": ("a trainer that uses samebits_training picks the same experts", (False,)),
     "custom_params": ("no custom logit processor runs here, and the tokens that top_p keeps are not listed", ({},)),
     "features": (_TEXT_ONLY, ()),
+    "chat_constraints": ("a chat's formats, tool grammars and thinking budget need its own route", (False,)),
     "content_parts": (_TEXT_ONLY, ()),
 }
 

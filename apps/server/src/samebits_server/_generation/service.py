@@ -3,6 +3,8 @@
 All of this can be slow, so it runs in worker threads and never on the event loop. It stops when the client leaves.
 """
 
+import hashlib
+import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -75,6 +77,17 @@ class ModelService:
         self.template_fingerprint = template.fingerprint.as_json()
         self._end_tokens = engine.end_tokens | template.stop_ids
         self._constraints = ConstraintBuilder(template, engine.vocabulary, self._end_tokens, index)
+
+    @property
+    def render_settings(self) -> dict[str, object]:
+        """All that decides which token ids a request becomes. Truncation depends on the context."""
+        vision = self.engine.vision
+        sizes = vision and attrs.asdict(vision, filter=attrs.filters.exclude("fingerprint"))
+        return {"template": self.template_fingerprint, "max_model_len": self.engine.context_limit, "images": sizes}
+
+    @property
+    def render_fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(self.render_settings).encode()).hexdigest()
 
     def encode(self, texts: Sequence[str], body: Field, *, must_fit: bool = False) -> list[list[int]]:
         """With `must_fit`, a text is refused as soon as it exceeds the context, unless the request truncates it."""

@@ -76,6 +76,8 @@ _ROUTES = frozenset(
         *("/init_weights_update_group", "/update_weights_from_distributed", "/update_weights_from_tensor"),
         *("/version", "/is_paused", "/get_world_size", "/server_info", "/get_server_info", "/v1/loads"),
         *("/get_weight_version", "/weight_info", "/model_info", "/get_model_info", "/health_generate", "/liveness"),
+        *("/v1/completions/render", "/v1/chat/completions/render", "/v1/messages/render", "/v1/responses/render"),
+        *("/inference/v1/render_fingerprint", "/load", "/get_load"),
     }
 )
 
