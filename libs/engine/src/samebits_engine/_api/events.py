@@ -104,6 +104,8 @@ class Started:
     """With `score_prompt`, one for each prompt token after the first."""
     fingerprint: str = attrs.field(default="", kw_only=True, eq=False)
     """Of the weights that compute all of this choice, its adapter included, and with images the vision tower."""
+    admitted_at: float = attrs.field(default=0.0, kw_only=True, eq=False, repr=False)
+    """The `time.monotonic()` at which it first left the queue."""
 
 
 @attrs.frozen

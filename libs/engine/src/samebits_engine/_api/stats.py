@@ -26,7 +26,8 @@ class Stats:
 
     running: int
     waiting: int
-    """These two count choices."""
+    arriving: int = 0
+    """Submitted since that step, and so not yet among the waiting. These three count choices."""
     pages_total: int
     pages_used: int
     """Held by running requests or by the cache."""
@@ -35,6 +36,8 @@ class Stats:
     snapshots_total: int
     snapshots_used: int
     """Cached snapshots, without the rolling ones of running requests."""
+    states_total: int = 0
+    """The slots for recurrent state, of which each running choice holds one. 0 if the model has no such state."""
     tiers: TierStats
     """The gauges and counters of the host cache and the store."""
     paused: bool = False
@@ -50,6 +53,8 @@ class Stats:
     generated_tokens: int = 0
     computed_tokens: int = 0
     """Tokens that went through the model."""
+    drafts: int = 0
+    """Times that a choice had draft tokens verified."""
     draft_tokens: int = 0
     """Those that were verified. They count among the computed tokens, accepted or not."""
     draft_tokens_accepted: int = 0

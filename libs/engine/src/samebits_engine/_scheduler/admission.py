@@ -10,6 +10,7 @@ adds little to a step.
 """
 
 import math
+import time
 from collections import abc
 from collections.abc import Iterator
 
@@ -257,6 +258,7 @@ class Admission:
             self._place_anchors(seq, state, known)
         if seq.report is None:
             seq.report = self._explain(seq, match, prefetched, seen)
+            seq.admitted_at = time.monotonic()
             for reason, cause in CAUSES.items():
                 self._counters.prefilled_twice(cause, seq.report.recomputed.get(reason, 0))
         preempted = max(0, seq.preempted_at - match.usable)

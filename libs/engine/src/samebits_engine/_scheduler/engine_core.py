@@ -24,6 +24,7 @@ from samebits_hicache import Write
 from .._api.errors import UnknownAdapterError
 from .._api.events import ErrorKind, Event, Finished, FinishReason
 from .._api.handoff import Prefiller
+from .._api.stats import Stats
 from .._backend import Adapter, Backend
 from .._checkpoint.files import CheckpointError
 from .._config import EngineConfig
@@ -96,6 +97,8 @@ class EngineCore:
         self._control = Control(self._scheduler, backend)
         self._has_store = config.options.store is not None
         self._prober = Prober(self._scheduler, config)
+        self._submitted = self._added = 0
+        """How many sequences callers have submitted, and how many of them the engine's thread has taken over."""
         self._refresh_stats()
         self._commands = CommandQueue()
         self._jobs: dict[Sequence, Job] = {}
@@ -128,12 +131,22 @@ class EngineCore:
     def paused(self) -> bool:
         return self._control.paused
 
+    @property
+    def stats(self) -> Stats:
+        stats, added = self._latest
+        return attrs.evolve(stats, arriving=self._submitted - added)
+
     def submit(self, seqs: abc.Sequence[Sequence], listener: Listener) -> Job:
+        def add() -> None:
+            self._added += len(seqs)
+            self._control.add(seqs)
+
         job = Job(self, seqs, listener)
         with self._lock:
             self._require_open()
             self._jobs.update(dict.fromkeys(seqs, job))
-            self._commands.put(lambda: self._control.add(seqs))
+            self._submitted += len(seqs)
+            self._commands.put(add)
         return job
 
     def cancel(self, seqs: abc.Sequence[Sequence]) -> None:
@@ -298,7 +311,7 @@ class EngineCore:
         return _IDLE_POLL_SECONDS if self._has_store or self._prober.failing else None
 
     def _refresh_stats(self) -> None:
-        self.stats = self._prober.without_probes(self._control.stats())
+        self._latest = self._prober.without_probes(self._control.stats()), self._added
 
     def _deliver(self, events: abc.Sequence[tuple[Sequence, Event]]) -> None:
         by_job: defaultdict[Job, list[Event]] = defaultdict(list)
@@ -332,7 +345,7 @@ class EngineCore:
         cause, tiers = f"the engine stopped: {reason}", self.stats.tiers
         _log.critical("The engine stopped: %s", reason)
         lost = attrs.evolve(tiers, unwritten_blocks=0, lost_blocks=tiers.lost_blocks + tiers.unwritten_blocks)
-        self.stats = attrs.evolve(self.stats, tiers=lost)
+        self._latest = attrs.evolve(self.stats, tiers=lost), self._submitted
         if tiers.unwritten_blocks:
             _log.error("%d blocks were lost: they cannot be copied from a device that hangs", tiers.unwritten_blocks)
         self._end_requests(cause)

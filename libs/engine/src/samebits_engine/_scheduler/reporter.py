@@ -27,7 +27,13 @@ class Reporter:
             report = attrs.evolve(report, images=len(seq.request.images), encoded_images=seq.images_encoded)
         seq.started = seq.submission.started = True
         started = Started(
-            seq.request_index, seq.index, seq.seed, report, tuple(seq.scores), fingerprint=seq.fingerprint
+            seq.request_index,
+            seq.index,
+            seq.seed,
+            report,
+            tuple(seq.scores),
+            fingerprint=seq.fingerprint,
+            admitted_at=seq.admitted_at,
         )
         self._events.append((seq, started))
         self._counters.counts["prompt_tokens"] += len(seq.prompt)

@@ -172,6 +172,7 @@ class Scheduler:
     def stats(self, held: int = 0, **fields: Any) -> Stats:
         """With `held` more sequences that wait outside the scheduler, and with the caller's own fields."""
         queues = {"running": len(self._running), "waiting": len(self._admission.waiting) + held}
+        queues["states_total"] = self._config.pools.running if self._config.info.snapshot_bytes else 0
         return self._counters.freeze(self._tiers.stats(), **queues, **self._cache.gauges(), **fields)
 
     def close(self) -> Write:

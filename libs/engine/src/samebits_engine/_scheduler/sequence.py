@@ -95,7 +95,8 @@ class Sequence:
     """The prompt's log-probabilities so far. The sequences of a request share this list and `prompt`."""
     output: list[int] = attrs.field(factory=list)
     report: CacheReport | None = None
-    """Fixed at the first admission."""
+    admitted_at: float = 0.0
+    """These two are fixed at the first admission."""
     started: bool = False
     preempted_at: int = 0
     """The position at which it was last preempted."""

@@ -90,6 +90,7 @@ class Speculator:
         self._counters.counts["draft_tokens"] += drafted
         self._counters.counts["draft_tokens_accepted"] += accepted
         if drafted:
+            self._counters.counts["drafts"] += 1
             drafting.acceptance.record(drafted, accepted)
         elif drafting.proposal and output.sampled is not None:
             drafting.acceptance.record(1, drafting.proposal[0] == output.sampled.id)
