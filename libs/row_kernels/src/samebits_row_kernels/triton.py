@@ -6,6 +6,8 @@ differ from the CPU's, and may differ between GPU architectures and versions of 
 
 from ._shared import PAGE_TOKENS, Sampler, rotary_frequencies
 from ._triton.attention import attend
+from ._triton.attention_parts import attend_splits, merge_partials
+from ._triton.attention_plan import split_starts
 from ._triton.bias import add_bias
 from ._triton.experts import ExpertWeights, expert_linear
 from ._triton.indexer import choose_tokens
@@ -40,12 +42,14 @@ __all__ = [
     "add_lora",
     "attend",
     "attend_chosen",
+    "attend_splits",
     "choose_tokens",
     "embed",
     "expert_linear",
     "gate_value",
     "linear",
     "log_softmax",
+    "merge_partials",
     "mix_streams",
     "norm_streams",
     "pack_sampler",
@@ -60,6 +64,7 @@ __all__ = [
     "sample_and_score",
     "scaled_silu",
     "silu_and_mul",
+    "split_starts",
     "spread",
     "store_kv",
     "store_token_kv",

@@ -8,10 +8,19 @@ import torch
 from triton_rig import DEVICE, INTERPRETED, ints, nans, normal, on_gpu, rounded, shapes  # isort: skip
 
 from samebits_row_kernels import reference
+from samebits_row_kernels._partials import PARTIAL_HEADER, WORK_COLUMNS
 from samebits_row_kernels._triton import attention, attention_plan
 from samebits_row_kernels._triton.attention import TILES, Tile
 from samebits_row_kernels._triton.hardware import current_architecture
-from samebits_row_kernels.triton import PAGE_TOKENS, PagedBatch, attend, store_kv
+from samebits_row_kernels.triton import (
+    PAGE_TOKENS,
+    PagedBatch,
+    attend,
+    attend_splits,
+    merge_partials,
+    split_starts,
+    store_kv,
+)
 from tensors import error, same_bits
 
 
@@ -186,3 +195,138 @@ def test_pages_past_32_bit_offsets():
 def test_refuses_unsupported_head_counts_and_sizes(shape, message):
     with pytest.raises(ValueError, match=message):
         Sequences([1], *shape).attend((0, 0, 1))
+
+
+class Parts:
+    """`attend_splits` and `merge_partials` on some pieces of `Sequences`, with slots that start as NaN."""
+
+    def __init__(self, sequences, pieces, slots):
+        self.sequences, self.pieces = sequences, pieces
+        batch, self.q, self.gate = sequences.pack(pieces, sequences.q, sequences.gate)
+        self.first_rows = batch.starts.tolist()
+        self.partials = nans(slots, self.q.shape[1], PARTIAL_HEADER + self.q.shape[2])
+
+    def attend(self, items, heads=slice(None), kv_heads=slice(None), **options):
+        """An item is (piece, start, stop, first slot, continues). Only its own pages are listed."""
+        work, pages = [], []
+        for piece, start, stop, slot, continues in items:
+            n, position, end = self.pieces[piece]
+            work.append([self.first_rows[piece], end - position, position, start, stop, len(pages), slot, continues])
+            pages += self.sequences.pages[n, start // PAGE_TOKENS : -(-min(stop, end) // PAGE_TOKENS)].tolist()
+        cache, most_rows = self.sequences.cache[:, kv_heads], max(each[1] for each in work)
+        tables = ints(work), ints(pages), self.partials[:, heads]
+        attend_splits(self.q[:, heads], cache, *tables, most_rows=most_rows, **options)
+
+    def attend_each_split(self, **options):
+        """All in one call, the last first. Returns each row's slots."""
+        items, lists, slot = [], [], 0
+        for piece, (_, position, end) in enumerate(self.pieces):
+            own = []
+            for start, stop in itertools.pairwise(split_starts(end)):
+                own.append((piece, start, stop, slot, 0))
+                slot += end - position
+            lists += [[each[3] + r for each in own if each[1] <= position + r] for r in range(end - position)]
+            items += own
+        self.attend(items[::-1], **options)
+        return lists
+
+    def merge(self, lists, heads=slice(None), out=None):
+        out = nans(*self.q.shape) if out is None else out
+        starts, slots = [0, *itertools.accumulate(map(len, lists))], [*itertools.chain(*lists)]
+        merge_partials(self.partials[:, heads], ints(starts), ints(slots), gate=self.gate[:, heads], out=out[:, heads])
+        return out
+
+
+def test_the_host_knows_where_splits_start():
+    starts = split_starts(80_000)
+    assert starts == [*range(0, 16_384, 1024), *range(16_384, 65_536, 2048), *range(65_536, 81_921, 4096)]
+    for count, start in enumerate(starts[:-1]):
+        assert (split_starts(start), split_starts(start + 1)) == (starts[: count + 1], starts[: count + 2])
+
+
+@pytest.mark.parametrize(
+    ("units", "shape", "options"),
+    shapes(
+        [(2, (6, 2, 144), {}), (68, (1, 1, 16), {"skip_first": True, "scale": 0.3})],
+        [(68, (16, 2, 256), {}), (3, (32, 8, 128), {"skip_first": True})],
+    ),
+)
+def test_splits_in_slots_of_their_own_merge_to_the_bits_of_attend(unit, units, shape, options):
+    edge = units * unit
+    sequences = Sequences([edge + 3, 3], *shape)
+    sequences.store((0, 0, edge + 3), (1, 0, 3))
+    pieces = (1, 0, 3), (0, edge - 2, edge + 3), (0, unit, unit + 1)
+    parts = Parts(sequences, pieces, slots=220)
+    lists = parts.attend_each_split(**options)
+    assert same_bits(parts.merge(lists), sequences.attend(*pieces, **options))
+    written = parts.partials[:, :, 0].isfinite().any(1).nonzero().flatten().tolist()
+    assert written == sorted(itertools.chain(*lists))
+
+
+@pytest.mark.parametrize("cuts", [(), (1,), (1, 2), (2, 3)], ids=str)
+@pytest.mark.parametrize("shape", shapes([(3, 1, 48)], [(16, 2, 256), (32, 4, 128)]))
+def test_splits_that_continue_one_slot_have_the_bits_of_attend(unit, shape, cuts):
+    """The prefill's rows lie on both sides of a split's start, also within one tile, and the decode ends earlier."""
+    sequences = Sequences([3 * unit + 9, unit + 2], *shape)
+    sequences.store((0, 0, 3 * unit + 9), (1, 0, unit + 2))
+    pieces = (0, 3 * unit - (7 if INTERPRETED else 2500), 3 * unit + 9), (1, unit + 1, unit + 2)
+    rows = pieces[0][2] - pieces[0][1]
+    parts = Parts(sequences, pieces, slots=rows + 1)
+    with TILES.forced(Tile(16, 16, 4, 3) if INTERPRETED else None):
+        for start, stop in itertools.pairwise([0, *(cut * unit for cut in cuts), 3 * unit + 9]):
+            parts.attend([(0, start, stop, 1, start), (1, start, stop, 0, start)])
+    out = parts.merge([[(r + 1) % (rows + 1)] for r in range(rows + 1)])
+    assert same_bits(out, sequences.attend(*pieces))
+
+
+@pytest.mark.parametrize("shape", shapes([(4, 2, 16)], [(16, 2, 256)]))
+def test_heads_can_be_taken_apart(unit, shape):
+    """One KV head with all of its query heads, and the other's in two halves. Two splits share the first slot."""
+    sequences, quarter = Sequences([2 * unit + 2], *shape), shape[0] // 4
+    sequences.store((0, 0, 2 * unit + 2))
+    piece = 0, 2 * unit, 2 * unit + 2
+    parts = Parts(sequences, [piece], slots=4)
+    parts.q, out = parts.q.bfloat16(), nans(*parts.q.shape, dtype=torch.bfloat16)  # The kernel reads such a q in place.
+    for first, last, kv_head in (0, 2, 0), (2, 3, 1), (3, 4, 1):
+        heads = slice(first * quarter, last * quarter)
+        parts.attend([(0, 0, 2 * unit, 2, 0), (0, 2 * unit, 3 * unit, 0, 0)], heads, slice(kv_head, kv_head + 1))
+        assert parts.partials[:, heads.stop :].isnan().all()
+        parts.merge([[2, 0], [3, 1]], heads, out)
+        assert out[:, heads.stop :].isnan().all()
+    assert out.equal(sequences.attend(piece, out=torch.empty_like(out)))
+
+
+def test_no_work_and_rows_without_slots_touch_nothing():
+    sequences = Sequences([3], 2, 1, 16)
+    sequences.store((0, 0, 3))
+    parts, out = Parts(sequences, [(0, 0, 3)], slots=3), normal(3, 2, 16)
+    attend_splits(parts.q, sequences.cache, ints([]).view(0, WORK_COLUMNS), ints([]), parts.partials, most_rows=0)
+    assert parts.partials.isnan().all()
+    parts.attend_each_split()
+    expected = out.clone()
+    expected[1] = attend(parts.q, sequences.cache, *sequences.pack([(0, 0, 3)]))[1]
+    merge_partials(parts.partials, ints([0, 0, 1, 1]), ints([1]), out=out)
+    assert same_bits(out, expected)
+
+
+@on_gpu
+def test_pages_and_slots_past_32_bit_offsets():
+    far = 2**31 // (4 * (PARTIAL_HEADER + 256)) + 1
+    sequences = Sequences([40], 4, 1, 256, spare_pages=2**31 // (PAGE_TOKENS * 256))
+    sequences.store((0, 0, 40))
+    parts = Parts(sequences, [(0, 0, 40)], slots=far + 40)
+    parts.attend([(0, 0, 40, far, 0)])
+    assert same_bits(parts.merge([[far + r] for r in range(40)]), sequences.attend((0, 0, 40)))
+
+
+def test_the_parts_refuse_tables_of_the_wrong_shape():
+    sequences, work, partials = Sequences([1], 2, 1, 16), ints([[0, 1, 0, 0, 1, 0, 0, 0]]), nans(1, 2, 32)
+    q, cache, pages = sequences.q[0], sequences.cache, ints([0])
+    with pytest.raises(ValueError, match=r"partials must have the shape \[any, 2, 32\]"):
+        attend_splits(q, cache, work, pages, nans(1, 2, 16), most_rows=1)
+    with pytest.raises(ValueError, match=r"work must have the shape \[any, 8\]"):
+        attend_splits(q, cache, work[:, :7], pages, partials, most_rows=1)
+    with pytest.raises(ValueError, match="most_rows must be at least 1"):
+        attend_splits(q, cache, work, pages, partials, most_rows=0)
+    with pytest.raises(ValueError, match=r"starts must have the shape \[2\]"):
+        merge_partials(partials, ints([0]), pages, out=nans(1, 2, 16))

@@ -1,8 +1,7 @@
 """Causal paged attention, with one kernel for prefill and decode.
 
-The KV sequence is cut into splits, and those into blocks, at fixed absolute positions. Online softmax over a split's
-blocks gives a *partial* result: its maximum score, the sum of its weights, and its weighted sum of values. Partials are
-merged in ascending order. Queries and weights are rounded to bfloat16, and a masked key has exactly the weight 0.
+The KV sequence is cut into splits, and those into blocks, at fixed absolute positions. Each split gives a partial
+result (see `online_softmax`), and partials are merged in ascending order.
 
 Persistent programs take the items of `attention_plan` from a queue. One that goes through all splits merges as it goes;
 otherwise `_merge_splits` does. Either way the merge is the same element-wise operations, and merging an empty partial
@@ -29,32 +28,27 @@ from .attention_plan import (
     split_start,
 )
 from .checks import aligned, aligned_bf16, output
-from .gemm import new_accumulator
-from .hardware import current_architecture, has_warpgroups, sms
-from .language import (
-    LOWEST,
-    AlignedPointer,
-    AnyPointer,
-    Block,
-    Kernel,
-    block_size,
-    cdiv,
-    column_halves,
-    dot,
-    inline,
-    max_tiles,
-    row,
-    sigmoid,
-    store,
-    to_bf16,
+from .hardware import has_warpgroups, sms
+from .language import AlignedPointer, AnyPointer, Kernel, block_size, cdiv, max_tiles, row
+from .online_softmax import (
+    MERGE_LOADS,
+    MERGE_TILE,
+    attend_split,
+    block_keys,
+    end_split,
+    finish,
+    load_query,
+    load_statistics,
+    merge_into_statistics,
+    merge_statistics,
+    merge_values,
+    no_statistics,
 )
-from .pages import PagedBatch, block_offsets, paged_arguments
+from .pages import PagedBatch, paged_arguments
 from .tiles import TileTable, power_of_two
 
 _SLOT_BYTES = 256 << 20  # For all slots together.
-_MERGE_TILE, _MERGE_PROGRAMS_PER_SM = 512, 8
-_MERGE_LOADS = tl.constexpr(8)  # Partials whose loads are in flight together.
-_END_COLUMNS = tl.constexpr(64)
+_MERGE_PROGRAMS_PER_SM = 8
 _LARGEST_CLASS = 2048
 
 
@@ -84,9 +78,20 @@ TILES = TileTable("attend", _default_tile)
 """By rows, heads, KV heads and a head's size."""
 
 
-def block_keys(block: int) -> int:
-    """This orders the sums, so it is fixed for each architecture and is no part of a tile."""
-    return 64 if block <= 128 or has_warpgroups(current_architecture()) else 32
+def tile_for(rows: int, heads: int, kv_heads: int, size: int) -> Tile:
+    return TILES(min(block_size(rows), _LARGEST_CLASS), heads, kv_heads, size)
+
+
+def group_size(heads: int, kv_heads: int) -> int:
+    """The query heads that share one KV head."""
+    if not kv_heads or heads % kv_heads:
+        raise ValueError(f"{heads} query heads do not form equal groups on {kv_heads} KV heads")
+    return heads // kv_heads
+
+
+def base_two_scale(scale: float | None, size: int) -> float:
+    """The softmax scale, for `exp2` in place of `exp`."""
+    return (size**-0.5 if scale is None else scale) * math.log2(math.e)
 
 
 def attend(
@@ -108,15 +113,13 @@ def attend(
     queries = aligned_bf16("q", q, None, None, None)
     rows, heads, size = q.shape
     paged, kv_heads = paged_arguments(cache, None, size, batch), cache.shape[1]
-    if not kv_heads or heads % kv_heads:
-        raise ValueError(f"{heads} query heads do not form equal groups on {kv_heads} KV heads")
+    sequences, block, group = len(batch), block_size(size), group_size(heads, kv_heads)
     out = output(out, q, rows, heads, size)
     gate_and_out = *(queries if gate is None else aligned("gate", gate, *q.shape)), *aligned("out", out, *q.shape)
-    sequences, block, group = len(batch), block_size(size), heads // kv_heads
     if not (rows and heads and sequences):
         return out
 
-    tile = TILES(min(block_size(rows), _LARGEST_CLASS), heads, kv_heads, size)
+    tile = tile_for(rows, heads, kv_heads, size)
     splits = most_splits(batch.pages.shape[1] * PAGE_TOKENS)
     slots = min(rows * splits, _SLOT_BYTES // (4 * heads * size)) if splits > 1 else 0
     most_items = max_tiles(rows * group, sequences, tile.queries) * kv_heads * splits
@@ -134,7 +137,7 @@ def attend(
         plan,
         *partials,
         slots,
-        (size**-0.5 if scale is None else scale) * math.log2(math.e),
+        base_two_scale(scale, size),
         *model,
         min(block, tile.piece),
         group,
@@ -144,134 +147,11 @@ def attend(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    merge_heads = _MERGE_TILE // block
+    merge_heads = MERGE_TILE // block
     _merge_splits[min(min(rows, slots) * cdiv(heads, merge_heads), _MERGE_PROGRAMS_PER_SM * sms(q.device))](
         *gate_and_out, batch.starts, batch.positions, sequences, plan, *partials, *model, block, merge_heads
     )
     return out
-
-
-@inline
-def no_statistics(QUERIES: tl.constexpr) -> tuple[Block, Block]:
-    """The empty partial's maximum and sum."""
-    return tl.full((QUERIES,), LOWEST, tl.float32), tl.full((QUERIES,), 0, tl.float32)
-
-
-@inline
-def merge_statistics(first: Block, second: Block) -> tuple[Block, Block]:
-    """Of two partials' (maximum, sum), the merged pair, and the factors for `merge_values`."""
-    new_max = tl.maximum(first[0], second[0])
-    rescales = tl.exp2(first[0] - new_max), tl.exp2(second[0] - new_max)
-    return (new_max, tl.fma(first[1], rescales[0], second[1] * rescales[1])), rescales
-
-
-@inline
-def merge_values(first: Block, second: Block, rescales: Block) -> Block:
-    return tl.fma(first, rescales[0][:, None], second * rescales[1][:, None])
-
-
-@inline
-def load_statistics(pointers: Block, present: Block) -> tuple[Block, Block]:
-    """Those of the empty partial where `present` is false."""
-    return tl.load(pointers, present, LOWEST), tl.load(pointers + 1, present, 0.0)
-
-
-@inline
-def finish(values: Block, sums: Block, gates: Block, outs: Block, inside: Block, GATED: tl.constexpr) -> None:
-    result = values * (1 / sums)[:, None] + 0.0  # Merging an empty partial can turn -0 into 0. This always does.
-    if GATED:
-        result *= sigmoid(tl.load(gates, inside, 0.0).to(tl.float32))
-    store(outs, result, inside)
-
-
-@inline
-def _end_split(
-    values: Block,
-    factors: Block,
-    targets: Block,
-    present: Block,
-    merges: Block,
-    finishes: Block,
-    FIRST: tl.constexpr,
-    SIZE: tl.constexpr,
-    GATED: tl.constexpr,
-) -> None:
-    """Merge a split's weighted values with those that wait in the scratch, and then store or finish them.
-
-    It takes a few columns at a time, from FIRST on, since the accumulator leaves few registers free.
-    """
-    HALF: tl.constexpr = values.shape[1] // 2
-    if 2 * HALF > _END_COLUMNS:
-        left, right = column_halves(values)
-        _end_split(left, factors, targets, present, merges, finishes, FIRST, SIZE, GATED)
-        _end_split(right, factors, targets, present, merges, finishes, FIRST + HALF, SIZE, GATED)
-    else:
-        rescales, sums = factors
-        scratch, gates, outs = targets
-        i = FIRST + tl.arange(0, 2 * HALF)[None, :]
-        inside = present[:, None] & (i < SIZE)
-        if merges:
-            values = merge_values(tl.load(scratch[:, None] + i, inside, 0.0), values, rescales)
-            tl.debug_barrier()
-        if finishes:
-            finish(values, sums, gates[:, None] + i, outs[:, None] + i, inside, GATED)
-        else:
-            tl.store(scratch[:, None] + i, values, inside)
-
-
-@inline
-def row_sums(x: Block) -> Block:
-    """Adds halves until one column is left. The order of `tl.sum` would depend on how a tile is laid out over warps."""
-    if x.shape[1] > 2:
-        return row_sums(tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1))
-    return tl.sum(x, 1)
-
-
-@inline
-def _attend_split(
-    query: Block,
-    query_position: Block,
-    lowest_position: Block,
-    cache: Block,
-    start: Block,
-    stop: Block,
-    softmax_scale: Block,
-    SIZE: tl.constexpr,
-    SKIP_FIRST: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> tuple[Block, Block]:
-    """The partial of the tokens from `start` to `stop`. Queries and weighted values are tuples of pieces."""
-    QUERIES: tl.constexpr = query[0].shape[0]
-    PIECE: tl.constexpr = query[0].shape[1]
-    keys, values, pages = cache
-    i = tl.arange(0, PIECE)[None, :]
-    running_max, running_sum = no_statistics(QUERIES)
-    weighted: Block = ()
-    for _ in tl.static_range(len(query)):
-        weighted += (tl.full((QUERIES, PIECE), 0, tl.float32),)
-    for first in range(start, stop, KEYS):
-        token = first + tl.arange(0, KEYS)
-        offsets, stored = block_offsets(pages, first, token < stop, SIZE)[:, None] + i, (token < stop)[:, None]
-        scores = new_accumulator(QUERIES, KEYS)
-        for piece in tl.static_range(len(query)):
-            key = tl.load(keys + offsets + piece * PIECE, stored & (i < SIZE - piece * PIECE), 0.0)
-            scores = dot(query[piece], tl.trans(key), scores)
-        scores = scores.to(tl.float32) * softmax_scale
-        if (first + KEYS - 1 > lowest_position) | (SKIP_FIRST & (first == 0)):  # Otherwise every query sees every key.
-            visible = token[None, :] <= query_position[:, None]
-            if SKIP_FIRST:
-                visible &= (token[None, :] > 0) | (query_position[:, None] == 0)
-            scores = tl.where(visible, scores, float("-inf"))
-        new_max = tl.maximum(running_max, tl.max(scores, 1))
-        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
-        running_max, running_sum = new_max, tl.fma(running_sum, rescale, row_sums(weights))
-        rounded = to_bf16(weights)
-        updated: Block = ()
-        for piece in tl.static_range(len(query)):
-            value = tl.load(values + offsets + piece * PIECE, stored & (i < SIZE - piece * PIECE), 0.0)
-            updated += (dot(rounded, value, weighted[piece] * rescale[:, None]),)
-        weighted = updated
-    return (running_max, running_sum), weighted
 
 
 @Kernel
@@ -322,19 +202,17 @@ def _attend(
         last_split = tl.where(spread, split_of(position + rows - 1) - within // KV_HEADS // tiles, split_of(end - 1))
         first_split = tl.where(spread, last_split, 0)
 
-        each, i = tl.arange(0, QUERIES), tl.arange(0, PIECE)[None, :]
+        each = tl.arange(0, QUERIES)
         r, head = (first_query + each) // GROUP, kv_head * GROUP + (first_query + each) % GROUP
-        present, heads = r < rows, (row(q, q_stride, start + r) + head * SIZE)[:, None]
-        query: Block = ()
-        for column in tl.static_range(0, SIZE, PIECE):
-            query += (tl.load(heads + column + i, present[:, None] & (i < SIZE - column), 0.0),)
+        present = r < rows
+        query = load_query(row(q, q_stride, start + r) + head * SIZE, present, SIZE, PIECE)
         cache = row(keys, head_stride, kv_head), row(values, head_stride, kv_head), pages + sequence * pages_stride
         # Registers cannot hold a second accumulator, so the merged partial waits in the program's own scratch, in L2.
         own = slots * HEADS + tl.program_id(0) * QUERIES + each
         index = tl.where(spread, (first_slot + last_split * rows + r) * HEADS + head, own)
 
         for split in tl.range(first_split, last_split + 1, disable_licm=True):
-            latest, weighted = _attend_split(
+            latest, weighted = attend_split(
                 query,
                 position + r,
                 position + first_query // GROUP,
@@ -347,15 +225,11 @@ def _attend(
                 KEYS,
             )
             merges, finishes = split > first_split, (split == last_split) & (item < whole_items)
-            tl.debug_barrier()  # Around each read of the scratch: one thread may read what another writes.
-            merged, rescales = merge_statistics(load_statistics(statistics + 2 * index, present & merges), latest)
-            tl.debug_barrier()
-            tl.store(statistics + 2 * index, merged[0], present)
-            tl.store(statistics + 2 * index + 1, merged[1], present)
+            factors = merge_into_statistics(statistics + 2 * index, latest, present, merges)
             gates, outs = row(gate, gate_stride, start + r) + head * SIZE, row(out, out_stride, start + r) + head * SIZE
-            factors, targets = (rescales, merged[1]), (accumulators + index * SIZE, gates, outs)
+            targets = accumulators + index * SIZE, gates, outs
             for piece in tl.static_range(len(weighted)):
-                _end_split(weighted[piece], factors, targets, present, merges, finishes, piece * PIECE, SIZE, GATED)
+                end_split(weighted[piece], factors, targets, present, merges, finishes, piece * PIECE, SIZE, GATED)
         item = tl.atomic_add(queue, 1, sem="relaxed")
 
 
@@ -386,8 +260,8 @@ def _merge_splits(
         rows, splits = tl.load(starts + sequence + 1) - start, split_of(tl.load(positions + sequence) + r) + 1
         index = (tl.load(plan + FIRST_SLOTS * sequences + sequence) + r) * HEADS + head
         merged, values = no_statistics(TILE_HEADS), tl.full((TILE_HEADS, BLOCK), 0, tl.float32)
-        for first in range(0, splits, _MERGE_LOADS):
-            for ahead in tl.static_range(_MERGE_LOADS):
+        for first in range(0, splits, MERGE_LOADS):
+            for ahead in tl.static_range(MERGE_LOADS):
                 place, present = index + (first + ahead) * rows * HEADS, (head < HEADS) & (first + ahead < splits)
                 later = tl.load(accumulators + place[:, None] * SIZE + i, present[:, None] & (i < SIZE), 0.0)
                 merged, rescales = merge_statistics(merged, load_statistics(statistics + 2 * place, present))

@@ -29,6 +29,11 @@ def most_splits(tokens: int) -> int:
     return min(units, (units + 16) // 2, (units + 96) // 4) + 1
 
 
+def split_starts(tokens: int) -> list[int]:
+    """The positions at which `attend`'s splits begin, from 0 to the first that is `tokens` or more."""
+    return [max(split, 2 * split - 16, 4 * split - 96) * _UNIT.value for split in range(most_splits(tokens) + 1)]
+
+
 @inline
 def split_of(token: Block) -> Block:
     units = token // _UNIT

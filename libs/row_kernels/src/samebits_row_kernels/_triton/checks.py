@@ -15,13 +15,17 @@ def check(name: str, tensor: torch.Tensor, *shape: int | None, dtypes: tuple[tor
 
     The first of several dimensions may have any stride; the rest must be contiguous.
     """
+    check_shape(name, tensor, *shape)
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    if not (tensor.is_contiguous() or _has_contiguous_rows(tensor.shape, tensor.stride())):
+        raise ValueError(f"{name} must have contiguous rows, but has the strides {list(tensor.stride())}")
+
+
+def check_shape(name: str, tensor: torch.Tensor, *shape: int | None) -> None:
     sizes = tensor.shape
     if sizes != shape and not _matches(sizes, shape):
         raise ValueError(f"{name} must have the shape {list(shape)}, not {list(sizes)}".replace("None", "any"))
-    if tensor.dtype not in dtypes:
-        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
-    if not (tensor.is_contiguous() or _has_contiguous_rows(sizes, tensor.stride())):
-        raise ValueError(f"{name} must have contiguous rows, but has the strides {list(tensor.stride())}")
 
 
 def _matches(sizes: tuple[int, ...], shape: tuple[int | None, ...]) -> bool:

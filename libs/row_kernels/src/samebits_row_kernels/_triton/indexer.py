@@ -13,12 +13,12 @@ import triton.language as tl
 
 from .._shared import PAGE_TOKENS
 from .._sparse import most_chosen
-from .attention import row_sums
 from .attention_plan import find_sequence
 from .checks import INT32, aligned_bf16, strided
 from .gemm import new_accumulator
 from .hardware import sms
 from .language import AlignedPointer, AnyPointer, Block, Kernel, block_size, cdiv, dot, inline, row
+from .online_softmax import row_sums
 from .pages import PagedBatch
 from .pooled_keys import pooled_arguments, pooled_key
 

@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 
 from .._shared import PAGE_TOKENS
-from .checks import BF16, INT32, aligned, check
+from .checks import BF16, INT32, aligned, check, check_shape
 from .language import AlignedPointer, AnyPointer, Block, Kernel, block_size, inline, locate_tile, max_tiles, row, store
 
 MAX_HEAD_SIZE = 256
@@ -37,14 +37,20 @@ class PagedBatch:
         return self.positions.shape[0]
 
 
-def paged_arguments(cache: torch.Tensor, heads: int | None, size: int, batch: PagedBatch) -> tuple[object, ...]:
+def cache_arguments(cache: torch.Tensor, heads: int | None, size: int) -> tuple[torch.Tensor, torch.Tensor, int]:
+    """The keys, the values, and their stride between heads. Only the pages of one head need be contiguous."""
     if not 0 < size <= MAX_HEAD_SIZE or size % 16:
         raise ValueError(f"a head's size must be a multiple of 16 up to {MAX_HEAD_SIZE}, not {size}")
-    check("cache", cache, 2, heads, None, PAGE_TOKENS * size, dtypes=BF16)
+    check_shape("cache", cache, 2, heads, None, PAGE_TOKENS * size)
     keys, values = cache.unbind()
-    _, stride = aligned("cache", keys, *keys.shape)
+    _, stride = aligned("cache", keys, *keys.shape, dtypes=BF16)
     aligned("cache", values, *keys.shape)
-    return keys, values, stride, batch.starts, batch.positions, len(batch), batch.pages, batch.pages.stride(0)
+    return keys, values, stride
+
+
+def paged_arguments(cache: torch.Tensor, heads: int | None, size: int, batch: PagedBatch) -> tuple[object, ...]:
+    tables = batch.starts, batch.positions, len(batch), batch.pages, batch.pages.stride(0)
+    return *cache_arguments(cache, heads, size), *tables
 
 
 def store_kv(k: torch.Tensor, v: torch.Tensor, cache: torch.Tensor, batch: PagedBatch) -> None:

@@ -10,9 +10,9 @@ import triton.language as tl
 
 from .._shared import PAGE_TOKENS
 from .._sparse import check_open_pools, pooled_page
-from .attention import row_sums
 from .checks import BF16, FP32, INT32, aligned, check, strided
 from .language import AlignedPointer, AnyPointer, Block, Kernel, block_size, inline, locate_tile, max_tiles, row, store
+from .online_softmax import row_sums
 from .pages import PagedBatch
 
 _PAGE = tl.constexpr(PAGE_TOKENS)

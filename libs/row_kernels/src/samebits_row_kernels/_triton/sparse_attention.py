@@ -11,11 +11,11 @@ import torch
 import triton.language as tl
 
 from .._shared import PAGE_TOKENS
-from .attention import block_keys, finish, load_statistics, merge_statistics, merge_values, no_statistics, row_sums
 from .attention_plan import find_sequence
 from .checks import INT32, aligned, aligned_bf16, output, strided
 from .gemm import new_accumulator
 from .language import AlignedPointer, AnyPointer, Block, Kernel, block_size, cdiv, dot, inline, row, to_bf16
+from .online_softmax import block_keys, finish, load_statistics, merge_statistics, merge_values, no_statistics, row_sums
 from .pages import PagedBatch, paged_arguments, store_kv
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
