@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
+from samebits_row_kernels._cpu.pages import _store_kv
 from samebits_row_kernels._cpu.runtime import kernel_cache
+from samebits_row_kernels._cpu.runtime.kernel import Kernel
 
 FILES = ["__init__.py", "kernel.py", "_cpu/__init__.py", "_cpu/simd/deep/callee.py", "linked/callee.py"]
 
@@ -86,3 +88,12 @@ def test_compiled_kernels_are_kept_and_damaged_ones_compiled_again(tmp_path, mon
     (kept,) = tmp_path.rglob("*.o")
     kept.write_bytes(kept.read_bytes()[:100])
     assert compiles()
+
+
+def test_a_kernel_whose_compilation_failed_is_compiled_again(monkeypatch):
+    kernel = Kernel(_store_kv._body)
+    with monkeypatch.context() as patch:
+        patch.setattr(Kernel, "_object_code", lambda self: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            _ = kernel.address
+    assert kernel.address

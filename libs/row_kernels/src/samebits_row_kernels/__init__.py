@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ._cgroups import cgroup_free_memory
 from ._cores import available_cores
+from ._partials import PARTIAL_HEADER
 from ._quantized import QuantFormat, QuantizedMatrix
 from ._shared import PAGE_TOKENS, Sampler, rotary_frequencies
 
@@ -16,6 +17,7 @@ ARITHMETIC_VERSION = 1
 __all__ = [
     "ARITHMETIC_VERSION",
     "PAGE_TOKENS",
+    "PARTIAL_HEADER",
     "ExpertWeights",
     "Graph",
     "LoraWeights",
@@ -31,6 +33,7 @@ __all__ = [
     "allocate",
     "attend",
     "attend_chosen",
+    "attend_splits",
     "available_cores",
     "cgroup_free_memory",
     "choose_tokens",
@@ -39,6 +42,7 @@ __all__ = [
     "gate_value",
     "linear",
     "log_softmax",
+    "merge_partials",
     "mix_streams",
     "norm_streams",
     "pool_keys",
@@ -51,6 +55,7 @@ __all__ = [
     "sample",
     "scaled_silu",
     "silu_and_mul",
+    "split_starts",
     "spread",
     "store_kv",
     "store_token_kv",

@@ -17,5 +17,5 @@ FIRST_ROW, ROWS, POSITION = 0, 1, 2  # The item's rows of q, and the position of
 START, STOP = 3, 4  # Its keys' positions. Both are among `split_starts`, but STOP may also be the sequence's end.
 FIRST_PAGE = 5  # Where in `pages` its page table begins, with the page of START.
 FIRST_SLOT = 6  # Its rows have consecutive slots. That of a row before START is left as it is.
-CONTINUES = 7  # If not 0, the slots hold the merged partials of all earlier splits, and the item's are merged into them.
+CONTINUES = 7  # If not 0, its partials are merged into those of all earlier splits, which the slots hold.
 WORK_COLUMNS = 8

@@ -1,6 +1,7 @@
 """The CPU kernels. They need numba, so the package imports them only when one is first used."""
 
 from .attention import attend
+from .attention_parts import attend_splits, merge_partials, split_starts
 from .elementwise import add_bias, silu_and_mul
 from .experts import ExpertWeights, expert_linear
 from .indexer import choose_tokens
@@ -32,12 +33,14 @@ __all__ = [
     "allocate",
     "attend",
     "attend_chosen",
+    "attend_splits",
     "choose_tokens",
     "embed",
     "expert_linear",
     "gate_value",
     "linear",
     "log_softmax",
+    "merge_partials",
     "mix_streams",
     "norm_streams",
     "pool_keys",
@@ -49,6 +52,7 @@ __all__ = [
     "sample",
     "scaled_silu",
     "silu_and_mul",
+    "split_starts",
     "spread",
     "store_kv",
     "store_token_kv",

@@ -136,7 +136,7 @@ def _attend(
         if mode != MERGE_PASS:
             table = row(pages, sequence) + split * SPLIT_PAGES
             tokens = min(SPLIT_TOKENS, end - start)
-            if not _resolve_pages(scratch, table, tokens, row(keys, head), row(values, head), num_pages, size):
+            if not resolve_pages(scratch, table, tokens, row(keys, head), row(values, head), num_pages, size):
                 return 1
         for tile in range(0, queries, TILE_ROWS):
             tile_rows, seen = min(TILE_ROWS, queries - tile), position + 1 - start
@@ -160,7 +160,7 @@ def _attend(
 
 
 @inline
-def _resolve_pages(
+def resolve_pages(
     scratch: Floats, table: Ints, tokens: int, keys: Bf16s, values: Bf16s, num_pages: int, size: int
 ) -> bool:
     """Tabulate the addresses of a split's pages. Returns False if a page number is out of range."""

@@ -10,6 +10,7 @@ import math
 
 import torch
 
+from .._partials import PARTIAL_HEADER
 from .._shared import PAGE_TOKENS
 from .pages import MAX_HEAD_SIZE, check_cache
 from .runtime.checks import check
@@ -45,7 +46,7 @@ _TASKS_PER_THREAD = 4
 _LOWEST = -3e38
 
 # A partial is [maximum score, sum of weights, padding, weighted values from VALUES on].
-VALUES = LANES
+VALUES = PARTIAL_HEADER
 PARTIAL = VALUES + MAX_HEAD_SIZE
 
 # Offsets into a thread's scratch memory, in floats.

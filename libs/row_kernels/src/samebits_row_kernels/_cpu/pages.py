@@ -42,9 +42,13 @@ def batch_arguments(batch: PagedBatch) -> tuple[Argument, ...]:
     return batch.starts, batch.positions, batch.pages, *batch.pages.shape
 
 
-def check_cache(cache: torch.Tensor, size: int) -> None:
+def check_head_size(size: int) -> None:
     if not 0 < size <= MAX_HEAD_SIZE or size % LANES:
         raise ValueError(f"a head's size must be a multiple of {LANES} up to {MAX_HEAD_SIZE}, not {size}")
+
+
+def check_cache(cache: torch.Tensor, size: int) -> None:
+    check_head_size(size)
     check("cache", cache, 2, None, None, PAGE_TOKENS * size, dtype=torch.bfloat16)
 
 

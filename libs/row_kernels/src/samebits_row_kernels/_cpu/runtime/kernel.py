@@ -92,9 +92,10 @@ class Kernel:
         """The address of the compiled C function (task, scratch, argument words) -> status."""
         with self._lock:
             if self._code is None:
-                self._code = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
-                self._code.add_object_file(binding.ObjectFileRef.from_data(self._object_code()))
-                self._code.finalize_object()
+                code = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+                code.add_object_file(binding.ObjectFileRef.from_data(self._object_code()))
+                code.finalize_object()
+                self._code = code  # Only now, or a call after a failed compilation would jump to address 0.
             return int(self._code.get_function_address(self._symbol))
 
     @property
