@@ -15,6 +15,7 @@ import psutil
 
 from samebits_engine import Engine, EngineOptions, Request, Sampling, fetch_checkpoint
 from samebits_engine._distributed.sharding import shard_of
+from samebits_engine._models.registry import read_config
 from samebits_engine._runner.cpu.runner import CpuRunner
 
 LAYOUTS = {"one rank": {}, "PP=2": {"pipeline_parallel": 2}, "TP=2": {"tensor_parallel": 2}}
@@ -29,7 +30,7 @@ def resident():
 
 def layer_bytes(folder, rank, options):
     """The resident memory that is freed with the rank's layers."""
-    with contextlib.closing(CpuRunner(folder, shard=shard_of(rank, options))) as backend:
+    with contextlib.closing(CpuRunner(folder, shard=shard_of(rank, options, read_config(folder)))) as backend:
         with_layers = resident()
         backend._model._layers.clear()
         return with_layers - resident()

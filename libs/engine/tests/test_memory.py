@@ -115,7 +115,7 @@ def test_the_ranks_on_the_leader_s_machine_share_what_its_tiers_leave(
     replies, tiers = queue.SimpleQueue(), HostTiers.of(EngineOptions(**with_ranks))
     with mock.patch.object(Rendezvous, "group"):
         worker = Worker(place, folder, EngineOptions(device="cpu", threads=1, pipeline_parallel=4), replies.put)
-        worker.submit(Command("load", (tiers,), answer=False))
+        worker.submit(Command("load", ([Shard(pp_rank=stage, pp_size=4) for stage in range(4)], tiers), answer=False))
         worker.submit(Command("free_bytes", (), answer=True))
         worker.stop(graceful=True)
         worker.join()

@@ -18,6 +18,7 @@ from samebits_engine._layers.gated_delta_net import GatedDeltaNet
 from samebits_engine._layers.linear import Linear
 from samebits_engine._layers.mlp import Mlp
 from samebits_engine._layers.moe import Moe, _ExpertLinear
+from samebits_engine._models.registry import read_config
 from samebits_engine._runner.cpu.runner import CpuRunner
 from samebits_row_kernels import ExpertWeights, Weight
 from stepping import bits, request, text
@@ -50,6 +51,16 @@ def start(tmp_path, monkeypatch):
         (functools.partial(hybrid_model, tie_word_embeddings=True), 2, 1, {}),
         (functools.partial(hybrid_model, vocab_size=301), 1, 2, {}),
         (functools.partial(tiny_model, "olmo_hybrid", rope_parameters={}), 2, 2, {"quantize": "int4"}),
+        (hybrid_model, 1, 1, {"decode_context_parallel": 3}),  # The weights cannot be sharded in three.
+        (next_model, 2, 1, {"decode_context_parallel": 2, "quantize": "int8"}),  # A stage without KV.
+        (moe_model, 1, 2, {"decode_context_parallel": 2}),
+        (
+            functools.partial(llama_model, num_attention_heads=4, head_dim=16, attention_bias=True),
+            1,
+            2,
+            {"decode_context_parallel": 2},
+        ),
+        (functools.partial(tiny_model, "olmo_hybrid", rope_parameters={}), 1, 1, {"decode_context_parallel": 4}),
     ],
 )
 def test_the_same_answers_and_stored_bytes_as_one_rank(start, tmp_path, make, stages, tp_size, options):
@@ -65,7 +76,7 @@ def test_a_quantised_model_has_the_answers_and_stored_bytes_of_one_rank(start, t
 def check_layout(start, folder, stages, tp_size, options):
     stores = [MemoryStore(), MemoryStore()]
     again = request([*REQUESTS[0].prompt, 7], 4)
-    with start(folder, store=stores[0], **options) as alone:
+    with start(folder, store=stores[0], **options | {"decode_context_parallel": 1}) as alone:
         expected = bits(alone.generate(REQUESTS) + alone.generate([again]))
     layout = {"pipeline_parallel": stages, "tensor_parallel": tp_size, "tiers": TierOptions(prefetch_timeout=60)}
     with start(folder, store=stores[1], speculate="ngram", **layout, **options) as engine:
@@ -136,7 +147,8 @@ def test_each_of_two_ranks_holds_half_of_the_layers_weights(tmp_path, layout):
     """But for the routers, which every rank has whole: 4 layers of 13 rows."""
 
     def held(rank, **options):
-        with contextlib.closing(CpuRunner(tmp_path, 1, None, shard_of(rank, EngineOptions(**options)))) as backend:
+        shard = shard_of(rank, EngineOptions(**options), read_config(tmp_path))
+        with contextlib.closing(CpuRunner(tmp_path, 1, None, shard)) as backend:
             return values_in(list(backend._model._layers.values()))
 
     write_checkpoint(tmp_path, moe_model())

@@ -76,6 +76,10 @@ class BackendInfo:
     """The default limit on prompt tokens in a step that also decodes."""
     stages: int = 1
     """Pipeline stages, and so how many batches can be in flight."""
+    context_ranks: int = 1
+    """Context-parallel ranks, which each hold one range of `pages_per_rank` pages."""
+    split_starts: Sequence[int] = attrs.field(default=(), repr=False)
+    """With such ranks, where attention cuts a sequence's keys. It is fastest if each split's pages are on one rank."""
     asynchronous: bool = False
     """It is an `AsyncBackend`, with one stage."""
     batch_invariant: bool = True
@@ -121,6 +125,10 @@ class PoolSizes:
     adapters: int = 0
     adapter_rank: int = 0
     """The highest rank that an adapter slot holds. A slot takes no memory before `load_adapter`."""
+
+
+def pages_per_rank(pools: PoolSizes, context_ranks: int) -> int:
+    return -(-pools.pages // context_ranks)
 
 
 @attrs.frozen(kw_only=True)

@@ -182,6 +182,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     flag("--pipeline-parallel", type=int, metavar="N", help="pipeline stages, which each hold some of the layers")
     flag("--tensor-parallel", type=int, metavar="N", help="ranks in a stage, which each hold a shard of its layers")
+    flag("--decode-context-parallel", type=int, metavar="N", help="ranks that each hold an Nth of every sequence's KV")
     flag("--rank-timeout", type=float, metavar="S", help="a rank that is silent this long counts as dead (default: 60)")
 
     add_image_flags(parser)
@@ -226,7 +227,8 @@ def resolve_flags(arguments: argparse.Namespace) -> None:
     resolve_image_flags(arguments)
     arguments.allowed_origins = [origin for listed in arguments.allowed_origins for origin in listed]
     # A single-rank server that a trainer has started may have inherited torchrun's environment variables.
-    several = max(arguments.pipeline_parallel or 1, arguments.tensor_parallel or 1) > 1
+    sizes = arguments.pipeline_parallel, arguments.tensor_parallel, arguments.decode_context_parallel
+    several = any((size or 1) > 1 for size in sizes)
     arguments.torchrun = several and "TORCHELASTIC_RUN_ID" in os.environ
 
 

@@ -100,6 +100,8 @@ class EngineOptions:
     """The range into which `VisionInfo.size_for` scales an image. By default that of the checkpoint."""
     encoder_cache: int | None = None
     """Bytes of host memory for the embeddings of recent images; 512 MiB by default."""
+    decode_context_parallel: int = 1
+    """Ranks that each hold a share of every sequence's KV. It multiplies the number of ranks."""
 
     def __attrs_post_init__(self) -> None:
         checked(
@@ -124,6 +126,7 @@ class EngineOptions:
             adaptive_drafts=instance(bool),
             pipeline_parallel=integer(1, _MOST_RANKS),
             tensor_parallel=integer(1, _MOST_RANKS),
+            decode_context_parallel=integer(1, _MOST_RANKS),
             torchrun=instance(bool),
             rank_timeout=number(1, 86400),
             store_size=optional(integer(1)),
@@ -165,7 +168,7 @@ class EngineOptions:
 
     @property
     def ranks(self) -> int:
-        return self.pipeline_parallel * self.tensor_parallel
+        return self.pipeline_parallel * self.tensor_parallel * self.decode_context_parallel
 
     @property
     def most_drafts(self) -> int:

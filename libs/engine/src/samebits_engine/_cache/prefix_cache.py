@@ -30,6 +30,7 @@ from .allocator import SlotAllocator
 from .forecast import Visit
 from .misses import PromptHistory
 from .namespace import Namespace
+from .page_allocator import page_allocator
 from .retention import Retention
 from .scores import PromptScores
 from .write_through import Tokens, WriteThrough
@@ -66,7 +67,7 @@ class PrefixCache:
         self._counters = counters
         self._page_tokens = config.info.page_tokens
         self._hybrid = config.info.snapshot_bytes > 0
-        self._page_slots = SlotAllocator(config.pools.pages)
+        self._page_slots = page_allocator(config.pools, config.info)
         self._snapshot_slots = SlotAllocator(config.pools.snapshots)
         self._rolling = 0
         self._pages = Pages(self._page_tokens, self._free_pages)
@@ -151,11 +152,8 @@ class PrefixCache:
         if missing > self.available_pages():
             return False
         while (short := missing - self._page_slots.free) > 0:
-            snapshots = len(self._snapshots)
-            evicted = self._tree.trim(self._eviction.next_leaf(), short * self._page_tokens)
-            self._counters.counts["pages_evicted"] += evicted // self._page_tokens
-            self._counters.counts["snapshots_evicted"] += snapshots - len(self._snapshots)
-        lease._pages.extend(self._page_slots.take() for _ in range(missing))
+            self._evict_pages(short)
+        self._page_slots.extend(lease._pages, missing, self._evict_pages)
         return True
 
     def resume(self, lease: Lease, visit: Visit, *, pin: bool) -> int | None:
@@ -308,6 +306,16 @@ class PrefixCache:
             lease._write_through.offer_snapshot(tokens, node.end, slot, restored=restored)
         self._snapshots.attach(node, slot)
         self.retention.reach(lease._visit, node)
+
+    def _evict_pages(self, count: int) -> bool:
+        """From the end of one leaf, so perhaps fewer. False if there is none."""
+        if not self._tree.evictable_tokens:
+            return False
+        snapshots = len(self._snapshots)
+        evicted = self._tree.trim(self._eviction.next_leaf(), count * self._page_tokens)
+        self._counters.counts["pages_evicted"] += evicted // self._page_tokens
+        self._counters.counts["snapshots_evicted"] += snapshots - len(self._snapshots)
+        return True
 
     def _free_pages(self, pages: Sequence[int]) -> None:
         if self._config.tiered:

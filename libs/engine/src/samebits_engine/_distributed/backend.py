@@ -18,7 +18,7 @@ from samebits_hicache import Copied, Copy, Move
 
 from .._api.images import Image
 from .._api.options import EngineOptions
-from .._backend import KV, BackendInfo, PoolSizes, ScheduledChunk, StepOutput
+from .._backend import KV, BackendInfo, PoolSizes, ScheduledChunk, StepOutput, pages_per_rank
 from .._checkpoint.adapter import Adapter
 from .._checkpoint.files import CheckpointError
 from .._layers.cache_spec import Scope
@@ -26,11 +26,12 @@ from .._models.adapters import read_adapter
 from .._models.fingerprint import config_numerics
 from .._models.registry import read_config
 from .._runner.cache_layout import Bytes, CacheLayout
+from .._runner.context_attention import BUFFER_SHARE
 from .._runner.host_memory import HostTiers, require_free
 from .chunk_updates import ChunkUpdate, UpdateWriter
 from .messages import Refusal, first_refusal
 from .micro_batches import merge_outputs, split_batch
-from .sharding import check_divisible, shard_of
+from .sharding import check_layout, shard_of
 from .weight_updates import disagreement, update_ranks
 from .worker_group import WorkerGroup
 
@@ -58,10 +59,11 @@ class _Gathering:
 class DistributedBackend:
     def __init__(self, checkpoint: Path, options: EngineOptions) -> None:
         self._config = config = read_config(checkpoint)
-        check_divisible(config, options)
+        check_layout(config, options)
         self._ranks = range(options.ranks)
-        self._cache_layouts = [CacheLayout(config, shard_of(rank, options)) for rank in self._ranks]
-        self._first_of_last_stage = options.ranks - options.tensor_parallel
+        shards = [shard_of(rank, options, config) for rank in self._ranks]
+        self._cache_layouts = [CacheLayout(config, shard) for shard in shards]
+        self._first_of_last_stage = options.ranks - options.ranks // options.pipeline_parallel
         self._gathering = _Gathering()
         self._updates = UpdateWriter()
         tiers = HostTiers.of(options)
@@ -69,13 +71,19 @@ class DistributedBackend:
         self._workers = WorkerGroup(checkpoint, options)
         self.failure = self._workers.failure
         try:
-            self.info = self._common_info(self._ask_all("load", tiers), options.pipeline_parallel)
+            self.info = self._common_info(self._ask_all("load", shards, tiers), options.pipeline_parallel)
             require_free(needs)  # Again, now that the ranks have taken their part.
             self._ask_all("take_images", self._ask_first("mrope_section"))
         except BaseException:
             self.close()
             raise
-        _log.info("Ranks: %d pipeline stages of %d each", options.pipeline_parallel, options.tensor_parallel)
+        _log.info(
+            "Ranks: %d pipeline stages of %d each, with the weights in %d shards and each sequence's KV in %d shares",
+            options.pipeline_parallel,
+            options.ranks // options.pipeline_parallel,
+            shards[0].tp_size,
+            shards[0].cp_size,
+        )
 
     def _common_info(self, info: Sequence[BackendInfo], stages: int) -> BackendInfo:
         first, whole = info[0], self._cache_layouts[0].whole
@@ -99,11 +107,13 @@ class DistributedBackend:
         """The room for whole pages and states, as limited by the rank that has the least for its shard of them."""
         whole, limits = self._cache_layouts[0].whole, []
         for free, own in zip(self._ask_all("free_bytes"), self._cache_layouts, strict=True):
-            parts = (own.page_bytes, whole.page_bytes), (own.state_bytes, whole.state_bytes)
+            share = (1 + BUFFER_SHARE) / own.shard.cp_size if own.shard.cp_size > 1 else 1
+            parts = (share * own.page_bytes, whole.page_bytes), (own.state_bytes, whole.state_bytes)
             limits += [free * total // part for part, total in parts if part]
         return int(min(limits))
 
     def allocate(self, pools: PoolSizes) -> None:
+        self._rank_pages = pages_per_rank(pools, self.info.context_ranks)
         self._ask_all("allocate", pools)
 
     def begin(self, slot: int, snapshot: int | None) -> None:
@@ -167,18 +177,29 @@ class DistributedBackend:
         return np.empty(size, np.uint8).data
 
     def copy_out(self, moves: Sequence[Move]) -> Copy:
-        answers = self._workers.command(self._ranks, "read", _slots(moves), answering=self._ranks)
-        self._gathering = _Gathering([Future() for _ in answers])
-        for answer, cache_layout, placed in zip(answers, self._cache_layouts, self._gathering.futures, strict=True):
-            answer.add_done_callback(functools.partial(_place, moves, cache_layout, placed))
+        self._gathering = _Gathering([Future() for _ in self._ranks])
+        for rank, cache_layout, placed in zip(self._ranks, self._cache_layouts, self._gathering.futures, strict=True):
+            own = self._moves_on(cache_layout, moves)
+            (answer,) = self._workers.command([rank], "read", _slots(own), answering=[rank])
+            answer.add_done_callback(functools.partial(_place, own, cache_layout, placed))
         return self._gathering
 
     def copy_in(self, moves: Sequence[Move]) -> Copy:
         self._gathering.wait()  # It may be filling these very buffers.
         for rank, cache_layout in enumerate(self._cache_layouts):
-            parts = [b"".join(view.tobytes() for view in _views(move, cache_layout)) for move in moves]
-            self._workers.command([rank], "write", _slots(moves), parts)
+            own = self._moves_on(cache_layout, moves)
+            parts = [b"".join(view.tobytes() for view in _views(move, cache_layout)) for move in own]
+            self._workers.command([rank], "write", _slots(own), parts)
         return Copied()
+
+    def _moves_on(self, rank: CacheLayout, moves: Sequence[Move]) -> list[Move]:
+        """All snapshots, and the pages that the rank holds under their numbers there."""
+        pages = range(rank.shard.cp_rank * self._rank_pages, (rank.shard.cp_rank + 1) * self._rank_pages)
+        return [
+            attrs.evolve(move, slot=move.slot - pages.start) if move.component == KV else move
+            for move in moves
+            if move.component != KV or move.slot in pages
+        ]
 
     def close(self) -> None:
         self._workers.close()

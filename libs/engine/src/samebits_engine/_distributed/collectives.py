@@ -1,6 +1,7 @@
 """Moves activations between ranks: gloo on CPUs, NCCL on GPUs. They are copied, never summed, so no bit can change."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,14 +16,16 @@ class Collectives:
     """Set once the model is loaded."""
 
     def __init__(self, rendezvous: Rendezvous, shard: Shard, *, nccl: bool) -> None:
-        rank, tp_size = rendezvous.rank, shard.tp_size
+        rank, stage_size = rendezvous.rank, rendezvous.size // shard.pp_size
+        first, copies = shard.pp_rank * stage_size, shard.cp_size // shard.cp_shards
 
         def join(purpose: str, members: range) -> Any:
             return rendezvous.group(purpose, members, nccl=nccl) if len(members) > 1 else None
 
         self._shard = shard
-        self._tp_group = join("tp", range(rank - shard.tp_rank, rank - shard.tp_rank + tp_size))
-        self._pp_group = join("pp", range(shard.tp_rank, rendezvous.size, tp_size))
+        self._tp_group = join("tp", range(first + rank % copies, first + stage_size, copies))
+        self._cp_group = join("cp", range(rank - shard.cp_rank, rank - shard.cp_rank + shard.cp_size))
+        self._pp_group = join("pp", range(rank - first, rendezvous.size, stage_size))
         self._staging: dict[torch.dtype, torch.Tensor] = {}
 
     def all_gather(self, part: torch.Tensor, whole: torch.Tensor) -> None:
@@ -31,6 +34,13 @@ class Collectives:
         self.device.assign(own := staged[shard.tp_rank], part)
         self._tp_group.allgather([list(staged.unbind())], [own]).wait()
         self.device.assign(whole.unflatten(-1, (shard.tp_size, -1)), staged.movedim(0, -2))
+
+    def all_to_all(self, sent: torch.Tensor, received: torch.Tensor, counts: Sequence[int]) -> None:
+        self._cp_group.alltoall_base(received, sent, list(counts), [len(sent) // len(counts)] * len(counts)).wait()
+
+    def broadcast_parts(self, parts: Sequence[torch.Tensor]) -> None:
+        for transfer in [self._cp_group.broadcast(part, rank) for rank, part in enumerate(parts) if len(part)]:
+            transfer.wait()
 
     def send_to_next_stage(self, rows: torch.Tensor) -> None:
         self.device.assign(staged := self._staged(rows.shape, rows.dtype), rows)

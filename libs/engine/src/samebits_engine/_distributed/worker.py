@@ -17,6 +17,7 @@ from .._api.images import Image
 from .._api.options import EngineOptions
 from .._backend import KV, BackendInfo, PoolSizes, ScheduledChunk, StepOutput
 from .._checkpoint.adapter import Adapter
+from .._layers.shard import Shard
 from .._runner.devices import choose_device, load_runner
 from .._runner.host_memory import HostTiers
 from .._runner.model_runner import ModelRunner
@@ -24,7 +25,6 @@ from .chunk_updates import ChunkUpdate, UpdateReader
 from .collectives import Collectives
 from .messages import Command, Failure, RankError, Refusal, Reply
 from .rendezvous import Rendezvous
-from .sharding import shard_of
 from .weight_updates import RankUpdate
 
 _log = logging.getLogger(__package__)
@@ -39,7 +39,6 @@ class Worker:
         self, rendezvous: Rendezvous, checkpoint: Path, options: EngineOptions, reply: Callable[[Reply | Failure], None]
     ) -> None:
         self._rendezvous, self._checkpoint, self._options, self._reply = rendezvous, checkpoint, options, reply
-        self._shard = shard_of(rendezvous.rank, options)
         self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._stopping = threading.Event()
         self._updates = UpdateReader()
@@ -78,9 +77,10 @@ class Worker:
             if backend := vars(self).pop("_backend", None):
                 backend.close()
 
-    def load(self, tiers: HostTiers) -> BackendInfo:
+    def load(self, shards: Sequence[Shard], tiers: HostTiers) -> BackendInfo:
         """The `tiers` are the leader's, so only the ranks on its machine leave room for them."""
-        rendezvous, options, shard = self._rendezvous, self._options, self._shard
+        rendezvous, options = self._rendezvous, self._options
+        self._shard = shard = shards[rendezvous.rank]
         self._on_gpu = choose_device(options) == "cuda" and os.environ.get("TRITON_INTERPRET") != "1"
         if self._on_gpu:
             if (gpus := torch.cuda.device_count()) < rendezvous.local_size:
@@ -88,7 +88,10 @@ class Worker:
             torch.cuda.set_device(rendezvous.local_rank)
         self._collectives = Collectives(rendezvous, shard, nccl=self._on_gpu)
         options = attrs.evolve(options, threads=options.threads or max(1, available_cores() // rendezvous.local_size))
-        shard = attrs.evolve(shard, all_gather=self._collectives.all_gather if shard.tp_size > 1 else None)
+        all_gather = self._collectives.all_gather if shard.tp_size > 1 else None
+        shard = attrs.evolve(
+            shard, all_gather=all_gather, context_group=self._collectives if shard.cp_size > 1 else None
+        )
         beside_leader = rendezvous.rank < rendezvous.local_size
         self._backend: ModelRunner = load_runner(self._checkpoint, options, shard, tiers if beside_leader else None)
         self._collectives.device = self._backend.device

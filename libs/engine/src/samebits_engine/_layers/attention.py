@@ -58,19 +58,20 @@ class Attention:
         """With `skip_first`, no token attends to position 0."""
         shard, size, hidden = load.shard, config.head_dim, load.hidden_size
         self._config, self._shard, self._skip_first = config, shard, skip_first
-        self._heads, self._kv_heads = shard.size(config.num_heads), shard.size(config.num_kv_heads)
+        self._heads, self._kv_heads = map(shard.attention.size, (config.num_heads, config.num_kv_heads))
         self._qk_norms = [load.rms_norm(name, size) for name in ("q_norm", "k_norm") if config.qk_norm]
         self._o_proj = load.linear("o_proj", hidden, config.num_heads * size, bias=config.o_bias)
 
         # The fused outputs are q | k | v | gate. A checkpoint has each head's gate right after its query.
         width = 2 * size if config.output_gate else size
-        own = load.tensor("q_proj.weight", config.num_heads * width, hidden)[shard.of(config.num_heads, width)]
-        heads = [own[first : first + width] for first in range(0, len(own.rows), width)]
-        q, gate = ([each[:size] for each in heads], [each[size:] for each in heads]) if width > size else ([own], [])
-        k, v = (
-            load.tensor(f"{name}.weight", config.num_kv_heads * size, hidden)[shard.of(config.num_kv_heads, size)]
-            for name in ("k_proj", "v_proj")
-        )
+        whole = load.tensor("q_proj.weight", config.num_heads * width, hidden)
+        q, gate = [whole[shard.attention.of(config.num_heads, width)]], []
+        if config.output_gate:
+            heads = [whole[first : first + width] for first in range(0, len(whole.rows), width)]
+            q = [each[:size] for each in heads[shard.attention.of(config.num_heads)]]
+            gate = [each[size:] for each in heads[shard.of(config.num_heads)]]
+        kv_rows = shard.attention.of(config.num_kv_heads, size)
+        k, v = (load.tensor(f"{name}_proj.weight", config.num_kv_heads * size, hidden)[kv_rows] for name in "kv")
         self._qkv_proj = load.fused_linear(*q, k, v, *gate, bias=config.qkv_bias)
 
     def bind(self, cache: LayerCache) -> None:
@@ -82,14 +83,15 @@ class Attention:
     def forward(self, residual: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
         q, gate = self._project(x, angles, batch)
         mixed = batch.operand("mixed", self._o_proj.inputs)
-        self._attend(q, gate if self._config.output_gate else None, self._shard.own(mixed).view(q.shape), batch)
+        out = self._shard.own(mixed).unflatten(1, (-1, self._config.head_dim))
+        self._attend(q, gate if self._config.output_gate else None, out, batch)
         self._o_proj.forward(self._shard.gather(mixed, batch.kernels), residual, batch, add=True)
 
     def _store(self, k: torch.Tensor, v: torch.Tensor, batch: ForwardBatch) -> None:
         batch.kernels.store_kv(k, v, self._kv, batch.paged)
 
     def _attend(self, q: torch.Tensor, gate: torch.Tensor | None, out: torch.Tensor, batch: ForwardBatch) -> None:
-        batch.kernels.attend(q, self._kv, batch.paged, gate=gate, skip_first=self._skip_first, out=out)
+        batch.attend(q, self._kv, gate=gate, skip_first=self._skip_first, out=out)
 
     def _project(self, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """Write the keys and values to the cache, and return the queries and gates."""

@@ -1,5 +1,8 @@
 """What the layers work on in one step. Every tensor has a fixed address, so that a graph can replay the step."""
 
+import functools
+from typing import Protocol
+
 import attrs
 import torch
 
@@ -37,6 +40,13 @@ class ImageBatch:
     """[rows, hidden size], valid in the rows of images."""
 
 
+class ContextParallel(Protocol):
+    def attend(
+        self, q: torch.Tensor, cache: torch.Tensor, *, gate: torch.Tensor | None, skip_first: bool, out: torch.Tensor
+    ) -> None:
+        """`q` and `cache` have the heads of `Shard.attention`, and `gate` and `out` this rank's own."""
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class ForwardBatch:
     """The tokens of all sequences, packed one to a row."""
@@ -58,6 +68,22 @@ class ForwardBatch:
     adapters: torch.Tensor | None = None
     """Each row's adapter slot, or -1. None if no row has an adapter."""
     images: ImageBatch | None = None
+    context_parallel: ContextParallel | None = None
+
+    def attend(
+        self,
+        q: torch.Tensor,
+        cache: torch.Tensor,
+        *,
+        gate: torch.Tensor | None = None,
+        skip_first: bool = False,
+        out: torch.Tensor,
+    ) -> None:
+        """Attention over each row's sequence, on whichever ranks its pages lie."""
+        if ranks := self.context_parallel:
+            self.kernels.call(functools.partial(ranks.attend, q, cache, gate=gate, skip_first=skip_first, out=out))
+        else:
+            self.kernels.attend(q, cache, self.paged, gate=gate, skip_first=skip_first, out=out)
 
     def buffer(self, name: str, width: int) -> torch.Tensor:
         return self.buffers.get(name, len(self.tokens), width)

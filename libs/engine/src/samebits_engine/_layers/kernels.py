@@ -133,6 +133,25 @@ class Kernels(Protocol):
         out: Tensor,
     ) -> Tensor: ...
 
+    def split_starts(self, tokens: int, /) -> list[int]: ...
+
+    def attend_splits(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        work: Tensor,
+        pages: Tensor,
+        partials: Tensor,
+        /,
+        *,
+        most_rows: int,
+        skip_first: bool = False,
+    ) -> None: ...
+
+    def merge_partials(
+        self, partials: Tensor, starts: Tensor, slots: Tensor, /, *, gate: Tensor | None, out: Tensor
+    ) -> None: ...
+
     def pool_keys(
         self,
         k: Tensor,

@@ -111,7 +111,8 @@ class _Attention:
         self._config, self._shard, hidden = config, load.shard, load.hidden_size
         queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        parts = [load.tensor(f"{name}.weight", size, hidden)[load.shard.of(size)] for name, size in sizes.items()]
+        of = load.shard.attention.of
+        parts = [load.tensor(f"{name}.weight", size, hidden)[of(size)] for name, size in sizes.items()]
         self._widths = [len(part.rows) for part in parts]
         self._qkv_proj = load.fused_linear(*parts, bias=config.qkv_bias)
         self._q_norm, self._k_norm = load.rms_norm("q_norm", queries), load.rms_norm("k_norm", keys)
@@ -119,7 +120,7 @@ class _Attention:
 
     def forward(self, out: torch.Tensor, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> None:
         q, mixed = self.project(x, angles, batch), batch.operand("mixed", self._o_proj.inputs)
-        batch.kernels.attend(q, self.kv, batch.paged, gate=None, out=self._shard.own(mixed).view(q.shape))
+        batch.attend(q, self.kv, out=self._shard.own(mixed).unflatten(1, (-1, self._config.head_dim)))
         self._o_proj.forward(self._shard.gather(mixed, batch.kernels), out, batch)
 
     def project(self, x: torch.Tensor, angles: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
@@ -137,10 +138,10 @@ class _Attention:
 
     def _normalised(self, own: torch.Tensor, norm: RmsNorm, buffer: str, batch: ForwardBatch) -> torch.Tensor:
         """Every rank gathers all heads and sums their squares itself, in the order of a single rank."""
-        whole = own
-        if self._shard.tp_size > 1:
-            whole = self._shard.gather(batch.operand(buffer, len(norm.scale)), batch.kernels, own)
-        return self._shard.own(norm.forward(whole, whole, batch.kernels))
+        shard, whole = self._shard, own
+        if shard.attention.tp_size > 1:
+            whole = shard.gather(batch.operand(buffer, len(norm.scale)), batch.kernels, shard.within_attention.own(own))
+        return shard.attention.own(norm.forward(whole, whole, batch.kernels))
 
 
 class _EitherNaming(Loader):

@@ -3,15 +3,29 @@
 No sum is ever split between ranks, so there is no all-reduce. Every matrix is sharded by its outputs: each rank
 computes whole output elements, in the order that a single rank would use, and an all-gather joins them. The parallel
 layout therefore changes no bit.
+
+Context-parallel ranks share out the KV pages of one shard of attention's heads, as in Helix parallelism: each of them
+projects all of those heads' queries, keys and values, and from attention's output on they are tensor-parallel ranks.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import attrs
 import torch
 
 from .kernels import Kernels
+
+
+class ContextGroup(Protocol):
+    """The context-parallel ranks that have the same heads. All tensors are contiguous."""
+
+    def all_to_all(self, sent: torch.Tensor, received: torch.Tensor, counts: Sequence[int]) -> None:
+        """Send each rank an equal part of the rows, and receive `counts` rows from each."""
+
+    def broadcast_parts(self, parts: Sequence[torch.Tensor]) -> None:
+        """Each rank has filled its own part, and receives the others."""
 
 
 @attrs.frozen(kw_only=True)
@@ -25,6 +39,26 @@ class Shard:
     tp_size: int = 1
     all_gather: Callable[[torch.Tensor, torch.Tensor], None] | None = None
     """Takes this rank's part, and fills a tensor that has all ranks' parts side by side in its last dimension."""
+    cp_rank: int = 0
+    cp_size: int = 1
+    cp_shards: int = 1
+    """How many tensor-parallel shards the ranks of a context group hold between them."""
+    context_group: ContextGroup | None = None
+
+    @property
+    def attention(self) -> "Shard":
+        """For the heads whose queries, keys and values are computed here."""
+        return Shard(tp_rank=self.tp_rank // self.cp_shards, tp_size=self.tp_size // self.cp_shards)
+
+    @property
+    def within_attention(self) -> "Shard":
+        """For this rank's own heads among those."""
+        return Shard(tp_rank=self.tp_rank % self.cp_shards, tp_size=self.cp_shards)
+
+    @property
+    def communicates(self) -> bool:
+        """Whether its layers wait for other ranks."""
+        return self.all_gather is not None or self.context_group is not None
 
     @property
     def is_first_stage(self) -> bool:

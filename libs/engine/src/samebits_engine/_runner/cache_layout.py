@@ -48,7 +48,7 @@ class CacheLayout:
     def shape(self, spec: CacheSpec) -> tuple[int, ...]:
         """Of this rank's part, in one page or one state."""
         inner = (PAGE_TOKENS // spec.tokens * math.prod(spec.inner),) if spec.scope is Scope.TOKEN else spec.inner
-        return *spec.outer, sum(map(self.shard.size, spec.heads)), *inner
+        return *spec.outer, sum(map(self._shard_for(spec).size, spec.heads)), *inner
 
     @property
     def page_bytes(self) -> int:
@@ -70,8 +70,11 @@ class CacheLayout:
             start, end = end, end + self.whole._bytes(spec)
             if number in self.layers:
                 for heads in block[start:end].reshape(math.prod(spec.outer), sum(spec.heads), -1):
-                    views += [heads[own] for own in self.shard.of_sections(*spec.heads)]
+                    views += [heads[own] for own in self._shard_for(spec).of_sections(*spec.heads)]
         return views
+
+    def _shard_for(self, spec: CacheSpec) -> Shard:
+        return self.shard.attention if spec.scope is Scope.TOKEN else self.shard
 
     def _bytes(self, spec: CacheSpec) -> int:
         return math.prod(self.shape(spec)) * _VALUE_BYTES[spec.scope]

@@ -54,7 +54,7 @@ def _obstacle() -> str | None:
 
 def load_runner(folder: Path, options: EngineOptions, shard: Shard, tiers: HostTiers | None = None) -> ModelRunner:
     """A CPU's runner leaves room for the `tiers`, which are by default those of the options."""
-    has_tower = shard.is_first_stage and shard.tp_rank == 0 and not options.language_model_only
+    has_tower = shard.is_first_stage and shard.tp_rank == shard.cp_rank == 0 and not options.language_model_only
     vision = VisionOptions.of(options) if has_tower else None  # Only on rank 0.
     if choose_device(options) == "cpu":
         from .cpu.runner import CpuRunner

@@ -19,6 +19,7 @@ from .._layers.device import Device
 from .._layers.forward_batch import Buffers, ForwardBatch
 from .._layers.kernels import Kernels
 from .._models.config import ModelConfig
+from .context_attention import ContextAttention
 from .image_tables import ImageTables
 from .page_tables import PageTables
 from .state_pool import StatePool
@@ -52,6 +53,7 @@ class GraphRunner(abc.ABC):
         sampled_tokens: torch.Tensor,
         device: Device,
         mrope_section: tuple[int, int, int] | None = None,
+        context: ContextAttention | None = None,
     ) -> None:
         """With `mrope_section`, chunks may hold images."""
         self._states, self._sampled_tokens, self._device = states, sampled_tokens, device
@@ -64,7 +66,8 @@ class GraphRunner(abc.ABC):
         """Tokens, positions, snapshot slots and adapter slots."""
         self._by_sequence = device.table(4, pools.running + 1)
         """First rows, first positions, rows of the state pool, and running slots."""
-        self.pages = PageTables(pools.running, config.rope.max_positions, device)
+        self._context, local_pages = context, context.local_pages if context else np.asarray
+        self.pages = PageTables(pools.running, config.rope.max_positions, device, local_pages)
         self._images = mrope_section and ImageTables(mrope_section, rows, config.hidden_size, device)
         self._graphs: dict[tuple[Pass, Shape], Callable[[], torch.Tensor]] = {}
         self._shape = Shape(0, 0, 0)
@@ -87,6 +90,8 @@ class GraphRunner(abc.ABC):
         device.send(self._by_row)
         device.send(self._by_sequence)
         self.pages.load(chunks)
+        if self._context:
+            self._context.load(chunks)
         if self._images:
             self._images.load(chunks, self._by_row.host[1])
         if following := [index for index, chunk in enumerate(chunks) if chunk.follows_sample]:
@@ -142,5 +147,6 @@ class GraphRunner(abc.ABC):
             kernels=kernels,
             adapters=adapters if isinstance(compute, Adapted) else None,
             images=self._images.batch(rows) if self._images else None,
+            context_parallel=self._context,
         )
         return compute(batch)

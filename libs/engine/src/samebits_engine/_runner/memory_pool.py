@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from .._backend import KV, SNAPSHOT, PoolSizes
+from .._backend import KV, SNAPSHOT, PoolSizes, pages_per_rank
 from .._layers.cache_spec import LayerCache, Scope
 from .._layers.device import Device
 from .cache_layout import CacheLayout
@@ -15,12 +15,14 @@ from .state_pool import StatePool
 class MemoryPool:
     def __init__(self, layout: CacheLayout, sizes: PoolSizes, device: Device) -> None:
         views: dict[int, dict[str, torch.Tensor]] = {number: {} for number in layout.layers}
+        ranks = layout.shard.cp_size
+        pages = pages_per_rank(sizes, ranks) + (ranks > 1)  # One more takes the writes to other ranks' pages.
 
         # Consecutive layers with the same spec share a tensor, so that one copy moves a page of all of them.
         self.kv: list[torch.Tensor] = []
         for spec, group in itertools.groupby(layout.specs(Scope.TOKEN), lambda each: each[1]):
             numbers, (*heads, page) = [number for number, _ in group], layout.shape(spec)
-            self.kv.append(device.zeros((len(numbers), *heads, sizes.pages, page), torch.bfloat16))
+            self.kv.append(device.zeros((len(numbers), *heads, pages, page), torch.bfloat16))
             for number, view in zip(numbers, self.kv[-1], strict=True):
                 views[number][spec.name] = view
 

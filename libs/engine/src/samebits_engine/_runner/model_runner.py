@@ -28,6 +28,7 @@ from .._models.registry import model_config
 from .._vision.reading import read_vision
 from .adapter_pool import AdapterPool
 from .cache_layout import CacheLayout
+from .context_attention import ContextAttention
 from .graph_runner import Adapted, GraphRunner, Pass
 from .image_encodings import ImageEncodings, VisionOptions
 from .memory_pool import MemoryPool
@@ -80,6 +81,9 @@ class ModelRunner(abc.ABC):
             cheap_rows=self.cheap_rows,
             running_extra_bytes=self.sampler_class.slot_bytes(self.config),
         )
+        if (ranks := self.shard.cp_size) > 1:
+            starts = device.kernels.split_starts(self.info.context)
+            self.info = attrs.evolve(self.info, context_ranks=ranks, split_starts=starts)
         own_int8 = self.has_own_int8 and quantize == "int8"
         versions = " ".join(map(str, [*arithmetic, *(part.ARITHMETIC_VERSION for part in _VERSIONED)]))
         tower = read_vision(checkpoint, vision.mmproj) if vision else None
@@ -123,9 +127,9 @@ class ModelRunner(abc.ABC):
         """Raise `ValueError` if an adapter does not fit."""
 
     def _record_adapted(self) -> None:
-        """Tensor-parallel ranks compile in their first step instead: one without room would leave the rest waiting."""
+        """Ranks that communicate compile in their first step instead: one without room would leave the rest waiting."""
         self._graph_runner.forget_adapted()
-        if self.shard.all_gather is None:
+        if not self.shard.communicates:
             self._graph_runner.warm_up(Adapted(self._model.forward), self._step_tokens)
             if self._model.adapts_lm_head:
                 self._sampler.warm_up_adapted()
@@ -157,8 +161,10 @@ class ModelRunner(abc.ABC):
         device, mtp, states = self.device, self._model.mtp, self.memory.states
         self._model.bind(self.memory.layers)
         self._sampler = self.sampler_class(self._model, device, pools)
+        shares_kv = self.shard.context_group and self.cache_layout.page_bytes
+        context = ContextAttention(self.cache_layout, pools, device) if shares_kv else None
         self._graph_runner = self.graph_runner_class(
-            self.config, pools, states, self._sampler.sampled_tokens, device, self.mrope_section
+            self.config, pools, states, self._sampler.sampled_tokens, device, self.mrope_section, context
         )
         self._drafter = mtp and MtpDrafter(mtp, self._graph_runner, states, self._sampler, device)
         self._feeders = [NgramFeeder(each, self._graph_runner.tokens, states, device) for each in self._model.ngrams]

@@ -5,7 +5,8 @@ order of the batch. The device copies a table there when it has changed, or has 
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,8 +47,11 @@ class KnownPages:
 
 
 class PageTables:
-    def __init__(self, slots: int, context: int, device: Device) -> None:
-        self._device, self.known = device, KnownPages()
+    def __init__(
+        self, slots: int, context: int, device: Device, local_pages: Callable[[Any], NDArray[Any]] = np.asarray
+    ) -> None:
+        """`local_pages` turns the scheduler's page numbers into those of this rank's pool."""
+        self._device, self._local_pages, self.known = device, local_pages, KnownPages()
         self._by_slot = device.table(slots, -(-context // PAGE_TOKENS))
         self.in_batch_order = device.zeros(self._by_slot.host.shape, self._by_slot.device.dtype)
         self._copied: dict[int, int] = {}
@@ -80,7 +84,7 @@ class PageTables:
 
     def _write(self, slot: int, first: int, pages: Sequence[int]) -> NDArray[np.intp]:
         """Returns the cells that have changed. A prefill chunk brings its whole table, little of which is new."""
-        table, new = self._by_slot.host, np.asarray(pages, np.int32)
+        table, new = self._by_slot.host, self._local_pages(np.asarray(pages, np.int32))
         old = table[slot, first : first + len(new)]
         changed = np.flatnonzero(old != new)
         old[:] = new

@@ -50,6 +50,9 @@ class CpuKernels:
         self.rotate = bound(row.rotate)
         self.store_kv = bound(row.store_kv)
         self.attend = bound(row.attend)
+        self.split_starts = row.split_starts
+        self.attend_splits = bound(row.attend_splits)
+        self.merge_partials = bound(row.merge_partials)
         self.pool_keys = bound(row.pool_keys)
         self.choose_tokens = bound(row.choose_tokens)
         self.store_token_kv = bound(row.store_token_kv)

@@ -54,6 +54,9 @@ class TritonKernels:
         self.rotate = row.rotate
         self.store_kv = row.store_kv
         self.attend = flashinfer.attend if flashinfer else row.attend
+        self.split_starts = row.split_starts
+        self.attend_splits = row.attend_splits
+        self.merge_partials = row.merge_partials
         self.pool_keys = row.pool_keys
         self.choose_tokens = row.choose_tokens
         self.store_token_kv = row.store_token_kv

@@ -70,7 +70,7 @@ class CudaRunner(ModelRunner):
             arithmetic += ["flashinfer", flashinfer.version, SPLIT_TOKENS]
         kernels = TritonKernels(self._where, chunked=chunked, flashinfer=flashinfer)
         self._formats = kernels.formats
-        graphs = options.cuda_graphs and options.attention == "triton" and (shard is None or shard.all_gather is None)
+        graphs = options.cuda_graphs and options.attention == "triton" and not (shard and shard.communicates)
         device = CudaDevice(self._where, kernels, graphs=graphs and self._captures())
         try:
             super().__init__(folder, device, arithmetic, options.quantize, shard, weights, vision)

@@ -1,0 +1,79 @@
+"""The free list of KV pages, which under context parallelism also chooses each page's rank.
+
+Decode is fastest if all pages of one split of attention's keys lie on one rank. A sequence's splits go to the ranks in
+turn, unless that would leave one rank much fuller than another. This is only a preference: any page can serve at any
+position, so the pool has room as long as any rank has, and the scheduler need not know of ranks.
+"""
+
+import bisect
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+
+from samebits_radix import require
+
+from .._backend import BackendInfo, PoolSizes, pages_per_rank
+from .allocator import SlotAllocator
+
+Evict = Callable[[int], bool]
+"""Frees up to about this many cached pages. False if there are none."""
+
+_MOST_IDLE = 16
+"""To keep a split on one rank, pages are evicted early until this fraction of the pool is free."""
+_EVICTED_AT_ONCE = 16
+
+
+class PageAllocator(SlotAllocator):
+    def extend(self, table: "array[int]", count: int, evict: Evict) -> None:
+        """Add pages to a page table. That many must be free."""
+        table.extend(self.take() for _ in range(count))
+
+
+class RankedPageAllocator:
+    def __init__(self, pools: PoolSizes, info: BackendInfo) -> None:
+        self.total, self.used = pools.pages, 0
+        self._rank_pages = size = pages_per_rank(pools, info.context_ranks)
+        self._ranks = [SlotAllocator(len(range(pools.pages)[r * size :][:size])) for r in range(info.context_ranks)]
+        self._first_pages = [start // info.page_tokens for start in info.split_starts]
+
+    @property
+    def free(self) -> int:
+        return self.total - self.used
+
+    def extend(self, table: "array[int]", count: int, evict: Evict) -> None:
+        for _ in range(count):
+            rank = self._rank_for(table)
+            while not self._ranks[rank].free and (short := self.total // _MOST_IDLE - self.free) > 0:
+                if not evict(min(short, _EVICTED_AT_ONCE)):
+                    break
+            if not self._ranks[rank].free:
+                rank = self._emptiest()
+            table.append(rank * self._rank_pages + self._ranks[rank].take())
+            self.used += 1
+
+    def give_all(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):
+            rank, local = divmod(page, self._rank_pages)
+            self._ranks[rank].give(local)
+        self.used -= len(pages)
+
+    def audit(self, held: Iterable[int], kind: str) -> None:
+        places = [divmod(page, self._rank_pages) for page in held]
+        require(len(places) == self.used, f"each {kind} is counted")
+        for number, rank in enumerate(self._ranks):
+            rank.audit([local for each, local in places if each == number], kind)
+
+    def _rank_for(self, table: Sequence[int]) -> int:
+        """Of the page that is to follow these."""
+        split = bisect.bisect_right(self._first_pages, len(table)) - 1
+        if len(table) > self._first_pages[split]:
+            return table[-1] // self._rank_pages
+        in_turn, emptiest = split % len(self._ranks), self._emptiest()
+        lead = self._ranks[emptiest].free - self._ranks[in_turn].free
+        return emptiest if lead > self._rank_pages // _MOST_IDLE else in_turn
+
+    def _emptiest(self) -> int:
+        return max(range(len(self._ranks)), key=lambda rank: self._ranks[rank].free)
+
+
+def page_allocator(pools: PoolSizes, info: BackendInfo) -> PageAllocator | RankedPageAllocator:
+    return RankedPageAllocator(pools, info) if info.context_ranks > 1 else PageAllocator(pools.pages)
