@@ -149,9 +149,8 @@ def _attend_splits(
         query = load_query(row(q, q_stride, tl.load(item + _FIRST_ROW) + r) + head * SIZE, present, SIZE, PIECE)
         table = pages + (tl.load(item + _FIRST_PAGE) - start // _PAGE)  # Where it would begin if it began at token 0.
         cache = row(keys, head_stride, kv_head), row(values, head_stride, kv_head), table
-        first_slot, continues, first_split = tl.load(item + _FIRST_SLOT), tl.load(item + _CONTINUES), split_of(start)
-
-        for split in tl.range(first_split, split_of(end - 1) + 1, disable_licm=True):
+        
+        for split in tl.range(split_of(start), split_of(end - 1) + 1, disable_licm=True):
             latest, weighted = attend_split(
                 query,
                 position + r,
@@ -164,8 +163,9 @@ def _attend_splits(
                 SKIP_FIRST,
                 KEYS,
             )
-            merges = (split > first_split) | (continues != 0)
-            partial = row(partials, slot_stride, first_slot + r) + head * (_HEADER + SIZE)
+            # Loaded anew for each split: held in registers, they make the loop over keys spill on sm_90.
+            merges = (split_start(split) > tl.load(item + _START)) | (tl.load(item + _CONTINUES) != 0)
+            partial = row(partials, slot_stride, tl.load(item + _FIRST_SLOT) + r) + head * (_HEADER + SIZE)
             factors = merge_into_statistics(partial, latest, present, merges)
             targets = partial + _HEADER, None, None
             for piece in tl.static_range(len(weighted)):
