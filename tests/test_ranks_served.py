@@ -1,7 +1,6 @@
 """Servers on several ranks, started locally and by torchrun, on a tiny MoE with an overfitted MTP module."""
 
 import contextlib
-import os
 import re
 import subprocess
 import sys
@@ -36,11 +35,8 @@ def model(tmp_path_factory):
 @contextlib.contextmanager
 def serve_by_torchrun(log, *flags):
     command = [sys.executable, "-c", TORCHRUN_ON_LOOPBACK, "--nproc-per-node=2", "-m", "samebits_server", "serve"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     with log.open("w") as output:
-        agent = subprocess.Popen(
-            [*command, "--port", "0", *map(str, flags)], stdout=output, stderr=output, env=environment
-        )
+        agent = subprocess.Popen([*command, "--port", "0", *map(str, flags)], stdout=output, stderr=output)
 
     def announced():
         assert agent.poll() is None, log.read_text()

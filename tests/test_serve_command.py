@@ -259,11 +259,11 @@ def test_an_mmproj_is_downloaded_only_if_it_will_be_used(monkeypatch, flags, wan
         pass
 
 
-def test_a_follower_under_torchrun_loads_the_same_model_and_revision(hybrid, hub, monkeypatch):
+def test_a_follower_under_torchrun_loads_the_same_model_and_revision(monkeypatch):
     followed = []
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setattr(launcher, "follow", loading.follow_service)  # Leaves this process's signals and log alone.
-    monkeypatch.setattr(loading, "follow_leader", followed.append)
+    monkeypatch.setattr(loading, "follow_leader", lambda model, **options: followed.append((model, options)))
     assert main(["serve", "org/a", "--revision", "v1", "--tensor-parallel", "2", "--served-model-name", "x"]) == 0
-    assert (hub, followed) == ([("org/a", "v1")], [hybrid])
+    assert followed == [("org/a", {"revision": "v1", "rank_timeout": None})]

@@ -109,9 +109,7 @@ def test_the_ranks_on_the_leader_s_machine_share_what_its_tiers_leave(
     folder, set_free, with_ranks, rank, local_size, free
 ):
     set_free(100 * MIB)
-    place = Rendezvous(
-        store=None, rank=rank, size=4, local_rank=rank % local_size, local_size=local_size, loopback=True
-    )
+    place = Rendezvous(store=None, rank=rank, size=4, local_rank=rank % local_size, local_size=local_size)
     replies, tiers = queue.SimpleQueue(), HostTiers.of(EngineOptions(**with_ranks))
     with mock.patch.object(Rendezvous, "group"):
         worker = Worker(place, folder, EngineOptions(device="cpu", threads=1, pipeline_parallel=4), replies.put)

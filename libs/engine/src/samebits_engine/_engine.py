@@ -122,6 +122,11 @@ class Engine:
         """Call this with the cause if the engine stops by itself, as when a rank dies. Its requests have ended then."""
         self._core.failure.add_done_callback(lambda cause: callback(cause.result()))
 
+    def on_rank_leaving(self, callback: Callable[[str], None]) -> None:
+        """Call this with the cause if a rank on another machine gets SIGINT or SIGTERM. It works on until `close`."""
+        if isinstance(self._backend, DistributedBackend):
+            self._backend.leaving.add_done_callback(lambda cause: callback(cause.result()))
+
     def submit(self, requests: Sequence[Request], listener: Callable[[Sequence[Event]], None]) -> Job:
         """Queue the requests for the same step, or raise `RequestError` and queue none.
 

@@ -100,6 +100,7 @@ class _Shutdown:
             server.should_exit = True
 
         self._engine.on_failure(stop)
+        self._engine.on_rank_leaving(lambda cause: None if server.should_exit else stop(cause))
 
     def finish(self) -> None:
         self.close_engine()

@@ -94,8 +94,11 @@ def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> ModelSe
 
 
 def follow_service(arguments: argparse.Namespace) -> None:
+    model, revision = arguments.model, arguments.revision
     try:
-        follow_leader(_fetch(arguments.model, arguments.revision)[1])
+        if model is None:
+            model, revision = _fetch(None, revision)[1], None
+        follow_leader(model, revision=revision, rank_timeout=arguments.rank_timeout)
     except (CheckpointError, RankError, ValueError) as error:
         raise CommandError(str(error)) from None
 

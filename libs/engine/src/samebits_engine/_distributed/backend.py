@@ -69,7 +69,7 @@ class DistributedBackend:
         tiers = HostTiers.of(options)
         require_free(needs := tiers.needs(self._cache_layouts[0].whole.payloads))
         self._workers = WorkerGroup(checkpoint, options)
-        self.failure = self._workers.failure
+        self.failure, self.leaving = self._workers.failure, self._workers.leaving
         try:
             self.info = self._common_info(self._ask_all("load", shards, tiers), options.pipeline_parallel)
             require_free(needs)  # Again, now that the ranks have taken their part.

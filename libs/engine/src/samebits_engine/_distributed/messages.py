@@ -4,12 +4,24 @@ from collections.abc import Sequence
 
 import attrs
 
+from .._api.options import EngineOptions
 from .._checkpoint.files import CheckpointError
 from .._runner.self_test import SelfTestError
 
 
 class RankError(RuntimeError):
     """A rank has failed or is gone, which stops the engine."""
+
+
+@attrs.frozen
+class Start:
+    """The leader's first message, once every rank has joined and has the model's files."""
+
+    options: EngineOptions
+    run: str
+    """A new name for each start of the ranks."""
+    first_ranks: list[int]
+    """The first rank of each machine but the leader's."""
 
 
 @attrs.frozen
@@ -56,6 +68,11 @@ class Failure:
 
     def error(self) -> Exception:
         return self.kind(self.message)
+
+
+@attrs.frozen
+class Leaving:
+    """From a rank on another machine that has been told to stop. It works on until the leader shuts it down."""
 
 
 @attrs.frozen

@@ -1,17 +1,33 @@
-"""How ranks find each other. Groups are made by hand, so torch's default group stays free for the caller's own use."""
+"""How ranks find each other. Groups are made by hand, so torch's default group stays free for the caller's own use.
 
+A rank listens only on the address from which it reaches rank 0's machine, unless `GLOO_SOCKET_IFNAME` names an
+interface. gloo's own default is the address of the host's name, which is often a loopback address.
+"""
+
+import contextlib
 import datetime
+import ipaddress
 import os
-from collections.abc import Sequence
+import socket
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
+import psutil
 import torch.distributed
+
+from .background import in_background
+from .control_channel import tcp_patience
+from .messages import Failure, RankError
 
 dist: Any = torch.distributed  # Its stubs leave out what a build may lack.
 
 LONG_TIMEOUT = datetime.timedelta(hours=24)
 """For a rank that is still loading or computing. Its control channel notices much sooner if it is dead."""
+POLL_SECONDS = 0.05
+TIMEOUTS_TO_JOIN = 10
+"""A rank has this many times the rank timeout to join. It sends no heartbeats while it imports torch."""
 
 
 @attrs.frozen(kw_only=True)
@@ -22,28 +38,63 @@ class Rendezvous:
     local_rank: int
     local_size: int
     """How many ranks this machine has."""
-    loopback: bool
+    addresses: Sequence[str] = ("127.0.0.1",)
+    """Where this rank listens. The control channels use the first."""
+    store_patience: float | None = None
+    """How long the store may take to answer."""
 
     @classmethod
     def at_file(cls, file: str, rank: int, size: int) -> "Rendezvous":
         """For ranks on one machine, which listen only on its loopback address."""
         store = dist.FileStore(file, -1)
         store.set_timeout(LONG_TIMEOUT)
-        return cls(store=store, rank=rank, size=size, local_rank=rank, local_size=size, loopback=True)
+        return cls(store=store, rank=rank, size=size, local_rank=rank, local_size=size)
 
     @classmethod
-    def by_torchrun(cls) -> "Rendezvous":
-        """Raises `ValueError` if the environment is not one that torchrun has set."""
-        store, rank, size = next(dist.rendezvous("env://", timeout=LONG_TIMEOUT))
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return cls(
-            store=dist.PrefixStore(f"samebits/{attempt}", store),
+    def by_torchrun(cls, timeout: float) -> "Rendezvous":
+        """Raises `ValueError` if the environment is not one that torchrun has set, or names an unusable interface."""
+        connecting = in_background(lambda: next(dist.rendezvous("env://", timeout=LONG_TIMEOUT)))
+        open_already = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # Or else rank 0 opens it, in time.
+        with _store_errors():
+            store, rank, size = connecting.result(TIMEOUTS_TO_JOIN * timeout if open_already else None)
+        place = cls(
+            store=dist.PrefixStore("samebits", store),
             rank=rank,
             size=size,
             local_rank=int(os.environ.get("LOCAL_RANK", "0")),
             local_size=int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
-            loopback=False,
+            store_patience=tcp_patience(timeout),
         )
+        place.post(f"failure/{rank}", "")
+        with place.posting_failure():
+            return attrs.evolve(place, addresses=place._choose_addresses(timeout))
+
+    @property
+    def beside_leader(self) -> bool:
+        return self.rank == self.local_rank
+
+    def for_run(self, name: str) -> "Rendezvous":
+        """torchrun keeps its store when it restarts the ranks, and each machine counts its own restarts."""
+        return attrs.evolve(self, store=dist.PrefixStore(name, self.store))
+
+    def post(self, key: str, text: str) -> None:
+        """The store does not confirm a write, so it is read back: this process may be about to end."""
+        self._ask("set", key, text)
+        self._ask("check", [key])
+
+    def posted(self, key: str) -> str:
+        """The text under the key, or an empty one."""
+        return str(self._ask("get", key).decode()) if self._ask("check", [key]) else ""
+
+    @contextlib.contextmanager
+    def posting_failure(self) -> Iterator[None]:
+        """For a rank that has no control channel yet. The leader looks for this while it waits."""
+        try:
+            yield
+        except Exception as error:
+            with contextlib.suppress(RankError):
+                self.post(f"failure/{self.rank}", Failure.of(self.rank, error).message)
+            raise
 
     def group(self, purpose: str, members: Sequence[int], *, nccl: bool = False) -> Any:
         """A process group. Waits until all `members` have asked for it, and numbers them in the order given."""
@@ -54,8 +105,56 @@ class Rendezvous:
             on_gpus._timeout = LONG_TIMEOUT
             return dist.ProcessGroupNCCL(*place, on_gpus)
         gloo = dist.ProcessGroupGloo
-        if not self.loopback:
-            return gloo(*place, LONG_TIMEOUT)
         options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], LONG_TIMEOUT
+        options._devices = [gloo.create_device(hostname=address) for address in self.addresses]
+        options._timeout = LONG_TIMEOUT
         return gloo(*place, options)
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        """Over a link that is cut, the store's client would wait until TCP gives up."""
+        with _store_errors():
+            return in_background(lambda: getattr(self.store, method)(*arguments)).result(self.store_patience)
+
+    def _choose_addresses(self, timeout: float) -> list[str]:
+        master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        with _store_errors(), socket.create_connection(master, self.store_patience) as probe:
+            own, masters = probe.getsockname()[0], probe.getpeername()[0]
+        if not self.beside_leader:
+            self.post("master", masters)
+        if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
+            return [_address_of(name) for name in interfaces.split(",")]
+        if self.beside_leader and self.local_size < self.size and ipaddress.ip_address(own).is_loopback:
+            deadline = time.monotonic() + TIMEOUTS_TO_JOIN * timeout
+            while not (own := self.posted("master")):  # Only the other machines know what its name stands for.
+                if time.monotonic() > deadline:
+                    raise absence(range(self.local_size, self.size), TIMEOUTS_TO_JOIN * timeout)
+                time.sleep(POLL_SECONDS)
+        return [own]
+
+
+def absence(ranks: Sequence[int], seconds: float) -> RankError:
+    who = f"rank {ranks[0]} has" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))} have"
+    return RankError(
+        f"{who} not joined in {seconds:g} s; every machine needs the same command and a link to the others"
+    )
+
+
+def _address_of(interface: str) -> str:
+    usable = {
+        name: found[0]
+        for name, entries in psutil.net_if_addrs().items()
+        if (found := [each.address for each in entries if each.family in (socket.AF_INET, socket.AF_INET6)])
+    }
+    if interface not in usable:
+        choices = ", ".join(f"{name} ({address})" for name, address in usable.items())
+        raise ValueError(f"GLOO_SOCKET_IFNAME names {interface}, but the interfaces with an address are {choices}")
+    return usable[interface]
+
+
+@contextlib.contextmanager
+def _store_errors() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause = "it does not answer" if isinstance(error, TimeoutError) else str(error).partition("\n")[0]
+        raise RankError(f"the torchrun of rank 0 has ended or is cut off: {cause}") from None

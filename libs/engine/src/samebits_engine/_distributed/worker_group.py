@@ -6,15 +6,17 @@ The caller only ever waits for futures, and the first failure fails all of them,
 import collections
 import contextlib
 import functools
+import logging
+import math
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
 import threading
-import time
+import uuid
 from collections.abc import Container, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
 from typing import Any
 
@@ -23,30 +25,36 @@ import attrs
 from samebits_hicache import TierOptions
 
 from .._api.options import EngineOptions
-from .control_channel import ControlChannel
-from .messages import Command, Failure, RankError, Reply, Shutdown
-from .rendezvous import Rendezvous
+from .background import watch_torchrun
+from .control_channel import ControlChannel, Link
+from .handshake import admit
+from .messages import Command, Failure, Leaving, RankError, Reply, Shutdown, Start
+from .rendezvous import TIMEOUTS_TO_JOIN, Rendezvous
 from .worker import Worker
 
-_POLL_SECONDS = 0.02
+_log = logging.getLogger(__package__)
+
 _PROTOCOL = 5  # Of pickle: the first that copies an array only once.
 
 
 class WorkerGroup:
     def __init__(self, checkpoint: Path, options: EngineOptions) -> None:
         self.failure: Future[Failure] = Future()
+        self.leaving: Future[str] = Future()
+        """Says which rank on another machine has been told to stop."""
         self._timeout = options.rank_timeout
-        self._awaited = [collections.deque[Future[Any]]() for _ in range(options.ranks)]
+        self._awaited: list[collections.deque[Future[Any]]] = []
         self._lock = threading.RLock()
         """Makes sure that nothing is awaited once there is a failure."""
         self._children: list[subprocess.Popen[bytes]] = []
         self._channels: dict[int, ControlChannel] = {}
         self._own: Worker | None = None
+        self._closing = False
         self._resources = contextlib.ExitStack()
         try:
             self._connect(checkpoint, attrs.evolve(options, store=None, store_size=None, tiers=TierOptions()))
         except BaseException as error:
-            self._fail(Failure.of(0, error))
+            self._fail(Failure(RankError, str(error)) if isinstance(error, RankError) else Failure.of(0, error))
             self.close()
             raise
 
@@ -72,9 +80,11 @@ class WorkerGroup:
         return futures
 
     def close(self) -> None:
+        self._closing = True
         cause = self.failure.result().message if self.failure.done() else None
         for channel in self._channels.values():
-            channel.shut_down(cause)
+            # After a rank has left, all end with an error. torchrun would otherwise wait for that rank's machine.
+            channel.shut_down(cause or (self.leaving.result() if self.leaving.done() else None))
         if self._own is not None:
             self._own.stop(graceful=cause is None)
         for child in self._children:
@@ -85,27 +95,43 @@ class WorkerGroup:
             channel.join()
         if self._own is not None:
             self._own.join()
+        if cause is None and self.failure.done():
+            _log.warning("The ranks did not all stop in good order: %s", self.failure.result().message)
         self._resources.close()
         self._channels, self._own, self._children = {}, None, []
 
     def _connect(self, checkpoint: Path, options: EngineOptions) -> None:
-        rendezvous = Rendezvous.by_torchrun() if options.torchrun else self._start_children(checkpoint, options.ranks)
-        if (rendezvous.rank, rendezvous.size) != (0, options.ranks):
-            raise ValueError(
-                f"pipeline_parallel times tensor_parallel is {options.ranks}, and the engine belongs on rank 0, "
-                f"but torchrun has made this rank {rendezvous.rank} of {rendezvous.size}"
-            )
-        rendezvous.store.set("options", pickle.dumps(options))
-        for rank in range(1, rendezvous.size):
-            while not rendezvous.store.check([f"here/{rank}"]):
-                if self._children and (status := self._children[rank - 1].poll()) is not None:
-                    raise RankError(f"rank {rank} ended with the status {status} as it started")
-                time.sleep(_POLL_SECONDS)
-            group = rendezvous.group("control", [0, rank])
-            self._channels[rank] = ControlChannel(
-                group, rank, options.rank_timeout, functools.partial(self._on_message, rank)
-            )
-        self._own = Worker(rendezvous, checkpoint, options, functools.partial(self._on_message, 0))
+        if options.torchrun:
+            rendezvous = Rendezvous.by_torchrun(self._timeout)
+            self._resources.callback(watch_torchrun(0, self._fail))
+        else:
+            rendezvous = self._start_children(checkpoint, options.ranks)
+        if rendezvous.rank != 0:
+            raise ValueError(f"the engine belongs on rank 0, but torchrun has made this rank {rendezvous.rank}")
+        self._awaited = [collections.deque() for _ in range(rendezvous.size)]
+        local_ranks = {rank: self._await(rank) for rank in range(1, rendezvous.size)}
+
+        def connect(link: Link) -> None:
+            if options.torchrun:
+                _log.info("Rank %d has joined from %s", link.peer, link.datagrams.getpeername()[0])
+            deliver = functools.partial(self._on_message, link.peer)
+            self._channels[link.peer] = ControlChannel(link, self._timeout, deliver)
+
+        patience = TIMEOUTS_TO_JOIN * self._timeout if options.torchrun else math.inf
+        admit(rendezvous, local_ranks, self._timeout, connect, self._check_ranks, patience)
+        if rendezvous.size != options.ranks:  # Only now, so that every machine is told.
+            raise ValueError(f"the parallel layout needs {options.ranks} ranks, but torchrun has {rendezvous.size}")
+        start = Start(options, uuid.uuid4().hex, [rank for rank, local in local_ranks.items() if local.result() == 0])
+        for channel in self._channels.values():
+            channel.send(pickle.dumps(start))
+        self._own = Worker(rendezvous.for_run(start.run), checkpoint, options, functools.partial(self._on_message, 0))
+
+    def _check_ranks(self) -> None:
+        if self.failure.done():
+            raise self.failure.result().error()
+        for rank, child in enumerate(self._children, start=1):
+            if (status := child.poll()) is not None:
+                raise RankError(f"rank {rank} ended with the status {status} as it started")
 
     def _start_children(self, checkpoint: Path, size: int) -> Rendezvous:
         """Each gets its own session, so that Ctrl-C reaches only the leader, which can then finish its requests."""
@@ -126,9 +152,14 @@ class WorkerGroup:
                 self._awaited[rank].append(future)
         return future
 
-    def _on_message(self, rank: int, message: Reply | Failure | Shutdown) -> None:
+    def _on_message(self, rank: int, message: Reply | Leaving | Failure | Shutdown) -> None:
         if isinstance(message, Failure):
             self._fail(message)
+        elif isinstance(message, Shutdown) and message.cause is not None and not self._closing:
+            self._fail(Failure(RankError, message.cause))
+        elif isinstance(message, Leaving):
+            with contextlib.suppress(InvalidStateError):
+                self.leaving.set_result(f"rank {rank} was told to stop")
         elif isinstance(message, Reply):
             with self._lock:
                 future = self._awaited[rank].popleft() if self._awaited[rank] else None
