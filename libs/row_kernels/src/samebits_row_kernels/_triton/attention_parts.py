@@ -149,7 +149,7 @@ def _attend_splits(
         query = load_query(row(q, q_stride, tl.load(item + _FIRST_ROW) + r) + head * SIZE, present, SIZE, PIECE)
         table = pages + (tl.load(item + _FIRST_PAGE) - start // _PAGE)  # Where it would begin if it began at token 0.
         cache = row(keys, head_stride, kv_head), row(values, head_stride, kv_head), table
-        
+
         for split in tl.range(split_of(start), split_of(end - 1) + 1, disable_licm=True):
             latest, weighted = attend_split(
                 query,
