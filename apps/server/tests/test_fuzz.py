@@ -67,9 +67,12 @@ def parsed(stream):
 def test_a_damaged_request_is_served_or_is_a_bad_request(server, route, data):
     damages = data.draw(st.integers(0, 2))
     body = damaged(REQUESTS[route] | SAMPLING, ODD_VALUES, damages, data)
-    response = server.http.post(route, content=json.dumps(body | {"max_tokens": 3, "max_output_tokens": 3}))
+    content = json.dumps(body | {"max_tokens": 3, "max_output_tokens": 3})
+    response = server.http.post(route, content=content)
     assert response.status_code in ((200, 400) if damages else (200,)), response.text
     assert "generation failed" not in response.text
+    if route != "/tokenize":  # Generation can also fail later, as when no token fits the grammar.
+        assert server.http.post(f"{route}/render", content=content).status_code in (200, response.status_code)
 
 
 NESTED = {"sampling_params": SAMPLING | {"n": 2, "max_tokens": 3, "max_new_tokens": 3, "logprobs": 1}, "model": "m"}

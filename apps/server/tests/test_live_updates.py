@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -315,18 +314,6 @@ def test_too_many_waiting_pauses_get_429_and_do_not_hold_up_resume(live, monkeyp
         assert refusal(live, "/pause?mode=wait")[0] == 429
         live.post("/resume")
     assert {pause.result()["status"] for pause in pauses} == {"paused"}
-
-
-def test_the_load_has_vllms_names_too(live):
-    def load():
-        return dict(re.findall(r'^vllm:(\w+)\{engine="0"\} (\S+)', live.http.get("/metrics").text, re.MULTILINE))
-
-    with half_done(live, [lambda: sample(live, tokens=LONG)]):
-        wait_until(lambda: load()["num_requests_running"] == "1.0")
-        assert 0 < float(load()["kv_cache_usage_perc"]) < 0.1
-    wait_until(lambda: load()["kv_cache_usage_perc"] == "0.0")
-    assert load().keys() >= {"num_requests_waiting", "num_preemptions_total"}
-    assert 'kv_cache_size_tokens="8192"}' in live.http.get("/metrics").text
 
 
 def test_the_server_says_what_it_is(live, server):

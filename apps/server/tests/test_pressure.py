@@ -34,7 +34,7 @@ from waiting import wait_until
 
 COMPLETIONS, CHAT, MESSAGES, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"
 GENERATING = [COMPLETIONS, CHAT, MESSAGES, RESPONSES]
-POSTED = [*GENERATING, "/tokenize", "/detokenize", f"{MESSAGES}/count_tokens"]
+POSTED = [*GENERATING, "/tokenize", "/detokenize", f"{MESSAGES}/count_tokens", f"{CHAT}/render"]
 
 
 def saying(text, **fields):

@@ -60,7 +60,7 @@ def create_app(
     allowed_origins: Sequence[str] = (),
     ping_seconds: float = 10.0,
 ) -> ASGIApp:
-    monitor, ignored = RequestMonitor(service.engine, service.images), IgnoredFieldLog()
+    monitor, ignored = RequestMonitor(service), IgnoredFieldLog()
     endpoints = _Endpoints(service, monitor, loaded_at=int(time.time()))
     exchanges, replies = Exchanges(service.request_memory), OpenReplies()
     shared = service, exchanges, replies, monitor, ignored, ping_seconds
@@ -68,7 +68,7 @@ def create_app(
     routes = [
         *(Route(path, GenerationEndpoint(handler, *shared), methods=["POST"]) for path, handler in _HANDLERS.items()),
         *controls,
-        *info_routes(service),
+        *info_routes(service, monitor.load),
         *render_routes(_TEXT_HANDLERS, service, exchanges),
         *tokenizer_routes(service, exchanges),
         Route("/v1/models", endpoints.models),

@@ -5,7 +5,6 @@ once, streamed or not.
 """
 
 import asyncio
-import time
 
 import attrs
 from starlette.types import Receive, Scope, Send
@@ -20,6 +19,7 @@ from .._generation.service import ModelService
 from .._http.exchange import Exchange, Exchanges
 from .._http.queue_limit import Reservation
 from .._observability.monitor import RequestMonitor
+from .._observability.timeline import Timeline
 from .error_responses import error_response
 from .handler import ApiHandler, StreamedRefusal
 from .ignored_fields import IgnoredFieldLog
@@ -44,34 +44,44 @@ class GenerationEndpoint:
     ping_seconds: float
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        arrived, loop = time.monotonic(), asyncio.get_running_loop()
-        async with self.exchanges.open(scope, receive, send) as exchange:
-            try:
-                handler = await exchange.prepare(lambda body: self._begin(body, exchange, Reservation.of(scope), loop))
-            except StreamedRefusal as refusal:
-                nothing = Generation(GenerationRequest(engine_requests=()), self.service)
-                self.monitor.ended(exchange.path, refusal.reply_id, nothing, arrived, refusal)
-                await exchange.start(_STREAM_HEADERS)
-                await exchange.write([refusal.events])
-                await exchange.end()
-                return
-            responder = _Responder(handler, exchange, self.ping_seconds)
-            try:
-                with self.replies.holding(handler.generation, handler.prompt_ids):
-                    await exchange.while_connected(responder.stream() if handler.streamed else responder.send_json())
-            finally:
-                handler.generation.close()
-                self.monitor.ended(exchange.path, handler.id, handler.generation, arrived, responder.error)
+        with self.monitor.arrival() as timeline:
+            async with self.exchanges.open(scope, receive, send) as exchange:
+                await self._serve(exchange, Reservation.of(scope), timeline)
+
+    async def _serve(self, exchange: Exchange, reservation: Reservation, timeline: Timeline) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            handler = await exchange.prepare(lambda body: self._begin(body, exchange, reservation, timeline, loop))
+        except StreamedRefusal as refusal:
+            nothing = Generation(GenerationRequest(engine_requests=()), self.service)
+            self.monitor.ended(exchange.path, refusal.reply_id, nothing, timeline, refusal)
+            await exchange.start(_STREAM_HEADERS)
+            await exchange.write([refusal.events])
+            await exchange.end()
+            return
+        responder = _Responder(handler, exchange, self.ping_seconds)
+        try:
+            with self.replies.holding(handler.generation, handler.prompt_ids):
+                await exchange.while_connected(responder.stream() if handler.streamed else responder.send_json())
+        finally:
+            handler.generation.close()
+            self.monitor.ended(exchange.path, handler.id, handler.generation, timeline, responder.error)
 
     def _begin(
-        self, body: Field, exchange: Exchange, reservation: Reservation, loop: asyncio.AbstractEventLoop
+        self,
+        body: Field,
+        exchange: Exchange,
+        reservation: Reservation,
+        timeline: Timeline,
+        loop: asyncio.AbstractEventLoop,
     ) -> ApiHandler:
         handler = self.handler_type(self.service, body)
         self.ignored.report(exchange.path, body)
         size = handler.check_reply_size(exchange.memory)
         reservation.resize(len(handler.generation.choices))
         exchange.admit(size.bytes_of_scores)
-        handler.generation.start(loop, size, streamed=handler.streamed)
+        timeline.submitting()
+        handler.generation.start(loop, size, timeline.watch, streamed=handler.streamed)
         return handler
 
 

@@ -1,7 +1,7 @@
-"""The routes with which trainers ask what they are talking to, in the shapes of vLLM and SGLang. None changes anything.
+"""The routes with which trainers and routers ask what they are talking to, and how busy it is. None changes anything.
 
-The keys are theirs, and the values are true of this server. Above all the version is its own, so a client that
-compares it with a version of vLLM takes this for a server without the newest features.
+The keys are those of vLLM and SGLang, and the values are true of this server. Above all the version is its own, so a
+client that compares it with a version of vLLM takes this for a server without the newest features.
 """
 
 from collections.abc import Callable
@@ -13,11 +13,12 @@ from starlette.routing import Route
 from .. import __version__
 from .._generation.service import ModelService
 from .._http.responses import Json, json_response
+from .._observability.load import Load
 
 _IDENTITY = {"server": "samebits", "version": __version__}
 
 
-def info_routes(service: ModelService) -> list[Route]:
+def info_routes(service: ModelService, load: Load) -> list[Route]:
     def route(path: str, describe: Callable[[ModelService], Json]) -> Route:
         async def endpoint(request: Request) -> Response:
             return json_response(describe(service))
@@ -28,7 +29,9 @@ def info_routes(service: ModelService) -> list[Route]:
         route("/version", lambda _: _IDENTITY),
         route("/is_paused", lambda service: {"is_paused": service.engine.paused}),
         route("/get_world_size", lambda service: {"world_size": service.engine.options.ranks}),
-        route("/v1/loads", _loads),
+        route("/load", lambda _: {"server_load": load.requests}),
+        route("/get_load", lambda service: {"load": sum(_choices(service, load).values())}),
+        route("/v1/loads", lambda service: {"loads": [{"dp_rank": 0} | _choices(service, load)]}),
         *(route(path, _server_info) for path in ("/server_info", "/get_server_info")),
         *(route(path, _weights) for path in ("/get_weight_version", "/weight_info", "/model_info", "/get_model_info")),
     ]
@@ -45,9 +48,9 @@ def _weights(service: ModelService) -> Json:
     }
 
 
-def _loads(service: ModelService) -> Json:
+def _choices(service: ModelService, load: Load) -> dict[str, int]:
     stats = service.engine.stats()
-    return {"loads": [{"dp_rank": 0, "num_running_reqs": stats.running, "num_waiting_reqs": stats.waiting}]}
+    return {"num_running_reqs": stats.running, "num_waiting_reqs": load.waiting(stats)}
 
 
 def _server_info(service: ModelService) -> Json:

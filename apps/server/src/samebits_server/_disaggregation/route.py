@@ -4,14 +4,13 @@ So does a pause, since the decode server would otherwise wait for as long as tha
 """
 
 import asyncio
-import time
 from collections.abc import Sequence
 
 import attrs
 from starlette.types import Receive, Scope, Send
 
 from samebits_chat_templates import Field
-from samebits_engine import CacheReport, Engine, Event, Finished, Job, Started, UnknownAdapterError
+from samebits_engine import CacheReport, Engine, Event, Finished, Job, Request, Started, UnknownAdapterError
 
 from .._errors import ApiError
 from .._generation.service import PROMPT_TOKEN_BYTES, ModelService
@@ -19,6 +18,7 @@ from .._http.exchange import Exchange, Exchanges
 from .._http.responses import json_response, to_json
 from .._limits import HANDOFF_BODY_BYTES, HANDOFF_ITEMS, check_limit
 from .._observability.monitor import RequestMonitor
+from .._observability.timeline import Timeline
 from .protocol import (
     HEARTBEAT_SECONDS,
     MISMATCH_STATUS,
@@ -43,16 +43,19 @@ class PrefillRoute:
         if scope["method"] != "POST":
             await json_response({"identity": identity_of(self._service)})(scope, receive, send)
             return
-        arrived, prefill = time.monotonic(), _Prefill()
-        async with self._exchanges.open(scope, receive, send) as exchange:
-            job = await exchange.prepare(lambda body: self._submit(body, exchange, prefill), HANDOFF_BODY_BYTES)
-            try:
-                await exchange.while_connected(prefill.answer(exchange, job, self._engine))
-            finally:
-                job.cancel()
-                self._monitor.prefilled(PATH, prefill.report, prefill.finished, arrived)
+        with self._monitor.arrival() as timeline:
+            async with self._exchanges.open(scope, receive, send) as exchange:
+                await self._serve(exchange, _Prefill(timeline))
 
-    def _submit(self, body: Field, exchange: Exchange, prefill: "_Prefill") -> Job:
+    async def _serve(self, exchange: Exchange, prefill: "_Prefill") -> None:
+        request, job = await exchange.prepare(lambda body: self._submit(body, exchange, prefill), HANDOFF_BODY_BYTES)
+        try:
+            await exchange.while_connected(prefill.answer(exchange, job, self._engine))
+        finally:
+            job.cancel()
+            self._monitor.prefilled(PATH, request, prefill.report, prefill.finished, prefill.timeline)
+
+    def _submit(self, body: Field, exchange: Exchange, prefill: "_Prefill") -> tuple[Request, Job]:
         identity = body["identity"].optional_mapping() or {}
         check_limit("the number of parts in identity", len(identity), HANDOFF_ITEMS, param="identity")
         adapter, has_images = body["adapter"].optional_text(), bool(body["images"].value)
@@ -64,8 +67,9 @@ class PrefillRoute:
         if has_images:
             request = attrs.evolve(request, images=read_images(body, self._service))
         exchange.admit(len(request.prompt) * PROMPT_TOKEN_BYTES)
+        prefill.timeline.submitting()
         try:
-            return self._engine.submit([request], prefill.listen)
+            return request, self._engine.submit([request], prefill.listen)
         except UnknownAdapterError as error:
             raise ApiError(str(error), status=MISMATCH_STATUS) from None
         except RuntimeError as error:
@@ -73,7 +77,8 @@ class PrefillRoute:
 
 
 class _Prefill:
-    def __init__(self) -> None:
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline = timeline
         self.report: CacheReport | None = None
         self.finished: Finished | None = None
         self._loop = asyncio.get_running_loop()
@@ -81,6 +86,7 @@ class _Prefill:
 
     def listen(self, events: Sequence[Event]) -> None:
         """The engine's thread calls this."""
+        self.timeline.watch(events)
         for event in events:
             if not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(self._inbox.put_nowait, event)

@@ -50,10 +50,13 @@ class _EventBatcher:
     loop: asyncio.AbstractEventLoop
     deliver: Callable[[Sequence[Event]], None]
     interval: float
+    watch: Callable[[Sequence[Event]], None]
+    """It sees every event at once, on the engine's thread."""
     _held: list[Event] = attrs.field(factory=list)
     _due: float = 0.0
 
     def __call__(self, events: Sequence[Event]) -> None:
+        self.watch(events)
         self._held += events
         now = time.monotonic()
         if now < self._due and all(isinstance(event, Generated) for event in events):
@@ -125,9 +128,16 @@ class Generation:
     def cached_tokens(self) -> int:
         return sum(report.cached_tokens for report in self._reports.values())
 
-    def start(self, loop: asyncio.AbstractEventLoop, size: ReplySize, *, streamed: bool) -> None:
-        """Submit the request. This may be called from any thread."""
-        self._size, self._streamed = size, streamed
+    def start(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        size: ReplySize,
+        watch: Callable[[Sequence[Event]], None],
+        *,
+        streamed: bool,
+    ) -> None:
+        """Submit the request. This may be called from any thread. The engine's thread calls `watch` with each event."""
+        self._size, self._watch, self._streamed = size, watch, streamed
         for choice in self.choices:
             choice.streamed = streamed
         self._submit(functools.partial(self._engine.submit, self.request.engine_requests), loop)
@@ -146,8 +156,9 @@ class Generation:
     def _submit(self, submit: Callable[[_EventBatcher], Job], loop: asyncio.AbstractEventLoop) -> None:
         often = self._streamed or self.request.stop
         interval = _STREAMING_INTERVAL_SECONDS if often else _NON_STREAMING_INTERVAL_SECONDS
+        deliver = functools.partial(self._enqueue, self.restarts)
         try:
-            self._job = job = submit(_EventBatcher(loop, functools.partial(self._enqueue, self.restarts), interval))
+            self._job = job = submit(_EventBatcher(loop, deliver, interval, self._watch))
         except RuntimeError as error:
             raise self._server_error(str(error)) from None
         if self._closed:  # Its client has left during a restart.

@@ -16,11 +16,11 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from samebits_engine import EngineOptions, Stats
+from samebits_engine import Stats
 
 from .._generation.service import ModelService
 from .._http.responses import Json, json_response
-from .engine_metrics import PAGE_TOKENS
+from .engine_metrics import PAGE_TOKENS, kind_of_store
 from .monitor import RequestMonitor
 
 _SCRIPTS = ("format.js", "advice.js", "words.js", "report.js", "requests.js", "overview.js", "main.js")
@@ -91,7 +91,7 @@ def _describe(service: ModelService) -> Json:
 def _settings(service: ModelService, stats: Stats) -> Json:
     """What the page's advice depends on. A value that a flag sets has the flag's name."""
     options = service.engine.options
-    store = _kind_of_store(options)
+    store = kind_of_store(options)
     return {
         "role": service.role,
         "context_limit": service.engine.context_limit,
@@ -113,10 +113,3 @@ def _settings(service: ModelService, stats: Stats) -> Json:
         "prefetch_rate": options.tiers.prefetch_rate,
         "prefetch_timeout": options.tiers.prefetch_timeout,
     }
-
-
-def _kind_of_store(options: EngineOptions) -> str | None:
-    if options.store is None:
-        return None
-    scheme, separator, _ = str(options.store).partition("://")
-    return "redis" if separator and scheme.lower() != "file" else "folder"

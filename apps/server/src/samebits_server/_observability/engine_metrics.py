@@ -6,9 +6,10 @@ import attrs
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from samebits_engine import Engine, Handoff, Stats
+from samebits_engine import EngineOptions, Handoff, Stats
 
-from .._images import ImageReader
+from .. import __version__
+from .._generation.service import ModelService
 
 PAGE_TOKENS = 16
 
@@ -20,6 +21,7 @@ _GAUGES = {
     "pages_evictable": "KV pages that only the cache holds",
     "snapshots_total": "The size of the snapshot pool",
     "snapshots_used": "Snapshot slots in use",
+    "states_total": "Slots for the recurrent state of running sequences",
     "paused": "1 while the engine is paused, and otherwise 0",
     "adapters_loaded": "LoRA adapters that requests can name",
 }
@@ -71,11 +73,10 @@ _TIER_COUNTERS = {
 
 @attrs.frozen
 class EngineCollector(Collector):
-    engine: Engine
-    images: ImageReader
+    service: ModelService
 
     def collect(self) -> Iterator[Metric]:
-        stats = self.engine.stats()
+        service, stats = self.service, self.service.engine.stats()
         for name, meaning in _GAUGES.items():
             yield GaugeMetricFamily(f"samebits_{name.replace('_total', '_capacity')}", meaning, getattr(stats, name))
         for name, meaning in _COUNTERS.items():
@@ -85,13 +86,39 @@ class EngineCollector(Collector):
         yield GaugeMetricFamily(
             "samebits_adapters_running", "Adapters in the running batch", len(stats.running_adapters)
         )
-        decoded = self.images.cache
+        decoded = service.images.cache
         yield CounterMetricFamily("samebits_decoded_images", "Image files that have been decoded", decoded.misses)
         yield GaugeMetricFamily(
             "samebits_decoded_cache_used_bytes", "Files of known images that are kept", decoded.used
         )
         yield from _tier_metrics(stats)
-        yield from _vllm_metrics(stats)
+        yield GaugeMetricFamily("samebits_healthy", "1 while /health answers 200", service.engine.healthy)
+        yield _identity(service)
+
+
+def label_value(name: str) -> str:
+    """A name from the command line may hold bytes that are not UTF-8, and one of them would fail every scrape."""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def kind_of_store(options: EngineOptions) -> str | None:
+    if options.store is None:
+        return None
+    scheme, separator, _ = str(options.store).partition("://")
+    return "redis" if separator and scheme.lower() != "file" else "folder"
+
+
+def _identity(service: ModelService) -> Metric:
+    labels = {
+        "model_name": label_value(service.name),
+        "version": __version__,
+        "role": service.role or "",
+        "fingerprint": service.engine.fingerprint,
+        "render_fingerprint": service.render_fingerprint,
+    }
+    metric = GaugeMetricFamily("samebits_info", "Replicas with equal fingerprints give equal replies", labels=[*labels])
+    metric.add_metric([*labels.values()], 1)
+    return metric
 
 
 def _tier_metrics(stats: Stats) -> Iterator[Metric]:
@@ -107,25 +134,6 @@ def _tier_metrics(stats: Stats) -> Iterator[Metric]:
     local = dict(stats.handoffs)
     yield CounterMetricFamily("samebits_handoffs", "Prompts prefilled elsewhere", local.pop(Handoff.COMPLETE))
     yield _labelled("local_prefills", "reason", "Prompts that a decode server computed itself", local)
-
-
-def _vllm_metrics(stats: Stats) -> Iterator[Metric]:
-    """TRL and prime-rl decide from these how many requests to send at once. TRL finds only those with a label."""
-    in_use = (stats.pages_used - stats.pages_evictable) / stats.pages_total
-    for family, name, meaning, value in (
-        (GaugeMetricFamily, "num_requests_running", _GAUGES["running"], stats.running),
-        (GaugeMetricFamily, "num_requests_waiting", _GAUGES["waiting"], stats.waiting),
-        (GaugeMetricFamily, "kv_cache_usage_perc", "The share of KV pages that cannot be evicted, from 0 to 1", in_use),
-        (CounterMetricFamily, "num_preemptions", _COUNTERS["preemptions"], stats.preemptions),
-    ):
-        metric = family(f"vllm:{name}", meaning, labels=["engine"])
-        metric.add_metric(["0"], value)
-        yield metric
-    size = GaugeMetricFamily(
-        "vllm:cache_config_info", "The size of the KV pool", labels=["engine", "kv_cache_size_tokens"]
-    )
-    size.add_metric(["0", str(stats.pages_total * PAGE_TOKENS)], 1)
-    yield size
 
 
 def _labelled(name: str, label: str, meaning: str, counts: Mapping[str, int]) -> Metric:

@@ -1,35 +1,50 @@
 """A log line, a dashboard record and Prometheus metrics for each request.
 
-A request's log line holds none of its text, and a client cannot choose the value of any metric's label.
+A request's log line holds none of its text, and the only names in any metric's labels are those of the model and its
+adapters, which their operator has chosen.
 """
 
+import contextlib
 import logging
 import time
 from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
-from samebits_engine import CacheReport, Engine, Finished
+from samebits_engine import CacheReport, Finished, FinishReason, Request
 
 from .._errors import ApiError
 from .._generation.generation import Generation
 from .._generation.output_processor import StopReason
-from .._images import ImageReader
+from .._generation.service import ModelService
 from .activity import Activity, RequestRecord
 from .causes import cause_of, cause_of_prefill, known_route
 from .engine_metrics import EngineCollector
+from .load import Load
+from .timeline import Timeline
+from .vllm_engine import VllmEngineCollector, vllm_labels
+from .vllm_requests import Ending, VllmRequestMetrics
 
 _log = logging.getLogger("samebits.requests")
 
 _LOGGED_CHARACTERS = 300
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
+_VLLM_REASONS: dict[StopReason | None, str] = {
+    **dict.fromkeys((StopReason.END_TURN, StopReason.TOOL_CALLS, StopReason.STOP_STRING), "stop"),
+    **dict.fromkeys((StopReason.ABORTED, StopReason.WEIGHTS_UPDATED), "abort"),
+    StopReason.LENGTH: "length",
+}
+_VLLM_PREFILL_REASONS = {FinishReason.STOP: "stop", FinishReason.LENGTH: "length", FinishReason.ERROR: "error"}
 
 
 class RequestMonitor:
-    def __init__(self, engine: Engine, images: ImageReader) -> None:
-        self.activity = Activity()
+    def __init__(self, service: ModelService) -> None:
+        self.activity, self.load = Activity(), Load()
         self._registry = registry = CollectorRegistry()
-        registry.register(EngineCollector(engine, images))
+        registry.register(EngineCollector(service))
+        labels = vllm_labels(service.name)
+        registry.register(VllmEngineCollector(service.engine, self.load, labels))
+        self._vllm = VllmRequestMetrics(registry, labels, service.engine.context_limit)
         self._requests = Counter("samebits_requests", "Generating requests", ["route", "outcome"], registry=registry)
         self._refusals = Counter("samebits_refusals", "Requests refused at once", ["status"], registry=registry)
         self._restarts = Counter(
@@ -48,12 +63,19 @@ class RequestMonitor:
     def exposition(self) -> bytes:
         return generate_latest(self._registry)
 
+    def arrival(self) -> contextlib.AbstractContextManager[Timeline]:
+        """Enter this as a generating request arrives. It counts towards the load until its reply has ended."""
+        return self.load.counting(self._vllm.timeline())
+
     def refused(self, path: str, error: ApiError) -> None:
         self._refusals.labels(error.status).inc()
         self.activity.add_refusal(known_route(path), cause_of(error))
         _log.warning("%s refused with %d: %s", _one_line(path), error.status, _one_line(str(error)))
 
-    def ended(self, route: str, reply_id: str, generation: Generation, arrived: float, error: ApiError | None) -> None:
+    def ended(
+        self, route: str, reply_id: str, generation: Generation, timeline: Timeline, error: ApiError | None
+    ) -> None:
+        arrived = timeline.arrived_at
         seconds = time.monotonic() - arrived
         if error is not None:
             outcome, ending = "failed", f"failed: {_one_line(str(error))}"
@@ -74,6 +96,12 @@ class RequestMonitor:
         self._requests.labels(route, outcome).inc()
         self._duration.observe(seconds)
         report, prompts = generation.cache_report, generation.request.engine_requests
+        unfinished, n = None if error is None else "error", generation.request.sampling.n
+        endings = [
+            Ending(_VLLM_REASONS.get(each.stop_reason, unfinished), len(each.tokens)) for each in generation.choices
+        ]
+        for index, request in enumerate(prompts):
+            self._vllm.record(timeline, index, request, endings[index * n : (index + 1) * n])
         record = RequestRecord(
             route,
             outcome,
@@ -93,7 +121,9 @@ class RequestMonitor:
         prompt = f"prompt {generation.request.prompt_tokens} {_cache_summary(report)}"
         _log.info("%s %s: %s; output %d, %s; %s", route, reply_id, prompt, generation.output_tokens, ending, timing)
 
-    def prefilled(self, route: str, report: CacheReport | None, finished: Finished | None, arrived: float) -> None:
+    def prefilled(
+        self, route: str, request: Request, report: CacheReport | None, finished: Finished | None, timeline: Timeline
+    ) -> None:
         """Record a prefill for a decode server. `finished` is None if that server disconnected."""
         cause = None
         if finished is None:
@@ -104,7 +134,9 @@ class RequestMonitor:
         else:
             outcome, ending = "completed", f"stored up to {finished.published.position}"
         self._requests.labels(route, outcome).inc()
-        seconds = time.monotonic() - arrived
+        if finished is not None:
+            self._vllm.record(timeline, 0, request, [Ending(_VLLM_PREFILL_REASONS.get(finished.reason, "abort"))])
+        seconds = time.monotonic() - timeline.arrived_at
         self.activity.add_request(RequestRecord(route, outcome, report, seconds, cause=cause))
         _log.info("%s: prompt %s; %s; %.2f s", route, _cache_summary(report), ending, seconds)
 
