@@ -7,8 +7,9 @@ from triton_rig import INTERPRETED  # isort: skip
 
 from checkpoints import moe_model
 from mtp_oracle import PlainMtp, add_mtp
-from samebits_engine import Engine, EngineOptions
+from samebits_engine import Engine, EngineOptions, TierOptions
 from stepping import bits, request, text
+from tier_rig import MemoryStore
 
 pytestmark = pytest.mark.skipif(not INTERPRETED and torch.cuda.device_count() < 2, reason="needs two GPUs")
 
@@ -58,3 +59,28 @@ def test_two_ranks_with_drafts_give_the_bits_of_one(folder, expected, layout):
         completions = engine.generate([ASKED])
         assert engine.stats().draft_tokens > engine.stats().draft_tokens_accepted
     assert bits(completions) == expected
+
+
+# The interpreter computes masked lanes too, and `triton_rig` silences numpy only on the main thread.
+@pytest.mark.filterwarnings("ignore:divide by zero|invalid value:RuntimeWarning")
+def test_context_parallel_ranks_give_the_bits_and_stored_bytes_of_one(folder):
+    """The short prompt's keys are gathered. The long one resumes from a single process's state, and then crosses into
+    a second split, which lies on the other rank.
+    """
+    long, stores = text(2, 1030), [MemoryStore(), MemoryStore()]
+    asked = [request(long, 3), ASKED]
+    options = POOLS | {"kv_tokens": 2200, "snapshots": 4, "max_running": 2, "tiers": TierOptions(prefetch_timeout=60)}
+    options |= {"speculate": "mtp", "adaptive_drafts": False, "cuda_graphs": False}
+    with Engine(folder, EngineOptions(store=stores[0], **options)) as engine:
+        engine.generate([request(long[:1010], 1)])
+        engine.flush_cache()
+        stores[1].values.update(stores[0].values)
+        expected = bits(engine.generate(asked))
+    before = len(stores[1].values)
+    with Engine(folder, EngineOptions(store=stores[1], decode_context_parallel=2, **options)) as engine:
+        completions = engine.generate(asked)
+        assert completions[0].cache_report.reused["storage"] == 1008
+        assert engine.stats().draft_tokens
+    assert bits(completions) == expected
+    assert stores[1].values == stores[0].values
+    assert len(stores[1].values) > before

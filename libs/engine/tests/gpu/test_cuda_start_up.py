@@ -4,9 +4,11 @@ No kernel runs here, so the steps can have their real sizes.
 """
 
 import contextlib
+import itertools
 import pickle
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import attrs
 import pytest
@@ -45,10 +47,12 @@ def start(folder, monkeypatch):
     monkeypatch.setattr(InterpretedFunction, "run", lambda *arguments, **options: None)
     monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
 
-    def make(**settings):
+    def make(shard=None, **settings):
         options = devices.resolve_defaults(EngineOptions(device="cuda", **settings))
-        runner = CudaRunner(folder, options, Shard(mtp=options.speculate == "mtp"))
+        runner = CudaRunner(folder, options, Shard(mtp=options.speculate == "mtp", **shard or {}))
         stack.enter_context(contextlib.closing(runner)).device.warms_up = True
+        if shard:
+            runner.check_accuracy()
         pools = resolve_config(runner.info, options, runner.free_bytes()).pools
         runner.allocate(pools)
         return runner, pools
@@ -124,8 +128,9 @@ def test_each_runner_captures_on_one_stream_of_its_own(start, monkeypatch):
         assert len({graph.stream for graph in graphs} - {None}) == count
 
 
-def test_the_warm_up_launches_every_variant_of_every_kernel(start, monkeypatch):
-    """A variant is a kernel with its compile-time arguments. A GPU would compile a new one while a request waits."""
+@pytest.fixture
+def seen(start, monkeypatch):
+    """The variants that were launched. A variant is a kernel with its compile-time arguments."""
     seen = set()
 
     def note(function, *arguments, grid, warmup, **options):
@@ -135,12 +140,50 @@ def test_the_warm_up_launches_every_variant_of_every_kernel(start, monkeypatch):
         seen.add((function.fn.__qualname__, types, *sorted(fixed.items())))
 
     monkeypatch.setattr(InterpretedFunction, "run", note)
+    return seen
+
+
+def test_the_warm_up_launches_every_variant_of_every_kernel(start, seen):
+    """A GPU would compile a new one while a request waits."""
     runner, pools = start(chunk_tokens=5000, max_running=200, kv_tokens=1024, snapshots=0, speculate="mtp")
     warmed = seen.copy()
     assert len(warmed) > 20
     for number, lengths in enumerate(mixes(pools, 60)):
         runner.forward([attrs.evolve(chunk, top_logprobs=number % 21) for chunk in batch(lengths, score=number == 1)])
     assert seen - warmed == set()
+
+
+@pytest.fixture
+def context_rank(start, monkeypatch):
+    """Starts the first of four context-parallel ranks, which has half of the heads for its own."""
+    monkeypatch.setattr("samebits_engine._runner.cuda.runner.check_accuracy", lambda *_: None)
+    group = mock.Mock(["all_to_all", "broadcast_parts"])
+    shard = {"tp_size": 2, "all_gather": lambda *_: None, "cp_size": 4, "cp_shards": 2, "context_group": group}
+    return lambda **settings: start(shard, snapshots=0, **settings)[0]
+
+
+def test_a_context_parallel_rank_compiles_and_connects_before_it_serves(context_rank, seen):
+    runner = context_rank(chunk_tokens=2048, max_running=2, kv_tokens=40_000, speculate="mtp")
+    warmed, group = seen.copy(), runner.shard.context_group
+    assert [1] * 4 in [call.args[2] for call in group.all_to_all.mock_calls]
+    assert [1] * 4 in [[*map(len, call.args[0])] for call in group.broadcast_parts.mock_calls]
+    seen.clear()
+    for rows, position in itertools.product([1, 17, 100, 2048], [0, 6000]):
+        (chunk,) = batch([rows])
+        runner.forward([attrs.evolve(chunk, start=position, pages=range(512), next_drafts=2)])
+    assert seen - warmed == set()
+    assert sum(name == "_attend_splits" for name, *_ in seen) > 2
+
+
+def test_decodes_get_no_programs_for_the_rows_of_a_prefill(context_rank, monkeypatch):
+    runner, launches = context_rank(chunk_tokens=128, max_running=4, kv_tokens=200_000), []
+
+    def note(q, cache, work, *tables, most_rows, skip_first):
+        launches.append((set(work[:, 1].tolist()), most_rows))
+
+    monkeypatch.setattr(runner.device.kernels, "attend_splits", note)
+    runner.forward([attrs.evolve(chunk, start=2000, pages=range(512)) for chunk in batch([1, 20, 3])])
+    assert launches == [({1, 3}, 3), ({20}, 20)]
 
 
 @pytest.fixture

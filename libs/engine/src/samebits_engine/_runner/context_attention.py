@@ -16,7 +16,7 @@ from samebits_row_kernels import PAGE_TOKENS, PARTIAL_HEADER
 from .._backend import PoolSizes, ScheduledChunk, pages_per_rank
 from .._layers.device import Device
 from .cache_layout import CacheLayout
-from .context_plan import ContextPlanner, Ints, Round, Window, Work
+from .context_plan import ContextPlanner, Ints, Window, Work
 
 BUFFER_SHARE = 0.06
 _LARGEST_WINDOW = 32 << 20  # In bytes. A larger one would save no time.
@@ -61,6 +61,11 @@ class ContextAttention:
         rank, local = np.divmod(pages, self._planner.rank_pages)
         return np.where(rank == self._planner.rank, local, self._planner.rank_pages)
 
+    def connect(self) -> None:
+        """Use each collective between all ranks. NCCL makes its buffers then, which must precede measuring memory."""
+        self._exchange([1] * self._ranks)
+        self._group.broadcast_parts(self._sent[: self._ranks].split(1))
+
     def load(self, chunks: Sequence[ScheduledChunk]) -> None:
         """The first layer that attends makes the plan, and sends its tables to the device for all layers."""
         self._plan = functools.cache(functools.partial(self._planner.plan, chunks))
@@ -72,7 +77,7 @@ class ContextAttention:
         for each in self._plan(len(q)):
             if any(each.counts):
                 self._attend(q, cache, each.own_work, self._computed, skip_first)
-                self._exchange(each)
+                self._exchange(each.counts)
             for window in each.windows:
                 self._attend(
                     q[:, self._own_heads], self._gather(cache, window), window.work, self._partials, skip_first
@@ -81,16 +86,17 @@ class ContextAttention:
             self._device.kernels.merge_partials(self._partials, *lists, gate=gate, out=out)
 
     def _attend(self, q: torch.Tensor, cache: torch.Tensor, work: Work, into: torch.Tensor, skip_first: bool) -> None:
-        tables = self._table(work.items), self._table(work.pages)
-        self._device.kernels.attend_splits(q, cache, *tables, into, most_rows=work.most_rows, skip_first=skip_first)
+        for items, most_rows in work.launches:
+            tables = self._table(items), self._table(work.pages)
+            self._device.kernels.attend_splits(q, cache, *tables, into, most_rows=most_rows, skip_first=skip_first)
 
-    def _exchange(self, each: Round) -> None:
+    def _exchange(self, counts: Sequence[int]) -> None:
         """Send each rank its heads' partials. Neighbours have the same heads if the weights are not sharded further."""
-        count, slot = each.counts[self._planner.rank], self._sent.shape[1:]
+        count, slot = counts[self._planner.rank], self._sent.shape[1:]
         by_heads = self._computed[:count].unflatten(1, (-1, slot[0])).movedim(1, 0)
         sent = self._sent[: self._ranks * count]
         self._device.assign(sent.view(len(by_heads), self._ranks // len(by_heads), count, *slot), by_heads[:, None])
-        self._group.all_to_all(sent, self._partials[: sum(each.counts)], each.counts)
+        self._group.all_to_all(sent, self._partials[: sum(counts)], counts)
 
     def _gather(self, cache: torch.Tensor, window: Window) -> torch.Tensor:
         """A cache that holds the window's pages, for this rank's heads."""
@@ -104,7 +110,10 @@ class ContextAttention:
 
     def _table(self, values: Ints) -> torch.Tensor:
         if id(values) not in self._tables:
-            self._tables[id(values)] = self._device.place(torch.from_numpy(values.astype(np.int32)))
+            table = self._device.table(*values.shape)
+            table.host[...] = values
+            self._device.send(table)  # Unlike `place`, this does not wait for the layers that are queued.
+            self._tables[id(values)] = table.device
         return self._tables[id(values)]
 
 

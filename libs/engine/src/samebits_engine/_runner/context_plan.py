@@ -11,6 +11,7 @@ A split whose pages lie on several ranks is gathered too. So where a page lies a
 The tables are those of the kernels `attend_splits` and `merge_partials`, in which a *slot* holds one row's partials.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -33,7 +34,12 @@ class Work:
 
     items: Ints
     pages: Ints
-    most_rows: int
+
+    @functools.cached_property
+    def launches(self) -> list[tuple[Ints, int]]:
+        """The items, and the most rows of any. A GPU gives each item programs for that many, so decodes go apart."""
+        decodes = self.items[:, _ROWS] <= _DECODE_ROWS
+        return [(each, int(each[:, _ROWS].max())) for each in (self.items[decodes], self.items[~decodes]) if len(each)]
 
 
 @attrs.frozen(eq=False)
@@ -150,7 +156,7 @@ class ContextPlanner:
 
         own = items[rank == self.rank]
         own[:, _FIRST_SLOT] -= counts[: self.rank].sum()
-        own_work = Work(own, pages - self.rank * self.rank_pages, int(own[:, _ROWS].max(initial=1)))
+        own_work = Work(own, pages - self.rank * self.rank_pages)
         windows = list(self._windows(items[rank == self.ranks], pages))
         return Round(counts[:-1].tolist(), own_work, windows, np.cumsum(merged), slots)
 
@@ -173,7 +179,7 @@ class ContextPlanner:
         begins = np.union1d(0, np.flatnonzero(items[:, _CONTINUES] == 0))
         joined = items[begins]
         joined[:, _STOP] = np.maximum.reduceat(items[:, _STOP], begins)
-        work = Work(joined, places, int(joined[:, _ROWS].max()))
+        work = Work(joined, places)
         return Window(np.bincount(rank, minlength=self.ranks).tolist(), local[rank == self.rank].tolist(), work)
 
 

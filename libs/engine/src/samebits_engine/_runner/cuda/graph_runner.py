@@ -26,6 +26,8 @@ class CudaGraphRunner(GraphRunner):
         if not self._device.warms_up:
             return
         self.load([])
+        if self._context:
+            self._context.connect()
         compiled = set()
         for shape in self._shapes(most_rows):
             variant = (shape.rows - 1).bit_length(), (shape.sequences - 1).bit_length()  # All that selects a kernel.

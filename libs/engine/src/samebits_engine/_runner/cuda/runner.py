@@ -25,6 +25,7 @@ from ..._models.registry import read_config
 from ..image_encodings import VisionOptions
 from ..model_runner import ModelRunner
 from .accuracy import check_accuracy
+from .context_check import check_context
 from .delta_rule import declare_chunked
 from .device import CudaDevice
 from .flashinfer import SPLIT_TOKENS, FlashInfer
@@ -110,6 +111,9 @@ class CudaRunner(ModelRunner):
     def check_accuracy(self) -> None:
         """Raises `SelfTestError` if a kernel that it tries is far from its reference. Call it before `allocate`."""
         check_accuracy(self.device.kernels, self.config, self._formats, self._where)
+        if self.shard.cp_size > 1 and self.cache_layout.page_bytes:
+            most_rows = self._options.chunk_tokens if self.device.warms_up else 1
+            check_context(self.config.attention, self.shard, most_rows, self._where)
 
     def free_bytes(self) -> int:
         return _INTERPRETED_BYTES if self._interpreted else self._measure_free_bytes()
