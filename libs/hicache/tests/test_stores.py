@@ -12,6 +12,7 @@ import types
 from pathlib import Path
 
 import pytest
+import valkey.utils
 
 from redis_servers import Redis, cluster
 from samebits_hicache import StoreError, StoreFullError, open_store
@@ -437,3 +438,8 @@ def test_a_writer_killed_in_mid_write_leaves_only_whole_values(tmp_path):
     put(store := open_store(tmp_path, 3 * size), 10**7)
     assert not incoming.exists()
     assert store.usage[0] == size_of(tmp_path) <= 3 * size
+
+
+def test_replies_are_read_by_the_compiled_parser():
+    """The client's own copies a snapshot several times, holding the GIL. It is used if libvalkey is not installed."""
+    assert valkey.utils.LIBVALKEY_AVAILABLE
