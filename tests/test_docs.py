@@ -62,7 +62,7 @@ def test_curl_examples_are_answered(command, server):
     "command", commands(r"(?:.*\s)?(?:samebits |hatch run server:)((?:serve|chat|bench|verify)\b.*)")
 )
 def test_commands_parse(command):
-    assert callable(cli._parser().parse_args(shlex.split(command, comments=True)).run)
+    assert callable(cli._parser().parse_args(shlex.split(command.removesuffix("&"), comments=True)).run)
 
 
 def test_the_example_of_a_family_is_the_real_one():
