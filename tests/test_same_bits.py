@@ -4,6 +4,7 @@ Replies are compared by each token's id, its log-probability and the five likeli
 """
 
 import contextlib
+import functools
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from servers import serve
+from thread_ranks import thread_ranks
 
 GREEDY = {"temperature": 0}
 SAMPLED = {"temperature": 0.9, "top_p": 0.9, "seed": 11}
@@ -59,9 +61,15 @@ def expected(reference):
     return bits(*run(reference, PROMPTS, 1, **GREEDY))
 
 
+@pytest.fixture(params=[1, 2], ids=["one process", "context parallel"])
+def start(request, hybrid, tmp_path, monkeypatch):
+    with thread_ranks(tmp_path, monkeypatch, {}):
+        yield functools.partial(serve, hybrid, "--decode-context-parallel", request.param)
+
+
 @pytest.fixture
-def server(hybrid):
-    with serve(hybrid, "--threads", 2) as running:
+def server(start):
+    with start("--threads", 2) as running:
         yield running
 
 
@@ -81,8 +89,8 @@ def test_concurrency_and_the_cache_change_nothing(server, expected):
 
 
 @pytest.mark.parametrize("chunk_tokens", [16, 37, 100])
-def test_the_size_of_a_step_changes_nothing(hybrid, expected, chunk_tokens):
-    with serve(hybrid, "--chunk-tokens", chunk_tokens) as server:
+def test_the_size_of_a_step_changes_nothing(start, expected, chunk_tokens):
+    with start("--chunk-tokens", chunk_tokens) as server:
         replies = run(server, PROMPTS, 8, **GREEDY)
         assert server.metric("prefill_cuts_total") > 0
     assert bits(*replies) == expected
@@ -110,9 +118,9 @@ def test_prompts_that_arrive_together_share_their_head_and_change_nothing(server
 @pytest.mark.parametrize(
     "fields", [GREEDY, PENALISED | {"extras": {"repetition_penalty": 1.3}}], ids=["greedy", "penalties"]
 )
-def test_preemption_changes_nothing(hybrid, reference, flags, fields):
+def test_preemption_changes_nothing(start, reference, flags, fields):
     prompts = PROMPTS[0:24:4]
-    with serve(hybrid, "--kv-tokens", 512, *flags) as server:
+    with start("--kv-tokens", 512, *flags) as server:
         reply = complete(server, prompts, max_tokens=120, **fields)
         assert server.metric("preemptions_total") > 0
     assert bits(reply) == bits(*run(reference, prompts, 1, max_tokens=120, **fields))

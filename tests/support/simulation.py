@@ -49,6 +49,7 @@ def simulate(seed, requests=40, audit_every=1):
     }
     info, speculation = _speculation(random.Random(-seed), info)
     info |= VISION if (images := seed % 4 == 2) else {}
+    info |= {"context_ranks": 2 + seed % 3, "split_starts": range(0, 4097, 16)} if seed % 5 == 3 else {}
     patience = Patience(overdue=chance.choice([4, 16]), grace=chance.choice([0, 8]), review=chance.choice([1, 4]))
     stepper = Stepper(
         FakeBackend(**info),

@@ -1,4 +1,4 @@
-"""Two pipeline stages and two tensor-parallel ranks, as real processes, on a tiny MoE with an overfitted MTP module.
+"""Each parallel layout on two ranks, as real processes, on a tiny MoE with an overfitted MTP module.
 
 The reference is one process with no cache and no speculation. The ranks are started once, and each test gives them new
 pools and a new scheduler.
@@ -6,6 +6,7 @@ pools and a new scheduler.
 
 import contextlib
 import functools
+import itertools
 import queue
 import shutil
 import signal
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.slow
 
 POOLS = {"kv_tokens": 8192, "snapshots": 32, "max_running": 6}
 MTP = {"speculate": "mtp", "adaptive_drafts": False}
-LAYOUTS = ["pipeline_parallel", "tensor_parallel"]
+LAYOUTS = ["pipeline_parallel", "tensor_parallel", "decode_context_parallel"]
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 
@@ -150,7 +151,7 @@ def prefill_on(prefiller, asked):
     return answer
 
 
-@pytest.mark.parametrize(("there", "here"), [LAYOUTS, LAYOUTS[::-1]])
+@pytest.mark.parametrize(("there", "here"), [*itertools.pairwise(LAYOUTS * 2)][:3])
 def test_as_many_drafts_are_accepted_after_a_handoff(start, expected, cold_counts, there, here):
     store = MemoryStore()
     prefiller, decoder = start(there, store=store), start(here, store=store)
@@ -168,7 +169,7 @@ def test_every_layout_stores_the_same_bytes(start, backends):
         engine.run(SIX[0])
         engine.flush()
     assert len(stores["alone"].values) > 64
-    assert stores["pipeline_parallel"].values == stores["tensor_parallel"].values == stores["alone"].values
+    assert all(stores[layout].values == stores["alone"].values for layout in LAYOUTS)
     assert len({backend.info.fingerprint for backend in backends.values()}) == 1
 
 

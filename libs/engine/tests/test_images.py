@@ -96,7 +96,7 @@ def test_preemption_and_drafts(start, cold):
 
 def test_ranks_give_the_same_answers_and_stored_bytes_and_resume_within_an_image(folder, cold, tmp_path, monkeypatch):
     stores, tiers = [MemoryStore(), MemoryStore()], TierOptions(prefetch_threshold=0, prefetch_timeout=60)
-    layout = {"pipeline_parallel": 2, "tensor_parallel": 2}
+    layout = {"pipeline_parallel": 2, "decode_context_parallel": 2}
     with thread_ranks(tmp_path, monkeypatch, POOLS | {"tiers": tiers}) as start:
         for store, options in zip(stores, ({}, layout), strict=True):
             with start(folder, store=store, **options) as engine:

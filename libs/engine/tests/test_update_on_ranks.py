@@ -141,8 +141,9 @@ def mixed_batch(engine):
         (lambda seed: next_model(seed, num_experts=4), BOTH),
         (lambda seed: llama_model(seed, num_attention_heads=4, head_dim=16), {"tensor_parallel": 4}),
         (hybrid_model, {"pipeline_parallel": 2, "max_loras": 1}),
+        (hybrid_model, {"decode_context_parallel": 2}),
     ],
-    ids=["experts", "copied KV heads", "swapped"],
+    ids=["experts", "copied KV heads", "swapped", "shared KV"],
 )
 def test_adapters_have_the_bits_of_one_rank_and_outlast_an_update(start, tmp_path, make, layout):
     old, new = (save(tmp_path / str(seed), make(seed)) for seed in range(2))

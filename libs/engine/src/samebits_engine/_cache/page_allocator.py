@@ -17,8 +17,10 @@ from .allocator import SlotAllocator
 Evict = Callable[[int], bool]
 """Frees up to about this many cached pages. False if there are none."""
 
-_MOST_IDLE = 16
-"""To keep a split on one rank, pages are evicted early until this fraction of the pool is free."""
+_MOST_IDLE = 1 / 8
+"""To keep a split on one rank, pages are evicted early, but not once this much of the pool is free."""
+_MOST_UNEVEN = 1 / 32
+"""A rank loses its turn if it is fuller than another by this much of its pages."""
 _EVICTED_AT_ONCE = 16
 
 
@@ -42,7 +44,7 @@ class RankedPageAllocator:
     def extend(self, table: "array[int]", count: int, evict: Evict) -> None:
         for _ in range(count):
             rank = self._rank_for(table)
-            while not self._ranks[rank].free and (short := self.total // _MOST_IDLE - self.free) > 0:
+            while not self._ranks[rank].free and (short := int(_MOST_IDLE * self.total) - self.free) > 0:
                 if not evict(min(short, _EVICTED_AT_ONCE)):
                     break
             if not self._ranks[rank].free:
@@ -69,7 +71,7 @@ class RankedPageAllocator:
             return table[-1] // self._rank_pages
         in_turn, emptiest = split % len(self._ranks), self._emptiest()
         lead = self._ranks[emptiest].free - self._ranks[in_turn].free
-        return emptiest if lead > self._rank_pages // _MOST_IDLE else in_turn
+        return emptiest if lead > _MOST_UNEVEN * self._rank_pages else in_turn
 
     def _emptiest(self) -> int:
         return max(range(len(self._ranks)), key=lambda rank: self._ranks[rank].free)
