@@ -1,11 +1,13 @@
 """The promise, over HTTP: every reply equals that of a server with no cache, one thread and one request at a time.
 
-Replies are compared by each token's id, its log-probability and the five likeliest alternatives.
+Replies are compared by each token's id, its log-probability and the five likeliest alternatives. With
+CONTEXT_PARALLEL=1, each test also runs on two and on three context-parallel ranks.
 """
 
 import contextlib
 import functools
 import itertools
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -61,7 +63,7 @@ def expected(reference):
     return bits(*run(reference, PROMPTS, 1, **GREEDY))
 
 
-@pytest.fixture(params=[1, 2], ids=["one process", "context parallel"])
+@pytest.fixture(params=[1, 2, 3] if os.environ.get("CONTEXT_PARALLEL") else [1], ids="{} ranks".format)
 def start(request, hybrid, tmp_path, monkeypatch):
     with thread_ranks(tmp_path, monkeypatch, {}):
         yield functools.partial(serve, hybrid, "--decode-context-parallel", request.param)
