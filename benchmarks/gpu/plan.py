@@ -17,6 +17,7 @@ _KERNELS = {
     "experts": "beside_cublas:experts",
     "quantized": "beside_bfloat16:quantized",
     "attention": "beside_sdpa:attention",
+    "context-attention": "beside_whole:attention_in_parts",
     "sparse-attention": "beside_dense:sparse_attention",
     "sampling": "beside_torch:sampling",
 }

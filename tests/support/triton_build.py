@@ -27,6 +27,8 @@ import quantized_launches
 import vision_launches
 from meta_engine import load_full_adapter, meta_engine, serve_varied_requests
 from published_shapes import SHAPES, shortened
+from samebits_engine._distributed.sharding import shard_of
+from samebits_engine._runner.cuda.context_check import check_context
 
 ARCHITECTURES = 80, 89, 90, 100
 _OPTIONS = {"0.8B": {"gdn": "recurrent"}, "35B-A3B": {"speculate": "mtp"}, "Qwen4-MoE": {"speculate": "mtp"}}
@@ -177,11 +179,18 @@ def spills_in_loops(sass):
     return sum(bool(re.search(r"\b(LDL|STL)\b", lines[number])) for number in set().union(*innermost))
 
 
-def launches_of(config, architecture, *, lora=False, **options):
-    """All of an engine's launches, and the names of the kernels that only requests made it launch."""
+def launches_of(config, architecture, *, lora=False, context_ranks=1, **options):
+    """All of an engine's launches, and the names of the kernels that only requests made it launch.
+
+    With `context_ranks`, also those of attention on one such rank.
+    """
     with recording(architecture) as launches, meta_engine(shortened(config), architecture, **options) as engine:
         if lora:
             load_full_adapter(engine, "full")
+        if context_ranks > 1:
+            backend, layout = engine._backend, attrs.evolve(engine.options, decode_context_parallel=context_ranks)
+            shard = shard_of(0, layout, backend.config)
+            check_context(backend.config.attention, shard, layout.chunk_tokens, backend._where)
         at_start = {*launches}
         serve_varied_requests(engine, "full" if lora else None)
     return launches, {launch.name for key, launch in launches.items() if key not in at_start}
@@ -200,7 +209,7 @@ def _compile_inherited(number):
     return _forked_launches[number].compile()
 
 
-def build(architecture, shapes, jobs, quantized=(), lora=False, towers=()):
+def build(architecture, shapes, jobs, quantized=(), lora=False, towers=(), context_ranks=1):
     with recording(architecture) as launches:
         for tower in towers:
             vision_launches.launch(tower)
@@ -208,7 +217,8 @@ def build(architecture, shapes, jobs, quantized=(), lora=False, towers=()):
             quantized_launches.launch(case)
     late = set()
     for shape in shapes:
-        own, own_late = launches_of(SHAPES[shape], architecture, lora=lora, **_OPTIONS.get(shape, {}))
+        options = _OPTIONS.get(shape, {})
+        own, own_late = launches_of(SHAPES[shape], architecture, lora=lora, context_ranks=context_ranks, **options)
         launches, late = launches | own, late | own_late
     kernels = [attrs.asdict(each) for each in compile_all([*launches.values()], jobs)]
     return {"triton": triton.__version__, "late": sorted(late), "kernels": kernels}
@@ -243,11 +253,12 @@ def main():
     parser.add_argument("--quantized", nargs="+", default=[], metavar="FORMAT:WORK:ROWS", help="such as Q4_K:linear:8")
     parser.add_argument("--lora", action="store_true", help="with an adapter on every layer")
     parser.add_argument("--towers", nargs="*", choices=vision_launches.TOWERS, default=[], help="vision towers")
+    parser.add_argument("--context-ranks", type=int, default=1, help="with attention on one of that many ranks")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
     parser.add_argument("--json", action="store_true", help="print every variant")
     given = parser.parse_args()
     builds = {
-        each: build(each, given.shapes, given.jobs, given.quantized, given.lora, given.towers)
+        each: build(each, given.shapes, given.jobs, given.quantized, given.lora, given.towers, given.context_ranks)
         for each in given.architectures
     }
     print(json.dumps(builds) if given.json else table(builds))

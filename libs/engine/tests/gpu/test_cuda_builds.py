@@ -43,6 +43,7 @@ QUANTIZED = {
 }
 WITH_LORA = {(OLDEST, 90), (NEWEST, 80)}
 """A model with experts and a dense one."""
+WITH_CONTEXT_RANKS = {(OLDEST, 89), (OLDEST, 100), (NEWEST, 80), (NEWEST, 90)}
 TOWERS = {(OLDEST, 90): ["large"], (NEWEST, 80): ["small"]}
 ALL_QUANTIZED = [
     f"{name}:{work}"
@@ -69,6 +70,7 @@ def build(request):
     path = [str(triton_versions.folder_of(version, os.environ["TRITONS"])), os.environ.get("PYTHONPATH")]
     lora = ["--lora"] if everything or request.param in WITH_LORA else []
     towers = ["--towers", *(["small", "large"] if everything else TOWERS.get(request.param, []))]
+    ranks = 8 if everything else 2 if request.param in WITH_CONTEXT_RANKS else 1
     output = subprocess.check_output(
         [
             sys.executable,
@@ -77,6 +79,7 @@ def build(request):
             "--json",
             *lora,
             *towers,
+            f"--context-ranks={ranks}",
             "--shapes",
             *shapes,
             "--quantized",
@@ -88,6 +91,7 @@ def build(request):
     assert build["triton"] == version
     assert len({each["name"] for each in build["kernels"]}) > 10
     assert bool(lora) == ({"lora_shrink", "lora_expand"} < {each["name"] for each in build["kernels"]})
+    assert (ranks > 1) == ({"attend_splits", "merge_partials"} < {each["name"] for each in build["kernels"]})
     return build | {"architecture": architecture}
 
 
@@ -124,6 +128,7 @@ def test_all_variants_of_a_kernel_use_the_same_tensor_core_instructions(build):
     assert families["linear"] == {(expected,)}
     for name in ("expert_linear", "linear_tma", "lora_shrink", "lora_expand"):
         assert families[name] <= families["linear"], name
+    assert families["attend_splits"] <= families["attend"]
 
 
 def test_quantised_weights_are_widened_in_registers_and_summed_in_the_order_of_bfloat16(build):

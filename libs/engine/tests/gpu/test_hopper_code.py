@@ -15,9 +15,9 @@ BUILD = """
 from published_shapes import SHAPES
 from triton_build import launches_of
 
-launches, _ = launches_of(SHAPES["9B"], 90)
+launches, _ = launches_of(SHAPES["9B"], 90, context_ranks=2)
 for launch in launches.values():
-    if launch.name in ("attend", "scan_chunks"):
+    if launch.name in ("attend", "attend_splits", "scan_chunks"):
         launch.compile()
 """
 """The kernels whose products take a factor from registers."""
@@ -55,5 +55,6 @@ def test_attention_and_the_delta_rule_are_assembled_correctly(tmp_path):
     subprocess.run([sys.executable, "-c", BUILD], env=environment, check=True)
     kernels = {cubin: hopper_sass.disassemble(cubin) for cubin in tmp_path.glob("*/*.cubin")}
     # Two tiles of attention. The self-test adds no variant, since it checks those that serve.
-    assert sorted(cubin.stem for cubin, sass in kernels.items() if "HGMMA" in sass) == [*["_attend"] * 2, "scan_chunks"]
+    with_products = sorted(cubin.stem for cubin, sass in kernels.items() if "HGMMA" in sass)
+    assert with_products == [*["_attend"] * 2, *["_attend_splits"] * 2, "scan_chunks"]
     assert [(cubin.stem, fault) for cubin, sass in kernels.items() for fault in hopper_sass.faults(sass)] == []
