@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from samebits_server._observability import vllm_requests
 from servers import send_raw, serve
 from stepping import request, text
 from trainer_traffic import COMPLETIONS, FLAGS, body_for, half_done, sample
@@ -169,6 +170,20 @@ def test_a_request_waits_from_its_first_byte_and_during_a_long_step(live):
     wait_until_idle(live)
 
 
+def test_a_busy_server_reuses_its_histograms_for_a_while(live, monkeypatch):
+    wait_until_idle(live)
+    before = Scrape(live)
+    monkeypatch.setattr(vllm_requests, "_REUSED_SECONDS", 3600)
+    with send_raw(live, COMPLETIONS, {"prompt": "a"}, withheld=1):
+        wait_until(lambda: load(live) == (0, 1, 1))
+        sample(live)
+        wait_until(lambda: load(live) == (0, 1, 1))
+        names = "generation_tokens_total", "request_generation_tokens_sum"
+        assert [Scrape(live)(name) - before(name) for name in names] == [6, 0]
+        monkeypatch.setattr(vllm_requests, "_REUSED_SECONDS", 0.01)
+        wait_until(lambda: [Scrape(live)(name) - before(name) for name in names] == [6, 6])
+
+
 def test_usage_is_of_the_fuller_pool_and_leaves_out_what_is_only_cached(small):
     def usage(*requests):
         """As of their first token."""
@@ -234,9 +249,8 @@ def test_the_tokens_of_a_draft_come_in_one_step(random_model):
 
 def test_a_replica_names_its_fingerprint_and_its_health(live, other_model):
     before = Scrape(live).labels("samebits_info")
-    fingerprint = (
-        live.post("/update_weights_from_disk", model_path=str(other_model)) and live.service.engine.fingerprint
-    )
+    live.post("/update_weights_from_disk", model_path=str(other_model))
+    fingerprint = live.service.engine.fingerprint
     assert Scrape(live).labels("samebits_info") == before | {"fingerprint": fingerprint} != before
     assert live.metric("healthy") == 1
     with mock.patch.object(type(live.service.engine), "healthy", False):

@@ -44,7 +44,7 @@ class RequestMonitor:
         registry.register(EngineCollector(service))
         labels = vllm_labels(service.name)
         registry.register(VllmEngineCollector(service.engine, self.load, labels))
-        self._vllm = VllmRequestMetrics(registry, labels, service.engine.context_limit)
+        self._vllm = VllmRequestMetrics(labels, service.engine.context_limit)
         self._requests = Counter("samebits_requests", "Generating requests", ["route", "outcome"], registry=registry)
         self._refusals = Counter("samebits_refusals", "Requests refused at once", ["status"], registry=registry)
         self._restarts = Counter(
@@ -61,7 +61,7 @@ class RequestMonitor:
         )
 
     def exposition(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self._registry) + self._vllm.exposition(busy=self.load.requests > 0)
 
     def arrival(self) -> contextlib.AbstractContextManager[Timeline]:
         """Enter this as a generating request arrives. It counts towards the load until its reply has ended."""

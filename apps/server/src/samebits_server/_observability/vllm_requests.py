@@ -3,17 +3,19 @@
 As in vLLM, each choice of each prompt is a request, and one that its client has cancelled is not recorded at its end.
 """
 
+import math
 import time
 from collections.abc import Sequence
 
 import attrs
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
 from samebits_engine import Request
 
 from .timeline import ChoiceTimes, Timeline
 
 _FINISH_REASONS = ("stop", "length", "abort", "error")
+_REUSED_SECONDS = 1.0
 
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160)
 _PER_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
@@ -47,8 +49,10 @@ class Ending:
 
 
 class VllmRequestMetrics:
-    def __init__(self, registry: CollectorRegistry, labels: dict[str, str], context: int) -> None:
+    def __init__(self, labels: dict[str, str], context: int) -> None:
         self._context = context
+        self._registry = registry = CollectorRegistry()
+        self._text, self._written_at = b"", -math.inf
         sizes = [size for power in range(10) for digit in (1, 2, 5) if (size := digit * 10**power) <= context]
         self._observe = {
             name: Histogram(f"vllm:{name}", meaning, labels, buckets=buckets or sizes, registry=registry)
@@ -60,6 +64,15 @@ class VllmRequestMetrics:
             "vllm:request_success", "Choices that have ended", [*labels, "finished_reason"], registry=registry
         )
         self._ended = {reason: ended.labels(**labels, finished_reason=reason) for reason in _FINISH_REASONS}
+
+    def exposition(self, *, busy: bool) -> bytes:
+        """A gateway scrapes many times a second for the gauges, and these buckets are most of a scrape's work.
+
+        That work holds the GIL, which the engine's thread needs, so a busy server does it only once a second.
+        """
+        if not busy or time.monotonic() - self._written_at >= _REUSED_SECONDS:
+            self._text, self._written_at = generate_latest(self._registry), time.monotonic()
+        return self._text
 
     def timeline(self) -> Timeline:
         """For a request that arrives now. Its tokens are recorded as they come."""
