@@ -154,6 +154,18 @@ MUTATIONS = {
         "pass",
         "libs/engine/tests/test_images.py::test_is_as_close_to_fp32_as_the_oracle_in_bfloat16[qwen3_5]",
     ),
+    "cached-pages-count-as-load": Mutation(
+        "apps/server/src/samebits_server/_observability/vllm_engine.py",
+        "(stats.pages_used - stats.pages_evictable)",
+        "stats.pages_used",
+        "apps/server/tests/test_vllm_metrics.py::test_usage_is_of_the_fuller_pool_and_leaves_out_what_is_only_cached",
+    ),
+    "arrivals-during-a-step-are-not-waiting": Mutation(
+        "apps/server/src/samebits_server/_observability/load.py",
+        " + stats.arriving",
+        "",
+        "apps/server/tests/test_vllm_metrics.py::test_a_request_waits_from_its_first_byte_and_during_a_long_step",
+    ),
     "system-message-hoisted": Mutation(
         "libs/chat_templates/src/samebits_chat_templates/_render/layout.py",
         "    if hoist:",
