@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+import tracemalloc
 import types
 from pathlib import Path
 
@@ -443,3 +444,17 @@ def test_a_writer_killed_in_mid_write_leaves_only_whole_values(tmp_path):
 def test_replies_are_read_by_the_compiled_parser():
     """The client's own copies a snapshot several times, holding the GIL. It is used if libvalkey is not installed."""
     assert valkey.utils.LIBVALKEY_AVAILABLE
+
+
+def test_a_write_does_not_copy_its_value(url):
+    value = memoryview(bytes(2**23))
+    with contextlib.closing(open_store(url)) as store:
+        put(store, 1)
+        tracemalloc.start()
+        try:
+            store.write([key(2)], [value])
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+        store.delete([key(1), key(2)])
+    assert peak < len(value) / 4

@@ -5,11 +5,13 @@ topology. Each command names one key, as a cluster requires. Every failure is a 
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import valkey
+from valkey.connection import PythonRespSerializer
 from valkey.exceptions import OutOfMemoryError, ResponseError, ValkeyClusterException, ValkeyError
 
 from .store import StoreError, StoreFullError
@@ -18,6 +20,8 @@ Command = tuple[Any, ...]
 
 _TIMEOUTS: dict[str, Any] = {"socket_timeout": 30, "socket_connect_timeout": 30}
 """These only unblock a worker thread. The I/O queue's own deadlines are shorter."""
+_PACKER = PythonRespSerializer(6000, valkey.ConnectionPool().get_encoder().encode)
+"""Sends a value from its own buffer. libvalkey's packer, the default, would copy it while holding the GIL."""
 _DEFAULT_LONGEST_STRING = 512 * 2**20
 _COMMAND_BYTES = 2**16
 """Room in the server's query buffer for what surrounds a value."""
@@ -27,7 +31,7 @@ _WRONG_TYPE = "WRONGTYPE"
 class Client:
     def __init__(self, url: str) -> None:
         self._url = url
-        self._server: Any = valkey.Valkey.from_url(url, **_TIMEOUTS)
+        self._server: Any = valkey.Valkey.from_url(url, command_packer=_PACKER, **_TIMEOUTS)
         self._client: Any = None
         self._lock = threading.Lock()
 
@@ -90,11 +94,17 @@ class Client:
         with self._lock:
             if self._client is None:
                 clustered = self._server.info("cluster").get("cluster_enabled")
-                cluster: Any = valkey.ValkeyCluster
-                self._client = cluster.from_url(self._url, **_TIMEOUTS) if clustered else self._server
+                self._client = _cluster(self._url) if clustered else self._server
             return self._client
 
     def _disconnect(self) -> None:
         client, self._client = self._client, None
         if client not in (None, self._server):
             client.disconnect_connection_pools()
+
+
+def _cluster(url: str) -> Any:
+    """The cluster's client drops a `command_packer` argument, so its pools are given one."""
+    cluster: Any = valkey.ValkeyCluster
+    pool = functools.partial(valkey.ConnectionPool, command_packer=_PACKER)
+    return cluster.from_url(url, connection_pool_class=pool, **_TIMEOUTS)
