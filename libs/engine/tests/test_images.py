@@ -14,6 +14,8 @@ from mtp_oracle import PlainMtp, add_mtp
 from oracle import small_engine
 from samebits_engine import EngineOptions, RequestError, TierOptions
 from samebits_engine._layers.shard import Shard
+from samebits_engine._layers.sparse_attention import SparseAttentionConfig
+from samebits_engine._models.registry import read_config
 from samebits_engine._runner.devices import load_runner
 from samebits_engine._runner.graph_runner import GraphRunner
 from stepping import Stepper, bits, request, text
@@ -96,7 +98,8 @@ def test_preemption_and_drafts(start, cold):
 
 def test_ranks_give_the_same_answers_and_stored_bytes_and_resume_within_an_image(folder, cold, tmp_path, monkeypatch):
     stores, tiers = [MemoryStore(), MemoryStore()], TierOptions(prefetch_threshold=0, prefetch_timeout=60)
-    layout = {"pipeline_parallel": 2, "decode_context_parallel": 2}
+    is_sparse = read_config(folder).find(SparseAttentionConfig)
+    layout = {"pipeline_parallel": 2, "tensor_parallel" if is_sparse else "decode_context_parallel": 2}
     with thread_ranks(tmp_path, monkeypatch, POOLS | {"tiers": tiers}) as start:
         for store, options in zip(stores, ({}, layout), strict=True):
             with start(folder, store=store, **options) as engine:
