@@ -95,7 +95,7 @@ def test_decode_sends_partials_and_prefill_gathers_pages(start, folder, rounds):
 
 
 @pytest.mark.parametrize("strays", [0.02, 1])
-def test_no_bit_depends_on_where_pages_lie_or_on_the_size_of_the_buffers(start, folder, monkeypatch, rounds, strays):
+def test_no_bit_depends_on_where_pages_lie_or_on_the_buffers_size(start, folder, monkeypatch, rounds, strays):
     """The pool is too small for the requests, and its buffers for one request's drafts."""
     requests = [request([*PROMPT[:length], *[20, 21, 22] * 4], 40, sampling=LOOPING) for length in (740, 490, 235)]
     requests += [request(text(3, 500), 40, sampling=LOOPING, score_prompt=True)]

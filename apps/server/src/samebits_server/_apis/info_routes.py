@@ -69,6 +69,7 @@ def _server_info(service: ModelService) -> Json:
             "data_parallel_size": 1,
             "tensor_parallel_size": options.tensor_parallel,
             "pipeline_parallel_size": options.pipeline_parallel,
+            "decode_context_parallel_size": options.decode_context_parallel,
             "world_size": options.ranks,
         },
         "weight_transfer_config": None,
