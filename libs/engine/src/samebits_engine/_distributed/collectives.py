@@ -22,7 +22,7 @@ class Collectives:
         def join(purpose: str, members: range) -> Any:
             return rendezvous.group(purpose, members, nccl=nccl) if len(members) > 1 else None
 
-        self._shard = shard
+        self._shard, self._nccl = shard, nccl
         self._tp_group = join("tp", range(first + rank % copies, first + stage_size, copies))
         self._cp_group = join("cp", range(rank - shard.cp_rank, rank - shard.cp_rank + shard.cp_size))
         self._pp_group = join("pp", range(rank - first, rendezvous.size, stage_size))
@@ -32,7 +32,15 @@ class Collectives:
         shard = self._shard
         staged = self._staged((shard.tp_size, *part.shape), part.dtype)
         self.device.assign(own := staged[shard.tp_rank], part)
-        self._tp_group.allgather([list(staged.unbind())], [own]).wait()
+        group, parts = self._tp_group, list(staged.unbind())
+        if self._nccl:
+            transfers = [group.allgather([parts], [own])]
+        else:  # gloo's all-gather goes round a ring, with a network round trip for each rank. This takes one in all.
+            others = [rank for rank in range(shard.tp_size) if rank != shard.tp_rank]
+            transfers = [group.recv([parts[rank]], rank, 0) for rank in others]
+            transfers += [group.send([own], rank, 0) for rank in others]
+        for transfer in transfers:
+            transfer.wait()
         self.device.assign(whole.unflatten(-1, (shard.tp_size, -1)), staged.movedim(0, -2))
 
     def all_to_all(self, sent: torch.Tensor, received: torch.Tensor, counts: Sequence[int]) -> None:

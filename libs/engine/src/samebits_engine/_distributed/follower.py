@@ -80,9 +80,11 @@ class _Follower:
         while not isinstance(message := self._inbox.get(), Failure | Shutdown):
             if isinstance(message, Start):
                 worker = self._start(message)
+            elif worker is None:  # No request can be open yet.
+                return f"rank {self._rendezvous.rank} was told to stop"
             elif isinstance(message, Leaving):
                 self._tell(message)
-            elif worker is not None:
+            else:
                 worker.submit(message)
         cause = message.message if isinstance(message, Failure) else message.cause
         if worker is not None:

@@ -91,6 +91,8 @@ class Rendezvous:
         """For a rank that has no control channel yet. The leader looks for this while it waits."""
         try:
             yield
+        except RankError:  # The store or the other machines are out of reach.
+            raise
         except Exception as error:
             with contextlib.suppress(RankError):
                 self.post(f"failure/{self.rank}", Failure.of(self.rank, error).message)
