@@ -42,7 +42,7 @@ MUTATIONS = {
         "libs/engine/src/samebits_engine/_runner/context_plan.py",
         "[row_part[row]] + nth]",
         "[row_part[row]] + listed[row] - 1 - nth]",
-        "libs/engine/tests/test_context_parallel.py::test_no_bit_depends_on_where_pages_lie_or_on_the_buffers_size",
+        "libs/engine/tests/test_context_parallel.py::test_no_bit_depends_on_where_pages_lie[0.02]",
     ),
     "drafts-on-the-accepted-open-pool": Mutation(
         "libs/engine/src/samebits_engine/_layers/sparse_attention.py",

@@ -13,7 +13,10 @@ from published_shapes import SHAPES
 from samebits_engine import Engine, EngineOptions, TierOptions
 from samebits_engine._cache.page_allocator import RankedPageAllocator
 from samebits_engine._distributed.sharding import shard_of
+from samebits_engine._distributed.worker import Worker
+from samebits_engine._layers.shard import Shard
 from samebits_engine._models.registry import read_config
+from samebits_engine._runner.cache_layout import CacheLayout
 from samebits_engine._runner.context_plan import ContextPlanner
 from stepping import account, bits, request, text
 from thread_ranks import thread_ranks
@@ -85,6 +88,26 @@ def test_layouts_resume_from_each_other_s_store_and_from_the_host_cache(start, f
     assert accounts[2]["host"] > 512
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_pool_can_outgrow_one_rank_s_memory_whether_or_not_the_states_are_copied(start, folder, monkeypatch, ranks):
+    whole = CacheLayout(read_config(folder), Shard())
+    monkeypatch.setattr(Worker, "free_bytes", lambda _: 1000 * whole.page_bytes + 2 * whole.state_bytes)
+    pools = {"decode_context_parallel": ranks, "max_running": 1, "snapshots": 0}
+    with start(folder, kv_tokens=ranks * 900 * 16, **pools) as engine:
+        assert engine.stats().pages_total == ranks * 900
+    twice_a_rank = 2000 * whole.page_bytes // whole.state_bytes + 4
+    for more in ({"kv_tokens": ranks * 1100 * 16}, {"kv_tokens": 16, "snapshots": twice_a_rank}):
+        with pytest.raises(ValueError, match="the pools need"):
+            start(folder, **pools | more)
+
+
+def test_every_rank_compiles_its_kernels_before_the_first_request(start, folder, monkeypatch):
+    teams = set()
+    monkeypatch.setattr("samebits_row_kernels.attend_splits", lambda *_, on, **__: teams.add(on))
+    with start(folder, decode_context_parallel=3):
+        assert len(teams) == 3
+
+
 def test_decode_sends_partials_and_prefill_gathers_pages(start, folder, rounds):
     with start(folder, decode_context_parallel=2) as engine:
         rounds.clear()
@@ -95,7 +118,7 @@ def test_decode_sends_partials_and_prefill_gathers_pages(start, folder, rounds):
 
 
 @pytest.mark.parametrize("strays", [0.02, 1])
-def test_no_bit_depends_on_where_pages_lie_or_on_the_buffers_size(start, folder, monkeypatch, rounds, strays):
+def test_no_bit_depends_on_where_pages_lie(start, folder, monkeypatch, rounds, strays):
     """The pool is too small for the requests, and its buffers for one request's drafts."""
     requests = [request([*PROMPT[:length], *[20, 21, 22] * 4], 40, sampling=LOOPING) for length in (740, 490, 235)]
     requests += [request(text(3, 500), 40, sampling=LOOPING, score_prompt=True)]

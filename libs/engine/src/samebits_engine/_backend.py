@@ -80,6 +80,8 @@ class BackendInfo:
     """Context-parallel ranks, which each hold one range of `pages_per_rank` pages."""
     split_starts: Sequence[int] = attrs.field(default=(), repr=False)
     """With such ranks, where attention cuts a sequence's keys. It is fastest if each split's pages are on one rank."""
+    state_copies: int = 1
+    """How many ranks hold each part of a recurrent state, and so how often it counts against `free_bytes`."""
     asynchronous: bool = False
     """It is an `AsyncBackend`, with one stage."""
     batch_invariant: bool = True

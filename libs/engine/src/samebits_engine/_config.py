@@ -100,8 +100,9 @@ def _grid(info: BackendInfo) -> Grid:
 
 
 def _sized(info: BackendInfo, options: EngineOptions, grid: Grid, spare_bytes: int) -> EngineConfig:
-    states = spare_bytes // 4 // info.snapshot_bytes if info.snapshot_bytes else None
-    running_bytes = 2 * info.snapshot_bytes + info.running_extra_bytes
+    state_bytes = info.snapshot_bytes * info.state_copies
+    states = spare_bytes // 4 // state_bytes if state_bytes else None
+    running_bytes = 2 * state_bytes + info.running_extra_bytes
     affordable = spare_bytes // 4 // running_bytes if running_bytes else info.default_max_running
     running = options.max_running or max(1, min(affordable, info.default_max_running))
     cached = 0
@@ -128,12 +129,13 @@ def _sized(info: BackendInfo, options: EngineOptions, grid: Grid, spare_bytes: i
 
 def _bytes(config: EngineConfig) -> dict[str, int]:
     pools, info = config.pools, config.info
+    state_bytes = info.snapshot_bytes * info.state_copies
     return {
         "kv_tokens": pools.pages * info.page_bytes,
-        "snapshots": config.cached_snapshots * info.snapshot_bytes,
-        "max_running": (pools.running + pools.snapshots - config.cached_snapshots) * info.snapshot_bytes
+        "snapshots": config.cached_snapshots * state_bytes,
+        "max_running": (pools.running + pools.snapshots - config.cached_snapshots) * state_bytes
         + pools.running * info.running_extra_bytes,
-        "draft_tokens": pools.drafts * info.snapshot_bytes,
+        "draft_tokens": pools.drafts * state_bytes,
     }
 
 

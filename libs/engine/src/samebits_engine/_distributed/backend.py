@@ -86,7 +86,7 @@ class DistributedBackend:
         )
 
     def _common_info(self, info: Sequence[BackendInfo], stages: int) -> BackendInfo:
-        first, whole = info[0], self._cache_layouts[0].whole
+        first, whole, copies = info[0], self._cache_layouts[0].whole, self._cache_layouts[0].shard.copies
         if cause := disagreement([each.numerics for each in info]):
             raise ValueError(cause)
         if not config_numerics(whole.config).items() <= first.numerics.items():
@@ -97,7 +97,8 @@ class DistributedBackend:
             first,
             page_bytes=whole.page_bytes,
             snapshot_bytes=whole.state_bytes,
-            paced_tokens=first.paced_tokens and len(info) * first.paced_tokens,
+            paced_tokens=first.paced_tokens and len(info) // copies * first.paced_tokens,
+            state_copies=copies,
             running_extra_bytes=len(info) * max(each.running_extra_bytes for each in info),
             stages=stages,
             asynchronous=False,
@@ -108,7 +109,7 @@ class DistributedBackend:
         whole, limits = self._cache_layouts[0].whole, []
         for free, own in zip(self._ask_all("free_bytes"), self._cache_layouts, strict=True):
             share = (1 + BUFFER_SHARE) / own.shard.cp_size if own.shard.cp_size > 1 else 1
-            parts = (share * own.page_bytes, whole.page_bytes), (own.state_bytes, whole.state_bytes)
+            parts = (share * own.page_bytes, whole.page_bytes), (own.state_bytes / own.shard.copies, whole.state_bytes)
             limits += [free * total // part for part, total in parts if part]
         return int(min(limits))
 

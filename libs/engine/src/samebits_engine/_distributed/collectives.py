@@ -17,7 +17,7 @@ class Collectives:
 
     def __init__(self, rendezvous: Rendezvous, shard: Shard, *, nccl: bool) -> None:
         rank, stage_size = rendezvous.rank, rendezvous.size // shard.pp_size
-        first, copies = shard.pp_rank * stage_size, shard.cp_size // shard.cp_shards
+        first, copies = shard.pp_rank * stage_size, shard.copies
 
         def join(purpose: str, members: range) -> Any:
             return rendezvous.group(purpose, members, nccl=nccl) if len(members) > 1 else None

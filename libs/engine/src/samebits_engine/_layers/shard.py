@@ -56,6 +56,11 @@ class Shard:
         return Shard(tp_rank=self.tp_rank % self.cp_shards, tp_size=self.cp_shards)
 
     @property
+    def copies(self) -> int:
+        """How many neighbouring ranks hold the same weights and recurrent states."""
+        return self.cp_size // self.cp_shards
+
+    @property
     def communicates(self) -> bool:
         """Whether its layers wait for other ranks."""
         return self.all_gather is not None or self.context_group is not None

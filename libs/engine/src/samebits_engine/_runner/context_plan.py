@@ -37,9 +37,13 @@ class Work:
 
     @functools.cached_property
     def launches(self) -> list[tuple[Ints, int]]:
-        """The items, and the most rows of any. A GPU gives each item programs for that many, so decodes go apart."""
+        """The items, and the most rows of any. A GPU gives each item programs for that many, so decodes go apart.
+
+        There is always one, so that a CPU's warm-up compiles the kernel on every rank.
+        """
         decodes = self.items[:, _ROWS] <= _DECODE_ROWS
-        return [(each, int(each[:, _ROWS].max())) for each in (self.items[decodes], self.items[~decodes]) if len(each)]
+        groups = [each for each in (self.items[decodes], self.items[~decodes]) if len(each)] or [self.items]
+        return [(each, int(each[:, _ROWS].max(initial=1))) for each in groups]
 
 
 @attrs.frozen(eq=False)
