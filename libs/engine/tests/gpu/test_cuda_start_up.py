@@ -192,6 +192,17 @@ def card(monkeypatch):
     return lambda mebibytes: cuda_doubles.Memory(monkeypatch, mebibytes * MIB)
 
 
+def test_a_context_parallel_rank_measures_its_memory_after_it_has_connected(context_rank, card, monkeypatch):
+    runner, broadcasts = context_rank(chunk_tokens=64, max_running=2, kv_tokens=64), []
+    (group := runner.shard.context_group).reset_mock()
+    with card(500):
+        monkeypatch.setattr(
+            "torch.cuda.mem_get_info", lambda _: broadcasts.append(group.broadcast_parts.called) or (0, 0)
+        )
+        runner.free_bytes()
+    assert broadcasts == [True]
+
+
 @pytest.mark.parametrize(
     "settings", [{}, {"speculate": "mtp", "tiers": TierOptions(host_cache=MIB)}], ids=["plain", "drafts and tiers"]
 )

@@ -79,6 +79,7 @@ class _Trial:
             )
         lists = [[r, rows + r] if position >= self._third else [r] for r, position in enumerate(positions)]
         starts, slots = [0, *itertools.accumulate(map(len, lists))], list(itertools.chain(*lists))
-        gate, out = None if self._gate is None else self._gate[-rows:, :heads], q.new_empty(q.shape)
+        gate = None if self._gate is None else self._gate[-rows:, :heads]
+        out: torch.Tensor = q.new_empty(q.shape)
         row.merge_partials(partials, self._ints(starts), self._ints(slots), gate=gate, out=out)
         return out

@@ -23,11 +23,11 @@ class CudaGraphRunner(GraphRunner):
 
     def warm_up(self, compute: Pass, most_rows: int) -> None:
         """Each shape runs on an empty batch, which touches no KV and no state."""
+        if self._context:
+            self._context.connect()
         if not self._device.warms_up:
             return
         self.load([])
-        if self._context:
-            self._context.connect()
         compiled = set()
         for shape in self._shapes(most_rows):
             variant = (shape.rows - 1).bit_length(), (shape.sequences - 1).bit_length()  # All that selects a kernel.
