@@ -152,7 +152,7 @@ def _is_valid(item: Ints, rows: int, listed_pages: int, slots: int) -> bool:
         return False
     if item[FIRST_ROW] + item[ROWS] > rows or item[FIRST_SLOT] + item[ROWS] > slots:
         return False
-    return int(item[FIRST_PAGE]) * PAGE_TOKENS + min(int(item[STOP]), end) - item[START] <= listed_pages * PAGE_TOKENS
+    return bool(min(item[STOP], end) - item[START] <= (listed_pages - item[FIRST_PAGE]) * PAGE_TOKENS)
 
 
 @Kernel
