@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from samebits_server._observability import vllm_requests
 from servers import send_raw, serve
 from stepping import request, text
-from trainer_traffic import COMPLETIONS, FLAGS, body_for, half_done, sample
+from trainer_traffic import APIS, COMPLETIONS, FLAGS, body_for, half_done, sample
 from waiting import wait_until
 
 MODEL = 'a "model",\\\n{}\udcff'
@@ -245,6 +245,12 @@ def test_the_tokens_of_a_draft_come_in_one_step(random_model):
     assert 0 < drafts < accepted == tokens
     assert grown("inter_token_latency_seconds_count") == 39 - accepted
     assert grown("external_prefix_cache_queries_total") == 0
+
+
+def test_an_unhealthy_replica_refuses_a_stream_with_its_status(live):
+    with mock.patch.object(type(live.service.engine), "healthy", False):
+        assert {live.http.post(api, json=body_for(api, stream=True)).status_code for api in APIS} == {503}
+    wait_until_idle(live)
 
 
 def test_a_replica_names_its_fingerprint_and_its_health(live, other_model):

@@ -137,6 +137,8 @@ class Generation:
         streamed: bool,
     ) -> None:
         """Submit the request. This may be called from any thread. The engine's thread calls `watch` with each event."""
+        if streamed and not self._engine.healthy:  # A stream's status is sent first, and routers retry by it alone.
+            raise ApiError("the engine is unhealthy", status=503)
         self._size, self._watch, self._streamed = size, watch, streamed
         for choice in self.choices:
             choice.streamed = streamed
