@@ -142,6 +142,16 @@ def test_rendering_leaves_no_trace(server, caplog):
     assert "divergence" not in server.post(CHAT, **body)["cache_report"]
 
 
+def test_earlier_messages_are_kept_for_each_salt_until_a_flush(server):
+    def kept_after(salt):
+        render(server, CHAT, messages=AGENT, cache_salt=salt)
+        return server.service.segments.used
+
+    server.post("/flush_cache")
+    one = kept_after("a")
+    assert (kept_after("a"), kept_after("b")) == (one, 2 * one) != (0, 0)
+
+
 def test_the_fields_that_a_router_adds_are_not_logged(server, caplog):
     server.post(CHAT, messages=HELLO, max_tokens=1, separate_reasoning=True, stream_reasoning=False)
     assert "ignores 'stream_reasoning' (" in caplog.text

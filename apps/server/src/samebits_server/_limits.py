@@ -44,6 +44,8 @@ IMAGE_PIXELS = 2**26
 REQUEST_PIXELS = 2**32
 DECODED_SHARE = 1 / 16
 """The size of the cache of decoded images, as a share of `REQUEST_MEMORY`."""
+SEGMENTS_SHARE = 1 / 32
+"""The same for the tokens of recent chats' messages."""
 FETCHED_BYTES = 64 * 2**20
 FETCH_SECONDS = 30
 FETCH_REDIRECTS = 5

@@ -14,6 +14,7 @@ from ._requests.sealed_reasoning import seal_reasoning
 from ._syntax import Syntax
 from ._template import ChatTemplate, Fingerprint, Prompt, RenderOptions
 from ._tokenizer.detokenizer import Detokenizer
+from ._tokenizer.segment_cache import SegmentCache
 from ._tokenizer.tokenizer import Tokenizer
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "Prompt",
     "ReasoningDelta",
     "RenderOptions",
+    "SegmentCache",
     "Syntax",
     "TextDelta",
     "TokenParser",

@@ -30,6 +30,7 @@ from ._stop_strings import StopStrings
 from ._surrogates import replace_surrogates
 from ._syntax import Syntax
 from ._tokenizer.prompt_encoder import PromptEncoder, random_digits
+from ._tokenizer.segment_cache import SegmentCache
 from ._tokenizer.tokenizer import Tokenizer
 from ._tokenizer.windows import Progress
 
@@ -150,6 +151,8 @@ class ChatTemplate:
         progress: Progress | None = None,
         placeholder: int | None = None,
         image_length: Callable[[ImagePart], int] = lambda image: 1,
+        cache: SegmentCache | None = None,
+        cache_salt: str = "",
     ) -> Prompt:
         """A long chat calls `progress(tokens, share)` now and then, which may raise to stop the work.
 
@@ -157,6 +160,8 @@ class ChatTemplate:
 
         A chat with images needs `placeholder`, the config's `image_token_id`. Each image gets `image_length(image)` of
         them.
+
+        With a `cache`, text that was rendered before under the same `cache_salt` is not tokenized again.
         """
         if not self._files.template:
             raise ChatError("this model has no chat template")
@@ -166,8 +171,9 @@ class ChatTemplate:
             raise ValueError("a chat with images needs the id of their placeholder token")
         elif not self.prints_images(placeholder):
             raise ImageError("the model's chat template prints no images", images[0].source)
+        encoder = self._encoder if cache is None else self._encoder.with_cache(cache, cache_salt)
         try:
-            prompt = self._render_with_query(chat, progress, placeholder)
+            prompt = self._render_with_query(chat, encoder, progress, placeholder)
         except TemplateFailure as failure:
             reason = replace_surrogates(self._encoder.unescape(str(failure)))
             raise ChatError(f"the model's chat template did not render this chat: {reason}", "messages") from None
@@ -205,21 +211,31 @@ class ChatTemplate:
             **_reply_options(chat, prompt, structured),
         )
 
-    def _render_with_query(self, chat: Chat, progress: Progress | None, placeholder: int | None) -> Prompt:
+    def _render_with_query(
+        self, chat: Chat, encoder: PromptEncoder, progress: Progress | None, placeholder: int | None
+    ) -> Prompt:
         """Some templates refuse a chat that has no user turn, or that does not start with one."""
         try:
-            return self._render(chat, progress, placeholder, empty_query=False)
+            return self._render(chat, encoder, progress, placeholder, empty_query=False)
         except TemplateFailure:
             if next((message.role for message in chat.messages if message.role != "system"), None) != "user":
                 with contextlib.suppress(TemplateFailure):
-                    return self._render(chat, progress, placeholder, empty_query=True)
+                    return self._render(chat, encoder, progress, placeholder, empty_query=True)
             raise
 
-    def _render(self, chat: Chat, progress: Progress | None, placeholder: int | None, *, empty_query: bool) -> Prompt:
+    def _render(
+        self,
+        chat: Chat,
+        encoder: PromptEncoder,
+        progress: Progress | None,
+        placeholder: int | None,
+        *,
+        empty_query: bool,
+    ) -> Prompt:
         """Each image is one token here."""
         marks = ImageMarks()
         chat = marks.marked(chat)
-        capabilities, encoder = self._capabilities, self._encoder.for_one_chat(progress)
+        capabilities, encoder = self._capabilities, encoder.for_one_chat(progress)
         variables = {
             **capabilities.reasoning_variables(chat.thinking, chat.effort),
             **encoder.escape_json(chat.template_kwargs),

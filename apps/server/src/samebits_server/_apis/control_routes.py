@@ -168,6 +168,7 @@ class _Controls:
 
     def _flush(self) -> Json:
         self._service.history.clear()
+        self._service.segments.clear()
         self._service.images.cache.clear()
         outcome = self._engine.flush_cache()
         return {"status": "flushed"} | ({} if outcome == "stored" else {"writes_lost": outcome})

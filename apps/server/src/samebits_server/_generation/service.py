@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from samebits_chat_templates import Chat, ChatTemplate, Field, ImageError, ImagePart, Prompt
+from samebits_chat_templates import Chat, ChatTemplate, Field, ImageError, ImagePart, Prompt, SegmentCache
 from samebits_engine import Engine, Request, Sampling
 
 from .._errors import TOO_LONG, ApiError, prompt_too_long
@@ -25,6 +25,7 @@ from .._limits import (
     REPLY_TOKENS,
     REQUEST_MEMORY,
     SALT_CHARACTERS,
+    SEGMENTS_SHARE,
     TEXT_CHARACTERS,
     TOOLS,
     check_limit,
@@ -72,6 +73,7 @@ class ModelService:
         self.tokenizer = template.tokenizer
         self.sampling = sampling
         self.images = ImageReader(engine, image_options or ImageOptions(), int(request_memory * DECODED_SHARE))
+        self.segments = SegmentCache(int(request_memory * SEGMENTS_SHARE))
         self.history = ChatHistory(template.tokenizer)
         # Hashing a large vocabulary holds the GIL, so it is done at start-up, where it cannot stall a stream.
         self.template_fingerprint = template.fingerprint.as_json()
@@ -140,14 +142,22 @@ class ModelService:
         _check_characters(_texts(chat))
         if len(chat.messages) > _QUICK_MESSAGES:
             expect_slow_work()  # Some templates take quadratic time.
-        files = self.images.measure([chat.images], read_salt(body)) if chat.images else {}
+        salt = read_salt(body)
+        files = self.images.measure([chat.images], salt) if chat.images else {}
 
         def length(image: ImagePart) -> int:
             return files[image.data].tokens
 
         limit, vision = self._limit(body, must_fit), self.engine.vision
         placeholder = None if vision is None else vision.image_token
-        prompt = self.template.render(chat, progress=limit.progress, placeholder=placeholder, image_length=length)
+        prompt = self.template.render(
+            chat,
+            progress=limit.progress,
+            placeholder=placeholder,
+            image_length=length,
+            cache=self.segments,
+            cache_salt=salt,
+        )
         limit.add(len(prompt.token_ids))
         prompt = truncate_chat(prompt, kept, self.tokenizer, length)
         return chat, prompt, {position: files[image.data] for position, image in prompt.images.items()}

@@ -22,6 +22,7 @@ import tokenizers
 
 from .._errors import ChatError
 from .._prefixes import common_prefix_length
+from .segment_cache import ScopedCache, SegmentCache
 from .windows import WINDOW, Progress, encode_in_windows
 
 _MAX_ESCAPES = 2**17
@@ -62,6 +63,13 @@ class PromptEncoder:
         self._plain.add_tokens([tokenizers.AddedToken(self._placeholder, normalized=False)])
         self._progress: Progress | None = None
         self._escapes: Iterator[int] = itertools.repeat(0)
+        self._cache: ScopedCache | None = None
+
+    def with_cache(self, cache: SegmentCache, salt: str) -> "PromptEncoder":
+        """A copy that tokenizes only new segments. Its random digits keep it apart from other encoders there."""
+        encoder = copy.copy(self)
+        encoder._cache = ScopedCache(cache, self._escape + salt)
+        return encoder
 
     def for_one_chat(self, progress: Progress | None) -> "PromptEncoder":
         """A copy that limits its escapes, and calls `progress` while it encodes."""
@@ -125,15 +133,19 @@ class PromptEncoder:
     def _encode_each(self, bodies: Sequence[str]) -> dict[str, list[int]]:
         """Role names and line ends come up again in every turn, and are tokenised once."""
         repeats = Counter(bodies)
-        encodings: dict[str, list[int]] = {body: [] for body in repeats}
-        tokens, read, total = 0, 0, sum(map(len, bodies))
-        for step in self._steps(repeats):
+        known = self._cache.known(repeats) if self._cache else {}
+        encodings: dict[str, list[int]] = {body: [] for body in repeats if body not in known}
+        tokens = sum(repeats[body] * len(run) for body, run in known.items())
+        read, total = sum(repeats[body] * len(body) for body in known), sum(map(len, bodies))
+        for step in self._steps(encodings) if encodings else ():
             for body, run, characters in step:
                 encodings[body] += run
                 tokens, read = tokens + repeats[body] * len(run), read + repeats[body] * characters
             if self._progress and read < total:
                 self._progress(tokens, read / total)
-        return encodings
+        if self._cache:
+            self._cache.keep(encodings)
+        return known | encodings
 
     def _steps(self, bodies: Iterable[str]) -> Iterator[list[tuple[str, list[int], int]]]:
         """A step reads several short bodies or a window of a long one. Each gives (body, tokens, characters read)."""
