@@ -7,11 +7,13 @@ import contextlib
 import itertools
 import shutil
 import signal
+from unittest import mock
 
 import pytest
 
-from chat_models import function, said
+from chat_models import called, function, said
 from fleets import ADDED, REPLICAS, ROUTER, STORE, Fleet
+from samebits_engine._runner.model_runner import ModelRunner
 from sdk_agents import ChatAgent, ResponsesAgent, Team
 from servers import PATIENCE, serve
 from waiting import wait_until
@@ -167,6 +169,33 @@ def test_a_chat_that_the_router_rewrites_gets_the_same_answer(fleet, large):
     assert not any(" ignores " in fleet.log(port) for port in REPLICAS)
 
 
+def test_what_the_router_cannot_carry_in_a_chat_is_as_the_page_says(fleet, large):
+    def prompt(server, **fields):
+        return server.post(CHAT, **asking(CHAT, "Hi") | ONE_TOKEN | fields, return_token_ids=True)["prompt_token_ids"]
+
+    def tools(definition):
+        return [{"type": "function", "function": definition}]
+
+    plain = function()["function"]
+    for rewritten in (plain | {"strict": True}, dict(reversed(plain.items()))):
+        assert prompt(fleet.router, tools=tools(rewritten)) == prompt(large, tools=tools(plain))
+        assert prompt(large, tools=tools(rewritten)) != prompt(large, tools=tools(plain))
+    history = [said("user", "Hi"), said("assistant", "Yes."), said("tool", "Found.", tool_call_id="1")]
+    calling = [history[0], history[1] | {"tool_calls": [called("1", path="a")]}, history[2]]
+    assert prompt(fleet.router, messages=calling) != prompt(large, messages=calling)
+
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools({"name": "read"})}}
+    for refused in (
+        {"tools": tools({"name": "read"})},
+        {"tools": [{"type": "custom", "custom": {"name": "read"}}]},
+        {"tools": [function()], "tool_choice": allowed},
+        {"seed": 2**63},
+        {"stream": None},
+    ):
+        body = asking(CHAT, "Hi") | ONE_TOKEN | refused
+        assert [server.http.post(CHAT, json=body).status_code for server in (large, fleet.router)] == [200, 422]
+
+
 def test_salts_refusals_and_disconnects_pass_through_the_router(fleet, large):
     for route in (COMPLETIONS, CHAT, RESPONSES, MESSAGES):
         body = asking(route, "a" * 300) | ONE_TOKEN
@@ -184,7 +213,7 @@ def test_salts_refusals_and_disconnects_pass_through_the_router(fleet, large):
         wait_until(lambda before=cancelled: total(fleet, "requests_total", outcome="cancelled") == before + 1)
 
 
-def test_the_routers_key_is_sent_for_any_client_but_in_chats_and_completions(fleet, hybrid):
+def test_the_router_passes_on_a_clients_key_for_two_apis_and_its_own_for_the_others(fleet, hybrid):
     """Which is why the page keeps the router behind a gateway."""
     with serve(hybrid, "--api-key", "secret", *pools(1)) as keyed:
 
@@ -227,6 +256,8 @@ def test_a_store_that_restarts_empty_loses_no_request_and_fills_again(fleet, und
 
 
 def test_an_added_replica_starts_from_the_store_and_leaves_without_a_failure(fleet, undisturbed):
+    """Beside only one other, so that it is sure to be the least loaded."""
+    fleet.restart(ROUTER, flags=["--worker-urls", fleet.servers[REPLICAS[0]].url])
     agents = team(fleet.router).play()
     fleet.wait_for_writes()
     fleet.run("Adding a replica")
@@ -243,6 +274,36 @@ def test_an_added_replica_starts_from_the_store_and_leaves_without_a_failure(fle
     assert_same_answers(agents, undisturbed)
     assert_histories_reused(agents)
     assert not any(turn.cut for turn in agents.turns)
+
+
+@pytest.fixture
+def doomed(fleet, hybrid):
+    """A replica in this process, beside one of the page's. No health check helps the router."""
+    with serve(hybrid, "--threads", 1, "--store", fleet.store_url, *pools(1)) as replica:
+        urls = [replica.url, fleet.servers[REPLICAS[0]].url]
+        fleet.restart(ROUTER, flags=["--worker-urls", *urls, "--health-check-interval-secs", 3600])
+        yield replica
+
+
+def test_streams_that_a_drain_ends_with_an_error_are_answered_elsewhere(fleet, undisturbed, doomed):
+    agents = team(fleet.router).play()
+    fleet.wait_for_writes()
+    doomed.service.engine.pause("keep")
+    agents.play(max_tokens=LONG_REPLY, meanwhile=doomed.service.engine.close).play()
+    assert any(turn.cut for turn in agents.turns)
+    assert_same_answers(agents, undisturbed)
+    assert_histories_reused(agents)
+
+
+def test_a_replica_whose_steps_fail_starts_no_stream(fleet, undisturbed, doomed, monkeypatch):
+    """A stream that began with 200 would count as a success, and the idle replica would get all the retries too."""
+    monkeypatch.setattr(ModelRunner, "forward", mock.Mock(side_effect=MemoryError("no room")))
+    wait_until(lambda: doomed.http.post(COMPLETIONS, json={"prompt": "a"}).status_code == 503)
+    refused = doomed.metric("refusals_total", status="503")
+    agents = team(fleet.router).play()
+    assert not any(turn.cut for turn in agents.turns)
+    assert doomed.metric("refusals_total", status="503") > refused
+    assert agents.answers == [answers[0] for answers in undisturbed]
 
 
 def test_a_drained_replica_finishes_its_streams(fleet, undisturbed):

@@ -46,7 +46,7 @@ class Fleet(contextlib.ExitStack):
             port: self.enter_context(Server(f"http://127.0.0.1:{self._ports[port]}"))
             for port in (*REPLICAS, ADDED, ROUTER, _ROUTER_METRICS)
         }
-        self.router = self.servers[ROUTER]
+        self.router, self.store_url = self.servers[ROUTER], f"valkey://127.0.0.1:{self._ports[STORE]}"
         self.callback(lambda: [self.kill(port) for port in self.processes])
 
     def run(self, heading):

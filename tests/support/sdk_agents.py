@@ -16,7 +16,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import attrs
-import httpx2
 import openai
 
 _WORDS = "the a file test value line error function returns should call name when and of in is to with each new list"
@@ -25,7 +24,7 @@ _TOOL = {"name": "read", "description": "Read a file."}
 _INPUT = {"path": "main.py"}
 _SDK_RETRIES = openai.DEFAULT_MAX_RETRIES
 _CUTS = 3
-_STREAM_ERRORS = (openai.APIError, anthropic.APIError, httpx2.TransportError, ConnectionAbortedError)
+_STREAM_ERRORS = (openai.APIError, anthropic.APIError, ConnectionAbortedError)
 
 
 @attrs.frozen
@@ -58,12 +57,12 @@ class _Agent:
         self._words = random.Random(number)
         self._history = [{"role": "user", "content": f"{number}: {_prose(self._words, result_size)}"}]
 
-    def take_turn(self, max_tokens, may_read):
+    def take_turn(self, max_tokens, opened):
         fields, cut = self._fields | {"seed": self._words.getrandbits(48)}, []
         while True:
             tokens, report = [], None
             with self._open(max_tokens, fields) as stream, contextlib.suppress(*_STREAM_ERRORS):
-                may_read.wait()
+                opened()
                 for event in stream:
                     entries, event_report = self._read(event.to_dict())
                     tokens += [(entry["token"], entry["logprob"]) for entry in entries]
@@ -167,20 +166,34 @@ class Team:
         self.agents = [kind(server, number, system, result_size, fields) for number, kind in enumerate(kinds)]
         server.openai, server.anthropic  # noqa: B018 - Makes the clients before threads share them.
 
-    def play(self, turns=1, *, max_tokens=24, at_once=None, meanwhile=lambda: None):
-        """Each agent takes its turns at its own pace. Streams are read only after `meanwhile`, lest they slow it."""
-        places, may_read = threading.Semaphore(at_once or len(self.agents)), threading.Event()
+    def play(self, turns=1, *, max_tokens=24, at_once=None, meanwhile=None):
+        """Each agent takes its turns at its own pace.
+
+        `meanwhile` is called once every agent's stream has begun. Until it returns none is read, which would slow it.
+        """
+        places = threading.Semaphore(at_once or len(self.agents))
+        begun, may_read = threading.Semaphore(0), threading.Event()
+
+        def opened():
+            begun.release()
+            may_read.wait()
 
         def work(agent):
-            for _ in range(turns):
-                with places:
-                    agent.take_turn(max_tokens, may_read)
-                time.sleep(0.001)  # Otherwise this thread would take its place again at once.
+            try:
+                for _ in range(turns):
+                    with places:
+                        agent.take_turn(max_tokens, opened)
+                    time.sleep(0.001)  # Otherwise this thread would take its place again at once.
+            finally:
+                begun.release()
 
         with ThreadPoolExecutor(len(self.agents)) as pool:
             results = pool.map(work, self.agents)
             try:
-                meanwhile()
+                if meanwhile:
+                    for _ in self.agents:
+                        begun.acquire()
+                    meanwhile()
             finally:
                 may_read.set()
             list(results)
