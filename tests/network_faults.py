@@ -190,6 +190,11 @@ def test_another_model(cluster, other_model):
     cluster.fails("the ranks differ in their weights")
 
 
+def test_a_server_that_fails_once_its_engine_has_started(cluster, tmp_path):
+    cluster.start(*PIPELINE, "--lora-modules", f"a={tmp_path / 'missing'}")
+    cluster.fails("--lora-modules a: ")
+
+
 @pytest.mark.parametrize("number", [0, 1])
 def test_a_machine_that_lacks_the_model(cluster, number):
     cluster.models[number] = cluster.machines[number].folder / "missing"

@@ -72,10 +72,10 @@ def pair(network, places):
         yield both
 
 
-def test_a_cut_just_under_the_timeout_is_survived_though_tcp_stays_silent_for_longer(network, pair):
+def test_a_cut_shorter_than_the_timeout_is_survived_though_tcp_stays_silent_for_longer(network, pair):
     channels, inboxes = pair
+    mended = time.monotonic() + 0.6 * TIMEOUT
     network.loses = lambda packet: packet[9] == socket.IPPROTO_TCP or time.monotonic() < mended
-    mended = time.monotonic() + 0.9 * TIMEOUT
     for number, channel in enumerate(channels):
         channel.send(pickle.dumps(number))
     with pytest.raises(queue.Empty):

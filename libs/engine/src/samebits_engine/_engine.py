@@ -49,11 +49,17 @@ class Engine:
             if backend.info.self_test_tokens:
                 check_invariance(backend, self._config.pools)
             self._core = EngineCore(backend, self._config)
-        except BaseException:
+        except BaseException as error:
+            self._blame(error)
             backend.close()
             raise
         if isinstance(backend, DistributedBackend):
             backend.failure.add_done_callback(lambda failure: self._core.stop(failure.result().error()))
+            self._core.failure.add_done_callback(lambda cause: backend.blame(cause.result()))
+
+    def _blame(self, error: BaseException) -> None:
+        if isinstance(self._backend, DistributedBackend):
+            self._backend.blame(error)
 
     def _load(self, model: str | os.PathLike[str], options: EngineOptions) -> Backend:
         needs_mmproj = not options.language_model_only and options.mmproj is None
@@ -228,6 +234,8 @@ class Engine:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if isinstance(error := exception[1], Exception):
+            self._blame(error)
         self.close()
 
 

@@ -74,7 +74,8 @@ class DistributedBackend:
             self.info = self._common_info(self._ask_all("load", shards, tiers), options.pipeline_parallel)
             require_free(needs)  # Again, now that the ranks have taken their part.
             self._ask_all("take_images", self._ask_first("mrope_section"))
-        except BaseException:
+        except BaseException as error:
+            self.blame(error)
             self.close()
             raise
         _log.info(
@@ -201,6 +202,10 @@ class DistributedBackend:
             for move in moves
             if move.component != KV or move.slot in pages
         ]
+
+    def blame(self, cause: BaseException | str) -> None:
+        """The leader is about to close because of this."""
+        self._workers.blame(f"rank 0: {str(cause) or type(cause).__name__}")
 
     def close(self) -> None:
         self._workers.close()

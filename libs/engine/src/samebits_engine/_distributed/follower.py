@@ -53,7 +53,7 @@ class _Follower:
         self._inbox: queue.SimpleQueue[Start | Command | Leaving | Failure | Shutdown] = queue.SimpleQueue()
         self._neighbours: list[ControlChannel] = []
         with rendezvous.posting_failure():
-            link, self._timeout = call(rendezvous, 0, lambda: self._checkpoint.done() and self._checkpoint.result())
+            link, self._timeout = call(rendezvous, 0, self._check_checkpoint)
         self._leader = ControlChannel(link, self._timeout, self._inbox.put)
 
     def run(self, *, torchrun: bool) -> None:
@@ -71,6 +71,7 @@ class _Follower:
             channel.shut_down(cause)
         for channel in channels:
             channel.join()
+        self._check_checkpoint()
         if cause is not None:
             raise RankError(cause)
 
@@ -94,6 +95,10 @@ class _Follower:
 
     def _tell(self, message: Reply | Leaving | Failure) -> None:
         self._leader.send(pickle.dumps(message))
+
+    def _check_checkpoint(self) -> None:
+        if self._checkpoint.done():
+            self._checkpoint.result()
 
     def _report_checkpoint(self, fetched: Future[Path]) -> None:
         error, place = fetched.exception(), self._rendezvous

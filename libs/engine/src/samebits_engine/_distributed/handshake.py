@@ -5,7 +5,6 @@ is closed once all have called.
 """
 
 import contextlib
-import functools
 import hashlib
 import json
 import secrets
@@ -67,15 +66,15 @@ def admit(
 
 def call(rendezvous: Rendezvous, rank: int, check: Callable[[], object]) -> tuple[Link, float]:
     """The link to `rank`, and its timeout. Waits for its notice as long as the store answers: it may be downloading."""
-    tried, since = "", 0.0
+    tried, since, code = "", 0.0, _code()
     while True:
         check()
         if text := rendezvous.posted(f"notice/{rank}"):
             if text != tried:
                 tried, since = text, time.monotonic()
             notice = json.loads(text)
-            if notice["code"] != _code():
-                raise ValueError(f"the ranks run different code: rank {rank} has {notice['code']}, and this {_code()}")
+            if notice["code"] != code:
+                raise ValueError(f"the ranks run different code: rank {rank} has {notice['code']}, and this {code}")
             try:
                 return _greet(rendezvous, rank, notice), notice["timeout"]
             except OSError as error:
@@ -126,7 +125,6 @@ def _read(stream: socket.socket, layout: struct.Struct) -> tuple[Any, ...]:
     return layout.unpack(data)
 
 
-@functools.cache
 def _code() -> str:
     """Pickled messages and gloo's protocol can change with any commit of the engine and any release of torch."""
     digest = hashlib.sha256()

@@ -50,6 +50,7 @@ class WorkerGroup:
         self._channels: dict[int, ControlChannel] = {}
         self._own: Worker | None = None
         self._closing = False
+        self._blamed: str | None = None
         self._resources = contextlib.ExitStack()
         try:
             self._connect(checkpoint, attrs.evolve(options, store=None, store_size=None, tiers=TierOptions()))
@@ -79,12 +80,15 @@ class WorkerGroup:
                 self._own.submit(pickle.loads(pickled(answer)) if copy else Command(method, arguments, answer))
         return futures
 
+    def blame(self, cause: str) -> None:
+        """Have the other ranks end with this error at `close`, so that their supervisors restart them too."""
+        self._blamed = self._blamed or cause
+
     def close(self) -> None:
         self._closing = True
         cause = self.failure.result().message if self.failure.done() else None
         for channel in self._channels.values():
-            # After a rank has left, all end with an error. torchrun would otherwise wait for that rank's machine.
-            channel.shut_down(cause or (self.leaving.result() if self.leaving.done() else None))
+            channel.shut_down(cause or self._blamed)
         if self._own is not None:
             self._own.stop(graceful=cause is None)
         for child in self._children:
@@ -158,8 +162,9 @@ class WorkerGroup:
         elif isinstance(message, Shutdown) and message.cause is not None and not self._closing:
             self._fail(Failure(RankError, message.cause))
         elif isinstance(message, Leaving):
+            self.blame(cause := f"rank {rank} was told to stop")
             with contextlib.suppress(InvalidStateError):
-                self.leaving.set_result(f"rank {rank} was told to stop")
+                self.leaving.set_result(cause)
         elif isinstance(message, Reply):
             with self._lock:
                 future = self._awaited[rank].popleft() if self._awaited[rank] else None
