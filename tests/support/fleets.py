@@ -95,18 +95,21 @@ class Fleet(contextlib.ExitStack):
             wait_until(lambda replica=replica: not replica.metric("unwritten_blocks"), PATIENCE)
 
     def watch_for_output(self):
-        """Gives a function that waits for a replica in the middle of a reply, with its prompt stored, and names it."""
+        """Gives a function that names the busiest replica, once that has begun a reply and has stored its prompts."""
         before = {port: replica.metric("generated_tokens_total") for port, replica in self.replicas().items()}
 
         def writing():
-            for port, generated in before.items():
-                now = dict(re.findall(r"^samebits_(\w+) (\S+)", self.servers[port].http.get("/metrics").text, re.M))
-                begun = float(now["generated_tokens_total"]) > generated + 1
-                if begun and float(now["running"]) and not float(now["unwritten_blocks"]):
-                    return port
-            return None
+            now = {port: self._unlabelled_metrics(port) for port in before}
+            port = max(now, key=lambda port: now[port]["running"] + now[port]["waiting"])
+            begun = now[port]["generated_tokens_total"] > before[port] + 1
+            return begun and now[port]["running"] and not now[port]["unwritten_blocks"] and port
 
         return lambda: wait_until(writing, 60)
+
+    def _unlabelled_metrics(self, port):
+        """Quicker than Prometheus's parser, so that the replies have not ended by the time that these are read."""
+        text = self.servers[port].http.get("/metrics").text
+        return {name: float(value) for name, value in re.findall(r"^samebits_(\w+) (\S+)", text, re.MULTILINE)}
 
     def _launch(self, port, flags=(), without=()):
         arguments = self._arguments(self._lines[port])
