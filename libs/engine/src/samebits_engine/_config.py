@@ -111,7 +111,8 @@ def _sized(info: BackendInfo, options: EngineOptions, grid: Grid, spare_bytes: i
 
     kv_bytes = spare_bytes if states is None else spare_bytes // 2
     fitting = kv_bytes // max(info.page_bytes, 1) * info.page_tokens
-    kv_tokens = options.kv_tokens or max(grid.step, min(fitting, max(info.context, _MOST_KV_TOKENS)))
+    most_tokens = max(info.context, info.context_ranks * _MOST_KV_TOKENS)
+    kv_tokens = options.kv_tokens or max(grid.step, min(fitting, most_tokens))
     drafts = min(running * options.most_drafts, options.chunk_tokens * info.stages)
     pools = PoolSizes(
         pages=kv_tokens // info.page_tokens,
