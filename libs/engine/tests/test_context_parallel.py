@@ -9,6 +9,7 @@ import random
 import pytest
 
 from checkpoints import hybrid_model, write_checkpoint
+from mtp_oracle import PlainMtp, add_mtp
 from published_shapes import SHAPES
 from samebits_engine import Engine, EngineOptions, TierOptions
 from samebits_engine._cache.page_allocator import RankedPageAllocator
@@ -137,6 +138,31 @@ def test_no_bit_depends_on_where_pages_lie(start, folder, monkeypatch, rounds, s
     decodes = [plan for chunks, plan in rounds if all(chunk.decode for chunk in chunks)]
     assert any(each.windows for plan in decodes for each in plan)
     assert strays == 1 or any(len(plan) > 1 for plan in decodes)
+
+
+def test_sequences_that_part_within_a_split_borrow_its_first_pages(start, folder, rounds):
+    requests = [request([*PROMPT[:290], *text(seed, 180)], 3) for seed in range(4)]
+    with start(folder, prefix_cache=False) as engine:
+        expected = bits(engine.generate(requests))
+    with start(folder, decode_context_parallel=2) as engine:
+        engine.generate([request(PROMPT[:290], 1, anchors=[288])])
+        assert bits(engine.generate(requests)) == expected
+    decodes = [each for chunks, plan in rounds if all(chunk.decode for chunk in chunks) for each in plan]
+    assert max(sum(each.borrowed.counts) for each in decodes) == 2
+    assert not any(each.windows for each in decodes)
+
+
+def test_mtp_drafts_across_a_split_up_to_the_last_position_on_a_stage_with_no_other_attention(start, tmp_path):
+    layers = ["full_attention", "linear_attention"]
+    model = hybrid_model(num_hidden_layers=2, layer_types=layers, max_position_embeddings=272)
+    folder = add_mtp(write_checkpoint(tmp_path / "model", model), PlainMtp(hybrid_model().float()))
+    found, stores = [], [MemoryStore(), MemoryStore()]
+    for store, layout in zip(stores, ({}, {"pipeline_parallel": 2, "decode_context_parallel": 2}), strict=True):
+        with start(folder, store=store, kv_tokens=288, speculate="mtp", adaptive_drafts=False, **layout) as engine:
+            answer = bits(engine.generate([request(PROMPT[:250], 22, sampling=LOOPING)]))
+            found.append((answer, (stats := engine.stats()).draft_tokens, stats.draft_tokens_accepted))
+    assert 0 < stats.draft_tokens_accepted < stats.draft_tokens
+    assert (found[1], stores[1].values) == (found[0], stores[0].values)
 
 
 @pytest.mark.parametrize(

@@ -152,8 +152,10 @@ class PrefixCache:
         if missing > self.available_pages():
             return False
         while (short := missing - self._page_slots.free) > 0:
-            self._evict_pages(short)
-        self._page_slots.extend(lease._pages, missing, self._evict_pages)
+            self._trim(self._eviction.next_leaf(), short)
+        node = lease._node
+        branches = len(lease._pages) * self._page_tokens == node.end and max(node.locks, len(node.children)) > 1
+        self._page_slots.extend(lease._pages, missing, self._evict_early, branches=branches)
         return True
 
     def resume(self, lease: Lease, visit: Visit, *, pin: bool) -> int | None:
@@ -307,15 +309,19 @@ class PrefixCache:
         self._snapshots.attach(node, slot)
         self.retention.reach(lease._visit, node)
 
-    def _evict_pages(self, count: int) -> bool:
-        """From the end of one leaf, so perhaps fewer. False if there is none."""
-        if not self._tree.evictable_tokens:
+    def _evict_early(self, pages: int) -> bool:
+        """This only saves time, so it spares what a queued sequence will reuse. False if nothing else is left."""
+        if not self._tree.evictable_tokens or (leaf := self._eviction.next_leaf()) in self._eviction.claimed_by_queue():
             return False
+        self._trim(leaf, pages)
+        return True
+
+    def _trim(self, leaf: Node, pages: int) -> None:
+        """Evict up to that many pages from the leaf's end."""
         snapshots = len(self._snapshots)
-        evicted = self._tree.trim(self._eviction.next_leaf(), count * self._page_tokens)
+        evicted = self._tree.trim(leaf, pages * self._page_tokens)
         self._counters.counts["pages_evicted"] += evicted // self._page_tokens
         self._counters.counts["snapshots_evicted"] += snapshots - len(self._snapshots)
-        return True
 
     def _free_pages(self, pages: Sequence[int]) -> None:
         if self._config.tiered:

@@ -1,8 +1,11 @@
 """Attention on a context-parallel rank. It follows `context_plan`, and owns the buffers for what the ranks exchange.
 
 The ranks of a group all have the same queries. Each computes partials for all of the group's heads, but receives and
-merges only those of its own. The buffers for all layers together take `BUFFER_SHARE` of the rank's KV memory, or in a
-very small pool what one row needs.
+merges only those of its own. The buffers take up to `BUFFER_SHARE` of the rank's KV memory, but no less than one row
+needs. A slot of partials for each of a step's tokens comes on top.
+
+A rank's pool has its own pages, then room for those that it borrows, and last one page that nothing reads. That one
+takes the KV of the tokens that other ranks hold, so that `store_kv` need not know of ranks.
 """
 
 import functools
@@ -16,10 +19,17 @@ from samebits_row_kernels import PAGE_TOKENS, PARTIAL_HEADER
 from .._backend import PoolSizes, ScheduledChunk, pages_per_rank
 from .._layers.device import Device
 from .cache_layout import CacheLayout
-from .context_plan import ContextPlanner, Ints, Window, Work
+from .context_plan import ContextPlanner, Ints, SentPages, Work
 
-BUFFER_SHARE = 0.06
+BUFFER_SHARE = 0.08
+_SLOTS_SHARE, _BORROWED_SHARE = 0.03, 0.02  # The window gets what these leave.
 _LARGEST_WINDOW = 32 << 20  # In bytes. A larger one would save no time.
+
+
+def pages_in_pool(pools: PoolSizes, ranks: int) -> int:
+    """On each of that many context-parallel ranks."""
+    own = pages_per_rank(pools, ranks)
+    return own if ranks == 1 else own + int(_BORROWED_SHARE * own) + 1
 
 
 class ContextAttention:
@@ -34,13 +44,18 @@ class ContextAttention:
 
         longest = min(layout.config.rope.max_positions, pools.pages * PAGE_TOKENS)
         starts = np.array(device.kernels.split_starts(longest))
-        split_pages, budget = np.diff(starts) // PAGE_TOKENS, int(BUFFER_SHARE / 2 * rank_pages * layout.page_bytes)
-        slots = max(budget // (4 * width * (heads + 2 * self._ranks * own)), rank_pages // int(split_pages[0]) + 1)
-        pages = max(min(budget, _LARGEST_WINDOW) // (4 * page * (kv_heads + own_kv)), int(split_pages.max()))
+        split_pages, kv_bytes = np.diff(starts) // PAGE_TOKENS, rank_pages * layout.page_bytes
+        self._unread_page = pages_in_pool(pools, self._ranks) - 1
+        slot_bytes, page_bytes = 4 * width * (heads + 2 * self._ranks * own), 4 * page * (kv_heads + own_kv)
+        of_one_row = min(len(split_pages), self._unread_page // int(split_pages[0]) + 1)
+        slots = max(int(_SLOTS_SHARE * kv_bytes) // slot_bytes, of_one_row)
+        left = int((BUFFER_SHARE - _BORROWED_SHARE) * kv_bytes) - slots * slot_bytes
+        pages = max(min(left, _LARGEST_WINDOW) // page_bytes, int(split_pages.max()))
         self._planner = ContextPlanner(
             rank=shard.cp_rank,
             ranks=self._ranks,
             rank_pages=rank_pages,
+            most_borrowed=min(self._unread_page - rank_pages, pages),
             split_starts=starts,
             partial_bytes=4 * width * own,
             token_bytes=4 * config.head_dim * kv_heads,
@@ -57,9 +72,9 @@ class ContextAttention:
         self.load([])
 
     def local_pages(self, pages: Ints) -> Ints:
-        """Their numbers in this rank's pool. The other ranks' all become its last page, which nothing reads."""
+        """Their numbers in this rank's pool. All pages of other ranks become the one that nothing reads."""
         rank, local = np.divmod(pages, self._planner.rank_pages)
-        return np.where(rank == self._planner.rank, local, self._planner.rank_pages)
+        return np.where(rank == self._planner.rank, local, self._unread_page)
 
     def connect(self) -> None:
         """Use each collective between all ranks. NCCL makes its buffers then, which must precede measuring memory."""
@@ -75,13 +90,16 @@ class ContextAttention:
         self, q: torch.Tensor, cache: torch.Tensor, *, gate: torch.Tensor | None, skip_first: bool, out: torch.Tensor
     ) -> None:
         for each in self._plan(len(q)):
+            if any(each.borrowed.counts):
+                borrowed = self._gather(cache, each.borrowed)
+                self._device.assign(_by_page(cache)[self._planner.rank_pages :][: len(borrowed)], borrowed)
             if any(each.counts):
                 self._attend(q, cache, each.own_work, self._computed, skip_first)
                 self._exchange(each.counts)
             for window in each.windows:
-                self._attend(
-                    q[:, self._own_heads], self._gather(cache, window), window.work, self._partials, skip_first
-                )
+                gathered = self._gather(cache, window.pages)[:, :, self._own_kv_heads]
+                self._device.assign(_by_page(self._window)[: len(gathered)], gathered)
+                self._attend(q[:, self._own_heads], self._window, window.work, self._partials, skip_first)
             lists = self._table(each.starts), self._table(each.slots)
             self._device.kernels.merge_partials(self._partials, *lists, gate=gate, out=out)
 
@@ -98,15 +116,14 @@ class ContextAttention:
         self._device.assign(sent.view(len(by_heads), self._ranks // len(by_heads), count, *slot), by_heads[:, None])
         self._group.all_to_all(sent, self._partials[: sum(counts)], counts)
 
-    def _gather(self, cache: torch.Tensor, window: Window) -> torch.Tensor:
-        """A cache that holds the window's pages, for this rank's heads."""
-        device, gathered = self._device, self._gathered[: sum(window.counts)]
-        parts = gathered.split(window.counts)
-        if window.own_pages:
-            device.copy(_by_page(cache), window.own_pages, parts[self._planner.rank])
+    def _gather(self, cache: torch.Tensor, pages: SentPages) -> torch.Tensor:
+        """The pages along the first dimension, valid until the next call."""
+        gathered = self._gathered[: sum(pages.counts)]
+        parts = gathered.split(pages.counts)
+        if pages.own:
+            self._device.copy(_by_page(cache), pages.own, parts[self._planner.rank])
         self._group.broadcast_parts(parts)
-        device.assign(_by_page(self._window)[: len(gathered)], gathered[:, :, self._own_kv_heads])
-        return self._window
+        return gathered
 
     def _table(self, values: Ints) -> torch.Tensor:
         if id(values) not in self._tables:

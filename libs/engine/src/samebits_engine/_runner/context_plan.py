@@ -6,7 +6,9 @@ same plan, which moves whichever is smaller:
 - For a few rows, as in decode, the rank that holds a split computes its partials and sends those.
 - For many rows, as in prefill, the ranks gather the pages, one *window* at a time, and merge as they go.
 
-A split whose pages lie on several ranks is gathered too. So where a page lies affects speed, and never a bit.
+A split's pages may lie on several ranks, as when it begins with the end of a system prompt that many sequences share.
+The rank of its last page then *borrows* copies of the others, which are sent once for all sequences. If there is no
+room for those, the whole split is gathered. So where a page lies affects speed, and never a bit.
 
 The tables are those of the kernels `attend_splits` and `merge_partials`, in which a *slot* holds one row's partials.
 """
@@ -47,11 +49,18 @@ class Work:
 
 
 @attrs.frozen(eq=False)
-class Window:
+class SentPages:
+    """Pages that every rank receives."""
+
     counts: list[int]
-    """How many of its pages come from each rank, in that order."""
-    own_pages: list[int]
+    """How many come from each rank, in that order."""
+    own: list[int]
     """Those that come from this rank, as numbered here."""
+
+
+@attrs.frozen(eq=False)
+class Window:
+    pages: SentPages
     work: Work
 
 
@@ -61,8 +70,9 @@ class Round:
 
     counts: list[int]
     """How many slots come from each rank, in that order. Those of the windows follow."""
+    borrowed: SentPages
     own_work: Work
-    """On this rank's pages. Its slots are numbered from 0."""
+    """On this rank's pages, which the borrowed ones follow in its pool. Its slots are numbered from 0."""
     windows: list[Window]
     starts: Ints
     slots: Ints
@@ -78,6 +88,7 @@ class _Rows:
     position: int
     table: Sequence[int]
     gathers: bool
+    """Whether their pages are moved, and not their partials."""
 
     def halves(self) -> list["_Rows"]:
         half = self.count // 2
@@ -91,14 +102,16 @@ class ContextPlanner:
     ranks: int
     rank_pages: int
     """Rank r holds the pages from r times this on."""
+    most_borrowed: int
     split_starts: Ints
     partial_bytes: int
     """What a rank receives for one row and split."""
     token_bytes: int
     """What it receives for one token that is gathered."""
     rank_slots: int
-    """The most slots that come from one rank in a round: at least as many as the rank can hold splits."""
+    """The most slots that come from one rank in a round: at least as many as one row can have splits there."""
     all_slots: int
+    """The most in a round, with those of the windows."""
     window_pages: int
     """At least those of the largest split."""
 
@@ -133,18 +146,19 @@ class ContextPlanner:
         first, rows, position, gathers = np.array([(p.first, p.count, p.position, p.gathers) for p in parts]).T
         end = position + rows
         lengths, splits = -(-end // PAGE_TOKENS), np.searchsorted(self.split_starts, end)
+        if (rows * np.where(gathers, 1, splits)).sum() > self.all_slots:
+            return None
         pages = np.concatenate([np.asarray(p.table[:length]) for p, length in zip(parts, lengths, strict=True)])
 
-        # For each split. One that no single rank computes has the number after the last rank's.
+        # For each split. The `rank` of one that is gathered is the number after the last rank's.
         part, split = _members(splits)
         start, stop = self.split_starts[split], np.minimum(self.split_starts[split + 1], end[part])
         first_page = _offsets(lengths)[part] + start // PAGE_TOKENS
-        lowest, highest = (each.reduceat(pages, first_page) // self.rank_pages for each in (np.minimum, np.maximum))
-        rank = np.where((lowest == highest) & (gathers[part] == 0), lowest, self.ranks)
-        continues = gathers[part] * (split > 0)
+        rank, borrowing = self._assign(pages, first_page, gathers[part] != 0)
+        continues = gathers[part] * (split > 0)  # All splits of such rows are merged into the first one's slots.
         new_slots = rows[part] * (1 - continues)
         counts = np.bincount(rank, new_slots, self.ranks + 1).astype(np.int64)
-        if counts[:-1].max() > self.rank_slots or counts.sum() > self.all_slots:
+        if counts[:-1].max() > self.rank_slots:
             return None
         order, first_slot = np.argsort(rank, kind="stable"), np.empty_like(split)
         first_slot[order] = np.cumsum(new_slots[order]) - rows[part][order]
@@ -160,9 +174,28 @@ class ContextPlanner:
 
         own = items[rank == self.rank]
         own[:, _FIRST_SLOT] -= counts[: self.rank].sum()
-        own_work = Work(own, pages - self.rank * self.rank_pages)
+        borrowed, places = np.unique(pages[borrowing], return_inverse=True)
+        local = pages - self.rank * self.rank_pages
+        local[borrowing] = self.rank_pages + places
         windows = list(self._windows(items[rank == self.ranks], pages))
-        return Round(counts[:-1].tolist(), own_work, windows, np.cumsum(merged), slots)
+        return Round(counts[:-1].tolist(), self._sent(borrowed), Work(own, local), windows, np.cumsum(merged), slots)
+
+    def _assign(self, pages: Ints, first_page: Ints, gathered: NDArray[np.bool_]) -> tuple[Ints, Ints]:
+        """The rank that computes each split, and the indices in `pages` of those that it borrows."""
+        lengths = np.diff(first_page, append=len(pages))
+        rank = np.where(gathered, self.ranks, pages[first_page + lengths - 1] // self.rank_pages)
+        lowest, highest = (each.reduceat(pages, first_page) // self.rank_pages for each in (np.minimum, np.maximum))
+        spread = np.flatnonzero((lowest != highest) & ~gathered)
+
+        # For each page that lies on another rank than its split's. Those that the most splits need are borrowed.
+        which, nth = _members(lengths[spread])
+        split, index = spread[which], first_page[spread[which]] + nth
+        elsewhere = pages[index] // self.rank_pages != rank[split]
+        split, index = split[elsewhere], index[elsewhere]
+        wanted, uses = np.unique(pages[index], return_counts=True)
+        left_out = wanted[np.argsort(-uses, kind="stable")[self.most_borrowed :]]
+        rank[split[np.isin(pages[index], left_out)]] = self.ranks
+        return rank, index[rank[split] != self.ranks]
 
     def _windows(self, items: Ints, pages: Ints) -> Iterator[Window]:
         """Takes an item for each split."""
@@ -177,14 +210,16 @@ class ContextPlanner:
         item, nth = _members(lengths)
         wanted, places = np.unique(pages[items[item, _FIRST_PAGE] + nth], return_inverse=True)
         items[:, _FIRST_PAGE] = _offsets(lengths)
-        rank, local = np.divmod(wanted, self.rank_pages)
 
         # Splits that are merged into one slot must be taken in order, so they become one item.
         begins = np.union1d(0, np.flatnonzero(items[:, _CONTINUES] == 0))
         joined = items[begins]
         joined[:, _STOP] = np.maximum.reduceat(items[:, _STOP], begins)
-        work = Work(joined, places)
-        return Window(np.bincount(rank, minlength=self.ranks).tolist(), local[rank == self.rank].tolist(), work)
+        return Window(self._sent(wanted), Work(joined, places))
+
+    def _sent(self, ascending: Ints) -> SentPages:
+        rank, local = np.divmod(ascending, self.rank_pages)
+        return SentPages(np.bincount(rank, minlength=self.ranks).tolist(), local[rank == self.rank].tolist())
 
 
 _ROWS, _START, _STOP, _FIRST_PAGE, _FIRST_SLOT, _CONTINUES = 1, 3, 4, 5, 6, 7  # Columns of the items.

@@ -5,18 +5,18 @@ import math
 
 import torch
 
-from .._backend import KV, SNAPSHOT, PoolSizes, pages_per_rank
+from .._backend import KV, SNAPSHOT, PoolSizes
 from .._layers.cache_spec import LayerCache, Scope
 from .._layers.device import Device
 from .cache_layout import CacheLayout
+from .context_attention import pages_in_pool
 from .state_pool import StatePool
 
 
 class MemoryPool:
     def __init__(self, layout: CacheLayout, sizes: PoolSizes, device: Device) -> None:
         views: dict[int, dict[str, torch.Tensor]] = {number: {} for number in layout.layers}
-        ranks = layout.shard.cp_size
-        pages = pages_per_rank(sizes, ranks) + (ranks > 1)  # One more takes the writes to other ranks' pages.
+        pages = pages_in_pool(sizes, layout.shard.cp_size)
 
         # Consecutive layers with the same spec share a tensor, so that one copy moves a page of all of them.
         self.kv: list[torch.Tensor] = []
