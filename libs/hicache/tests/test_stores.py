@@ -458,3 +458,15 @@ def test_a_write_does_not_copy_its_value(url):
             tracemalloc.stop()
         store.delete([key(1), key(2)])
     assert peak < len(value) / 4
+
+
+def test_a_clusters_connections_keep_no_buffer_of_a_large_reply(nodes):
+    """Each node has its own connections, and a reader never shrinks its buffer."""
+    value = memoryview(bytearray(2**20))
+    with contextlib.closing(open_store(nodes[0].url)) as store:
+        store.write([key(1)], [value])
+        assert [store.read([key(1)], [value]) for _ in range(2)] == [[len(value)]] * 2
+        pools = [node.valkey_connection.connection_pool for node in store._client._client.get_primaries()]
+        kept = [each._parser._reader.len() for pool in pools for each in pool._available_connections]
+        store.delete([key(1)])
+    assert set(kept) == {0}

@@ -103,8 +103,21 @@ class Client:
             client.disconnect_connection_pools()
 
 
+class _NodePool(valkey.ConnectionPool):
+    """libvalkey's reader keeps a buffer as large as its largest reply, which is a whole snapshot.
+
+    A single server has only a few connections, whose buffers are worth keeping. A cluster has a few for every node.
+    """
+
+    def release(self, connection: Any) -> None:
+        parser = connection._parser
+        if (reader := getattr(parser, "_reader", None)) is not None and not reader.has_data():
+            parser.on_connect(connection)  # This only gives it a new reader.
+        super().release(connection)
+
+
 def _cluster(url: str) -> Any:
     """The cluster's client drops a `command_packer` argument, so its pools are given one."""
     cluster: Any = valkey.ValkeyCluster
-    pool = functools.partial(valkey.ConnectionPool, command_packer=_PACKER)
+    pool = functools.partial(_NodePool, command_packer=_PACKER)
     return cluster.from_url(url, connection_pool_class=pool, **_TIMEOUTS)
