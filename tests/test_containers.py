@@ -21,6 +21,7 @@ import pytest
 import yaml
 
 from samebits_server import cli
+from samebits_server._limits import BODY_BYTES
 
 ROOT = Path(__file__).parents[1]
 FLEET = ROOT / "examples" / "fleet"
@@ -136,7 +137,14 @@ class _Router(http.server.BaseHTTPRequestHandler):
     """Answers with the path that it was asked for. A stream ends only once `server.seen` is set."""
 
     def do_POST(self):
+        self.server.headers = self.headers
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        if body == b"slow":
+            self.server.waiting.set()
+            with contextlib.suppress(ConnectionResetError):
+                self.rfile.read(1)
+            self.server.hung_up.set()
+            return
         self.send_response(200)
         self.end_headers()
         self.wfile.write(f"{self.path}\n".encode())
@@ -151,25 +159,33 @@ class _Router(http.server.BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def router():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Router) as server:
-        server.seen = threading.Event()
+        server.seen, server.waiting, server.hung_up = (threading.Event() for _ in range(3))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
 
 
-@pytest.fixture(scope="module")
-def gateway(router):
-    """Its port."""
+@contextlib.contextmanager
+def running_gateway(router, key):
+    """Yields its port."""
     program = shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin")
     if program is None and not os.environ.get("CI"):
         pytest.skip("haproxy is not installed")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         environment = {"LISTEN": f"fd@{listener.fileno()}", "ROUTER": f"127.0.0.1:{router.server_port}"}
         command = [program, "-db", "-f", FLEET / "haproxy.cfg"]
-        environment = os.environ | environment | {"SAMEBITS_API_KEY": KEY}
+        environment = os.environ | environment | {"SAMEBITS_API_KEY": key}
         with subprocess.Popen(command, env=environment, pass_fds=[listener.fileno()]) as process:
-            yield listener.getsockname()[1]
-            process.kill()
+            try:
+                yield listener.getsockname()[1]
+            finally:
+                process.kill()
+
+
+@pytest.fixture(scope="module")
+def gateway(router):
+    with running_gateway(router, KEY) as port:
+        yield port
 
 
 @contextlib.contextmanager
@@ -184,7 +200,8 @@ def reply(port, path, headers, body=b"{}"):
     "headers", [{"Authorization": f"Bearer {KEY}"}, {"x-api-key": KEY}], ids=["bearer", "x-api-key"]
 )
 def test_the_gateway_passes_on_the_apis(gateway, headers):
-    for path in ("/v1/chat/completions", "/v1/responses", "/v1/messages?beta=true", "/v1/models/Qwen/Qwen3.5-0.8B"):
+    models = "/v1/models/Qwen/Qwen3.5-0.8B", "/v1/models/%2Fcache%2Fmodel"
+    for path in ("/v1/chat/completions", "/v1/responses", "/v1/messages?beta=true", *models):
         with reply(gateway, path, headers) as response:
             assert response.read().decode() == f"{path}\n"
 
@@ -223,3 +240,30 @@ def test_the_gateway_does_not_hold_back_a_stream(gateway, router):
         assert response.readline() == b"/v1/completions\n"
         router.seen.set()
         assert response.read() == b"end\n"
+
+
+def test_an_empty_key_opens_nothing(router):
+    with running_gateway(router, "") as port, reply(port, "/v1/messages", {"x-api-key": ""}) as response:
+        assert response.status == 401
+
+
+def test_a_client_that_leaves_before_its_reply_ends_the_request(gateway, router):
+    """A replica stops generating only when it sees its connection close."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", gateway)) as connection:
+        connection.request("POST", "/v1/completions", b"slow", {"x-api-key": KEY})
+        assert router.waiting.wait(30)
+    assert router.hung_up.wait(30)
+
+
+def test_the_key_decides_for_a_client_that_sends_an_origin(gateway, router):
+    """Editors and desktop apps send one, and a replica without a key would refuse it."""
+    with reply(gateway, "/v1/completions", {"x-api-key": KEY, "Origin": "vscode-file://vscode-app"}) as response:
+        assert (response.status, router.headers["Origin"]) == (200, None)
+
+
+def test_the_gateway_refuses_a_body_that_no_replica_would_take(gateway):
+    """The router would read it into memory first."""
+    with reply(gateway, "/v1/messages", {"x-api-key": KEY, "Content-Length": str(BODY_BYTES + 1)}, b"") as response:
+        assert (response.status, json.load(response)["error"]["type"]) == (413, "request_too_large")
+    with reply(gateway, "/v1/messages", {"x-api-key": KEY}, bytes(BODY_BYTES)) as response:
+        assert response.status == 200
