@@ -164,7 +164,7 @@ MUTATIONS = {
         "apps/server/src/samebits_server/_observability/vllm_engine.py",
         "(stats.pages_used - stats.pages_evictable)",
         "stats.pages_used",
-        "apps/server/tests/test_vllm_metrics.py::test_usage_is_of_the_fuller_pool_and_leaves_out_what_is_only_cached",
+        "apps/server/tests/test_vllm_metrics.py::test_usage_counts_neither_what_is_only_cached_nor_a_full_batch",
     ),
     "arrivals-during-a-step-are-not-waiting": Mutation(
         "apps/server/src/samebits_server/_observability/load.py",

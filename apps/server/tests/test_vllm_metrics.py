@@ -184,7 +184,7 @@ def test_a_busy_server_reuses_its_histograms_for_a_while(live, monkeypatch):
         wait_until(lambda: [Scrape(live)(name) - before(name) for name in names] == [6, 6])
 
 
-def test_usage_is_of_the_fuller_pool_and_leaves_out_what_is_only_cached(small):
+def test_usage_counts_neither_what_is_only_cached_nor_a_full_batch(small):
     def usage(*requests):
         """As of their first token."""
         stuck, go_on = threading.Event(), threading.Event()
@@ -202,7 +202,7 @@ def test_usage_is_of_the_fuller_pool_and_leaves_out_what_is_only_cached(small):
     assert usage(request(text(7, 24 * 16 - 5), 5)) == 24 / PAGES
     wait_until(lambda: Scrape(small)("kv_cache_usage_perc") == 0)
     assert small.metric("pages_used") >= 23
-    assert usage(*(request([token], 5) for token in range(3))) == 3 / SLOTS
+    assert usage(*(request([token], 5) for token in range(SLOTS))) == SLOTS / PAGES
 
 
 def test_preemptions_are_counted(small):

@@ -24,9 +24,11 @@ def vllm_labels(model: str) -> dict[str, str]:
 
 
 def kv_usage(stats: Stats) -> float:
-    """What running requests hold of the fuller pool. In vLLM, KV and recurrent state share one."""
-    pages = (stats.pages_used - stats.pages_evictable) / stats.pages_total
-    return max(pages, stats.running / stats.states_total) if stats.states_total else pages
+    """Readers take a value near 1 for preemptions to come, and prime-rl then cancels episodes.
+
+    So a hybrid's state slots do not count: they are all in use whenever the batch is full, and that only queues.
+    """
+    return (stats.pages_used - stats.pages_evictable) / stats.pages_total
 
 
 @attrs.frozen(eq=False)
@@ -48,7 +50,7 @@ class VllmEngineCollector(Collector):
     def _load(self, stats: Stats) -> Iterator[Metric]:
         yield self._gauge("num_requests_running", "Choices in the running batch", stats.running)
         yield self._gauge("num_requests_waiting", "Choices that have arrived and do not run", self.load.waiting(stats))
-        usage = "The share of KV pages that cannot be evicted, or of state slots in use if that is higher, from 0 to 1"
+        usage = "The share of KV pages that cannot be evicted, from 0 to 1"
         yield self._gauge("kv_cache_usage_perc", usage, kv_usage(stats))
         yield self._gauge("gpu_cache_usage_perc", "The former name of vllm:kv_cache_usage_perc", kv_usage(stats))
         yield self._counter("num_preemptions", "Choices that were preempted and queued again", stats.preemptions)
