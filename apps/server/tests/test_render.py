@@ -116,6 +116,14 @@ def test_a_completion_keeps_its_constraints(small_context, fields):
     assert rendered["sampling_params"]["max_tokens"] == min(body["max_tokens"], 256 - len(rendered["token_ids"]))
 
 
+@pytest.mark.parametrize("alternatives", [0, 2])
+def test_an_echo_with_logprobs_still_scores_its_prompt(server, alternatives):
+    body = {"prompt": "Hello", "max_tokens": 0, "logprobs": alternatives}
+    [rendered] = render(server, COMPLETIONS, **body, echo=True)
+    scored = server.post(COMPLETIONS, **body, prompt_logprobs=alternatives)["choices"][0]["prompt_logprobs"]
+    assert server.post(TOKENS, **rendered)["prompt_logprobs"] == scored != [None]
+
+
 def test_a_chat_never_loses_its_constraints_in_silence(server):
     [rendered] = render(server, CHAT, messages=HELLO, tools=[function()], tool_choice="required")
     assert server.http.post(TOKENS, json=rendered).json()["error"]["param"] == "chat_constraints"

@@ -105,6 +105,9 @@ class _RenderEndpoint:
 def _shared_parameters(handler: ApiHandler, body: Field) -> dict[str, Encoded]:
     """They can be large, so they are encoded once, and in the worker thread."""
     request, sampling = handler.request, handler.request.sampling
+    prompt_logprobs = handler.logprobs.prompt_alternatives
+    if prompt_logprobs is None and request.engine_requests[0].score_prompt:  # `echo` with `logprobs`.
+        prompt_logprobs = handler.logprobs.alternatives
     parameters = {name: getattr(sampling, name) for name in _COPIED_PARAMETERS} | {
         "logit_bias": dict(sampling.logit_bias) or None,
         "allowed_token_ids": sampling.allowed_token_ids and sorted(sampling.allowed_token_ids),
@@ -115,7 +118,7 @@ def _shared_parameters(handler: ApiHandler, body: Field) -> dict[str, Encoded]:
         "include_stop_str_in_output": request.include_stop,
         "skip_special_tokens": request.skip_special,
         "logprobs": handler.logprobs.alternatives if handler.wants_logprobs else None,
-        "prompt_logprobs": handler.logprobs.prompt_alternatives,
+        "prompt_logprobs": prompt_logprobs,
     }
     return {name: Encoded(to_json(value)) for name, value in parameters.items()}
 
