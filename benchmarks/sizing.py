@@ -262,10 +262,10 @@ def render_seconds(folder, options):
         return (sum(process.cpu_times()[:2]) - before) / len(turns)
 
 
-def mean_turn(held, elsewhere, share):
+def mean_turn(held, elsewhere, moved):
     """Either kind of turn adds the same blocks to its chat."""
-    read = Blocks(share * elsewhere.read.page, share * elsewhere.read.snapshot)
-    return Traffic(held.written, read, (1 - share) * held.lookups + share * elsewhere.lookups)
+    read = Blocks(moved * elsewhere.read.page, moved * elsewhere.read.snapshot)
+    return Traffic(held.written, read, (1 - moved) * held.lookups + moved * elsewhere.lookups)
 
 
 def table(*rows):
@@ -332,6 +332,12 @@ def positive(text):
     return number
 
 
+def share(text):
+    if not 0 <= (number := float(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"must be from 0 to 1, not {text}")
+    return number
+
+
 def parser():
     result = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 
@@ -342,7 +348,7 @@ def parser():
     option("--shape", "35B-A3B", "of Qwen3.5", choices=["0.8B", "9B", "27B", "35B-A3B"])
     option("--replicas", [100, 1000], "sizes of fleets", type=int, nargs="+")
     option("--turn-rate", 1, "turns that a replica serves each second", type=positive)
-    option("--read-share", 0.1, "share of the turns whose chat is not cached on their replica", type=positive)
+    option("--read-share", 0.1, "share of the turns whose chat is not cached on their replica", type=share)
     option("--retention", 600, "seconds that a block should stay in the store", type=positive)
     option("--store-memory", 512, "GB in one store machine", type=positive)
     option("--link", 100, "Gbit/s of one store machine", type=positive)
