@@ -160,6 +160,13 @@ def test_earlier_messages_are_kept_for_each_salt_until_a_flush(server):
     assert (kept_after("a"), kept_after("b")) == (one, 2 * one) != (0, 0)
 
 
+@pytest.mark.parametrize("salt", [5, ["a"], "x" * 100_000], ids=["number", "list", "long"])
+def test_only_generation_refuses_a_malformed_salt(server, salt):
+    body = {"messages": HELLO, "cache_salt": salt}
+    routes = "/tokenize", "/v1/messages/count_tokens", CHAT, f"{CHAT}/render"
+    assert [server.http.post(route, json=body).status_code for route in routes] == [200, 200, 400, 400]
+
+
 def test_the_fields_that_a_router_adds_are_not_logged(server, caplog):
     server.post(CHAT, messages=HELLO, max_tokens=1, separate_reasoning=True, stream_reasoning=False)
     assert "ignores 'stream_reasoning' (" in caplog.text

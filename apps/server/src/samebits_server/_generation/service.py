@@ -142,8 +142,7 @@ class ModelService:
         _check_characters(_texts(chat))
         if len(chat.messages) > _QUICK_MESSAGES:
             expect_slow_work()  # Some templates take quadratic time.
-        salt = read_salt(body)
-        files = self.images.measure([chat.images], salt) if chat.images else {}
+        files = self.images.measure([chat.images], read_salt(body)) if chat.images else {}
 
         def length(image: ImagePart) -> int:
             return files[image.data].tokens
@@ -156,7 +155,7 @@ class ModelService:
             placeholder=placeholder,
             image_length=length,
             cache=self.segments,
-            cache_salt=salt,
+            cache_salt=str(body["cache_salt"].value or ""),  # Unchecked: routes that only count tokens take any.
         )
         limit.add(len(prompt.token_ids))
         prompt = truncate_chat(prompt, kept, self.tokenizer, length)
