@@ -1,6 +1,7 @@
 """A follower ends with an error whenever its leader does, or else its supervisor would not restart it."""
 
 import contextlib
+import pickle
 import queue
 import time
 
@@ -9,6 +10,7 @@ import pytest
 from checkpoints import hybrid_model, write_checkpoint
 from samebits_engine import CheckpointError, RankError
 from samebits_engine._distributed import follower
+from samebits_engine._distributed.messages import Leaving
 from thread_ranks import thread_ranks
 
 POOLS = {"device": "cpu", "threads": 1, "kv_tokens": 1024, "snapshots": 8, "max_running": 2, "pipeline_parallel": 2}
@@ -45,6 +47,16 @@ def test_an_engine_that_is_closed(start, folders, ending):
     assert ending() is None
 
 
+def test_an_engine_may_be_closed_from_the_callback_for_a_rank_that_leaves(start, folders, ending, monkeypatch):
+    followers, run, closed = [], follower._Follower.run, queue.Queue()
+    monkeypatch.setattr(follower._Follower, "run", lambda self: [followers.append(self), run(self)][1])
+    engine = start(folders[0])
+    engine.on_rank_leaving(lambda cause: [engine.close(), closed.put(cause)])
+    followers[0]._leader.send(pickle.dumps(Leaving()))
+    assert closed.get(timeout=20) == "rank 1 was told to stop"
+    assert ending() is None
+
+
 def test_ranks_with_different_weights(start, folders, ending):
     with pytest.raises(ValueError, match="differ in their weights") as refusal:
         start(*folders)
@@ -76,7 +88,7 @@ def test_a_download_may_outlast_the_timeout_and_its_failure_reaches_the_leader(s
 
     def follow(rendezvous, _):
         with contextlib.suppress(CheckpointError):
-            follower._Follower(rendezvous, download).run(torchrun=False)
+            follower._Follower(rendezvous, download).run()
 
     monkeypatch.setattr(follower, "follow", follow)
     with pytest.raises(CheckpointError, match="rank 1: the hub has gone"):

@@ -129,7 +129,10 @@ class Engine:
         self._core.failure.add_done_callback(lambda cause: callback(cause.result()))
 
     def on_rank_leaving(self, callback: Callable[[str], None]) -> None:
-        """Call this with the cause if a rank on another machine gets SIGINT or SIGTERM. It works on until `close`."""
+        """Call this with the cause if a rank on another machine gets SIGINT or SIGTERM. It works on until `close`.
+
+        The callback may wait for requests, and close the engine.
+        """
         if isinstance(self._backend, DistributedBackend):
             self._backend.leaving.add_done_callback(lambda cause: callback(cause.result()))
 

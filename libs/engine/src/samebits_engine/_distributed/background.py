@@ -1,12 +1,9 @@
 """Threads for waits that may never end. They are daemons, unlike an executor's, so the process can still exit."""
 
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
-
-from .messages import Failure, RankError
 
 T = TypeVar("T")
 
@@ -25,15 +22,15 @@ def in_background(work: Callable[[], T]) -> Future[T]:
     return future
 
 
-def watch_torchrun(rank: int, report: Callable[[Failure], None]) -> Callable[[], None]:
-    """A torchrun that is killed leaves its ranks running, in the way of their restart. Returns what ends the watch."""
-    parent, ended = os.getppid(), threading.Event()
+def watch(find: Callable[[], T | None], report: Callable[[T], None]) -> Callable[[], None]:
+    """Calls `find` now and then, and reports the first thing that it finds. Returns what ends the watch."""
+    ended = threading.Event()
 
-    def watch() -> None:
+    def poll() -> None:
         while not ended.wait(_WATCH_SECONDS):
-            if os.getppid() != parent:
-                report(Failure(RankError, f"the torchrun of rank {rank} has died"))
+            if (found := find()) is not None:
+                report(found)
                 return
 
-    in_background(watch)
+    in_background(poll)
     return ended.set

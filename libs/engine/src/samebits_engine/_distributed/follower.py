@@ -17,7 +17,7 @@ from pathlib import Path
 
 from .._api.options import EngineOptions
 from .._hub import fetch_checkpoint
-from .background import in_background, watch_torchrun
+from .background import in_background, watch
 from .control_channel import ControlChannel, Link
 from .handshake import admit, call
 from .messages import Command, Failure, Leaving, RankError, Reply, Shutdown, Start
@@ -34,17 +34,18 @@ def follow_leader(
 
     The options are rank 0's, and `rank_timeout` counts only until it has met rank 0. Call it on the main thread. From
     then on SIGINT and SIGTERM do not end it, since rank 0 needs every rank to finish its requests; on another machine
-    they reach `Engine.on_rank_leaving`. Raises `RankError` if any rank fails or leaves.
+    they reach `Engine.on_rank_leaving`. Raises `RankError` if any rank fails, or an exception ends the `with` block of
+    rank 0's engine.
     """
     options = EngineOptions() if rank_timeout is None else EngineOptions(rank_timeout=rank_timeout)
     rendezvous = Rendezvous.by_torchrun(options.rank_timeout)
     _log.info("Rank %d of %d, at %s, waits for rank 0", rendezvous.rank, rendezvous.size, rendezvous.addresses[0])
-    _Follower(rendezvous, lambda: fetch_checkpoint(model, revision=revision)).run(torchrun=True)
+    _Follower(rendezvous, lambda: fetch_checkpoint(model, revision=revision)).run()
 
 
 def follow(rendezvous: Rendezvous, checkpoint: Path) -> None:
     """For a rank that the leader has started."""
-    _Follower(rendezvous, lambda: checkpoint).run(torchrun=False)
+    _Follower(rendezvous, lambda: checkpoint).run()
 
 
 class _Follower:
@@ -53,10 +54,10 @@ class _Follower:
         self._inbox: queue.SimpleQueue[Start | Command | Leaving | Failure | Shutdown] = queue.SimpleQueue()
         self._neighbours: list[ControlChannel] = []
         with rendezvous.posting_failure():
-            link, self._timeout = call(rendezvous, 0, self._check_checkpoint)
+            link, self._timeout = call(rendezvous, 0, self._check_start)
         self._leader = ControlChannel(link, self._timeout, self._inbox.put)
 
-    def run(self, *, torchrun: bool) -> None:
+    def run(self) -> None:
         rendezvous = self._rendezvous
         _leave_signals_to_the_leader()
         if not rendezvous.beside_leader:
@@ -64,8 +65,7 @@ class _Follower:
                 signal.signal(stop, lambda *_: self._inbox.put(Leaving()))
         self._checkpoint.add_done_callback(self._report_checkpoint)
         with contextlib.ExitStack() as stack:
-            if torchrun:
-                stack.callback(watch_torchrun(rendezvous.rank, self._inbox.put))
+            stack.callback(watch(rendezvous.torchrun_failure, self._inbox.put))
             cause = self._obey()
         for channel in (channels := [self._leader, *self._neighbours]):
             channel.shut_down(cause)
@@ -96,6 +96,11 @@ class _Follower:
     def _tell(self, message: Reply | Leaving | Failure) -> None:
         self._leader.send(pickle.dumps(message))
 
+    def _check_start(self) -> None:
+        if failure := self._rendezvous.torchrun_failure():
+            raise failure.error()
+        self._check_checkpoint()
+
     def _check_checkpoint(self) -> None:
         if self._checkpoint.done():
             self._checkpoint.result()
@@ -115,15 +120,15 @@ class _Follower:
             if isinstance(message, Failure):
                 self._tell(Failure(RankError, f"rank {rendezvous.rank} reports that {message.message}"))
 
-        def watch(link: Link) -> None:
+        def keep(link: Link) -> None:
             self._neighbours.append(ControlChannel(link, self._timeout, hear))
 
         place = ranks.index(rendezvous.rank)
         try:
             for earlier in ranks[:place]:
-                watch(call(rendezvous, earlier, lambda: None)[0])
+                keep(call(rendezvous, earlier, lambda: None)[0])
             if later := ranks[place + 1 :]:
-                admit(rendezvous, later, self._timeout, watch, lambda: None, TIMEOUTS_TO_JOIN * self._timeout)
+                admit(rendezvous, later, self._timeout, keep, lambda: None, TIMEOUTS_TO_JOIN * self._timeout)
         except Exception as error:
             self._tell(Failure.of(rendezvous.rank, error))
 

@@ -50,16 +50,16 @@ def admit(
         try:
             while missing:
                 check()
-                for rank in missing:
-                    if failure := rendezvous.posted(f"failure/{rank}"):
-                        rendezvous.post(f"failure/{rank}", "")
-                        raise RankError(failure)
+                if failures := rendezvous.take_failures(sorted(missing)):
+                    raise RankError(failures[0])
                 if time.monotonic() > deadline:
                     raise absence(sorted(missing), patience)
-                with contextlib.suppress(OSError):
+                try:
                     link = _welcome(listener.accept()[0], secret, missing, timeout)
-                    missing.remove(link.peer)
-                    on_link(link)
+                except OSError:  # Nobody has called, or a stranger has.
+                    continue
+                missing.remove(link.peer)
+                on_link(link)
         finally:
             rendezvous.post(key, "")
 
@@ -127,7 +127,8 @@ def _read(stream: socket.socket, layout: struct.Struct) -> tuple[Any, ...]:
 
 def _code() -> str:
     """Pickled messages and gloo's protocol can change with any commit of the engine and any release of torch."""
-    digest = hashlib.sha256()
-    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(file.read_bytes())
+    digest, package = hashlib.sha256(), Path(__file__).parents[1]
+    for file in sorted(package.rglob("*.py")):
+        if all(name.isidentifier() for name in file.relative_to(package).with_suffix("").parts):  # No editor's files.
+            digest.update(file.read_bytes())
     return f"the engine {digest.hexdigest()[:12]} on torch {torch.__version__.partition('+')[0]}"

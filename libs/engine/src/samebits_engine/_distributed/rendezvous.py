@@ -1,7 +1,7 @@
 """How ranks find each other. Groups are made by hand, so torch's default group stays free for the caller's own use.
 
-A rank listens only on the address from which it reaches rank 0's machine, unless `GLOO_SOCKET_IFNAME` names an
-interface. gloo's own default is the address of the host's name, which is often a loopback address.
+Ranks on one machine listen on loopback, and others on the address from which they reach rank 0's machine, unless
+`GLOO_SOCKET_IFNAME` names an interface. gloo's own default is the address of the host's name, which is often loopback.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import ipaddress
 import os
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -26,6 +26,7 @@ dist: Any = torch.distributed  # Its stubs leave out what a build may lack.
 LONG_TIMEOUT = datetime.timedelta(hours=24)
 """For a rank that is still loading or computing. Its control channel notices much sooner if it is dead."""
 POLL_SECONDS = 0.05
+_LOOPBACK = "127.0.0.1"
 TIMEOUTS_TO_JOIN = 10
 """A rank has this many times the rank timeout to join. It sends no heartbeats while it imports torch."""
 
@@ -38,10 +39,14 @@ class Rendezvous:
     local_rank: int
     local_size: int
     """How many ranks this machine has."""
-    addresses: Sequence[str] = ("127.0.0.1",)
+    addresses: Sequence[str] = (_LOOPBACK,)
     """Where this rank listens. The control channels use the first."""
     store_patience: float | None = None
     """How long the store may take to answer."""
+    torchrun_pid: int | None = None
+    """None if another launcher has set the variables. That may be a shell, which a rank can outlive."""
+    will_restart: bool = False
+    """Whether torchrun starts this rank again if it fails."""
 
     @classmethod
     def at_file(cls, file: str, rank: int, size: int) -> "Rendezvous":
@@ -53,6 +58,10 @@ class Rendezvous:
     @classmethod
     def by_torchrun(cls, timeout: float) -> "Rendezvous":
         """Raises `ValueError` if the environment is not one that torchrun has set, or names an unusable interface."""
+        torchrun_pid = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        restarts, most = (
+            int(os.environ.get(f"TORCHELASTIC_{name}", "0")) for name in ("RESTART_COUNT", "MAX_RESTARTS")
+        )
         connecting = in_background(lambda: next(dist.rendezvous("env://", timeout=LONG_TIMEOUT)))
         open_already = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # Or else rank 0 opens it, in time.
         with _store_errors():
@@ -64,6 +73,8 @@ class Rendezvous:
             local_rank=int(os.environ.get("LOCAL_RANK", "0")),
             local_size=int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
             store_patience=tcp_patience(timeout),
+            torchrun_pid=torchrun_pid,
+            will_restart=restarts < most,
         )
         place.post(f"failure/{rank}", "")
         with place.posting_failure():
@@ -71,7 +82,14 @@ class Rendezvous:
 
     @property
     def beside_leader(self) -> bool:
-        return self.rank == self.local_rank
+        """Machines may differ in their number of ranks, and some launchers set `LOCAL_RANK` but not the size."""
+        return self.rank == self.local_rank < self.local_size
+
+    def torchrun_failure(self) -> Failure | None:
+        """A torchrun that is killed leaves its ranks running, in the way of their restart."""
+        if self.torchrun_pid in (None, os.getppid()):
+            return None
+        return Failure(RankError, f"the torchrun of rank {self.rank} has died")
 
     def for_run(self, name: str) -> "Rendezvous":
         """torchrun keeps its store when it restarts the ranks, and each machine counts its own restarts."""
@@ -88,15 +106,26 @@ class Rendezvous:
 
     @contextlib.contextmanager
     def posting_failure(self) -> Iterator[None]:
-        """For a rank that has no control channel yet. The leader looks for this while it waits."""
+        """For a rank that has no control channel yet. The leader looks for this while it waits.
+
+        A rank that will be restarted posts nothing, or the leader's next attempt could take the failure for a new one.
+        """
         try:
             yield
         except RankError:  # The store or the other machines are out of reach.
             raise
         except Exception as error:
-            with contextlib.suppress(RankError):
-                self.post(f"failure/{self.rank}", Failure.of(self.rank, error).message)
+            if not self.will_restart:
+                with contextlib.suppress(RankError):
+                    self.post(f"failure/{self.rank}", Failure.of(self.rank, error).message)
             raise
+
+    def take_failures(self, ranks: Iterable[int]) -> list[str]:
+        """What these ranks have posted. It is erased, since the store outlasts a restart."""
+        found = {rank: text for rank in ranks if (text := self.posted(f"failure/{rank}"))}
+        for rank in found:
+            self.post(f"failure/{rank}", "")
+        return list(found.values())
 
     def group(self, purpose: str, members: Sequence[int], *, nccl: bool = False) -> Any:
         """A process group. Waits until all `members` have asked for it, and numbers them in the order given."""
@@ -125,7 +154,9 @@ class Rendezvous:
             self.post("master", masters)
         if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
             return [_address_of(name) for name in interfaces.split(",")]
-        if self.beside_leader and self.local_size < self.size and ipaddress.ip_address(own).is_loopback:
+        if self.local_size == self.size:
+            return [_LOOPBACK]
+        if self.beside_leader and ipaddress.ip_address(own).is_loopback:
             deadline = time.monotonic() + TIMEOUTS_TO_JOIN * timeout
             while not (own := self.posted("master")):  # Only the other machines know what its name stands for.
                 if time.monotonic() > deadline:

@@ -92,8 +92,8 @@ class Worker:
         shard = attrs.evolve(
             shard, all_gather=all_gather, context_group=self._collectives if shard.cp_size > 1 else None
         )
-        beside_leader = rendezvous.rank < rendezvous.local_size
-        self._backend: ModelRunner = load_runner(self._checkpoint, options, shard, tiers if beside_leader else None)
+        own_tiers = tiers if rendezvous.beside_leader else None
+        self._backend: ModelRunner = load_runner(self._checkpoint, options, shard, own_tiers)
         self._collectives.device = self._backend.device
         self._weight_update = RankUpdate(self._backend, self._exchange)
         return self._backend.info

@@ -16,7 +16,7 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Container, Iterable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ import attrs
 from samebits_hicache import TierOptions
 
 from .._api.options import EngineOptions
-from .background import watch_torchrun
+from .background import in_background, watch
 from .control_channel import ControlChannel, Link
 from .handshake import admit
 from .messages import Command, Failure, Leaving, RankError, Reply, Shutdown, Start
@@ -41,7 +41,7 @@ class WorkerGroup:
     def __init__(self, checkpoint: Path, options: EngineOptions) -> None:
         self.failure: Future[Failure] = Future()
         self.leaving: Future[str] = Future()
-        """Says which rank on another machine has been told to stop."""
+        """Says which rank on another machine has been told to stop. Only the first counts."""
         self._timeout = options.rank_timeout
         self._awaited: list[collections.deque[Future[Any]]] = []
         self._lock = threading.RLock()
@@ -107,7 +107,7 @@ class WorkerGroup:
     def _connect(self, checkpoint: Path, options: EngineOptions) -> None:
         if options.torchrun:
             rendezvous = Rendezvous.by_torchrun(self._timeout)
-            self._resources.callback(watch_torchrun(0, self._fail))
+            self._resources.callback(watch(rendezvous.torchrun_failure, self._fail))
         else:
             rendezvous = self._start_children(checkpoint, options.ranks)
         if rendezvous.rank != 0:
@@ -161,10 +161,8 @@ class WorkerGroup:
             self._fail(message)
         elif isinstance(message, Shutdown) and message.cause is not None and not self._closing:
             self._fail(Failure(RankError, message.cause))
-        elif isinstance(message, Leaving):
-            self.blame(cause := f"rank {rank} was told to stop")
-            with contextlib.suppress(InvalidStateError):
-                self.leaving.set_result(cause)
+        elif isinstance(message, Leaving):  # The callbacks may wait for the ranks, so they cannot have this thread.
+            in_background(lambda: self.leaving.set_result(f"rank {rank} was told to stop"))
         elif isinstance(message, Reply):
             with self._lock:
                 future = self._awaited[rank].popleft() if self._awaited[rank] else None
