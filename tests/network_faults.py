@@ -7,10 +7,12 @@ import time
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import samebits_engine
 from adapters import write_adapter
 from checkpoints import hybrid_model, write_checkpoint
+from samebits_engine import Engine, EngineOptions
 from served_machines import ENDLESS, POOLS, PROMPT, Cluster, bits, question
 from servers import serve
 from waiting import wait_until
@@ -19,6 +21,26 @@ TIMEOUT = 4
 QUICK = ["--rank-timeout", TIMEOUT]
 PIPELINE, TENSOR, CONTEXT = ["--pipeline-parallel", 2], ["--tensor-parallel", 2], ["--decode-context-parallel", 2]
 SILENCE = "rank 1 has died or does not answer", "rank 0 has died or does not answer"
+TRAINER = """
+import sys, time
+import torch.distributed as dist
+from safetensors.torch import load_file
+from samebits_engine import Engine, EngineOptions, follow_leader
+
+old, new = sys.argv[1:]
+dist.init_process_group("gloo")
+pools = {"device": "cpu", "kv_tokens": 1024, "snapshots": 8, "max_running": 2}
+for _ in range(2):
+    if dist.get_rank():
+        follow_leader(old)
+    else:
+        with Engine(old, EngineOptions(torchrun=True, tensor_parallel=2, rank_timeout=2, **pools)) as engine:
+            began = time.monotonic()
+            fingerprint = engine.update_weights(load_file(f"{new}/model.safetensors"))
+            print(f"updated to {fingerprint} in {time.monotonic() - began} s", flush=True)
+    dist.barrier()
+dist.destroy_process_group()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -149,6 +171,33 @@ def test_a_machine_that_starts_late_is_waited_for_and_sigterm_to_the_first_drain
     assert bits(reply.result()) == expected
     (_, errors), second = cluster.ends()
     assert (errors, second) == ("", (0, ""))
+
+
+def test_sigterm_to_every_machine_is_no_failure_though_the_first_gets_it_last(cluster, expected):
+    cluster.start(*PIPELINE)
+    cluster.ready()
+    cluster.round_trip = 0.1
+    reply = cluster.under_way(24)
+    cluster.jobs[1].process.terminate()
+    cluster.jobs[0].expect("Shutting down")
+    cluster.jobs[0].process.terminate()
+    assert bits(reply.result()) == expected
+    assert [errors for _, errors in cluster.ends()] == ["", ""]
+
+
+def test_a_trainer_sends_new_tensors_over_a_slow_link(cluster, hybrid, other_model):
+    with Engine(hybrid, EngineOptions(device="cpu", kv_tokens=1024, snapshots=8, max_running=2)) as alone:
+        expected = alone.update_weights(load_file(other_model / "model.safetensors"))
+    cluster.machines[0].limit_rate(1_000_000)
+    for number, machine in enumerate(cluster.machines):
+        place = ["--nnodes", 2, "--node-rank", number, "--master-addr", "node0", "--no-python"]
+        trainer = [sys.executable, "-c", TRAINER, hybrid, other_model]
+        command = sys.executable, "-m", "torch.distributed.run", *place, *trainer
+        cluster.jobs[number] = machine.start(*command, GLOO_SOCKET_IFNAME="eth0")
+    fingerprint, seconds = cluster.jobs[0].expect(r"updated to (\S+) in (\S+) s")
+    assert fingerprint == expected
+    assert float(seconds) > 2
+    assert cluster.ends() == [(0, "")] * 2
 
 
 def test_a_machine_that_never_starts_ends_torchrun_s_own_wait(cluster):

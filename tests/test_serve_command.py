@@ -1,5 +1,7 @@
 """`samebits serve` as a user runs it."""
 
+import argparse
+import contextlib
 import json
 import os
 import shutil
@@ -9,13 +11,15 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from gguf_files import published_gguf, tiny_gguf
 from samebits_chat_templates import ChatTemplate, from_request
-from samebits_engine import CheckpointUnavailableError
+from samebits_engine import CheckpointUnavailableError, fetch_checkpoint
 from samebits_server._errors import CommandError
+from samebits_server._http.server import HttpServer
 from samebits_server._serve import launcher, loading
 from samebits_server.cli import main
 from servers import SERVE, serve, serve_in_process
@@ -267,3 +271,47 @@ def test_a_follower_under_torchrun_loads_the_same_model_and_revision(monkeypatch
     monkeypatch.setattr(loading, "follow_leader", lambda model, **options: followed.append((model, options)))
     assert main(["serve", "org/a", "--revision", "v1", "--tensor-parallel", "2", "--served-model-name", "x"]) == 0
     assert followed == [("org/a", {"revision": "v1", "rank_timeout": None})]
+
+
+def test_a_follower_joins_before_it_downloads_the_default_model(hybrid, hub, monkeypatch):
+    followed = []
+    monkeypatch.setattr(loading, "follow_leader", lambda model, **options: followed.append(model))
+    loading.follow_service(argparse.Namespace(model=None, revision=None, rank_timeout=None))
+    assert hub == []
+    assert fetch_checkpoint(*followed) == hybrid
+    assert hub == [(QWEN, None), (SMOL, None)]
+
+
+@pytest.mark.parametrize("events", ["leaves", "leaves, SIGINT", "SIGTERM, leaves"])
+def test_a_rank_that_leaves_fails_every_rank_unless_the_server_is_told_to_stop_too(events):
+    engine, server = mock.MagicMock(), HttpServer(None, 1, None)
+    engine.stats().tiers.lost_blocks = 0
+    shutdown = launcher._Shutdown(engine, lambda: server.signalled)
+    shutdown.stop_on_failure(server)
+    for event in events.split(", "):
+        if event == "leaves":
+            engine.on_rank_leaving.call_args.args[0]("rank 1 was told to stop")
+        else:
+            server.handle_exit(signal.Signals[event], None)
+    assert (server.should_exit, server.force_exit) == (True, False)
+    fails = events == "leaves"
+    with pytest.raises(CommandError, match="rank 1 was told") if fails else contextlib.nullcontext():
+        shutdown.finish()
+    assert engine.__exit__.call_args.args[0] is (CommandError if fails else None)
+
+
+def test_a_follower_that_fails_does_not_wait_for_its_download():
+    script = """if True:
+        import concurrent.futures, sys, threading, types
+        from samebits_server import _errors, _serve, cli
+
+        def fail(arguments):
+            concurrent.futures.ThreadPoolExecutor().submit(threading.Event().wait)  # As the hub's library does.
+            raise _errors.CommandError("rank 0 has died")
+
+        sys.modules[f"{_serve.__name__}.loading"] = types.SimpleNamespace(follow_service=fail)
+        sys.exit(cli.main(["serve", "org/a", "--tensor-parallel", "2"]))
+    """
+    environment = os.environ | {"TORCHELASTIC_RUN_ID": "test", "RANK": "1"}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=30)
+    assert (result.returncode, result.stderr) == (1, "samebits: error: rank 0 has died\n")

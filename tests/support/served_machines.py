@@ -53,9 +53,11 @@ class Cluster(machines.Network):
         return self.post("/v1/completions", question(tokens, **fields))
 
     def under_way(self, tokens):
-        """As `ask`, but returns once the ranks are busy with it."""
+        """As `ask`, but returns once the ranks are busy with it. A long delay keeps it from ending unseen."""
+        usual, self.round_trip = self.round_trip, 0.05
         before, reply = self.packets, self.ask(tokens)
         wait_until(lambda: self.running() and self.packets > before + 20, PATIENCE)
+        self.round_trip = usual
         assert not reply.done()
         return reply
 

@@ -1,5 +1,7 @@
 """Errors that are shown to the user. Each message names its cause, and none comes with a traceback."""
 
+import sys
+
 TOO_LONG = "context_length_exceeded"
 NO_ADAPTER = "model_not_found"
 UPDATES_DISABLED = "weight_updates_disabled"
@@ -7,6 +9,9 @@ UPDATES_DISABLED = "weight_updates_disabled"
 
 class CommandError(Exception):
     """Ends a command with a one-line message and exit status 1."""
+
+    def show(self) -> None:
+        print(f"samebits: error: {self}", file=sys.stderr, flush=True)
 
 
 class ApiError(Exception):

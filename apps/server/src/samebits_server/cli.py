@@ -5,7 +5,6 @@ happen only inside `run`, so that `--help` and a mistyped flag answer at once.
 """
 
 import argparse
-import sys
 from collections.abc import Sequence
 
 from . import __version__, _serve
@@ -30,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = arguments.run(arguments)
     except CommandError as error:
-        print(f"samebits: error: {error}", file=sys.stderr)
+        error.show()
         return 1
     except KeyboardInterrupt:
         return 130

@@ -9,6 +9,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -51,6 +52,12 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
         self._drain_seconds = drain_seconds
         self._abort_requests, self._paused = abort_requests, paused
+        self.signalled = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if not self.signalled:  # uvicorn would take it for a second Ctrl-C, and cut short a drain that has begun.
+            self.signalled, self.should_exit = True, False
+        super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         deadline = asyncio.create_task(self._abort_after_timeout())

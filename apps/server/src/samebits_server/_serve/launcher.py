@@ -10,13 +10,14 @@ import contextlib
 import gc
 import ipaddress
 import logging
+import os
 import resource
 import signal
 import socket
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from .._errors import CommandError
@@ -55,8 +56,10 @@ def serve(arguments: argparse.Namespace) -> None:
         )
         sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
         model = f"context {service.engine.context_limit} tokens, fingerprint {service.engine.fingerprint}"
-        shutdown = _Shutdown(service.engine)
-        server = HttpServer(app, arguments.drain_timeout, shutdown.close_engine, lambda: service.engine.paused)
+        shutdown = _Shutdown(service.engine, lambda: server.signalled)
+        server: HttpServer = HttpServer(
+            app, arguments.drain_timeout, shutdown.close_engine, lambda: service.engine.paused
+        )
         with contextlib.suppress(KeyboardInterrupt):
             for stop in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(stop, signal.default_int_handler)  # uvicorn raises the signal again once it has drained.
@@ -67,6 +70,7 @@ def serve(arguments: argparse.Namespace) -> None:
             _warn_if_exposed(arguments, listener)
             shutdown.stop_on_failure(server)
             server.run([listener])
+            signal.signal(signal.SIGTERM, server.handle_exit)  # No signal has come yet, so one must not end `close`.
         shutdown.finish()
 
 
@@ -76,21 +80,28 @@ def follow(arguments: argparse.Namespace) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     from .loading import follow_service
 
-    follow_service(arguments)
+    try:
+        follow_service(arguments)
+    except CommandError as error:
+        error.show()
+        os._exit(1)  # Python would first wait for the threads of an unfinished download.
 
 
 class _Shutdown:
     """Finds out whether the server ends in good order."""
 
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    def __init__(self, engine: "Engine", signalled: Callable[[], bool]) -> None:
+        self._engine, self._signalled = engine, signalled
+        self._leaving: str | None = None
         self._failures: list[str] = []
         self._lost_earlier: int | None = None
 
     def close_engine(self) -> None:
         if self._lost_earlier is None:
             self._lost_earlier = self._engine.stats().tiers.lost_blocks
-        self._engine.close()
+        with contextlib.suppress(CommandError), self._engine:  # The error reaches every rank, so that all restart.
+            if cause := self._unwanted_stop():
+                raise CommandError(cause)
 
     def stop_on_failure(self, server: HttpServer) -> None:
         """A failed engine cannot recover, so the process exits and lets its supervisor restart it."""
@@ -99,11 +110,17 @@ class _Shutdown:
             self._failures.append(cause)
             server.should_exit = True
 
+        def drain(cause: str) -> None:
+            self._leaving = cause
+            server.should_exit = True
+
         self._engine.on_failure(stop)
-        self._engine.on_rank_leaving(lambda cause: None if server.should_exit else stop(cause))
+        self._engine.on_rank_leaving(drain)
 
     def finish(self) -> None:
         self.close_engine()
+        if cause := self._unwanted_stop():
+            self._failures.insert(0, cause)
         tiers = self._engine.stats().tiers
         if lost := tiers.lost_blocks - (self._lost_earlier or 0):
             self._failures.append(
@@ -111,6 +128,10 @@ class _Shutdown:
             )
         if self._failures:
             raise CommandError("; ".join(self._failures))
+
+    def _unwanted_stop(self) -> str | None:
+        """A rank that leaves is a failure, unless this one is told to stop too, as when a whole job is ended."""
+        return None if self._signalled() else self._leaving
 
 
 @contextlib.contextmanager

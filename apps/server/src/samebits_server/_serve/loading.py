@@ -95,12 +95,26 @@ def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> ModelSe
 
 def follow_service(arguments: argparse.Namespace) -> None:
     model, revision = arguments.model, arguments.revision
+    if model is None:
+        model, revision = _DefaultModel(revision), None
     try:
-        if model is None:
-            model, revision = _fetch(None, revision)[1], None
         follow_leader(model, revision=revision, rank_timeout=arguments.rank_timeout)
     except (CheckpointError, RankError, ValueError) as error:
         raise CommandError(str(error)) from None
+
+
+@attrs.frozen
+class _DefaultModel:
+    """A path that is downloaded when it is first used. A follower joins rank 0 meanwhile, which would not wait long."""
+
+    revision: str | None
+
+    @functools.cached_property
+    def _folder(self) -> Path:
+        return _fetch(None, self.revision)[1]
+
+    def __fspath__(self) -> str:
+        return str(self._folder)
 
 
 def _fetch(model: str | None, revision: str | None, *, mmproj: bool = False) -> tuple[str, Path]:
