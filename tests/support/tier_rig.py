@@ -180,8 +180,8 @@ class Rig:
 
     def settle(self):
         """Wait for all that is under way, even for a call that is past its timeout."""
-        self.until(lambda: "does not answer" not in (self.stats.store_error or ""))
-        self.until(lambda: not self.tiers.busy)
+        # In this order, since a call stops counting as busy at the moment when it passes its timeout.
+        self.until(lambda: not self.tiers.busy and "does not answer" not in (self.stats.store_error or ""))
         assert self.stats.staging_used == 0
 
     def restore(self, chain, **wanted):
