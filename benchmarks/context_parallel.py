@@ -2,9 +2,9 @@
 
     python benchmarks/context_parallel.py MODEL [--tokens 16384] [--ranks 2 4]
 
-Memory is how much a process's resident size grows from a short prompt to the long one, so it includes the buffers for
-what the ranks exchange. Every layout has the same cores in all, or one for each rank. Exits with 1 if a rank takes 10%
-more than its share of the KV, or an answer differs.
+Memory is a rank's resident size after a prompt that fills the pool, less that with a pool and a prompt of one step. So
+it includes the buffers for what the ranks exchange. Every layout has the same cores in all, or one for each rank. Exits
+with 1 if a rank takes 10% more than its share of the KV, or an answer differs.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import queue
 import random
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 
@@ -42,15 +43,21 @@ def generate(engine, length):
     return tokens, first, statistics.median(later)
 
 
-def measure(folder, tokens, **layout):
+def fill(folder, tokens, layout):
     pools = {"prefix_cache": False, "kv_tokens": tokens, "max_running": 1, "chunk_tokens": STEP_TOKENS}
     with Engine(folder, EngineOptions(device="cpu", language_model_only=True, **pools, **layout)) as engine:
-        page_bytes = engine._config.info.page_bytes
-        generate(engine, STEP_TOKENS)
-        before = resident()
         answer, first, step = generate(engine, tokens - OUTPUT_TOKENS)
-        grown = [after - earlier for earlier, after in zip(before, resident(), strict=True)]
-    return answer, grown, (tokens - STEP_TOKENS) // 16 * page_bytes, (tokens - OUTPUT_TOKENS) / first, 1 / step
+        kv_bytes = engine.stats().pages_total * engine._config.info.page_bytes
+        return answer, resident(), kv_bytes, (tokens - OUTPUT_TOKENS) / first, 1 / step
+
+
+def measure(folder, tokens, **layout):
+    """Each engine has a process of its own, whose memory no earlier one has touched."""
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as processes:
+        _, before, few_bytes, _, _ = processes.submit(fill, folder, STEP_TOKENS + OUTPUT_TOKENS, layout).result()
+        answer, after, kv_bytes, prefill, decode = processes.submit(fill, folder, tokens, layout).result()
+    grown = [more - less for less, more in zip(before, after, strict=True)]
+    return answer, grown, kv_bytes - few_bytes, prefill, decode
 
 
 def main():

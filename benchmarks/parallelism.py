@@ -33,6 +33,7 @@ def layer_bytes(folder, rank, options):
     with contextlib.closing(CpuRunner(folder, shard=shard_of(rank, options, read_config(folder)))) as backend:
         with_layers = resident()
         backend._model._layers.clear()
+        backend.weights._held.clear()
         return with_layers - resident()
 
 
@@ -63,7 +64,7 @@ def main():
         sizes = " + ".join(f"{size / 2**20:.0f}" for size in held)
         print(f"{name:10}{sizes:>16}{prefill:10.0f}{decode:10.1f}{batched:12.1f}", flush=True)
         whole, expected = first = first or (held[0], answers)
-        if answers != expected or (layout and max(held) > LARGEST_SHARE * whole):
+        if answers != expected or (layout and not 0 < max(held) <= LARGEST_SHARE * whole):
             raise SystemExit(f"{name}: an answer differs, or a rank holds too much")
 
 

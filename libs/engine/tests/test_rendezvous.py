@@ -90,3 +90,18 @@ def test_only_modules_count_as_the_engine_s_code(tmp_path, monkeypatch):
     assert handshake._code() == expected
     (copy / "_feature.py").write_text("NEW = True\n")
     assert handshake._code() != expected
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="only Linux has this scheduling policy")
+def test_only_gloo_s_network_thread_becomes_a_batch_thread(tmp_path):
+    def policies():
+        new = set(Path("/proc/self/task").iterdir()) - before
+        return [os.sched_getscheduler(int(each.name)) for each in new if name_of(each) == "gloo_tcp_loop"]
+
+    def name_of(task):
+        with contextlib.suppress(OSError):
+            return (task / "comm").read_text().strip()
+
+    before, own = set(Path("/proc/self/task").iterdir()), os.sched_getscheduler(0)
+    group = Rendezvous.at_file(str(tmp_path / "ranks"), 0, 1).group("test", [0])
+    assert (wait_until(policies), os.sched_getscheduler(0), group.size()) == ([os.SCHED_BATCH], own, 1)

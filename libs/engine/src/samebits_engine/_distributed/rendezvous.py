@@ -137,7 +137,7 @@ class Rendezvous:
             return dist.ProcessGroupNCCL(*place, on_gpus)
         gloo = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=address) for address in self.addresses]
+        options._devices = in_background(lambda: _gloo_devices(self.addresses)).result()
         options._timeout = LONG_TIMEOUT
         return gloo(*place, options)
 
@@ -170,6 +170,17 @@ def absence(ranks: Sequence[int], seconds: float) -> RankError:
     return RankError(
         f"{who} not joined in {seconds:g} s; every machine needs the same command and a link to the others"
     )
+
+
+def _gloo_devices(addresses: Sequence[str]) -> list[Any]:
+    """Call it on a thread of its own, whose scheduling policy the devices' threads inherit.
+
+    Such a thread spins while a sender holds its connection's lock. With no idle core it would preempt that very sender,
+    and a collective would take milliseconds. A batch thread never preempts another when it wakes.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has the policy, and a sandbox may forbid it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    return [dist.ProcessGroupGloo.create_device(hostname=address) for address in addresses]
 
 
 def _address_of(interface: str) -> str:
