@@ -1,6 +1,6 @@
 """The memory that a long context takes on each context-parallel rank, and the speed there, on this machine's CPU.
 
-    python benchmarks/context_parallel.py MODEL [--tokens 16384] [--ranks 2 4]
+    python benchmarks/context_parallel.py MODEL [--tokens 32768] [--ranks 2 4]
 
 Memory is a rank's resident size after a prompt that fills the pool, less that with a pool and a prompt of one step. So
 it includes the buffers for what the ranks exchange. Every layout has the same cores in all, or one for each rank. Exits
@@ -63,19 +63,17 @@ def measure(folder, tokens, **layout):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
-    parser.add_argument("--tokens", type=int, default=16384)
+    parser.add_argument("--tokens", type=int, default=32768)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     arguments, expected, missed = parser.parse_args(), None, []
     folder = fetch_checkpoint(arguments.model)
-    layouts = [("decode_context_parallel", ranks) for ranks in (1, *arguments.ranks)] + [("tensor_parallel", 2)]
-    print(f"{'':26}{'MiB on each rank':>24}{'of a share':>12}{'prefill':>10}{'decode':>10}")
-    for option, ranks in layouts:
-        answer, grown, kv_bytes, prefill, decode = measure(folder, arguments.tokens, **{option: ranks})
-        name, excess = f"{option} {ranks}", max(grown) * ranks / kv_bytes
-        sizes = " ".join(f"{size / 2**20:.1f}" for size in grown)
-        print(f"{name:26}{sizes:>24}{excess:12.3f}{prefill:10.0f}{decode:10.1f}", flush=True)
-        if answer != (expected := expected or answer) or (option != "tensor_parallel" and excess > MOST_EXCESS):
-            missed.append(name)
+    print(f"{'ranks':6}{'MiB on each rank':>28}{'of a share':>12}{'prefill':>10}{'decode':>10}")
+    for ranks in (1, *arguments.ranks):
+        answer, grown, kv_bytes, prefill, decode = measure(folder, arguments.tokens, decode_context_parallel=ranks)
+        sizes, excess = " ".join(f"{size / 2**20:.1f}" for size in grown), max(grown) * ranks / kv_bytes
+        print(f"{ranks:<6}{sizes:>28}{excess:12.3f}{prefill:10.0f}{decode:10.1f}", flush=True)
+        if answer != (expected := expected or answer) or excess > MOST_EXCESS:
+            missed.append(f"{ranks} ranks")
     if missed:
         raise SystemExit(f"An answer differs, or a rank holds too much: {', '.join(missed)}")
 

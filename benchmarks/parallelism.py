@@ -33,6 +33,7 @@ def layer_bytes(folder, rank, options):
     with contextlib.closing(CpuRunner(folder, shard=shard_of(rank, options, read_config(folder)))) as backend:
         with_layers = resident()
         backend._model._layers.clear()
+        backend._model.loras.clear()
         backend.weights._held.clear()
         return with_layers - resident()
 

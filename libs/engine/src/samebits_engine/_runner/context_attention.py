@@ -21,8 +21,8 @@ from .._layers.device import Device
 from .cache_layout import CacheLayout
 from .context_plan import ContextPlanner, Ints, SentPages, Work
 
-BUFFER_SHARE = 0.08
-_SLOTS_SHARE, _BORROWED_SHARE = 0.03, 0.02  # The window gets what these leave.
+BUFFER_SHARE = 0.05
+_SLOTS_SHARE, _BORROWED_SHARE = 0.02, 0.02  # The window gets what these leave.
 _LARGEST_WINDOW = 32 << 20  # In bytes. A larger one would save no time.
 
 
