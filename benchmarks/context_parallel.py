@@ -3,8 +3,9 @@
     python benchmarks/context_parallel.py MODEL [--tokens 32768] [--ranks 2 4]
 
 Memory is a rank's resident size after a prompt that fills the pool, less that with a pool and a prompt of one step. So
-it includes the buffers for what the ranks exchange. Every layout has the same cores in all, or one for each rank. Exits
-with 1 if a rank takes 10% more than its share of the KV, or an answer differs.
+it includes the buffers for what the ranks exchange, and what grows in any process, such as its recorded graphs. The
+column `KV alone` leaves out the latter, as measured on one rank. Every layout has the same cores in all, or one for
+each rank. Exits with 1 if an answer differs, or a rank's KV and buffers take 10% more than its share of the KV.
 """
 
 import argparse
@@ -65,17 +66,21 @@ def main():
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=32768)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
-    arguments, expected, missed = parser.parse_args(), None, []
+    arguments, first, missed = parser.parse_args(), None, []
     folder = fetch_checkpoint(arguments.model)
-    print(f"{'ranks':6}{'MiB on each rank':>28}{'of a share':>12}{'prefill':>10}{'decode':>10}")
+    print(f"{'ranks':6}{'MiB on each rank':>28}{'of a share':>12}{'KV alone':>10}{'prefill':>10}{'decode':>10}")
     for ranks in (1, *arguments.ranks):
         answer, grown, kv_bytes, prefill, decode = measure(folder, arguments.tokens, decode_context_parallel=ranks)
-        sizes, excess = " ".join(f"{size / 2**20:.1f}" for size in grown), max(grown) * ranks / kv_bytes
-        print(f"{ranks:<6}{sizes:>28}{excess:12.3f}{prefill:10.0f}{decode:10.1f}", flush=True)
-        if answer != (expected := expected or answer) or excess > MOST_EXCESS:
-            missed.append(f"{ranks} ranks")
+        expected, not_kv = first = first or (answer, grown[0] - kv_bytes)
+        whole, alone = (size * ranks / kv_bytes for size in (max(grown), max(grown) - not_kv))
+        sizes = " ".join(f"{size / 2**20:.1f}" for size in grown)
+        print(f"{ranks:<6}{sizes:>28}{whole:12.3f}{alone:10.3f}{prefill:10.0f}{decode:10.1f}", flush=True)
+        if answer != expected:
+            raise SystemExit(f"{ranks} ranks give another answer")
+        if alone > MOST_EXCESS:
+            missed.append(ranks)
     if missed:
-        raise SystemExit(f"An answer differs, or a rank holds too much: {', '.join(missed)}")
+        raise SystemExit(f"A rank holds too much with this many ranks: {missed}")
 
 
 if __name__ == "__main__":
