@@ -28,6 +28,7 @@ from .._backend import ScheduledChunk
 Ints = NDArray[np.int64]
 
 _DECODE_ROWS = 16  # A token and its drafts.
+_ROWS, _START, _STOP, _FIRST_PAGE, _FIRST_SLOT, _CONTINUES = 1, 3, 4, 5, 6, 7  # Columns of the items.
 
 
 @attrs.frozen(eq=False)
@@ -92,8 +93,8 @@ class _Rows:
 
     def halves(self) -> list["_Rows"]:
         half = self.count // 2
-        later = {"first": self.first + half, "count": self.count - half, "position": self.position + half}
-        return [attrs.evolve(self, count=half), attrs.evolve(self, **later)]  # type: ignore[arg-type]
+        later = attrs.evolve(self, first=self.first + half, count=self.count - half, position=self.position + half)
+        return [attrs.evolve(self, count=half), later]
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -220,9 +221,6 @@ class ContextPlanner:
     def _sent(self, ascending: Ints) -> SentPages:
         rank, local = np.divmod(ascending, self.rank_pages)
         return SentPages(np.bincount(rank, minlength=self.ranks).tolist(), local[rank == self.rank].tolist())
-
-
-_ROWS, _START, _STOP, _FIRST_PAGE, _FIRST_SLOT, _CONTINUES = 1, 3, 4, 5, 6, 7  # Columns of the items.
 
 
 def _offsets(sizes: Ints) -> Ints:
