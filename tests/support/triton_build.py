@@ -162,13 +162,17 @@ def tensor_instructions(ptx):
 
 
 def loops_of(lines):
-    """A loop runs from a label to a branch back to it. Those that only poll a barrier do not count."""
+    """A loop runs from a label to a branch back to it.
+
+    Those that only poll a barrier do not count. Nor does the way back from a poll that lies after the kernel's end.
+    """
     labels = {}
     for number, line in enumerate(lines):
         if label := re.match(r"(\.L\w+):", line):
             labels[label[1]] = number
         branch = re.search(r"\bBRA\b.*`\((\.L\w+)\)", line)
-        if branch and number - labels.get(branch[1], number) > _LONGEST_POLL:
+        leaves_poll = number > 1 and "TRYWAIT" in lines[number - 2] and "BRA" in lines[number - 1]
+        if branch and number - labels.get(branch[1], number) > _LONGEST_POLL and not leaves_poll:
             yield range(labels[branch[1]], number)
 
 

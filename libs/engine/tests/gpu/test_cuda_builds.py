@@ -33,11 +33,11 @@ MATRIX = {
 }
 QUANTIZED = {
     (OLDEST, 80): "FP8:linear:8 Q3_K:experts:8192 Q4_K:embed:8",
-    (OLDEST, 89): "IQ2:linear:128 GPTQ:experts:8",
+    (OLDEST, 89): "IQ2:linear:32 GPTQ:experts:8 Q4_K:linear:64",
     (OLDEST, 90): "Q4_K:linear:8 Q6_K:experts:8 NVFP4:experts:8192 Q8_0:linear:2048",
-    (OLDEST, 100): "Q5_1:linear:8",
+    (OLDEST, 100): "Q5_1:linear:8 GPTQ:linear:1024 IQ4:linear:1024",
     (NEWEST, 80): "Q4_K:linear:8 W8:experts:128",
-    (NEWEST, 89): "Q2_K:linear:1024 GPTQ:embed:8 Q4_K:silu_and_mul:8",
+    (NEWEST, 89): "Q5_1:linear:1024 GPTQ:embed:8 Q4_K:silu_and_mul:8",
     (NEWEST, 90): "GPTQ:linear:8 IQ4:linear:128 FP8:experts:128",
     (NEWEST, 100): "MXFP4:experts:8",
 }
@@ -45,13 +45,17 @@ WITH_LORA = {(OLDEST, 90), (NEWEST, 80)}
 """A model with experts and a dense one."""
 WITH_CONTEXT_RANKS = {(OLDEST, 89), (OLDEST, 100), (NEWEST, 80), (NEWEST, 90)}
 TOWERS = {(OLDEST, 90): ["large"], (NEWEST, 80): ["small"]}
-ALL_QUANTIZED = [
-    f"{name}:{work}"
-    for name in FORMATS
-    for work in ("linear:8", "linear:1024", "linear:2048", "experts:8", "experts:8192", "embed:8")
-]
+ALL_ROWS = {
+    "linear": [8, 64, 1024, 2048],
+    "gate_up": [32, 1024],
+    "down": [32, 64, 128, 1024],
+    "experts": [8, 128, 512, 1024, 8192],
+    "embed": [8],
+}
+"""Steps that reach the default tiles, from the lowest to the tallest."""
+ALL_QUANTIZED = [f"{name}:{work}:{rows}" for name in FORMATS for work, counts in ALL_ROWS.items() for rows in counts]
 MOST_INSTRUCTIONS_PER_WEIGHT = 10
-"""In decode. It is about 25 if Triton widens the weights in another layout than the tensor core's."""
+"""It is about 25 if Triton widens the weights in another layout than the tensor core's."""
 SHARED_KIB = {80: 99, 89: 99, 90: 227, 100: 227}
 """sm_80 has 163 KiB, but sm_86 runs the same tiles with less."""
 MOST_STACK_BYTES = 512
@@ -138,4 +142,5 @@ def test_quantised_weights_are_widened_in_registers_and_summed_in_the_order_of_b
     for kernel, loop in loops:
         assert loop["operand_widths"] == ([] if build["architecture"] == 100 else [2]), str(kernel)
         assert (loop["shared_stores"], loop["unpipelined_loads"], loop["faults"]) == (0, 0, []), str(kernel)
-        assert loop["tile_rows"] > 32 or loop["instructions_per_weight"] <= MOST_INSTRUCTIONS_PER_WEIGHT, str(kernel)
+        warps_per_weight = 2 if build["architecture"] < 90 and loop["tile_rows"] > 32 else 1
+        assert loop["instructions_per_weight"] <= warps_per_weight * MOST_INSTRUCTIONS_PER_WEIGHT, str(kernel)

@@ -105,7 +105,7 @@ def test_every_batch_size_and_the_scratch_give_the_same_bits(form, outputs, inpu
 
 
 @pytest.mark.parametrize(
-    "tile", [Tile(16, 32, 256, 4, 3), Tile(64, 128, 128, 8, 2), Tile(16, 64, 512, 4, 2, swapped=True)], ids=str
+    "tile", [Tile(16, 32, 256, 4, 3), Tile(128, 128, 128, 8, 2), Tile(16, 64, 512, 4, 2, swapped=True)], ids=str
 )
 @pytest.mark.parametrize("name", ["Q5_1", "IQ4", "inexact offset"])
 def test_every_kind_of_tile_gives_the_same_bits(name, tile):

@@ -12,7 +12,7 @@ import triton.language as tl
 from .._quantized import QuantFormat
 from .._shared import MAX_EXPERTS
 from .checks import INT32, aligned, aligned_bf16, output, strided
-from .gemm import Tile, multiply, multiply_packed, pipelined, widening, write_tile
+from .gemm import Tile, multiply, multiply_packed, pipelined, register_limit, widening, write_tile
 from .hardware import has_warpgroups, sms
 from .language import AlignedPointer, AnyPointer, Block, Kernel, block_size, cdiv, inline, row
 from .packing import PackedMatrices
@@ -161,6 +161,7 @@ def expert_linear(
         layout,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=register_limit(tile) if layout else None,
     )
     return out
 

@@ -19,6 +19,7 @@ _STORE_BLOCK = tl.constexpr(8192)  # The most values to store at once, beyond wh
 _CHUNK = tl.constexpr(CHUNK_INPUTS)
 _MOST_STAGES = 8
 _RESERVED_BYTES = 3 * 1024
+_SM_REGISTERS, _THREAD_REGISTERS = 65536, 255
 
 
 @attrs.frozen
@@ -53,6 +54,14 @@ def widening(architecture: int, rows: int, columns: int, bits: int, per_sm: int)
     depth = 256 if rows <= 32 and columns <= 64 and 3 * per_input * 256 <= budget else CHUNK_INPUTS
     stages = min(budget // (per_input * depth) + (not warpgroups), _MOST_STAGES)  # mma.sync keeps one in registers.
     return Tile(rows, columns, depth, 8 if columns >= 128 else 4, max(stages, 2), swapped=warpgroups)
+
+
+def register_limit(tile: Tile) -> int | None:
+    """`maxnreg` for a tile that widens weights for mma.sync: all that a thread can have.
+
+    Without it, ptxas may spill to make room for more programs than the shared memory holds.
+    """
+    return None if tile.swapped else min(_SM_REGISTERS // (32 * tile.warps), _THREAD_REGISTERS)
 
 
 @inline

@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .checks import aligned, aligned_bf16, check, output
-from .gemm import Tile, multiply, multiply_packed, new_accumulator, pipelined, widening, write_tile
+from .gemm import Tile, multiply, multiply_packed, new_accumulator, pipelined, register_limit, widening, write_tile
 from .hardware import has_warpgroups, sms, typical_sms
 from .language import AlignedPointer, Block, Kernel, block_size, cdiv, dot, inline, row
 from .packing import PackedMatrices
@@ -57,7 +57,7 @@ def _default_packed_tile(architecture: int, rows: int, columns: int, inputs: int
     def per_sm(shape: tuple[int, int]) -> int:
         return cdiv(cdiv(rows, shape[0]) * cdiv(columns, shape[1]), count)
 
-    shapes = [(min(rows, 32), width) for width in ((64,) if warpgroups else (64, 32))]
+    shapes = [(min(rows, 32), 64)] + [(16, 32)] * (not warpgroups)  # In 32 x 32, two warps would widen each weight.
     shapes = [shape for shape in ((128, 128), (64, 128), (64, 64)) if shape[0] <= rows] + shapes
     shapes = [shape for shape in shapes if widening(architecture, *shape, bits, 1).stages > 2] or shapes
     height, width = shape = min(shapes, key=lambda shape: per_sm(shape) * shape[1] * (_WIDENING_ROWS + shape[0]))
@@ -123,6 +123,7 @@ def _launch(x: torch.Tensor, matrix: torch.Tensor | PackedMatrices, out: torch.T
             layout,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=register_limit(tile) if layout else None,
         )
 
 
@@ -159,12 +160,15 @@ def _linear(
 ) -> None:
     top, first = _tile_origin(tl.program_id(0), rows, WEIGHT_ROWS, ROWS, COLUMNS)
     r = top + tl.arange(0, ROWS)
-    x_rows = row(x, x_stride, r)
+    if LAYOUT is not None and ROWS > 64:  # No registers are left for masks, so the last row fills the tile.
+        x_rows, present = row(x, x_stride, tl.minimum(r, rows - 1)), tl.full((ROWS,), True, tl.int1)
+    else:
+        x_rows, present = row(x, x_stride, r), r < rows
     if LAYOUT is None:
         weight_row = tl.minimum(first + tl.arange(0, COLUMNS), WEIGHT_ROWS - 1)
-        product = multiply(x_rows, r < rows, matrix + weight_row.to(tl.int64) * INPUTS, INPUTS, DEPTH, SWAPPED)
+        product = multiply(x_rows, present, matrix + weight_row.to(tl.int64) * INPUTS, INPUTS, DEPTH, SWAPPED)
     else:
-        product = multiply_packed(x_rows, r < rows, matrix, first, LAYOUT, INPUTS, COLUMNS, DEPTH, SWAPPED)
+        product = multiply_packed(x_rows, present, matrix, first, LAYOUT, INPUTS, COLUMNS, DEPTH, SWAPPED)
     write_tile(product, out + r.to(tl.int64) * out_stride * OUT_UNIT, r < rows, first, WEIGHT_ROWS, GATED, ADD)
 
 

@@ -116,9 +116,10 @@ def _factor(
         lines[:, None, None] * (LAYOUT.rows * ROW_BITS // 32) + own[None, :, None] + tl.arange(0, WORDS)[None, None, :]
     )
     section = words + FACTOR.start
-    loaded = _shared_load(section + offsets, max(128, 2 * rows.shape[0]))
+    THREADS: tl.constexpr = max(128, 2 * rows.shape[0])
+    loaded = _shared_load(section, offsets, THREADS, False)
     if ROW_BITS < 32:
-        loaded >>= _as_loaded((rows * ROW_BITS & 31)[None, :, None], section)
+        loaded >>= _shared_load(section, (rows * ROW_BITS & 31)[None, :, None], THREADS, True)
     loaded = tl.reshape(tl.permute(loaded, (1, 0, 2)), (rows.shape[0], LINES * WORDS, 1))
     if PER_LINE > WORDS:
         loaded >>= _steps(0, FACTOR.bits, PER_LINE // WORDS, section)
@@ -128,12 +129,18 @@ def _factor(
 
 
 @inline
-def _shared_load(pointers: Block, THREADS: tl.constexpr) -> Block:
-    """`tl.load`, with copies added until each thread has one. Triton may make every thread do all of a smaller load."""
-    if pointers.numel >= THREADS:
-        loaded = tl.load(pointers)
+def _shared_load(address: Block, offsets: Block, THREADS: tl.constexpr, AS_LOADED: tl.constexpr) -> Block:
+    """The words at `offsets`, or with AS_LOADED the offsets themselves, through `_as_loaded`.
+
+    Copies are added until each thread has one, since Triton may make every thread do all of a smaller load.
+    """
+    if offsets.numel < THREADS:
+        doubled = tl.expand_dims(offsets, -1) + tl.full((2,), 0, tl.int32)
+        loaded, _ = tl.split(_shared_load(address, doubled, THREADS, AS_LOADED))
+    elif AS_LOADED:
+        loaded = _as_loaded(offsets, address)
     else:
-        loaded, _ = tl.split(_shared_load(tl.expand_dims(pointers, -1) + tl.full((2,), 0, tl.int32), THREADS))
+        loaded = tl.load(address + offsets)
     return loaded
 
 
