@@ -112,10 +112,13 @@ def test_kernels_fit_the_shared_memory(build):
 
 
 def test_inner_loops_do_not_spill(build):
-    for kernel in build["kernels"]:
-        assert kernel["stack_bytes"] <= MOST_STACK_BYTES, str(kernel)
-        if kernel["name"] not in WITH_AN_ARRAY:
-            assert kernel["spills_in_loops"] == 0, str(kernel)
+    spilling = [
+        str(kernel)
+        for kernel in build["kernels"]
+        if kernel["stack_bytes"] > MOST_STACK_BYTES
+        or (kernel["spills_in_loops"] and kernel["name"] not in WITH_AN_ARRAY)
+    ]
+    assert not spilling, "\n".join(spilling)
 
 
 def test_requests_need_no_kernel_that_start_up_has_not_compiled(build):

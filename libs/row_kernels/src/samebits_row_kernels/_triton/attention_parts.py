@@ -147,10 +147,12 @@ def _attend_splits(
         r, head = each // GROUP, kv_head * GROUP + each % GROUP
         present = (r < rows) & (position + r >= start)
         query = load_query(row(q, q_stride, tl.load(item + _FIRST_ROW) + r) + head * SIZE, present, SIZE, PIECE)
-        table = pages + (tl.load(item + _FIRST_PAGE) - start // _PAGE)  # Where it would begin if it began at token 0.
-        cache = row(keys, head_stride, kv_head), row(values, head_stride, kv_head), table
 
+        # The item is loaded anew for each split: held in registers, it makes the loop over keys spill.
         for split in tl.range(split_of(start), split_of(end - 1) + 1, disable_licm=True):
+            position = tl.load(item + _POSITION)
+            table = pages + (tl.load(item + _FIRST_PAGE) - tl.load(item + _START) // _PAGE)  # As if from token 0.
+            cache = row(keys, head_stride, kv_head), row(values, head_stride, kv_head), table
             latest, weighted = attend_split(
                 query,
                 position + r,
@@ -163,13 +165,13 @@ def _attend_splits(
                 SKIP_FIRST,
                 KEYS,
             )
-            # Loaded anew for each split: held in registers, they make the loop over keys spill on sm_90.
             merges = (split_start(split) > tl.load(item + _START)) | (tl.load(item + _CONTINUES) != 0)
+            stored = (r < tl.load(item + _ROWS)) & (tl.load(item + _POSITION) + r >= tl.load(item + _START))
             partial = row(partials, slot_stride, tl.load(item + _FIRST_SLOT) + r) + head * (_HEADER + SIZE)
-            factors = merge_into_statistics(partial, latest, present, merges)
+            factors = merge_into_statistics(partial, latest, stored, merges)
             targets = partial + _HEADER, None, None
             for piece in tl.static_range(len(weighted)):
-                end_split(weighted[piece], factors, targets, present, merges, False, piece * PIECE, SIZE, False)
+                end_split(weighted[piece], factors, targets, stored, merges, False, piece * PIECE, SIZE, False)
 
 
 @Kernel
