@@ -171,9 +171,11 @@ def loops_of(lines):
         if label := re.match(r"(\.L\w+):", line):
             labels[label[1]] = number
         branch = re.search(r"\bBRA\b.*`\((\.L\w+)\)", line)
-        leaves_poll = number > 1 and "TRYWAIT" in lines[number - 2] and "BRA" in lines[number - 1]
-        if branch and number - labels.get(branch[1], number) > _LONGEST_POLL and not leaves_poll:
-            yield range(labels[branch[1]], number)
+        if branch and number - labels.get(branch[1], number) > _LONGEST_POLL:
+            loop = range(labels[branch[1]], number)
+            leaves_poll = "TRYWAIT" in lines[number - 2] and "BRA" in lines[number - 1]
+            if not (leaves_poll and any(re.search(r"\*/\s+EXIT", lines[each]) for each in loop)):
+                yield loop
 
 
 def spills_in_loops(sass):
